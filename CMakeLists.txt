@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.25)
+project(fulmen VERSION 0.1.0 LANGUAGES CXX)
+
+option(FULMEN_BUILD_TESTS "Build the tests, examples and benchmarks (needs GoogleTest)" OFF)
+option(FULMEN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+include(cmake/dependencies.cmake)
+include(cmake/rooms.cmake)
+
+foreach(room core precision optim data plugins trainer callbacks models cli)
+  add_subdirectory(${room})
+endforeach()

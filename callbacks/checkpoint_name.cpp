@@ -1,0 +1,51 @@
+#include <fulmen/callbacks/checkpoint_name.h>
+#include <fulmen/core/error.h>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace fulmen::detail {
+namespace {
+
+[[noreturn]] void refuse(const std::string& part) {
+  throw OptionError("filename", fmt::format("has the malformed part '{}'. Write parts like {{epoch}}, "
+                                            "{{step:06d}} or {{val_loss:.2f}}.",
+                                            part));
+}
+
+std::string fill(const std::string& field, const Metrics& metrics, bool with_name) {
+  const size_t colon = std::min(field.find(':'), field.size());
+  std::string name = field.substr(0, colon);
+  const std::string format = "{" + field.substr(colon) + "}";
+  const double value = metrics.contains(name) ? metrics.at(name) : 0;
+  const bool as_integer = format.ends_with("d}") ||
+                          ((name == "epoch" || name == "step") && format.find('.') == std::string::npos);
+  if (name.empty()) refuse("{" + field + "}");
+  // "val/loss" is a common name, and must not turn into a folder.
+  std::ranges::replace(name, '/', '_');
+  try {
+    return (with_name ? name + "=" : "") + (as_integer ? fmt::format(fmt::runtime(format), std::llround(value))
+                                                       : fmt::format(fmt::runtime(format), value));
+  } catch (const fmt::format_error&) {
+    refuse("{" + field + "}");
+  }
+}
+
+}  // namespace
+
+std::string checkpoint_name(const std::string& pattern, const Metrics& metrics, bool with_metric_names) {
+  std::string name;
+  size_t done = 0;
+  for (size_t open = pattern.find('{'); open != std::string::npos; open = pattern.find('{', done)) {
+    const size_t close = pattern.find('}', open);
+    if (close == std::string::npos) refuse(pattern.substr(open));
+    name += pattern.substr(done, open - done);
+    name += fill(pattern.substr(open + 1, close - open - 1), metrics, with_metric_names);
+    done = close + 1;
+  }
+  return name + pattern.substr(done);
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,96 @@
+#include <fulmen/callbacks/early_stopping.h>
+#include <fulmen/core/console.h>
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace fulmen {
+
+void EarlyStoppingOptions::describe(Schema& schema) {
+  schema.field("monitor", monitor, "The logged metric to watch").required();
+  schema.field("min_delta", min_delta, "A smaller gain than this is no improvement");
+  schema.field("patience", patience, "Stop after this many checks without improvement").min(0);
+  schema.field("verbose", verbose, "Report each improvement");
+  schema.field("mode", mode, "Whether lower or higher is better").one_of({"min", "max"});
+  schema.field("strict", strict, "Fail if the metric has not been logged");
+  schema.field("check_finite", check_finite, "Stop when the metric is NaN or infinite");
+  schema.field("stopping_threshold", stopping_threshold, "Stop once the metric is better than this");
+  schema.field("divergence_threshold", divergence_threshold, "Stop once the metric is worse than this");
+  schema.field("check_on_train_epoch_end", check_on_train_epoch_end,
+               "Check after each epoch, not each validation; by default, when those are the same");
+  schema.without_effect("log_rank_zero_only");
+}
+
+EarlyStopping::EarlyStopping(const Options& options) : options_(checked(options, "EarlyStopping")) {}
+
+void EarlyStopping::setup(Context& /*context*/, Stage stage) {
+  if (stage != Stage::fit) return;
+  best_.reset();
+  checks_without_gain_ = 0;
+}
+
+bool EarlyStopping::checks_at_epoch_end(const Context& context) const {
+  return options_.check_on_train_epoch_end.value_or(context.options().validates_each_epoch() ||
+                                                    !context.has_validation());
+}
+
+void EarlyStopping::on_train_epoch_end(Context& context) {
+  if (checks_at_epoch_end(context)) check(context);
+}
+
+void EarlyStopping::on_validation_end(Context& context) {
+  if (!checks_at_epoch_end(context)) check(context);
+}
+
+void EarlyStopping::check(Context& context) {
+  if (context.stage() != Stage::fit || context.sanity_checking() || context.options().fast_dev_run > 0) return;
+  // max_steps may end the fit before its first validation.
+  const bool may_be_missing = !options_.strict || context.planned_steps() == context.global_step();
+  if (may_be_missing && !context.metrics().contains(options_.monitor)) {
+    if (options_.strict) warn(fmt::format("EarlyStopping never saw '{}'.", options_.monitor));
+    return;
+  }
+  const double value = monitored(context.metrics(), options_.monitor, "EarlyStopping");
+  if (const auto reason = reason_to_stop(value)) {
+    note(fmt::format("EarlyStopping: {} is {:.5g} and {}.", options_.monitor, value, *reason));
+    context.request_stop();
+  }
+}
+
+std::optional<std::string> EarlyStopping::reason_to_stop(double value) {
+  const double sign = options_.mode == "min" ? -1 : 1;
+  const auto beats = [sign](double a, double b) { return sign * a > sign * b; };
+  if (options_.check_finite && !std::isfinite(value)) return "so not finite";
+  if (options_.stopping_threshold && beats(value, *options_.stopping_threshold)) {
+    return "has passed stopping_threshold";
+  }
+  if (options_.divergence_threshold && beats(*options_.divergence_threshold, value)) {
+    return "has passed divergence_threshold";
+  }
+  const double worst = -sign * std::numeric_limits<double>::infinity();
+  if (beats(value - sign * options_.min_delta, best_.value_or(worst))) {
+    best_ = value;
+    checks_without_gain_ = 0;
+    if (options_.verbose) note(fmt::format("EarlyStopping: {} improved to {:.5g}.", options_.monitor, value));
+    return std::nullopt;
+  }
+  if (++checks_without_gain_ < options_.patience) return std::nullopt;
+  return fmt::format("has not improved on {:.5g} in {} checks", best_.value_or(worst), checks_without_gain_);
+}
+
+State EarlyStopping::state_dict() const {
+  State state;
+  state.set_text("monitor", options_.monitor);
+  if (best_) state.set_number("best", *best_);
+  state.set_integer("checks_without_gain", checks_without_gain_);
+  return state;
+}
+
+void EarlyStopping::load_state_dict(const State& state) {
+  if (state.text("monitor") != options_.monitor) return;
+  if (state.contains("best")) best_ = state.number("best");
+  checks_without_gain_ = state.integer("checks_without_gain");
+}
+
+}  // namespace fulmen

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <fulmen/trainer/callback.h>
+
+namespace fulmen {
+
+struct EarlyStoppingOptions {
+  std::string monitor;
+  double min_delta = 0;
+  int64_t patience = 3;
+  bool verbose = false;
+  std::string mode = "min";
+  bool strict = true;
+  bool check_finite = true;
+  std::optional<double> stopping_threshold;
+  std::optional<double> divergence_threshold;
+  std::optional<bool> check_on_train_epoch_end;
+
+  void describe(Schema& schema);
+};
+
+/// Lightning's: stops the fit when a metric stops improving.
+class EarlyStopping : public Callback {
+ public:
+  using Options = EarlyStoppingOptions;
+  explicit EarlyStopping(const Options& options);
+
+  Role role() const override { return Role::monitor; }
+  void setup(Context& context, Stage stage) override;
+  void on_train_epoch_end(Context& context) override;
+  void on_validation_end(Context& context) override;
+
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+
+ private:
+  bool checks_at_epoch_end(const Context& context) const;
+  void check(Context& context);
+  std::optional<std::string> reason_to_stop(double value);
+
+  Options options_;
+  std::optional<double> best_;
+  int64_t checks_without_gain_ = 0;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,40 @@
+#include <fulmen/cli/app.h>
+#include <fulmen/cli/commands.h>
+#include <fulmen/cli/help.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/error.h>
+#include <fulmen/core/text.h>
+
+#include <algorithm>
+
+namespace fulmen {
+
+int App::run(int argc, const char* const* argv) const {
+  return run(std::vector<std::string>(argv + std::min(argc, 1), argv + argc));
+}
+
+int App::run(const std::vector<std::string>& arguments) const {
+  try {
+    const detail::Arguments parsed = detail::parse_arguments(arguments);
+    if (parsed.help_topic) {
+      std::string text = detail::help_text(catalog_, *parsed.help_topic);
+      text.pop_back();
+      print(text);
+    } else {
+      detail::run_command(parsed, catalog_);
+    }
+    return 0;
+  } catch (const InputError& error) {
+    note(detail::printable(error.what()));
+    return 2;
+  } catch (const std::exception& error) {
+    const bool with_trace = std::ranges::count(arguments, "--traceback") > 0;
+    note("error: " + detail::printable(with_trace ? error.what() : detail::message_of(error)));
+    return 1;
+  } catch (...) {
+    note("error: the run threw something that is not a std::exception.");
+    return 1;
+  }
+}
+
+}  // namespace fulmen

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <fulmen/cli/catalog.h>
+
+#include <type_traits>
+
+namespace fulmen {
+
+/// The `fulmen` program, to which your own `main` can add classes:
+///
+///     return fulmen::App().add<Classifier>("Classifier").run(argc, argv);
+class App {
+ public:
+  /// Starts with the built-in classes.
+  App();
+
+  /// Lets a config name `T`: a module, data module, callback, logger, schedule, precision plugin
+  /// or optimizer. It is constructed from its `Options`, which have a `describe(Schema&)`, or from
+  /// nothing if it has none. An optimizer takes a `std::vector<ParameterGroup>` before that.
+  template <class T>
+  App& add(const std::string& name, const std::string& summary = "") {
+    registry_for<T>().template add<T>(name, summary);
+    return *this;
+  }
+
+  /// Returns the exit status: 0 done, 1 the run failed, 2 bad config or input.
+  int run(int argc, const char* const* argv) const;
+  /// The same, from the arguments after the program's name.
+  int run(const std::vector<std::string>& arguments) const;
+
+ private:
+  template <class T>
+  auto& registry_for() {
+    if constexpr (std::is_convertible_v<T*, Module*>) {
+      return catalog_.models;
+    } else if constexpr (std::is_convertible_v<T*, DataModule*>) {
+      return catalog_.data;
+    } else if constexpr (std::is_convertible_v<T*, Callback*>) {
+      return catalog_.callbacks;
+    } else if constexpr (std::is_convertible_v<T*, Logger*>) {
+      return catalog_.loggers;
+    } else if constexpr (std::is_convertible_v<T*, LrScheduler*>) {
+      return catalog_.lr_schedulers;
+    } else if constexpr (std::is_convertible_v<T*, PrecisionPlugin*>) {
+      return catalog_.plugins;
+    } else {
+      static_assert(std::is_convertible_v<T*, torch::optim::Optimizer*>,
+                    "App::add takes a class that derives publicly from Module, DataModule, Callback, "
+                    "Logger, LrScheduler, PrecisionPlugin or torch::optim::Optimizer");
+      return catalog_.optimizers;
+    }
+  }
+
+  detail::Catalog catalog_;
+};
+
+}  // namespace fulmen

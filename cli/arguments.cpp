@@ -1,0 +1,79 @@
+#include <fulmen/cli/arguments.h>
+#include <fulmen/cli/overrides.h>
+#include <fulmen/cli/yaml.h>
+#include <fulmen/core/option_types.h>
+#include <fulmen/core/text.h>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace fulmen::detail {
+namespace {
+
+// "--help [TOPIC]", "help [TOPIC]", or Lightning's "--model.help CLASS".
+std::optional<std::string> help_topic(const std::vector<std::string>& words) {
+  for (size_t index = 0; index < words.size(); ++index) {
+    const std::string name = words[index].substr(0, words[index].find('='));
+    const bool of_section = name.starts_with("--") && name.ends_with(".help");
+    if (name != "--help" && name != "-h" && !of_section && (index > 0 || name != "help")) continue;
+    if (name != words[index]) return words[index].substr(name.size() + 1);
+    if (index + 1 < words.size() && !words[index + 1].starts_with('-')) return words[index + 1];
+    return of_section ? name.substr(2, name.rfind('.') - 2) : "";
+  }
+  return std::nullopt;
+}
+
+void apply_option(Arguments& arguments, const std::string& name, const std::string& value, const Location& where) {
+  if (name == "--config" || name == "-c") {
+    Node file = read_config(Codec<std::filesystem::path>::read(Node::scalar(value)));
+    // Messages about what is missing then name the file.
+    if (arguments.config.children.empty()) arguments.config.where = file.where;
+    merge_config(arguments.config, std::move(file));
+  } else {
+    set_option(arguments.config, name.substr(2), parse_value(value, where));
+  }
+}
+
+}  // namespace
+
+Arguments parse_arguments(const std::vector<std::string>& words) {
+  const Location where{"command line", std::filesystem::current_path()};
+  Arguments arguments{.config = Node::map(where), .help_topic = help_topic(words)};
+  if (arguments.help_topic) return arguments;
+
+  const std::vector<std::string> commands = {"fit", "validate", "test", "predict"};
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    const size_t equals = word->find('=');
+    const std::string name = word->substr(0, equals);
+    if (!word->starts_with("--") && name != "-c") {
+      if (!arguments.command.empty()) {
+        where.fail(fmt::format("'{}' belongs to no option. Pass a file as --config FILE, a value as "
+                               "--name VALUE, and a list in quotes, as in '[1, 2]'.",
+                               *word));
+      }
+      if (std::ranges::count(commands, *word) == 0) {
+        where.fail(fmt::format("unknown command '{}'. {}", *word, suggest(*word, commands)));
+      }
+      arguments.command = *word;
+    } else if (*word == "--print_config") {
+      arguments.print_config = true;
+    } else if (*word == "--traceback") {
+      continue;  // App reads this one, since it must hold for errors in here too.
+    } else if (equals != std::string::npos && equals + 1 < word->size()) {
+      apply_option(arguments, name, word->substr(equals + 1), where);
+    } else if (equals == std::string::npos && word + 1 != words.end() && !word[1].starts_with("--") &&
+               (!word[1].empty() || name.find('.') != std::string::npos)) {
+      apply_option(arguments, name, *++word, where);
+    } else {
+      const std::string guess = did_you_mean(name, {"--print_config", "--traceback", "--help"});
+      where.fail(fmt::format("'{0}' needs a value, as in {0} VALUE. {1}", name, guess));
+    }
+  }
+  if (arguments.command.empty()) {
+    where.fail("a command is needed: fit, validate, test or predict. Try --help.");
+  }
+  return arguments;
+}
+
+}  // namespace fulmen::detail

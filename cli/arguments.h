@@ -1,0 +1,21 @@
+#pragma once
+
+#include <fulmen/core/node.h>
+
+namespace fulmen::detail {
+
+/// A command line, with its config files read.
+struct Arguments {
+  /// Empty when none was given.
+  std::string command;
+  /// Files and options, merged in the order given.
+  Node config;
+  bool print_config = false;
+  /// Set when help was asked for: a class, a section, or "" for the overview.
+  std::optional<std::string> help_topic;
+};
+
+/// Throws InputError.
+Arguments parse_arguments(const std::vector<std::string>& words);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,141 @@
+#include <fulmen/cli/commands.h>
+#include <fulmen/cli/config.h>
+#include <fulmen/cli/overrides.h>
+#include <fulmen/cli/yaml.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/files.h>
+#include <fulmen/core/random.h>
+#include <fulmen/core/safetensors.h>
+#include <fulmen/core/text.h>
+#include <fulmen/plugins/precision_plugin.h>
+#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/trainer.h>
+
+#include <fmt/format.h>
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// With a checkpoint but no model, the config in the checkpoint goes underneath what was given.
+Node with_saved_config(const Node& given) {
+  const Node* ckpt_path = given.find("ckpt_path");
+  const Node* model = given.find("model");
+  if (ckpt_path == nullptr || ckpt_path->text.empty() || (model != nullptr && model->find("class_path") != nullptr)) {
+    return given;
+  }
+  const Node root = nearest_node(given, "trainer.default_root_dir");
+  const auto path = ckpt_path->text == "last"
+                        ? resolve_checkpoint("last", root.is_scalar() ? Codec<fs::path>::read(root) : ".")
+                        : Codec<fs::path>::read(*ckpt_path);
+  const State checkpoint = path ? read_checkpoint(*path) : State();
+  if (!path || !checkpoint.contains("config")) return given;
+
+  Node config = Node::map(given.where);
+  merge_config(config, parse_config(checkpoint.text("config"), {"the config in " + path->string(), path->parent_path()}));
+  set_option(config, "weights_path", {});
+  merge_config(config, given);
+  return config;
+}
+
+TrainerOptions trainer_options(const Config& config) {
+  TrainerOptions options = config.trainer;
+  for (const auto& choice : config.callbacks) options.callbacks.push_back(choice.build());
+  for (const auto& choice : config.loggers) options.loggers.push_back(choice.build());
+  for (const auto& choice : config.plugins) options.plugins.push_back(choice.build());
+  return options;
+}
+
+RunOptions run_options(const Config& config) {
+  RunOptions options{.ckpt_path = config.ckpt_path, .weights_path = config.weights_path, .config = config.to_text()};
+  if (const auto& choice = config.optimizer) {
+    options.optimizer = [choice](const std::vector<ParameterGroup>& groups) { return choice->build(groups); };
+  }
+  if (config.lr_scheduler) options.lr_scheduler = config.lr_scheduler->build();
+  options.interval = config.interval == "step" ? Interval::step : Interval::epoch;
+  return options;
+}
+
+void print_metrics(const Metrics& metrics) {
+  std::vector<std::vector<std::string>> rows;
+  for (const auto& [name, value] : metrics) rows.push_back({name, fmt::format("{:.7g}", value)});
+  if (!rows.empty()) print(table(rows));
+}
+
+// Batches are joined where their shapes allow, and numbered where they do not.
+State joined(const std::vector<Batch>& predictions) {
+  std::map<std::string, std::vector<at::Tensor>> by_name;
+  for (const Batch& prediction : predictions) {
+    for (const auto& [name, tensor] : prediction) by_name[name].push_back(at::atleast_1d(tensor));
+  }
+  State state;
+  for (const auto& [name, parts] : by_name) {
+    const at::IntArrayRef row = parts.front().sizes().slice(1);
+    if (std::ranges::all_of(parts, [&](const at::Tensor& part) { return part.sizes().slice(1) == row; })) {
+      state.set_tensor(name, at::cat(parts));
+      continue;
+    }
+    for (size_t index = 0; index < parts.size(); ++index) state.set_tensor(fmt::format("{}.{}", name, index), parts[index]);
+  }
+  return state;
+}
+
+void predict(Trainer& trainer, Module& module, DataModule& data, const RunOptions& run, const TrainerOptions& options) {
+  const std::vector<Batch> predictions = trainer.predict(module, data, run);
+  for (const Batch& prediction : predictions) {
+    if (const auto text = data.render(prediction)) print(*text);
+  }
+  if (options.fast_dev_run > 0) return;
+  const auto folder = trainer.run_dir();
+  const fs::path path = (folder ? *folder : create_version_folder(options.default_root_dir)) / "predictions.safetensors";
+  write_safetensors(path, joined(predictions));
+  // On stderr, so that stdout holds the text alone.
+  note(fmt::format("Predictions are in {}", path.string()));
+}
+
+void run_config(const std::string& command, const Config& config, const Location& where) {
+  if (!config.model || !config.data) {
+    where.fail(fmt::format("the config has no '{}' section. Add one with a class_path, or pass --config "
+                           "FILE; --help lists the classes.",
+                           config.model ? "data" : "model"));
+  }
+  seed_everything(config.seed);
+  const auto module = config.model->build();
+  const auto data = config.data->build();
+  Trainer trainer(trainer_options(config));
+  const RunOptions run = run_options(config);
+  if (command != "fit" && !config.ckpt_path && !config.weights_path) {
+    warn("neither ckpt_path nor weights_path is set, so the model has its initial weights.");
+  }
+
+  if (command == "predict") {
+    predict(trainer, *module, *data, run, config.trainer);
+    return;
+  }
+  if (command == "fit") {
+    trainer.fit(*module, *data, run);
+  } else {
+    print_metrics(command == "test" ? trainer.test(*module, *data, run) : trainer.validate(*module, *data, run));
+  }
+  if (const auto folder = trainer.run_dir()) print(fmt::format("Results are in {}", folder->string()));
+}
+
+}  // namespace
+
+void run_command(const Arguments& arguments, const Catalog& catalog) {
+  const Node tree = with_saved_config(arguments.config);
+  try {
+    const Config config(tree, catalog);
+    if (arguments.print_config) {
+      const std::string text = config.to_text();
+      print(std::string_view(text).substr(0, text.size() - 1));
+    } else {
+      run_config(arguments.command, config, tree.where);
+    }
+  } catch (const OptionError& error) {
+    locate(error, tree);
+  }
+}
+
+}  // namespace fulmen::detail

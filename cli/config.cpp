@@ -1,0 +1,204 @@
+#include <fulmen/cli/config.h>
+#include <fulmen/cli/overrides.h>
+#include <fulmen/cli/yaml.h>
+#include <fulmen/core/text.h>
+#include <fulmen/plugins/precisions.h>
+
+#include <fmt/format.h>
+
+#include <random>
+
+namespace fulmen::detail {
+namespace {
+
+uint64_t read_seed(const Node* given) {
+  // Even `false` gets a seed, since the saved config must repeat the run.
+  if (given == nullptr || given->is_null() || given->as_boolean()) return std::random_device()();
+  const auto seed = given->as_integer();
+  if (seed && *seed >= 0) return static_cast<uint64_t>(*seed);
+  given->where.fail(fmt::format("option 'seed_everything' must be a whole number from 0 up, or true, not '{}'.",
+                                given->brief()));
+}
+
+template <class Options>
+void read_section(Options& options, const Node& section, const std::string& name) {
+  Schema schema;
+  options.describe(schema);
+  read_options(schema, section, name);
+}
+
+template <class Options>
+Node write_section(Options options) {
+  Schema schema;
+  options.describe(schema);
+  return write_options(schema);
+}
+
+template <class Base, class... Args>
+std::vector<std::string> names_in(const Registry<Base, Args...>& registry) {
+  std::vector<std::string> names;
+  for (const auto& entry : registry.entries()) names.push_back(entry.first);
+  return names;
+}
+
+void check_object_keys(const Node& object, const std::string& section) {
+  std::vector<std::string> keys = {"class_path", "init_args"};
+  if (section == "lr_scheduler") keys.emplace_back("interval");
+  for (const Node& entry : object.children) {
+    if (std::ranges::count(keys, entry.key) > 0) continue;
+    const std::string guess = did_you_mean(entry.key, keys);
+    entry.key_where.fail(fmt::format("unknown option '{}.{}'. {}", section, entry.key,
+                                     guess.empty() ? "A class's options go under 'init_args'." : guess));
+  }
+}
+
+template <class Base, class... Args>
+std::optional<Choice<Base, Args...>> choose(const Registry<Base, Args...>& registry, const Node& object,
+                                            const std::string& section) {
+  if (object.is_null()) return std::nullopt;
+  if (object.is_map()) check_object_keys(object, section);
+  const Node* class_path = object.find("class_path");
+  if (class_path == nullptr || !class_path->is_scalar()) {
+    object.where.fail(fmt::format("'{}' needs a 'class_path'. {}", section, suggest("", names_in(registry))));
+  }
+  const std::string name = class_path->text.substr(class_path->text.rfind('.') + 1);
+  const auto entry = registry.entries().find(name);
+  if (entry == registry.entries().end()) {
+    class_path->where.fail(fmt::format("unknown class '{}' for '{}'. {}", name, section, suggest(name, names_in(registry))));
+  }
+  Choice<Base, Args...> choice{section, name, object, entry->second.blueprint()};
+  const Node* arguments = object.find("init_args");
+  read_options(choice.blueprint.schema, arguments != nullptr ? *arguments : Node{.where = class_path->where},
+               section + ".init_args");
+  return choice;
+}
+
+template <class Base>
+std::vector<Choice<Base>> choose_all(const Registry<Base>& registry, const Node& objects, const std::string& section) {
+  if (objects.is_scalar()) {
+    objects.where.fail(fmt::format("option '{}' must be a list of classes, not '{}'.", section, objects.text));
+  }
+  std::vector<Choice<Base>> choices;
+  for (const Node& object : objects.children) {
+    if (auto choice = choose(registry, object, section)) choices.push_back(std::move(*choice));
+  }
+  return choices;
+}
+
+template <class Chosen>
+Node write_object(const Chosen& choice) {
+  Node object = Node::map();
+  object.set("class_path", Node::string(choice.class_name));
+  Node arguments = write_options(choice.blueprint.schema);
+  if (!arguments.children.empty()) object.set("init_args", std::move(arguments));
+  return object;
+}
+
+template <class Chosen>
+Node write_object(const std::optional<Chosen>& choice) {
+  return choice ? write_object(*choice) : Node();
+}
+
+template <class Chosen>
+Node write_objects(const std::vector<Chosen>& choices) {
+  Node list = Node::list();
+  for (const Chosen& choice : choices) list.children.push_back(write_object(choice));
+  return list;
+}
+
+std::string read_interval(const Node& lr_scheduler) {
+  std::string interval = "epoch";
+  if (const Node* given = lr_scheduler.find("interval")) {
+    Schema schema;
+    schema.field("interval", interval, "").one_of({"epoch", "step"});
+    Node map = Node::map();
+    map.children.push_back(*given);
+    read_options(schema, map, "lr_scheduler");
+  }
+  return interval;
+}
+
+}  // namespace
+
+void Sections::describe(Schema& schema) {
+  schema.field("seed_everything", seed_everything, "A seed, or true to draw one; the saved config holds it");
+  schema.field("trainer", trainer, "The trainer's options");
+  schema.field("amp", amp, "Tunes the precision");
+  schema.field("model", model, "The module: class_path and init_args");
+  schema.field("data", data, "The data module");
+  schema.field("optimizer", optimizer, "Takes the place of the module's optimizer and schedule");
+  schema.field("lr_scheduler", lr_scheduler, "The schedule; beside class_path, 'interval' is epoch or step");
+  schema.field("ckpt_path", ckpt_path, "A checkpoint to resume or to evaluate; 'last' is the newest").must_exist();
+  schema.field("weights_path", weights_path, "A checkpoint or a safetensors file to take weights from").must_exist();
+  // Lightning's switch for unpickling; loading here never runs code.
+  schema.without_effect("weights_only");
+  schema.without_effect("verbose");
+  schema.without_effect("return_predictions");
+}
+
+void TrainerSection::describe(Schema& schema) {
+  options.describe(schema);
+  schema.field("logger", logger, "False for no metrics.csv, or loggers to use besides it");
+  schema.field("callbacks", callbacks, "A list of callbacks, each a class_path with init_args");
+  schema.field("plugins", plugins, "A precision plugin, in place of 'precision' and 'amp'");
+}
+
+void locate(const OptionError& error, const Node& scope, const std::string& section) {
+  std::string option = error.option();
+  if (!section.empty()) option = option.substr(option.rfind('.') + 1);
+  const Node& node = nearest_node(scope, option);
+  const Location& where = node.is_scalar() || node.key_where.label.empty() ? node.where : node.key_where;
+  where.fail(fmt::format("option '{}{}' {}", section.empty() ? "" : section + ".", option, error.problem()));
+}
+
+Config::Config(const Node& tree, const Catalog& catalog) {
+  // "last" is a word, not a path.
+  Node top = tree;
+  const bool from_last = std::erase_if(top.children, [](const Node& entry) {
+                           return entry.key == "ckpt_path" && entry.text == "last";
+                         }) > 0;
+  Sections sections;
+  read_section(sections, top, "");
+  seed = read_seed(tree.find("seed_everything"));
+  ckpt_path = from_last ? "last" : sections.ckpt_path;
+  weights_path = sections.weights_path;
+
+  TrainerSection section;
+  section.options.default_root_dir = std::filesystem::current_path();
+  read_section(section, sections.trainer, "trainer");
+  trainer = section.options;
+  trainer.precision = canonical_precision(trainer.precision);
+  read_section(trainer.amp, sections.amp, "amp");
+  if (const auto wanted = section.logger.as_boolean()) {
+    trainer.logger = *wanted;
+  } else {
+    loggers = choose_all(catalog.loggers, section.logger, "trainer.logger");
+  }
+  callbacks = choose_all(catalog.callbacks, section.callbacks, "trainer.callbacks");
+  plugins = choose_all(catalog.plugins, section.plugins, "trainer.plugins");
+
+  model = choose(catalog.models, sections.model, "model");
+  data = choose(catalog.data, sections.data, "data");
+  optimizer = choose(catalog.optimizers, sections.optimizer, "optimizer");
+  lr_scheduler = choose(catalog.lr_schedulers, sections.lr_scheduler, "lr_scheduler");
+  interval = read_interval(sections.lr_scheduler);
+}
+
+std::string Config::to_text() const {
+  Node schedule = write_object(lr_scheduler);
+  if (lr_scheduler) schedule.set("interval", Node::string(interval));
+  const TrainerSection section{trainer, loggers.empty() ? Codec<bool>::write(trainer.logger) : write_objects(loggers),
+                               write_objects(callbacks), write_objects(plugins)};
+  Node tree = write_section(Sections{.trainer = write_section(section),
+                                     .amp = write_section(trainer.amp),
+                                     .model = write_object(model),
+                                     .data = write_object(data),
+                                     .optimizer = write_object(optimizer),
+                                     .lr_scheduler = schedule,
+                                     .ckpt_path = ckpt_path,
+                                     .weights_path = weights_path});
+  tree.set("seed_everything", Node::scalar(std::to_string(seed)));
+  return to_yaml(tree) + "\n";
+}
+
+}  // namespace fulmen::detail

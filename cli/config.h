@@ -1,0 +1,70 @@
+#pragma once
+
+#include <fulmen/cli/catalog.h>
+#include <fulmen/core/error.h>
+#include <fulmen/trainer/trainer_options.h>
+
+namespace fulmen::detail {
+
+/// The top level of a config.
+struct Sections {
+  std::string seed_everything = "true";
+  Node trainer, amp, model, data, optimizer, lr_scheduler;
+  std::optional<std::filesystem::path> ckpt_path;
+  std::optional<std::filesystem::path> weights_path;
+
+  void describe(Schema& schema);
+};
+
+/// The `trainer` section: plain values, and lists of objects that are read apart.
+struct TrainerSection {
+  TrainerOptions options;
+  Node logger, callbacks, plugins;
+
+  void describe(Schema& schema);
+};
+
+/// Throws `error` again, with the place that it is about. `scope` is the whole config, or the
+/// object at `section` in it.
+[[noreturn]] void locate(const OptionError& error, const Node& scope, const std::string& section = "");
+
+/// A class that the config names, with its options read and checked.
+template <class Base, class... Args>
+struct Choice {
+  std::string section;
+  std::string class_name;
+  Node source;
+  Blueprint<Base, Args...> blueprint;
+
+  std::unique_ptr<Base> build(Args... args) const {
+    try {
+      return blueprint.build(args...);
+    } catch (const OptionError& error) {
+      locate(error, source, section);
+    }
+  }
+};
+
+/// A whole config, read and checked, with nothing built yet.
+struct Config {
+  /// Throws InputError, with the file and line.
+  Config(const Node& tree, const Catalog& catalog);
+
+  /// Every option with its value: what `--print_config` prints and `config.yaml` holds.
+  std::string to_text() const;
+
+  uint64_t seed = 0;
+  TrainerOptions trainer;
+  std::vector<Choice<Callback>> callbacks;
+  std::vector<Choice<Logger>> loggers;
+  std::vector<Choice<PrecisionPlugin>> plugins;
+  std::optional<Choice<Module>> model;
+  std::optional<Choice<DataModule>> data;
+  std::optional<Choice<torch::optim::Optimizer, const std::vector<ParameterGroup>&>> optimizer;
+  std::optional<Choice<LrScheduler>> lr_scheduler;
+  std::string interval = "epoch";
+  std::optional<std::filesystem::path> ckpt_path;
+  std::optional<std::filesystem::path> weights_path;
+};
+
+}  // namespace fulmen::detail

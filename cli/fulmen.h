@@ -1,0 +1,15 @@
+#pragma once
+
+// All that a program with its own modules and callbacks usually needs.
+#include <fulmen/callbacks/early_stopping.h>
+#include <fulmen/callbacks/model_checkpoint.h>
+#include <fulmen/cli/app.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/random.h>
+#include <fulmen/optim/adam.h>
+#include <fulmen/optim/plateau.h>
+#include <fulmen/optim/rmsprop.h>
+#include <fulmen/optim/schedules.h>
+#include <fulmen/optim/schedules_cyclic.h>
+#include <fulmen/optim/sgd.h>
+#include <fulmen/trainer/trainer.h>

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <fulmen/core/node.h>
+
+// Combines config files and command-line options into one tree, in which each object is a map of
+// `class_path` and `init_args`. Later values win.
+namespace fulmen::detail {
+
+/// Sections are merged key by key; lists are replaced.
+void merge_config(Node& config, Node later);
+
+/// Sets a dotted name, such as "model.sizes". A name that ends in "+" adds to a list of objects.
+void set_option(Node& config, std::string name, Node value);
+
+/// The value that a dotted name stands for, or else the nearest section around it.
+const Node& nearest_node(const Node& config, const std::string& name);
+
+}  // namespace fulmen::detail

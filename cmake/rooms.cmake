@@ -1,0 +1,30 @@
+function(fulmen_enable_warnings target)
+  # Options structs are meant to be initialized by naming only some of their fields.
+  target_compile_options(${target} PRIVATE
+    -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wnon-virtual-dtor
+    -Woverloaded-virtual -Wno-missing-field-initializers)
+  set_target_properties(${target} PROPERTIES
+    COMPILE_WARNING_AS_ERROR ${FULMEN_WARNINGS_AS_ERRORS} CXX_EXTENSIONS OFF)
+endfunction()
+
+# Makes the current folder the library fulmen_<room>. Its headers are reached as
+# <fulmen/<room>/name.h> through an include directory of its own, so that including a room which
+# is not listed under USES does not compile.
+function(fulmen_add_room room)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;PRIVATE")
+  set(include_dir "${CMAKE_CURRENT_BINARY_DIR}/include")
+  file(GLOB headers CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.h)
+  foreach(header IN LISTS headers)
+    file(CONFIGURE OUTPUT "${include_dir}/fulmen/${room}/${header}"
+      CONTENT "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${header}\"\n" @ONLY)
+  endforeach()
+
+  add_library(fulmen_${room} STATIC ${arg_SOURCES})
+  list(TRANSFORM arg_USES PREPEND fulmen_)
+  target_include_directories(fulmen_${room} PUBLIC "${include_dir}")
+  target_link_libraries(fulmen_${room}
+    PUBLIC ${arg_USES} fulmen_torch
+    PRIVATE ${FULMEN_FMT} ${arg_PRIVATE})
+  set_target_properties(fulmen_${room} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  fulmen_enable_warnings(fulmen_${room})
+endfunction()

@@ -1,0 +1,44 @@
+#include <fulmen/core/console.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <string>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+namespace fulmen {
+namespace {
+
+void write(std::FILE* stream, const std::string& text, bool is_status) {
+  static std::mutex mutex;
+  static bool status_on_screen = false;
+  const std::scoped_lock lock(mutex);
+  if (status_on_screen) std::fputs("\r\033[K", stderr);
+  std::fwrite(text.data(), 1, text.size(), stream);
+  std::fflush(stream);
+  status_on_screen = is_status && !text.empty();
+}
+
+size_t terminal_width() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 120;
+}
+
+}  // namespace
+
+void print(std::string_view text) { write(stdout, std::string(text) + '\n', false); }
+void note(std::string_view text) { write(stderr, std::string(text) + '\n', false); }
+void warn(std::string_view text) { note("warning: " + std::string(text)); }
+
+bool detail::stderr_is_terminal() {
+  const char* kind = std::getenv("TERM");
+  return isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+void detail::show_status(std::string_view text) {
+  // A line that wraps could not be erased.
+  write(stderr, std::string(text.substr(0, terminal_width() - 1)), true);
+}
+
+}  // namespace fulmen

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string_view>
+
+namespace fulmen {
+
+// Each of these writes a whole line, and first takes a progress bar off the screen.
+
+/// A result, on stdout.
+void print(std::string_view text);
+/// Progress or advice, on stderr.
+void note(std::string_view text);
+/// Something that may be wrong, on stderr.
+void warn(std::string_view text);
+
+namespace detail {
+
+bool stderr_is_terminal();
+/// Draws a line on the terminal that the next line replaces. Empty text clears it.
+void show_status(std::string_view text);
+
+}  // namespace detail
+}  // namespace fulmen

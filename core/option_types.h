@@ -1,0 +1,149 @@
+#pragma once
+
+#include <fulmen/core/node.h>
+
+#include <array>
+#include <chrono>
+#include <concepts>
+#include <limits>
+#include <utility>
+
+namespace fulmen {
+
+using Duration = std::chrono::duration<double>;
+
+/// A number of batches (an integer) or a fraction of an epoch (a floating-point number).
+/// As in Lightning, `1` is one batch and `1.0` is all of them.
+class BatchCount {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): `.limit_val_batches = 0.5` should just work.
+  BatchCount(std::integral auto count) : value_(static_cast<double>(count)), is_fraction_(false) {}
+  BatchCount(double fraction) : value_(fraction), is_fraction_(fraction <= 1) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  double value() const { return value_; }
+  bool is_fraction() const { return is_fraction_; }
+  /// The batches that this comes to in an epoch of `total`. A count may exceed the total.
+  int64_t of(int64_t total) const {
+    return static_cast<int64_t>(is_fraction_ ? value_ * static_cast<double>(total) : value_);
+  }
+
+ private:
+  double value_;
+  bool is_fraction_;
+};
+
+namespace detail {
+
+/// Thrown by a codec; the schema adds the option's name.
+struct BadValue : std::exception {
+  BadValue(Location at, std::string text) : where(std::move(at)), problem(std::move(text)) {}
+  Location where;
+  std::string problem;
+};
+
+[[noreturn]] void refuse_value(const Node& node, std::string_view expected);
+
+/// Reads and writes one type of option.
+template <class T>
+struct Codec {
+  static std::string name();
+  static T read(const Node& node);
+  static Node write(const T& value);
+};
+
+// clang-format off
+template <> std::string Codec<bool>::name();
+template <> bool Codec<bool>::read(const Node&);
+template <> Node Codec<bool>::write(const bool&);
+template <> std::string Codec<double>::name();
+template <> double Codec<double>::read(const Node&);
+template <> Node Codec<double>::write(const double&);
+template <> std::string Codec<std::string>::name();
+template <> std::string Codec<std::string>::read(const Node&);
+template <> Node Codec<std::string>::write(const std::string&);
+template <> std::string Codec<std::filesystem::path>::name();
+template <> std::filesystem::path Codec<std::filesystem::path>::read(const Node&);
+template <> Node Codec<std::filesystem::path>::write(const std::filesystem::path&);
+template <> std::string Codec<BatchCount>::name();
+template <> BatchCount Codec<BatchCount>::read(const Node&);
+template <> Node Codec<BatchCount>::write(const BatchCount&);
+template <> std::string Codec<Duration>::name();
+template <> Duration Codec<Duration>::read(const Node&);
+template <> Node Codec<Duration>::write(const Duration&);
+// clang-format on
+
+template <class T>
+  requires(std::integral<T> && !std::same_as<T, bool>)
+struct Codec<T> {
+  static std::string name() { return "integer"; }
+  static T read(const Node& node) {
+    const auto value = node.as_integer();
+    if (!value) refuse_value(node, "a whole number");
+    if (!std::in_range<T>(*value)) {
+      refuse_value(node, "from " + std::to_string(std::numeric_limits<T>::min()) + " to " +
+                             std::to_string(std::numeric_limits<T>::max()));
+    }
+    return static_cast<T>(*value);
+  }
+  static Node write(T value) { return Node::scalar(std::to_string(value)); }
+};
+
+template <>
+struct Codec<float> : Codec<double> {
+  static float read(const Node& node) { return static_cast<float>(Codec<double>::read(node)); }
+};
+
+/// A part of the config that its owner reads later.
+template <>
+struct Codec<Node> {
+  static std::string name() { return ""; }
+  static Node read(const Node& node) { return node; }
+  static Node write(const Node& node) { return node; }
+};
+
+template <class T>
+struct Codec<std::optional<T>> {
+  static std::string name() { return Codec<T>::name(); }
+  static std::optional<T> read(const Node& node) {
+    return node.is_null() ? std::nullopt : std::optional<T>(Codec<T>::read(node));
+  }
+  static Node write(const std::optional<T>& value) {
+    return value ? Codec<T>::write(*value) : Node();
+  }
+};
+
+template <class T>
+struct Codec<std::vector<T>> {
+  static std::string name() { return "list of " + Codec<T>::name(); }
+  static std::vector<T> read(const Node& node) {
+    if (node.is_map()) refuse_value(node, "a list, such as [a, b]");
+    if (!node.is_list()) return {Codec<T>::read(node)};
+    std::vector<T> items;
+    items.reserve(node.children.size());
+    for (const Node& item : node.children) items.push_back(Codec<T>::read(item));
+    return items;
+  }
+  static Node write(const std::vector<T>& items) {
+    Node node = Node::list();
+    for (const T& item : items) node.children.push_back(Codec<T>::write(item));
+    return node;
+  }
+};
+
+template <class T, size_t N>
+struct Codec<std::array<T, N>> {
+  static std::string name() { return "list of " + std::to_string(N) + " " + Codec<T>::name() + "s"; }
+  static std::array<T, N> read(const Node& node) {
+    if (!node.is_list() || node.children.size() != N) refuse_value(node, "a " + name());
+    std::array<T, N> items{};
+    for (size_t i = 0; i < N; ++i) items[i] = Codec<T>::read(node.children[i]);
+    return items;
+  }
+  static Node write(const std::array<T, N>& items) {
+    return Codec<std::vector<T>>::write({items.begin(), items.end()});
+  }
+};
+
+}  // namespace detail
+}  // namespace fulmen

@@ -1,0 +1,5 @@
+fulmen_add_room(data
+  SOURCES batch.cpp data_loader.cpp dataset.cpp permutation.cpp prefetcher.cpp tensor_data.cpp
+          text_corpus.cpp text_data.cpp
+  USES core
+  PRIVATE OpenMP::OpenMP_CXX Threads::Threads)

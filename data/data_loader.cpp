@@ -1,0 +1,107 @@
+#include <fulmen/core/error.h>
+#include <fulmen/core/random.h>
+#include <fulmen/data/data_loader.h>
+#include <fulmen/data/permutation.h>
+#include <fulmen/data/prefetcher.h>
+
+namespace fulmen {
+namespace {
+
+int64_t samples_of(const Dataset* dataset) {
+  if (dataset == nullptr) throw Error("a DataLoader was given a null data set.");
+  return dataset->size();
+}
+
+}  // namespace
+
+void DataLoaderOptions::describe(Schema& schema) {
+  schema.field("batch_size", batch_size, "Samples in a batch").min(1);
+  schema.field("shuffle", shuffle, "Train on the samples in a new order each epoch");
+  schema.field("drop_last", drop_last, "Leave out a short last batch in training");
+  schema.field("prefetch", prefetch, "Batches to load ahead on a thread; 0 uses no thread").min(0);
+  for (const char* name : {"num_workers", "pin_memory", "persistent_workers"}) {
+    schema.without_effect(name);
+  }
+}
+
+DataLoader::DataLoader(std::shared_ptr<const Dataset> dataset, const Options& options)
+    : dataset_(std::move(dataset)),
+      options_(checked(options, "DataLoader")),
+      seed_(options.seed.value_or(detail::global_seed())),
+      samples_(samples_of(dataset_.get())),
+      end_(size()) {}
+
+DataLoader::DataLoader(Batch tensors, const Options& options)
+    : DataLoader(std::make_shared<TensorDataset>(std::move(tensors)), options) {}
+
+DataLoader::DataLoader(const DataLoader& other) : DataLoader(other.dataset_, other.options_) {
+  *this = other;
+}
+
+DataLoader& DataLoader::operator=(const DataLoader& other) {
+  if (this == &other) return *this;
+  prefetcher_.reset();
+  dataset_ = other.dataset_;
+  options_ = other.options_;
+  seed_ = other.seed_;
+  samples_ = other.samples_;
+  seek(other.epoch_, other.position_, other.end_);
+  return *this;
+}
+
+DataLoader::~DataLoader() = default;
+
+int64_t DataLoader::size() const {
+  const bool short_batch = !options_.drop_last && samples_ % options_.batch_size != 0;
+  return samples_ / options_.batch_size + (short_batch ? 1 : 0);
+}
+
+int64_t DataLoader::samples_in(int64_t begin, int64_t end) const {
+  return std::min(samples_, end * options_.batch_size) - begin * options_.batch_size;
+}
+
+void DataLoader::seek(int64_t epoch, int64_t position, std::optional<int64_t> limit) {
+  if (position < 0) throw Error("DataLoader::seek: the position must be 0 or more.");
+  prefetcher_.reset();
+  epoch_ = epoch;
+  position_ = position;
+  end_ = std::min(size(), limit.value_or(size()));
+}
+
+Batch DataLoader::load(int64_t index) const {
+  const uint64_t epoch_seed = detail::mix(seed_, epoch_);
+  const detail::Permutation order(samples_, detail::mix(epoch_seed, 0));
+  std::vector<int64_t> rows(samples_in(index, index + 1));
+  int64_t position = index * options_.batch_size;
+  for (int64_t& row : rows) {
+    row = options_.shuffle ? order[position] : position;
+    ++position;
+  }
+  return dataset_->load(rows, detail::mix(epoch_seed, index + 1));
+}
+
+std::optional<Batch> DataLoader::next() {
+  if (position_ >= end_) return std::nullopt;
+  if (!prefetcher_ && options_.prefetch > 0 && end_ - position_ > 1) {
+    prefetcher_ = std::make_unique<detail::Prefetcher>([this](int64_t index) { return load(index); },
+                                                       position_, end_, options_.prefetch);
+  }
+  Batch batch = prefetcher_ ? prefetcher_->take() : load(position_);
+  ++position_;
+  return batch;
+}
+
+State DataLoader::state_dict() const {
+  State state;
+  state.set_integer("seed", static_cast<int64_t>(seed_));
+  state.set_integer("epoch", epoch_);
+  state.set_integer("position", position_);
+  return state;
+}
+
+void DataLoader::load_state_dict(const State& state) {
+  seek(state.integer("epoch"), state.integer("position"));
+  seed_ = static_cast<uint64_t>(state.integer("seed"));
+}
+
+}  // namespace fulmen

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <fulmen/core/schema.h>
+#include <fulmen/core/state.h>
+#include <fulmen/data/dataset.h>
+
+#include <memory>
+
+namespace fulmen {
+
+namespace detail {
+class Prefetcher;
+}
+
+struct DataLoaderOptions {
+  int64_t batch_size = 1;
+  bool shuffle = false;
+  bool drop_last = false;
+  /// Batches to load ahead on a thread. With 0, each is loaded when it is asked for.
+  int64_t prefetch = 2;
+  /// Unset, it is the seed of `seed_everything`.
+  std::optional<uint64_t> seed;
+
+  /// Lists all but `seed`, so that a data module can offer them as its own options.
+  void describe(Schema& schema);
+};
+
+/// Cuts a data set into batches. A batch depends only on the seed, the epoch and its number, so
+/// those three are the loader's whole state.
+class DataLoader : public Stateful {
+ public:
+  using Options = DataLoaderOptions;
+
+  explicit DataLoader(std::shared_ptr<const Dataset> dataset, const Options& options = {});
+  /// A loader over the rows of tensors.
+  explicit DataLoader(Batch tensors, const Options& options = {});
+  /// The copy stands at the same position, and moves on by itself.
+  DataLoader(const DataLoader& other);
+  DataLoader& operator=(const DataLoader& other);
+  ~DataLoader() override;
+
+  /// Batches in an epoch.
+  int64_t size() const;
+  /// Samples in the batches from `begin` to `end - 1`.
+  int64_t samples_in(int64_t begin, int64_t end) const;
+  const Options& options() const { return options_; }
+  const std::shared_ptr<const Dataset>& dataset() const { return dataset_; }
+
+  /// Moves to batch `position` of `epoch`, which is to end after `limit` batches at most.
+  void seek(int64_t epoch, int64_t position = 0, std::optional<int64_t> limit = std::nullopt);
+  /// The next batch, or nothing at the epoch's end.
+  std::optional<Batch> next();
+
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+
+ private:
+  Batch load(int64_t index) const;
+
+  std::shared_ptr<const Dataset> dataset_;
+  Options options_;
+  uint64_t seed_;
+  int64_t samples_;
+  int64_t epoch_ = 0;
+  int64_t position_ = 0;
+  int64_t end_;
+  // Last, so that its thread ends before what it reads.
+  std::unique_ptr<detail::Prefetcher> prefetcher_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <fulmen/data/batch.h>
+
+#include <span>
+
+namespace fulmen {
+
+/// Samples that can be fetched by number.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual int64_t size() const = 0;
+
+  /// The samples at `rows`, stacked. This runs on the loader's thread, ahead of training: take any
+  /// randomness from `seed`, which the run's seed, the epoch and the batch's number fix, and not
+  /// from LibTorch's global generator.
+  virtual Batch load(std::span<const int64_t> rows, uint64_t seed) const = 0;
+};
+
+/// The rows of tensors that are in memory.
+class TensorDataset : public Dataset {
+ public:
+  /// Throws InputError unless all have the same number of rows.
+  explicit TensorDataset(Batch tensors);
+
+  int64_t size() const override { return tensors_.size(); }
+  Batch load(std::span<const int64_t> rows, uint64_t seed) const override;
+
+ private:
+  Batch tensors_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,144 @@
+#include <fulmen/core/error.h>
+#include <fulmen/core/random.h>
+#include <fulmen/core/text.h>
+#include <fulmen/data/text_corpus.h>
+#include <fulmen/data/text_data.h>
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/tensor.h>
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace fulmen {
+namespace {
+
+// A stretch of the corpus, cut into blocks.
+class Blocks : public Dataset {
+ public:
+  enum class Cut : uint8_t {
+    /// Whole blocks only.
+    fixed,
+    /// Whole blocks, each moved along by a random amount, so that every context can come up.
+    shifted,
+    /// Every token; the last block is padded.
+    complete,
+  };
+
+  Blocks(std::shared_ptr<const detail::TextCorpus> corpus, int64_t begin, int64_t end,
+         int64_t block_size, Cut cut)
+      : corpus_(std::move(corpus)), begin_(begin), targets_(end - begin - 1), block_size_(block_size), cut_(cut) {}
+
+  int64_t size() const override {
+    return (targets_ + (cut_ == Cut::complete ? block_size_ - 1 : 0)) / block_size_;
+  }
+
+  Batch load(std::span<const int64_t> rows, uint64_t seed) const override {
+    const at::Tensor x = at::full({std::ssize(rows), block_size_}, 0, at::kLong);
+    const at::Tensor y = at::full(x.sizes(), TextData::kIgnoredTarget, at::kLong);
+    int64_t filled = 0;
+    for (const int64_t row : rows) {
+      const int64_t start = start_of(row, seed);
+      const auto length = static_cast<size_t>(std::min(block_size_, targets_ - start));
+      corpus_->read(begin_ + start, {x.data_ptr<int64_t>() + filled, length});
+      corpus_->read(begin_ + start + 1, {y.data_ptr<int64_t>() + filled, length});
+      filled += block_size_;
+    }
+    return {{"x", x}, {"y", y}};
+  }
+
+ private:
+  int64_t start_of(int64_t row, uint64_t seed) const {
+    const int64_t start = row * block_size_;
+    if (cut_ != Cut::shifted) return start;
+    const int64_t room = std::min(block_size_, targets_ - block_size_ - start + 1);
+    return start + static_cast<int64_t>(detail::mix(seed, row) % room);
+  }
+
+  std::shared_ptr<const detail::TextCorpus> corpus_;
+  int64_t begin_;
+  int64_t targets_;
+  int64_t block_size_;
+  Cut cut_;
+};
+
+class Prompts : public Dataset {
+ public:
+  explicit Prompts(std::vector<std::string> prompts) : prompts_(std::move(prompts)) {}
+
+  int64_t size() const override { return std::ssize(prompts_); }
+
+  Batch load(std::span<const int64_t> rows, uint64_t /*seed*/) const override {
+    // A model needs one token to start from.
+    const std::string& prompt = prompts_[rows.front()];
+    std::vector<uint8_t> bytes(prompt.begin(), prompt.end());
+    if (bytes.empty()) bytes.push_back('\n');
+    return {{"x", at::tensor(bytes, at::kByte).to(at::kLong).unsqueeze(0)}};
+  }
+
+ private:
+  std::vector<std::string> prompts_;
+};
+
+}  // namespace
+
+void TextDataOptions::describe(Schema& schema) {
+  schema.field("path", path, "A text file, or a folder of them").required().must_exist();
+  schema.field("exclude", exclude, "Names or patterns to leave out of a folder, such as *.log");
+  schema.field("block_size", block_size, "Tokens in a sample").min(1);
+  schema.field("val_fraction", val_fraction, "The share, at the text's end, kept for validation")
+      .min(0)
+      .below(1);
+  schema.field("prompts", prompts, "The texts that prediction continues");
+  loader.describe(schema);
+}
+
+TextData::TextData(const Options& options) : options_(checked(options, "data")) {}
+
+void TextData::setup(Stage stage) {
+  if (stage != Stage::predict) read_text();
+}
+
+void TextData::read_text() {
+  if (corpus_) return;
+  auto corpus = std::make_shared<const detail::TextCorpus>(options_.path, options_.exclude);
+  const int64_t size = corpus->size();
+  train_size_ = size - std::llround(static_cast<double>(size) * options_.val_fraction);
+  if (train_size_ <= options_.block_size) {
+    throw OptionError("data.path",
+                      fmt::format("names '{}', whose {} bytes of text leave {} to train on, and a "
+                                  "block needs {}. Use more text, or a smaller block_size.",
+                                  options_.path.string(), size, train_size_, options_.block_size + 1));
+  }
+  corpus_ = std::move(corpus);
+}
+
+std::optional<DataLoader> TextData::train_dataloader() {
+  read_text();
+  const auto cut = options_.loader.shuffle ? Blocks::Cut::shifted : Blocks::Cut::fixed;
+  return DataLoader(std::make_shared<Blocks>(corpus_, 0, train_size_, options_.block_size, cut),
+                    options_.loader);
+}
+
+std::optional<DataLoader> TextData::val_dataloader() {
+  read_text();
+  if (train_size_ == corpus_->size()) return std::nullopt;
+  // The last training byte is the context of the first validation target.
+  return DataLoader(std::make_shared<Blocks>(corpus_, train_size_ - 1, corpus_->size(),
+                                             options_.block_size, Blocks::Cut::complete),
+                    detail::for_evaluation(options_.loader));
+}
+
+std::optional<DataLoader> TextData::predict_dataloader() {
+  return DataLoader(std::make_shared<Prompts>(options_.prompts), {.batch_size = 1, .prefetch = 0});
+}
+
+std::optional<std::string> TextData::render(const Batch& prediction) const {
+  if (!prediction.contains("tokens")) return std::nullopt;
+  const at::Tensor tokens = prediction["tokens"];
+  // A model with a larger vocabulary may sample a token that is no byte; 0 renders as U+FFFD.
+  const at::Tensor bytes = tokens.masked_fill(tokens.gt(255), 0).to(at::kByte).cpu().contiguous();
+  return detail::printable({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+}
+
+}  // namespace fulmen

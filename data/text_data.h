@@ -1,0 +1,51 @@
+#pragma once
+
+#include <fulmen/data/data_module.h>
+
+namespace fulmen {
+
+namespace detail {
+class TextCorpus;
+}
+
+struct TextDataOptions {
+  std::filesystem::path path;
+  std::vector<std::string> exclude;
+  int64_t block_size = 64;
+  double val_fraction = 0.1;
+  std::vector<std::string> prompts = {"\n"};
+  DataLoaderOptions loader = {.batch_size = 16, .shuffle = true};
+
+  void describe(Schema& schema);
+};
+
+/// Text for a language model, with each byte as a token. In a batch, "x" holds blocks of tokens
+/// and "y" the token that follows each.
+///
+/// Validation and test cover every token of the last `val_fraction` once; the targets that pad the
+/// last block are `kIgnoredTarget`. Prediction has one batch for each prompt.
+class TextData : public DataModule {
+ public:
+  using Options = TextDataOptions;
+  /// The target that LibTorch's cross-entropy ignores by default.
+  static constexpr int64_t kIgnoredTarget = -100;
+
+  explicit TextData(const Options& options);
+
+  void setup(Stage stage) override;
+  std::optional<DataLoader> train_dataloader() override;
+  std::optional<DataLoader> val_dataloader() override;
+  std::optional<DataLoader> test_dataloader() override { return val_dataloader(); }
+  std::optional<DataLoader> predict_dataloader() override;
+  /// The text of a prediction's "tokens".
+  std::optional<std::string> render(const Batch& prediction) const override;
+
+ private:
+  void read_text();
+
+  Options options_;
+  std::shared_ptr<const detail::TextCorpus> corpus_;
+  int64_t train_size_ = 0;
+};
+
+}  // namespace fulmen

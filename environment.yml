@@ -1,0 +1,16 @@
+# The toolchain and libraries that ./dev builds with.
+name: fulmen
+channels:
+  - conda-forge
+dependencies:
+  # LibTorch wants the libstdc++ that it was built with, so the compiler comes from here too.
+  - cxx-compiler
+  - cmake >=3.25
+  - ninja
+  - ccache
+  - libtorch =2.14.*=cpu*
+  - yaml-cpp
+  - fmt
+  - nlohmann_json
+  - gtest
+  - gmock

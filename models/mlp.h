@@ -1,0 +1,41 @@
+#pragma once
+
+#include <fulmen/trainer/module.h>
+
+#include <torch/nn/modules/linear.h>
+
+namespace fulmen {
+
+struct MlpOptions {
+  std::vector<int64_t> sizes;
+  std::string activation = "relu";
+  std::string loss = "cross_entropy";
+
+  void describe(Schema& schema);
+};
+
+/// A multi-layer perceptron from "x" to "y". Logs `train_loss`, `val_loss` and `test_loss`, and for
+/// class labels `val_acc` and `test_acc`. Predicts "output". Its own optimizer is Adam.
+class Mlp : public Module {
+ public:
+  using Options = MlpOptions;
+  explicit Mlp(const Options& options);
+
+  at::Tensor forward(const at::Tensor& input);
+
+  Loss training_step(const Batch& batch, int64_t index) override;
+  void validation_step(const Batch& batch, int64_t index) override;
+  void test_step(const Batch& batch, int64_t index) override;
+  Batch predict_step(const Batch& batch, int64_t index) override;
+  Optimizers configure_optimizers() override;
+
+ private:
+  at::Tensor loss_of(const at::Tensor& output, const at::Tensor& target) const;
+  void evaluate(const Batch& batch, const std::string& split);
+
+  Options options_;
+  at::Tensor (*activation_)(const at::Tensor&);
+  std::vector<torch::nn::Linear> layers_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,121 @@
+#include <fulmen/models/transformer.h>
+
+#include <cmath>
+
+namespace fulmen::detail {
+namespace {
+
+constexpr double kInitialSpread = 0.02;
+
+// A weight and perhaps a bias, registered under GPT-2's names.
+class Affine : public torch::nn::Module {
+ public:
+  Affine(const at::Tensor& initial_weight, bool with_bias)
+      : weight_(register_parameter("weight", initial_weight)) {
+    if (with_bias) bias_ = register_parameter("bias", at::zeros({initial_weight.size(0)}));
+  }
+
+ protected:
+  const at::Tensor& weight() const { return weight_; }
+  const at::Tensor& bias() const { return bias_; }
+
+ private:
+  at::Tensor weight_;
+  at::Tensor bias_;
+};
+
+struct Linear : Affine {
+  Linear(int64_t in, int64_t out, bool with_bias, double spread)
+      : Affine(at::randn({out, in}) * spread, with_bias) {}
+  at::Tensor forward(const at::Tensor& x) const { return at::linear(x, weight(), bias()); }
+};
+
+struct LayerNorm : Affine {
+  explicit LayerNorm(const GptOptions& options) : Affine(at::ones({options.n_embd}), options.bias) {}
+  at::Tensor forward(const at::Tensor& x) const { return at::layer_norm(x, weight().sizes(), weight(), bias()); }
+};
+
+struct Embedding : Affine {
+  Embedding(int64_t count, int64_t width) : Affine(at::randn({count, width}) * kInitialSpread, false) {}
+  using Affine::weight;
+};
+
+class Block : public torch::nn::Module {
+ public:
+  explicit Block(const GptOptions& options)
+      : heads_(options.n_head),
+        dropout_(options.dropout),
+        gelu_form_(options.activation == "gelu" ? "none" : "tanh") {
+    const int64_t width = options.n_embd;
+    // Each layer adds twice to the residual stream, whose variance should not grow with depth.
+    const double residual_spread = kInitialSpread / std::sqrt(2 * static_cast<double>(options.n_layer));
+    const auto linear = [&](int64_t in, int64_t out, double spread) {
+      return std::make_shared<Linear>(in, out, options.bias, spread);
+    };
+    attention_norm_ = register_module("ln_1", std::make_shared<LayerNorm>(options));
+    const auto attention = register_module("attn", std::make_shared<torch::nn::Module>());
+    attention_in_ = attention->register_module("c_attn", linear(width, 3 * width, kInitialSpread));
+    attention_out_ = attention->register_module("c_proj", linear(width, width, residual_spread));
+    mlp_norm_ = register_module("ln_2", std::make_shared<LayerNorm>(options));
+    const auto mlp = register_module("mlp", std::make_shared<torch::nn::Module>());
+    mlp_in_ = mlp->register_module("c_fc", linear(width, 4 * width, kInitialSpread));
+    mlp_out_ = mlp->register_module("c_proj", linear(4 * width, width, residual_spread));
+  }
+
+  at::Tensor forward(const at::Tensor& input) const {
+    const at::Tensor x = input + dropped(attend(attention_norm_->forward(input)));
+    return x + dropped(mlp_out_->forward(at::gelu(mlp_in_->forward(mlp_norm_->forward(x)), gelu_form_)));
+  }
+
+ private:
+  at::Tensor dropped(const at::Tensor& x) const { return at::dropout(x, dropout_, is_training()); }
+
+  at::Tensor attend(const at::Tensor& x) const {
+    // Queries, keys and values, each [batch, head, position, channel].
+    const auto parts = attention_in_->forward(x).unflatten(2, {3 * heads_, -1}).chunk(3, 2);
+    const at::Tensor mixed = at::scaled_dot_product_attention(
+        parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2), std::nullopt,
+        is_training() ? dropout_ : 0, /*is_causal=*/true);
+    return attention_out_->forward(mixed.transpose(1, 2).flatten(2));
+  }
+
+  int64_t heads_;
+  double dropout_;
+  std::string gelu_form_;
+  std::shared_ptr<LayerNorm> attention_norm_, mlp_norm_;
+  std::shared_ptr<Linear> attention_in_, attention_out_, mlp_in_, mlp_out_;
+};
+
+struct Blocks : torch::nn::Module {};
+
+}  // namespace
+
+struct Transformer::Layers {
+  std::shared_ptr<Embedding> tokens;
+  std::shared_ptr<Embedding> positions;
+  std::vector<std::shared_ptr<Block>> blocks;
+  std::shared_ptr<LayerNorm> final_norm;
+};
+
+Transformer::Transformer(torch::nn::Module& owner, const GptOptions& options)
+    : layers_(std::make_unique<Layers>()) {
+  layers_->tokens = owner.register_module("wte", std::make_shared<Embedding>(options.vocab_size, options.n_embd));
+  layers_->positions = owner.register_module("wpe", std::make_shared<Embedding>(options.block_size, options.n_embd));
+  const auto list = owner.register_module("h", std::make_shared<Blocks>());
+  for (int64_t index = 0; index < options.n_layer; ++index) {
+    layers_->blocks.push_back(list->register_module(std::to_string(index), std::make_shared<Block>(options)));
+  }
+  layers_->final_norm = owner.register_module("ln_f", std::make_shared<LayerNorm>(options));
+}
+
+Transformer::~Transformer() = default;
+
+at::Tensor Transformer::logits(const at::Tensor& tokens, double dropout) const {
+  const at::Tensor& embedding = layers_->tokens->weight();
+  at::Tensor x = at::embedding(embedding, tokens) + layers_->positions->weight().narrow(0, 0, tokens.size(1));
+  x = at::dropout(x, dropout, /*train=*/true);
+  for (const auto& block : layers_->blocks) x = block->forward(x);
+  return at::linear(layers_->final_norm->forward(x), embedding);
+}
+
+}  // namespace fulmen::detail

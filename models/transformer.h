@@ -1,0 +1,23 @@
+#pragma once
+
+#include <fulmen/models/gpt.h>
+
+namespace fulmen::detail {
+
+/// GPT-2's layers. They are registered directly on `owner`, under GPT-2's names.
+class Transformer {
+ public:
+  Transformer(torch::nn::Module& owner, const GptOptions& options);
+  Transformer(const Transformer&) = delete;
+  Transformer& operator=(const Transformer&) = delete;
+  ~Transformer();
+
+  /// `dropout` is for the embeddings; the blocks follow their own train or eval mode.
+  at::Tensor logits(const at::Tensor& tokens, double dropout) const;
+
+ private:
+  struct Layers;
+  std::unique_ptr<Layers> layers_;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <fulmen/core/schema.h>
+#include <fulmen/core/state.h>
+#include <fulmen/optim/parameter_group.h>
+
+#include <torch/optim/optimizer.h>
+
+#include <unordered_map>
+
+namespace fulmen::detail {
+
+/// What an optimizer remembers about one parameter.
+struct ParameterState {
+  int64_t step = 0;
+  std::array<at::Tensor, 3> slots;
+
+  /// The slot, filled with zeros on first use.
+  at::Tensor& slot(size_t index, const at::Tensor& parameter);
+};
+
+class GroupOptions : public torch::optim::OptimizerOptions {
+ public:
+  virtual GroupSettings settings() const = 0;
+  virtual void set_momentum(double momentum) = 0;
+};
+
+/// What fulmen's optimizers share: the loop over parameters, and state that is saved by name.
+class BuiltinOptimizer : public torch::optim::Optimizer {
+ public:
+  at::Tensor step(LossClosure closure = nullptr) final;
+
+  State state_of(const at::Tensor& parameter) const;
+  void load_state_of(const at::Tensor& parameter, const State& state);
+
+  void save(torch::serialize::OutputArchive& archive) const final;
+  void load(torch::serialize::InputArchive& archive) final;
+
+ protected:
+  using SlotNames = std::array<const char*, 3>;
+  BuiltinOptimizer(std::unique_ptr<GroupOptions> defaults, SlotNames slot_names);
+
+  /// `state.step` already counts this update. Complex tensors arrive as pairs of reals.
+  virtual void update(const torch::optim::OptimizerOptions& options, const at::Tensor& parameter,
+                      const at::Tensor& gradient, ParameterState& state) const = 0;
+
+ private:
+  SlotNames slot_names_;
+  std::unordered_map<const void*, ParameterState> states_;
+};
+
+/// The options that PyTorch's optimizers have in common, beside `lr` and `weight_decay`.
+void describe_common_options(Schema& schema, bool& maximize);
+
+/// The gradient of the objective: negated to maximize, plus the L2 penalty.
+at::Tensor penalized(const at::Tensor& gradient, const at::Tensor& parameter, bool maximize,
+                     double weight_decay);
+
+template <class OptionsType>
+class OptimizerWith : public BuiltinOptimizer {
+ public:
+  using Options = OptionsType;
+
+  /// Adds a group with options of its own.
+  void add_group(std::vector<at::Tensor> parameters, const Options& options) {
+    param_groups_.emplace_back(std::move(parameters), std::make_unique<Held>(options));
+  }
+
+ protected:
+  OptimizerWith(const std::vector<ParameterGroup>& groups, const Options& options,
+                SlotNames slot_names)
+      : BuiltinOptimizer(std::make_unique<Held>(options), slot_names) {
+    for (const ParameterGroup& group : groups) {
+      Options own = options;
+      own.lr = group.lr.value_or(options.lr);
+      own.weight_decay = group.weight_decay.value_or(options.weight_decay);
+      add_group(group.parameters, own);
+    }
+  }
+
+  static const Options& unpack(const torch::optim::OptimizerOptions& options) {
+    return dynamic_cast<const Held&>(options).values;
+  }
+
+ private:
+  struct Held final : GroupOptions {
+    explicit Held(const Options& options) : values(checked(options, "optimizer")) {
+      if constexpr (requires { values.check(); }) values.check();
+    }
+
+    std::unique_ptr<OptimizerOptions> clone() const override { return std::make_unique<Held>(values); }
+    double get_lr() const override { return values.lr; }
+    void set_lr(double lr) override { values.lr = lr; }
+    void set_momentum(double momentum) override { momentum_in(values) = momentum; }
+    GroupSettings settings() const override {
+      return {values.lr, momentum_in(values), values.weight_decay};
+    }
+
+    static auto& momentum_in(auto& options) {
+      if constexpr (requires { options.betas; }) {
+        return options.betas[0];
+      } else {
+        return options.momentum;
+      }
+    }
+
+    Options values;
+  };
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <fulmen/optim/lr_scheduler.h>
+
+// Schedules that both rise and fall.
+namespace fulmen {
+
+struct CosineAnnealingLROptions {
+  int64_t T_max = 0;
+  double eta_min = 0;
+
+  void describe(Schema& schema);
+};
+
+/// PyTorch's: half a cosine down to `eta_min`, then up again.
+struct CosineAnnealingLR final : detail::SchedulerWith<CosineAnnealingLROptions> {
+  using SchedulerWith::SchedulerWith;
+  double learning_rate(const SchedulePoint& point) const override;
+};
+
+struct CosineAnnealingWarmRestartsOptions {
+  int64_t T_0 = 0;
+  int64_t T_mult = 1;
+  double eta_min = 0;
+
+  void describe(Schema& schema);
+};
+
+/// PyTorch's: half a cosine down to `eta_min`, then a jump back up.
+struct CosineAnnealingWarmRestarts final : detail::SchedulerWith<CosineAnnealingWarmRestartsOptions> {
+  using SchedulerWith::SchedulerWith;
+  double learning_rate(const SchedulePoint& point) const override;
+};
+
+struct WarmupCosineLROptions {
+  int64_t warmup_steps = 0;
+  std::optional<int64_t> total_steps;
+  double eta_min = 0;
+
+  void describe(Schema& schema);
+};
+
+/// A linear rise, then half a cosine down to `eta_min`, where the rate stays.
+struct WarmupCosineLR final : detail::SchedulerWith<WarmupCosineLROptions> {
+  using SchedulerWith::SchedulerWith;
+  double learning_rate(const SchedulePoint& point) const override;
+};
+
+struct OneCycleLROptions {
+  std::vector<double> max_lr;
+  std::optional<int64_t> total_steps;
+  std::optional<int64_t> epochs;
+  std::optional<int64_t> steps_per_epoch;
+  double pct_start = 0.3;
+  std::string anneal_strategy = "cos";
+  bool cycle_momentum = true;
+  std::vector<double> base_momentum = {0.85};
+  std::vector<double> max_momentum = {0.95};
+  double div_factor = 25;
+  double final_div_factor = 1e4;
+  bool three_phase = false;
+
+  void describe(Schema& schema);
+};
+
+/// PyTorch's one-cycle policy. Past its end it holds its last values, where PyTorch throws.
+struct OneCycleLR final : detail::SchedulerWith<OneCycleLROptions> {
+  using SchedulerWith::SchedulerWith;
+  double learning_rate(const SchedulePoint& point) const override;
+  std::optional<double> momentum(const SchedulePoint& point) const override;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <fulmen/optim/optimizer.h>
+
+namespace fulmen {
+
+struct SgdOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  bool maximize = false;
+
+  void describe(Schema& schema);
+  void check() const;
+};
+
+/// `torch.optim.SGD`.
+class SGD final : public detail::OptimizerWith<SgdOptions> {
+ public:
+  explicit SGD(const std::vector<ParameterGroup>& groups, const Options& options = {});
+  explicit SGD(const std::vector<at::Tensor>& parameters, const Options& options = {})
+      : SGD({ParameterGroup{parameters}}, options) {}
+
+ private:
+  void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
+              const at::Tensor& gradient, detail::ParameterState& state) const override;
+};
+
+}  // namespace fulmen

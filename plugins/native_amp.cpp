@@ -1,0 +1,90 @@
+#include <fulmen/core/error.h>
+#include <fulmen/plugins/native_amp.h>
+#include <fulmen/plugins/stepper.h>
+
+#include <fmt/format.h>
+
+namespace fulmen {
+namespace {
+
+at::ScalarType dtype_of(const AmpOptions& options) {
+  return checked(options, "amp").dtype == "bfloat16" ? at::kBFloat16 : at::kHalf;
+}
+
+int64_t sum_of_versions(const detail::Stepper& stepper) {
+  int64_t sum = 0;
+  for (const auto& parameter : stepper.parameters()) sum += parameter.tensor._version();
+  return sum;
+}
+
+}  // namespace
+
+NativeAmp::NativeAmp(const Options& options) : PrecisionPlugin(dtype_of(options), options) {}
+
+NativeAmp::NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+                     const Options& options)
+    : NativeAmp(options) {
+  detail::Stepper& stepper = detail::stepper_of(*this);
+  stepper.attach(&model, optimizer);
+  own_loop_device_ = stepper.parameters().front().tensor.device().type();
+}
+
+detail::Stepper& NativeAmp::checked_stepper(std::string_view call) {
+  if (!own_loop_device_) {
+    throw Error(fmt::format(
+        "{} was called on a NativeAmp made for a Trainer, which makes that call itself. For your "
+        "own loop, construct it from a model and an optimizer.",
+        call));
+  }
+  detail::Stepper& stepper = detail::stepper_of(*this);
+  if (const std::string* name = stepper.altered_gradient()) {
+    throw Error(fmt::format(
+        "before {}, the gradient of '{}' was altered while it was still multiplied by the loss "
+        "scale. Clip with this plugin's clip_grad_norm() or in the hook of its step(), and call "
+        "zero_grad() only after step().",
+        call, *name));
+  }
+  if (stepper.window_is_open() && sum_of_versions(stepper) != weight_versions_) {
+    throw Error(fmt::format(
+        "before {}, the weights changed between backward() and step(). Expected this plugin's "
+        "step() in place of optimizer.step().",
+        call));
+  }
+  return stepper;
+}
+
+AutocastGuard NativeAmp::begin_forward() {
+  checked_stepper("forward()").before_forward();
+  return {own_loop_device_.value_or(c10::kCPU), autocast_dtype()};
+}
+
+void NativeAmp::backward(const at::Tensor& loss, double weight) {
+  detail::Stepper& stepper = checked_stepper("backward()");
+  stepper.backward(loss, weight, /*share=*/1);
+  weight_versions_ = sum_of_versions(stepper);
+}
+
+double NativeAmp::clip_grad_norm(double max_norm) {
+  constexpr std::string_view kCall = "clip_grad_norm()";
+  double norm = std::numeric_limits<double>::quiet_NaN();
+  checked_stepper(kCall).with_gradients(
+      kCall, [&](Gradients& gradients) { norm = gradients.clip_by_norm(max_norm).item<double>(); });
+  return norm;
+}
+
+void NativeAmp::clip_grad_value(double max_value) {
+  constexpr std::string_view kCall = "clip_grad_value()";
+  checked_stepper(kCall).with_gradients(
+      kCall, [&](Gradients& gradients) { gradients.clip_by_value(max_value); });
+}
+
+StepOutcome NativeAmp::step(const std::function<void(Gradients&)>& before_step) {
+  detail::Stepper& stepper = checked_stepper("step()");
+  StepOutcome outcome = stepper.step(before_step);
+  // With no gradients left, a leftover optimizer.step() in the loop does nothing.
+  for (const auto& parameter : stepper.parameters()) parameter.tensor.mutable_grad().reset();
+  stepper.check_progress();
+  return outcome;
+}
+
+}  // namespace fulmen

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <fulmen/plugins/precision_plugin.h>
+#include <fulmen/plugins/step_outcome.h>
+#include <fulmen/precision/gradients.h>
+
+#include <functional>
+
+namespace torch::nn {
+class Module;
+}
+namespace torch::optim {
+class Optimizer;
+}
+
+namespace fulmen {
+
+/// Mixed precision: float32 weights, forward passes autocast to 16 bits, and a loss scale for
+/// float16. It is the plugin behind `16-mixed` and `bf16-mixed`, and serves a plain loop too:
+///
+///     NativeAmp amp(*model, optimizer);
+///     auto loss = amp.forward([&] { return loss_of(model->forward(x), y); });
+///     amp.backward(loss);
+///     amp.step([](Gradients& gradients) { gradients.clip_by_norm(1.0); });
+///
+/// A call out of order throws an Error that says which call was expected.
+class NativeAmp : public PrecisionPlugin {
+ public:
+  using Options = AmpOptions;
+
+  /// For a Trainer, which makes the calls below itself.
+  explicit NativeAmp(const Options& options = {});
+  /// For your own loop. The model and the optimizer must outlive the plugin.
+  NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+            const Options& options = {});
+
+  /// Calls `compute` inside autocast, and returns its result.
+  template <class Compute>
+  decltype(auto) forward(Compute&& compute) {
+    const AutocastGuard autocast = begin_forward();
+    return std::forward<Compute>(compute)();
+  }
+
+  /// In place of `loss.backward()`. Several calls before one step give the mean of their
+  /// gradients, weighted by `weight`: do not divide the loss by their number.
+  void backward(const at::Tensor& loss, double weight = 1);
+
+  /// In place of `clip_grad_norm_`, between `backward` and `step`. Returns the true norm.
+  double clip_grad_norm(double max_norm);
+  /// In place of `clip_grad_value_`, between `backward` and `step`.
+  void clip_grad_value(double max_value);
+
+  /// In place of `optimizer.step()`: unscales, calls `before_step`, steps, and updates the scale.
+  /// Non-finite gradients skip the hook and the step. Afterwards the gradients are gone.
+  StepOutcome step(const std::function<void(Gradients&)>& before_step = {});
+
+ private:
+  AutocastGuard begin_forward();
+  /// The stepper, once it is clear that the loop has not gone around this plugin.
+  detail::Stepper& checked_stepper(std::string_view call);
+
+  std::optional<c10::DeviceType> own_loop_device_;
+  int64_t weight_versions_ = 0;
+};
+
+}  // namespace fulmen

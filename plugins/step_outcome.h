@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace fulmen {
+
+/// What became of one window of batches.
+struct StepOutcome {
+  enum class Kind : uint8_t { applied, non_finite, vetoed };
+
+  Kind kind = Kind::applied;
+  /// The 2-norm of the true gradients, before any hook or clip.
+  double grad_norm = 0;
+  /// The scale that the gradients were made with; 1 without a scaler.
+  double loss_scale = 1;
+  /// Why the step was skipped.
+  std::string reason;
+
+  bool applied() const { return kind == Kind::applied; }
+};
+
+}  // namespace fulmen

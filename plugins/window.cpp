@@ -1,0 +1,42 @@
+#include <fulmen/plugins/window.h>
+#include <fulmen/precision/kernels.h>
+
+namespace fulmen::detail {
+
+double Window::add(double weight, double share, double scale,
+                   const std::vector<NamedParameter>& parameters) {
+  if (!has_gradients()) {
+    estimate_ = weight / share;
+  } else if (weight > estimate_) {
+    // No batch may meet more than the whole scale, so raise the estimate and shrink what is there.
+    scale_and_measure(values_of(gradients_of(parameters)), estimate_ * share / weight);
+    estimate_ = weight / share;
+  }
+  total_weight_ += weight;
+  return scale * (weight / estimate_);
+}
+
+State Window::save(double scale, const std::vector<NamedParameter>& parameters) const {
+  State state;
+  state.set_number("scale", scale);
+  state.set_number("estimate", estimate_);
+  state.set_number("total_weight", total_weight_);
+  for (const auto& [name, parameter] : parameters) {
+    if (parameter.grad().defined()) state.set_tensor("gradient." + name, parameter.grad());
+  }
+  return state;
+}
+
+void Window::load(const State& state, double scale, const std::vector<NamedParameter>& parameters) {
+  estimate_ = state.number("estimate");
+  total_weight_ = state.number("total_weight");
+  for (const auto& [name, parameter] : parameters) {
+    const std::string key = "gradient." + name;
+    if (!state.contains(key)) continue;
+    // The run may resume in a precision with another scale.
+    parameter.mutable_grad() =
+        state.tensor(key).to(parameter.options()).mul(scale / state.number("scale"));
+  }
+}
+
+}  // namespace fulmen::detail

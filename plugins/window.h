@@ -1,0 +1,33 @@
+#pragma once
+
+#include <fulmen/core/state.h>
+#include <fulmen/precision/gradients.h>
+
+namespace fulmen::detail {
+
+/// The arithmetic that makes a window's gradient the weighted mean of its batches' gradients.
+///
+/// The total weight is known only at the end, but a raw weight (thousands of tokens) times the
+/// loss scale would overflow float16. So each loss is weighted against an estimate of the total,
+/// and the unscale corrects for the difference.
+class Window {
+ public:
+  /// Counts a batch in, and returns what to multiply its loss by. `share` is the part of the
+  /// window that the batch is expected to be; it only steers the estimate.
+  double add(double weight, double share, double scale,
+             const std::vector<NamedParameter>& parameters);
+
+  bool has_gradients() const { return total_weight_ > 0; }
+  /// Turns the accumulated gradients into true ones.
+  double unscale_factor(double scale) const { return estimate_ / total_weight_ / scale; }
+
+  /// Holds the gradients too, so that a checkpoint in the middle of a window loses nothing.
+  State save(double scale, const std::vector<NamedParameter>& parameters) const;
+  void load(const State& state, double scale, const std::vector<NamedParameter>& parameters);
+
+ private:
+  double estimate_ = 0;
+  double total_weight_ = 0;
+};
+
+}  // namespace fulmen::detail

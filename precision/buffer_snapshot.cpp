@@ -1,0 +1,51 @@
+#include <fulmen/precision/buffer_snapshot.h>
+#include <fulmen/precision/kernels.h>
+
+#include <c10/core/GradMode.h>
+#include <ATen/ops/isfinite.h>
+
+#include <cmath>
+
+namespace fulmen::detail {
+namespace {
+
+bool same_form(const at::Tensor& a, const at::Tensor& b) {
+  return a.defined() && a.sizes() == b.sizes() && a.options().type_equal(b.options());
+}
+
+}  // namespace
+
+void BufferSnapshot::take(std::vector<at::Tensor> buffers) {
+  const c10::AutoGradMode no_grad(false);
+  std::erase_if(buffers, [](const at::Tensor& buffer) {
+    return !buffer.defined() || !buffer.is_floating_point() || buffer.layout() != at::kStrided;
+  });
+  buffers_ = std::move(buffers);
+  copies_.resize(buffers_.size());
+  for (size_t index = 0; index < buffers_.size(); ++index) {
+    if (same_form(copies_[index], buffers_[index])) {
+      copies_[index].copy_(buffers_[index]);
+    } else {
+      copies_[index] = buffers_[index].clone();
+    }
+  }
+}
+
+void BufferSnapshot::repair() {
+  const c10::AutoGradMode no_grad(false);
+  const std::vector<double> norms = scale_and_measure(buffers_, 1);
+  bool poisoned = false;
+  for (size_t index = 0; index < buffers_.size() && !poisoned; ++index) {
+    const at::Tensor& now = buffers_[index];
+    const at::Tensor& before = copies_[index];
+    // An attention mask holds infinities on purpose; a running minimum may start as one.
+    poisoned = !std::isfinite(norms[index]) && same_form(before, now) && !now.equal(before) &&
+               at::isfinite(before).gt(at::isfinite(now)).any().item<bool>();
+  }
+  for (size_t index = 0; poisoned && index < buffers_.size(); ++index) {
+    if (same_form(copies_[index], buffers_[index])) buffers_[index].copy_(copies_[index]);
+  }
+  buffers_.clear();
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace fulmen::detail {
+
+/// A copy of a model's buffers from before a window. A forward pass that overflows also poisons
+/// batch norm's running statistics, and skipping the step does not undo that.
+class BufferSnapshot {
+ public:
+  void take(std::vector<at::Tensor> buffers);
+
+  /// If a buffer has turned non-finite, restores all of them, since they belong together.
+  void repair();
+
+ private:
+  std::vector<at::Tensor> buffers_;
+  std::vector<at::Tensor> copies_;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,56 @@
+#include <fulmen/precision/gradient_seal.h>
+
+#include <algorithm>
+#include <string_view>
+
+namespace fulmen::detail {
+namespace {
+
+constexpr size_t kSampleBytes = 128;
+
+// Empty where the values cannot be read in place; the version counter then stands alone.
+std::string_view bytes_of(const at::Tensor& gradient) {
+  if (!gradient.defined() || !gradient.is_cpu()) return {};
+  const at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
+  if (values.layout() != at::kStrided || !values.is_non_overlapping_and_dense()) return {};
+  return {static_cast<const char*>(values.const_data_ptr()), values.nbytes()};
+}
+
+// Passes over 0x80 too, the only other byte in a negative zero.
+size_t first_nonzero(std::string_view bytes) {
+  const auto found = std::ranges::find_if(
+      bytes, [](char byte) { return (static_cast<unsigned char>(byte) & 0x7FU) != 0; });
+  return found == bytes.end() ? 0 : found - bytes.begin();
+}
+
+}  // namespace
+
+GradientSeal::GradientSeal(const std::vector<NamedParameter>& parameters, Depth depth)
+    : parameters_(&parameters) {
+  marks_.reserve(parameters.size());
+  for (const NamedParameter& parameter : parameters) {
+    const at::Tensor& gradient = parameter.tensor.grad();
+    marks_.push_back(depth == Depth::full
+                         ? mark_of(gradient, 0, std::string_view::npos)
+                         : mark_of(gradient, first_nonzero(bytes_of(gradient)), kSampleBytes));
+  }
+}
+
+GradientSeal::Mark GradientSeal::mark_of(const at::Tensor& gradient, size_t offset, size_t length) {
+  if (!gradient.defined()) return {};
+  const std::string_view bytes = bytes_of(gradient);
+  const std::string_view sample = bytes.substr(std::min(offset, bytes.size()), length);
+  return {gradient.unsafeGetTensorImpl(), gradient._version(), offset, length,
+          std::hash<std::string_view>()(sample)};
+}
+
+const std::string* GradientSeal::first_altered() const {
+  for (size_t index = 0; index < marks_.size(); ++index) {
+    const Mark& mark = marks_[index];
+    const NamedParameter& parameter = (*parameters_)[index];
+    if (mark != mark_of(parameter.tensor.grad(), mark.offset, mark.length)) return &parameter.name;
+  }
+  return nullptr;
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <fulmen/precision/gradients.h>
+
+namespace fulmen::detail {
+
+/// Tells whether gradients have been altered since it was made.
+///
+/// Version counters are not enough: `torch::nn::utils::clip_grad_norm_` writes through `.data()`,
+/// which they do not see. So the seal also hashes values.
+class GradientSeal {
+ public:
+  enum class Depth : uint8_t {
+    /// Hashes a few values of each tensor, from its first that is not zero. This costs next to
+    /// nothing, and sees any tracked write and any rescaling or zeroing.
+    sampled,
+    /// Hashes every value, at the cost of a pass over memory for each check.
+    full,
+  };
+
+  GradientSeal(const std::vector<NamedParameter>& parameters, Depth depth);
+
+  /// The name of a parameter whose gradient was altered, or null.
+  const std::string* first_altered() const;
+
+ private:
+  struct Mark {
+    const void* identity = nullptr;
+    int64_t version = 0;
+    size_t offset = 0;
+    size_t length = 0;
+    size_t hash = 0;
+
+    bool operator==(const Mark&) const = default;
+  };
+
+  static Mark mark_of(const at::Tensor& gradient, size_t offset, size_t length);
+
+  const std::vector<NamedParameter>* parameters_;
+  std::vector<Mark> marks_;
+};
+
+}  // namespace fulmen::detail

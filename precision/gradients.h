@@ -1,0 +1,69 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace fulmen {
+
+/// The gradient of one parameter.
+struct Gradient {
+  std::string name;
+  at::Tensor parameter;
+  /// `parameter.grad()`, or its stored values if it is sparse. Change it in place.
+  at::Tensor values;
+};
+
+namespace detail {
+
+class Stepper;
+
+struct NamedParameter {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// The gradients that exist at present. Sparse ones are coalesced first: an index that is listed
+/// twice would give a wrong norm.
+std::vector<Gradient> gradients_of(const std::vector<NamedParameter>& parameters);
+std::vector<at::Tensor> values_of(const std::vector<Gradient>& gradients);
+
+}  // namespace detail
+
+/// The true, finite gradients of the tensors that an optimizer is about to update, each once.
+///
+/// This is the only handle that can clip. It exists only between the unscale and the step, and
+/// cannot be made, copied or moved, so a clip cannot meet scaled gradients.
+class Gradients {
+ public:
+  Gradients(const Gradients&) = delete;
+  Gradients& operator=(const Gradients&) = delete;
+  ~Gradients() = default;
+
+  /// One entry for each parameter that has a gradient.
+  std::vector<Gradient> entries() const;
+
+  /// The 2-norm of all gradients as they are now, as a float64 scalar.
+  at::Tensor norm() const;
+
+  /// Scales all gradients down to a 2-norm of at most `max_norm`. Returns the norm before that.
+  at::Tensor clip_by_norm(double max_norm);
+  /// Limits each value to between `-max_value` and `max_value`.
+  void clip_by_value(double max_value);
+
+  /// Vetoes this step: no weight, optimizer state or per-step schedule will change.
+  void skip_step(std::string reason);
+  bool step_is_skipped() const { return veto_.has_value(); }
+
+ private:
+  friend class detail::Stepper;
+  explicit Gradients(const std::vector<detail::NamedParameter>& parameters)
+      : parameters_(&parameters) {}
+
+  const std::vector<detail::NamedParameter>* parameters_;
+  std::optional<std::string> veto_;
+};
+
+}  // namespace fulmen

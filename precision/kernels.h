@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace fulmen::detail {
+
+/// Multiplies dense tensors by `factor` in place and returns the 2-norm of each, in one pass.
+/// Sums are in double and in a fixed order, so a norm is finite exactly when every value is, and
+/// does not depend on the number of threads. A factor of 1 writes nothing.
+std::vector<double> scale_and_measure(const std::vector<at::Tensor>& tensors, double factor);
+
+/// The 2-norm of all tensors together, from the norm of each.
+double combined_norm(const std::vector<double>& norms);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,95 @@
+#include <fulmen/precision/widening.h>
+
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+namespace fulmen::detail {
+namespace {
+
+// A CPU backward pass runs on the thread that asks for it, so it sees this too.
+thread_local int open_scopes = 0;
+
+enum class Family : uint8_t { product, attention };
+
+bool has_bfloat16_products() {
+#if defined(__x86_64__)
+  static const bool kHasInstructions = __builtin_cpu_supports("avx512bf16") != 0;
+  return kHasInstructions && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+#else
+  return false;
+#endif
+}
+
+// The 16-bit type to widen from, if this call is to be widened.
+std::optional<at::ScalarType> slow_type(Family family, c10::ArrayRef<c10::IValue> arguments) {
+  const at::Tensor& first = arguments.front().toTensor();
+  if (!first.defined()) return std::nullopt;
+  const at::ScalarType type = first.scalar_type();
+  // Attention's backward pass is slower in bfloat16 even where the instructions exist.
+  const bool slow = type == at::kHalf || (type == at::kBFloat16 && (family == Family::attention ||
+                                                                    !has_bfloat16_products()));
+  if (!slow) return std::nullopt;
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isTensor() || !argument.toTensor().defined()) continue;
+    const at::Tensor& tensor = argument.toTensor();
+    if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_nested()) return {};
+    // A product of mixed types is an error, which widening must not hide.
+    if (family == Family::product && tensor.scalar_type() != type) return std::nullopt;
+  }
+  return type;
+}
+
+void convert(c10::IValue& value, at::ScalarType from, at::ScalarType to) {
+  if (value.isTensor() && value.toTensor().defined() && value.toTensor().scalar_type() == from) {
+    value = value.toTensor().to(to);
+  }
+}
+
+// BackendSelect lies below autograd, which therefore records and saves 16-bit tensors as usual.
+template <Family family, size_t rounded_results>
+void widen(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const size_t count = op.schema().arguments().size();
+  const size_t first = stack->size() - count;
+  const auto type = open_scopes > 0 ? slow_type(family, torch::jit::last(*stack, count))
+                                    : std::nullopt;
+  if (type) {
+    for (size_t i = first; i < stack->size(); ++i) convert((*stack)[i], *type, at::kFloat);
+  }
+  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
+                                       c10::DispatchKey::BackendSelect);
+  op.redispatchBoxed(keys & kBelow, stack);
+  if (type) {
+    for (size_t i = 0; i < rounded_results; ++i) convert((*stack)[first + i], at::kFloat, *type);
+  }
+}
+
+template <Family family, size_t rounded_results>
+void widen_operators(torch::Library& library, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&widen<family, rounded_results>>());
+  }
+}
+
+torch::Library register_kernels() {
+  torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__,
+                         __LINE__);
+  widen_operators<Family::product, 1>(
+      library, {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"});
+  widen_operators<Family::product, 3>(library, {"convolution_backward"});
+  // The second result, the log-sum-exp, is float32 in any case.
+  widen_operators<Family::attention, 1>(library, {"_scaled_dot_product_flash_attention_for_cpu"});
+  widen_operators<Family::attention, 3>(library,
+                                        {"_scaled_dot_product_flash_attention_for_cpu_backward"});
+  return library;
+}
+
+}  // namespace
+
+void install_widening() { static const torch::Library kKernels = register_kernels(); }
+
+WideningScope::WideningScope() { ++open_scopes; }
+WideningScope::~WideningScope() { --open_scopes; }
+
+}  // namespace fulmen::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <fulmen/trainer/hooks.h>
+
+namespace fulmen {
+
+/// Behaviour that is added to a run from outside the module.
+class Callback : public Hooks {
+ public:
+  enum class Role : uint8_t {
+    general,
+    /// Takes the place of the default progress bar.
+    progress_bar,
+    /// Takes the place of the default model summary.
+    model_summary,
+    /// Acts on an epoch's metrics, so its `on_train_epoch_end` follows the module's.
+    monitor,
+    /// A monitor that also follows every other callback, so that it saves their newest state.
+    checkpoint,
+  };
+
+  virtual Role role() const { return Role::general; }
+
+  virtual void on_sanity_check_start(Context& /*context*/) {}
+  virtual void on_sanity_check_end(Context& /*context*/) {}
+};
+
+}  // namespace fulmen

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <fulmen/data/data_module.h>
+#include <fulmen/optim/parameter_group.h>
+#include <fulmen/trainer/metrics.h>
+#include <fulmen/trainer/trainer_options.h>
+
+namespace fulmen {
+
+class Module;
+
+/// What a hook may see of the run and do to it. On purpose, nothing here leads to an optimizer or
+/// to the precision plugin: a hook cannot step.
+class Context {
+ public:
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  virtual ~Context() = default;
+
+  virtual Module& module() const = 0;
+  virtual DataModule& data() const = 0;
+  /// The options in effect, after `fast_dev_run` and `overfit_batches` have had their say.
+  virtual const TrainerOptions& options() const = 0;
+  virtual Stage stage() const = 0;
+  virtual bool sanity_checking() const = 0;
+  /// Whether this fit validates at all.
+  virtual bool has_validation() const = 0;
+
+  virtual int64_t current_epoch() const = 0;
+  /// Windows so far, skipped or not.
+  virtual int64_t global_step() const = 0;
+  virtual int64_t applied_steps() const = 0;
+  virtual int64_t skipped_steps() const = 0;
+  /// The `global_step` at which this fit is planned to end, if it has a limit.
+  virtual std::optional<int64_t> planned_steps() const = 0;
+  /// Batches in an epoch of the loop that is running.
+  virtual int64_t num_batches() const = 0;
+
+  virtual double loss_scale() const = 0;
+  /// Empty outside `fit`.
+  virtual std::string optimizer_name() const = 0;
+  virtual std::vector<GroupSettings> group_settings() const = 0;
+
+  void log(const std::string& name, double value, const LogOptions& options = {}) {
+    record(name, value, options);
+  }
+  void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
+  /// The latest value of everything logged so far.
+  virtual const Metrics& metrics() const = 0;
+  /// Those of them that were logged with `prog_bar`.
+  virtual Metrics progress_bar_metrics() const = 0;
+
+  /// Ends the fit once the window is complete and `min_epochs` and `min_steps` are met.
+  virtual void request_stop() = 0;
+  /// This run's `version_N` folder. It is created when first needed.
+  virtual const std::filesystem::path& run_dir() = 0;
+  virtual void save_checkpoint(const std::filesystem::path& path, bool weights_only) = 0;
+  /// Runs `predict_step` as `Trainer::predict` would, without its hooks.
+  virtual Batch predict(const Batch& batch) = 0;
+
+ protected:
+  Context() = default;
+
+ private:
+  virtual void record(const std::string& name, double value, const LogOptions& options) = 0;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,96 @@
+#include <fulmen/core/error.h>
+#include <fulmen/core/files.h>
+#include <fulmen/trainer/csv_logger.h>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace fulmen {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string header_cell(std::string name) {
+  // A spreadsheet would run such a name as a formula.
+  if (name.find_first_of("=+-@\t\r") == 0) name.insert(0, "'");
+  if (name.find_first_of(",\"\r\n") == std::string::npos) return name;
+  std::string quoted = "\"";
+  for (const char letter : name) quoted.append(letter == '"' ? 2 : 1, letter);
+  return quoted + '"';
+}
+
+fs::path folder_for(const CsvLoggerOptions& options, const fs::path& run_dir) {
+  if (!options.save_dir) return run_dir;
+  const fs::path root = *options.save_dir / options.name;
+  if (!options.version) return detail::create_version_folder(root);
+  const bool is_number = detail::Node::scalar(*options.version).as_integer().has_value();
+  const fs::path folder = root / ((is_number ? "version_" : "") + *options.version);
+  detail::create_folder(folder);
+  if (fs::exists(folder / "metrics.csv")) {
+    throw InputError(fmt::format("{}: holds an earlier run's metrics.csv. Give CSVLogger another version.",
+                                 folder.string()));
+  }
+  return folder;
+}
+
+}  // namespace
+
+void CsvLoggerOptions::describe(Schema& schema) {
+  schema.field("save_dir", save_dir, "Write to save_dir/name/version_N, not to the run folder");
+  schema.field("name", name, "The folder under save_dir");
+  schema.field("version", version, "A number or a folder name; by default the next free number");
+  schema.unsupported("prefix", {""}, "Metrics keep the names that they were logged with.");
+  schema.without_effect("flush_logs_every_n_steps");
+}
+
+CsvLogger::CsvLogger(const Options& options) : options_(checked(options, "CSVLogger")) {}
+
+void CsvLogger::open(const fs::path& run_dir) {
+  path_ = folder_for(options_, run_dir) / "metrics.csv";
+  columns_.clear();
+  header_size_ = 0;
+  add_columns({"epoch", "lr", "grad_norm", "loss_scale", "step_skipped"});
+}
+
+// Rewrites the file: a reader expects the same cells in every line.
+void CsvLogger::add_columns(const std::vector<std::string>& names) {
+  columns_.insert(columns_.end(), names.begin(), names.end());
+  std::string text = "step";
+  for (const std::string& name : columns_) text += "," + header_cell(name);
+  text += '\n';
+  const std::string rows = header_size_ == 0 ? "" : detail::read_file(path_).substr(header_size_);
+  header_size_ = text.size();
+  for (const char letter : rows) {
+    if (letter == '\n') text.append(names.size(), ',');
+    text += letter;
+  }
+  detail::write_file_atomically(path_, {text});
+  file_ = std::ofstream(path_, std::ios::app | std::ios::binary);
+}
+
+void CsvLogger::log_metrics(const Metrics& metrics, int64_t step) {
+  if (path_.empty()) throw Error("CsvLogger::log_metrics was called before open().");
+  std::vector<std::string> unseen;
+  for (const auto& [name, value] : metrics) {
+    if (std::ranges::find(columns_, name) == columns_.end()) unseen.push_back(name);
+  }
+  if (!unseen.empty()) add_columns(unseen);
+
+  std::string line = std::to_string(step);
+  for (const std::string& name : columns_) {
+    line += ',';
+    if (const auto found = metrics.find(name); found != metrics.end()) {
+      fmt::format_to(std::back_inserter(line), "{}", found->second);
+    }
+  }
+  // One write for each line, so that a kill leaves whole lines.
+  if (!(file_ << line << '\n' << std::flush)) {
+    const std::string cause = std::strerror(errno);
+    throw Error(fmt::format("{}: cannot add a row: {}. Check the disk's space.", path_.string(), cause));
+  }
+}
+
+}  // namespace fulmen

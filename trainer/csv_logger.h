@@ -1,0 +1,41 @@
+#pragma once
+
+#include <fulmen/core/schema.h>
+#include <fulmen/trainer/logger.h>
+
+#include <fstream>
+
+namespace fulmen {
+
+struct CsvLoggerOptions {
+  std::optional<std::filesystem::path> save_dir;
+  std::string name = "lightning_logs";
+  std::optional<std::string> version;
+
+  void describe(Schema& schema);
+};
+
+/// Writes `metrics.csv`. Every run has one of these, unless `logger` is false; list another with
+/// a `save_dir` to have a copy where Lightning's CSVLogger would put it.
+class CsvLogger : public Logger {
+ public:
+  using Options = CsvLoggerOptions;
+  explicit CsvLogger(const Options& options = {});
+
+  void open(const std::filesystem::path& run_dir) override;
+  void log_metrics(const Metrics& metrics, int64_t step) override;
+
+  bool writes_to_run_dir() const { return !options_.save_dir; }
+
+ private:
+  void add_columns(const std::vector<std::string>& names);
+
+  Options options_;
+  std::filesystem::path path_;
+  std::ofstream file_;
+  /// All but "step", which comes first.
+  std::vector<std::string> columns_;
+  size_t header_size_ = 0;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,181 @@
+#include <fulmen/core/console.h>
+#include <fulmen/trainer/evaluation.h>
+
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+namespace fulmen::detail {
+namespace {
+
+template <class Function>
+struct Named {
+  std::string_view name;
+  Function function;
+};
+
+// Validation and test differ only in the names of their hooks.
+struct EvaluationHooks {
+  using Plain = Named<void (Hooks::*)(Context&)>;
+  using PerBatch = Named<void (Hooks::*)(Context&, const Batch&, int64_t)>;
+
+  Plain start;
+  Plain epoch_start;
+  PerBatch batch_start;
+  Named<void (Module::*)(const Batch&, int64_t)> step;
+  PerBatch batch_end;
+  Plain epoch_end;
+  Plain end;
+};
+
+constexpr EvaluationHooks kValidation = {
+    {"on_validation_start", &Hooks::on_validation_start},
+    {"on_validation_epoch_start", &Hooks::on_validation_epoch_start},
+    {"on_validation_batch_start", &Hooks::on_validation_batch_start},
+    {"validation_step", &Module::validation_step},
+    {"on_validation_batch_end", &Hooks::on_validation_batch_end},
+    {"on_validation_epoch_end", &Hooks::on_validation_epoch_end},
+    {"on_validation_end", &Hooks::on_validation_end}};
+
+constexpr EvaluationHooks kTest = {{"on_test_start", &Hooks::on_test_start},
+                                   {"on_test_epoch_start", &Hooks::on_test_epoch_start},
+                                   {"on_test_batch_start", &Hooks::on_test_batch_start},
+                                   {"test_step", &Module::test_step},
+                                   {"on_test_batch_end", &Hooks::on_test_batch_end},
+                                   {"on_test_epoch_end", &Hooks::on_test_epoch_end},
+                                   {"on_test_end", &Hooks::on_test_end}};
+
+// Returns false if, inside a fit, the module has no step for this.
+bool evaluate_batch(Run& run, const EvaluationHooks& hooks, const Batch& batch, int64_t index) {
+  run.call(hooks.batch_start.name, hooks.batch_start.function, batch, index);
+  bool has_step = true;
+  run.watch(run.module(), hooks.step.name, [&] {
+    try {
+      const AutocastGuard autocast = run.autocast();
+      (run.module().*hooks.step.function)(batch, index);
+    } catch (const MissingStep& missing) {
+      if (run.stage() != Stage::fit) throw;
+      warn(fmt::format("skipping validation: {}", missing.what()));
+      has_step = false;
+    }
+  });
+  run.call(hooks.batch_end.name, hooks.batch_end.function, batch, index);
+  return has_step;
+}
+
+bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader, int64_t batches,
+                     const std::function<void()>& before_end) {
+  Status& status = run.status();
+  LoopMetrics metrics;
+  const auto back_to_outer_loop = c10::make_scope_exit(
+      [&status, outer = std::exchange(status.loop_metrics, &metrics),
+       outer_batches = std::exchange(status.num_batches, batches),
+       in_training = std::exchange(status.in_training, false)] {
+        status.loop_metrics = outer;
+        status.num_batches = outer_batches;
+        status.in_training = in_training;
+      });
+  const EvaluationMode mode(run.module());
+
+  run.call(hooks.start.name, hooks.start.function);
+  run.call(hooks.epoch_start.name, hooks.epoch_start.function);
+  // Always epoch 0, so that every pass sees the same samples.
+  loader.seek(0, 0, batches);
+  bool has_step = true;
+  for (int64_t index = 0; has_step; ++index) {
+    const std::optional<Batch> loaded = loader.next();
+    if (!loaded) break;
+    metrics.set_batch(loaded->size());
+    has_step = evaluate_batch(run, hooks, run.converted(*loaded), index);
+    metrics.set_batch(std::nullopt);
+    run.write_row(metrics.take_step_row(), status.evaluated_batches);
+    if (!status.sanity_checking) ++status.evaluated_batches;
+  }
+  metrics.publish_epoch(status.latest);
+  run.call(hooks.epoch_end.name, hooks.epoch_end.function);
+  run.write_row(metrics.publish_epoch(status.latest), run.row_step());
+
+  status.loop_metrics = nullptr;
+  if (before_end) before_end();
+  run.call(hooks.end.name, hooks.end.function);
+  return has_step;
+}
+
+struct Source {
+  DataLoader loader;
+  int64_t batches;
+};
+
+// Gets a run that does not train ready: its data, its weights and its folder.
+Source prepare(Run& run, std::optional<DataLoader> loader, const std::string& split,
+               const BatchCount& limit) {
+  if (!loader) {
+    throw OptionError("data", fmt::format("has nothing for '{0}'. Set that option of the data, or "
+                                          "override {0}_dataloader.",
+                                          split));
+  }
+  const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
+  if (const auto checkpoint = run.load_start()) run.restore_listeners(*checkpoint);
+  run.open_output();
+  return {*loader, batches};
+}
+
+}  // namespace
+
+EvaluationMode::EvaluationMode(torch::nn::Module& module) {
+  remember(module);
+  module.eval();
+}
+
+void EvaluationMode::remember(torch::nn::Module& module) {
+  modes_.emplace_back(&module, module.is_training());
+  for (const auto& child : module.children()) remember(*child);
+}
+
+EvaluationMode::~EvaluationMode() {
+  // Parents come first, since `train` also sets their children.
+  for (const auto& [module, was_training] : modes_) {
+    if (module->is_training() != was_training) module->train(was_training);
+  }
+}
+
+bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches,
+                     const std::function<void()>& before_end) {
+  return evaluation_pass(run, kValidation, loader, batches, before_end);
+}
+
+void evaluate(Run& run) {
+  const bool is_test = run.stage() == Stage::test;
+  const TrainerOptions& options = run.options();
+  Source source = is_test ? prepare(run, run.data().test_dataloader(), "test", options.limit_test_batches)
+                          : prepare(run, run.data().val_dataloader(), "val", options.limit_val_batches);
+  if (source.batches > 0) {
+    evaluation_pass(run, is_test ? kTest : kValidation, source.loader, source.batches, {});
+  }
+}
+
+std::vector<Batch> predict(Run& run) {
+  Source source = prepare(run, run.data().predict_dataloader(), "predict", run.options().limit_predict_batches);
+  std::vector<Batch> predictions;
+  if (source.batches == 0) return predictions;
+  run.status().num_batches = source.batches;
+  const EvaluationMode mode(run.module());
+
+  run.call("on_predict_start", &Hooks::on_predict_start);
+  run.call("on_predict_epoch_start", &Hooks::on_predict_epoch_start);
+  source.loader.seek(0, 0, source.batches);
+  while (const std::optional<Batch> loaded = source.loader.next()) {
+    const Batch batch = run.converted(*loaded);
+    const int64_t index = std::ssize(predictions);
+    run.call("on_predict_batch_start", &Hooks::on_predict_batch_start, batch, index);
+    run.watch(run.module(), "predict_step", [&] {
+      const AutocastGuard autocast = run.autocast();
+      predictions.push_back(run.module().predict_step(batch, index));
+    });
+    run.call("on_predict_batch_end", &Hooks::on_predict_batch_end, predictions.back(), batch, index);
+  }
+  run.call("on_predict_epoch_end", &Hooks::on_predict_epoch_end);
+  run.call("on_predict_end", &Hooks::on_predict_end);
+  return predictions;
+}
+
+}  // namespace fulmen::detail

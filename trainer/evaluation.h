@@ -1,0 +1,33 @@
+#pragma once
+
+#include <fulmen/trainer/run.h>
+
+namespace fulmen::detail {
+
+/// Eval mode and no gradients while it lives. Each submodule then gets back the mode it had, so
+/// that a frozen batch norm stays frozen.
+class EvaluationMode {
+ public:
+  explicit EvaluationMode(torch::nn::Module& module);
+  EvaluationMode(const EvaluationMode&) = delete;
+  EvaluationMode& operator=(const EvaluationMode&) = delete;
+  ~EvaluationMode();
+
+ private:
+  void remember(torch::nn::Module& module);
+
+  c10::AutoGradMode no_grad_{false};
+  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+};
+
+/// One validation pass inside a fit, over the first `batches`. `before_end` runs just ahead of
+/// `on_validation_end`. Returns false if the module turns out to have no validation_step.
+bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches,
+                     const std::function<void()>& before_end);
+
+/// The body of Trainer::validate and Trainer::test.
+void evaluate(Run& run);
+/// The body of Trainer::predict.
+std::vector<Batch> predict(Run& run);
+
+}  // namespace fulmen::detail

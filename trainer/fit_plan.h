@@ -1,0 +1,27 @@
+#pragma once
+
+#include <fulmen/data/data_module.h>
+#include <fulmen/trainer/trainer_options.h>
+
+namespace fulmen::detail {
+
+/// What the options come to for one fit's data: its loaders, and how far each loop goes.
+struct FitPlan {
+  /// Throws OptionError where the options do not fit the data.
+  FitPlan(const TrainerOptions& options, DataModule& data);
+
+  DataLoader train;
+  int64_t train_batches;
+  std::optional<DataLoader> val;
+  int64_t val_batches = 0;
+  /// Training batches between validations, unless those go by the clock.
+  int64_t val_interval = 0;
+
+  std::optional<int64_t> max_epochs;
+  std::optional<int64_t> max_steps;
+  /// Where the first of those two limits ends the fit.
+  std::optional<int64_t> planned_epochs;
+  std::optional<int64_t> planned_steps;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <fulmen/plugins/step_outcome.h>
+#include <fulmen/precision/gradients.h>
+#include <fulmen/trainer/context.h>
+
+#include <exception>
+
+namespace fulmen {
+
+namespace detail {
+class Run;
+}
+
+/// What `training_step` returns: `return loss;`, `return {loss, batch.size()};`, or `return {};`
+/// to pass the batch over. A window's gradient is the mean over its batches, weighted by `weight`.
+struct Loss {
+  Loss() = default;
+  // NOLINTNEXTLINE(google-explicit-constructor): `return loss;` should just work.
+  Loss(at::Tensor loss) : Loss(std::move(loss), 1) {}
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  Loss(at::Tensor loss, Number share) : value(std::move(loss)), weight(static_cast<double>(share)) {}
+
+  bool is_passed_over() const { return !value.defined() || weight == 0; }
+
+  at::Tensor value;
+  double weight = 0;
+};
+
+/// The hooks that modules and callbacks share, with Lightning's names and in its order. Each is
+/// called on the callbacks first, then on the module.
+class Hooks : public Stateful {
+ public:
+  virtual void setup(Context& /*context*/, Stage /*stage*/) {}
+  virtual void teardown(Context& /*context*/, Stage /*stage*/) {}
+  /// The run is failing; `teardown` follows.
+  virtual void on_exception(Context& /*context*/, const std::exception& /*error*/) {}
+
+  virtual void on_fit_start(Context& /*context*/) {}
+  virtual void on_train_start(Context& /*context*/) {}
+  virtual void on_train_epoch_start(Context& /*context*/) {}
+  virtual void on_train_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_before_zero_grad(Context& /*context*/) {}
+  virtual void on_before_backward(Context& /*context*/, const Loss& /*loss*/) {}
+
+ private:
+  /// Gradients are scaled here, and altering them ends the run. Override it like any other hook.
+  /// It is private so that reaching this body proves that there is no override to check on.
+  virtual void on_after_backward(Context& /*context*/) { overrides_after_backward_ = false; }
+
+ public:
+  /// The place to read, change and clip gradients. It is not called when they are not finite.
+  virtual void on_before_optimizer_step(Context& /*context*/, Gradients& /*gradients*/) {}
+  /// Called for every window, skipped or not.
+  virtual void on_after_optimizer_step(Context& /*context*/, const StepOutcome& /*outcome*/) {}
+  virtual void on_train_batch_end(Context& /*context*/, const Loss& /*loss*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_train_epoch_end(Context& /*context*/) {}
+  virtual void on_train_end(Context& /*context*/) {}
+  virtual void on_fit_end(Context& /*context*/) {}
+
+  virtual void on_validation_start(Context& /*context*/) {}
+  virtual void on_validation_epoch_start(Context& /*context*/) {}
+  virtual void on_validation_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_validation_batch_end(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_validation_epoch_end(Context& /*context*/) {}
+  virtual void on_validation_end(Context& /*context*/) {}
+
+  virtual void on_test_start(Context& /*context*/) {}
+  virtual void on_test_epoch_start(Context& /*context*/) {}
+  virtual void on_test_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_test_batch_end(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_test_epoch_end(Context& /*context*/) {}
+  virtual void on_test_end(Context& /*context*/) {}
+
+  virtual void on_predict_start(Context& /*context*/) {}
+  virtual void on_predict_epoch_start(Context& /*context*/) {}
+  virtual void on_predict_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_predict_batch_end(Context& /*context*/, const Batch& /*prediction*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_predict_epoch_end(Context& /*context*/) {}
+  virtual void on_predict_end(Context& /*context*/) {}
+
+ private:
+  friend class detail::Run;
+  bool overrides_after_backward_ = true;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,92 @@
+#include <fulmen/core/error.h>
+#include <fulmen/trainer/loop_metrics.h>
+
+#include <ATen/ops/tensor.h>
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace fulmen::detail {
+
+void LoopMetrics::Sum::add(double next, double next_weight) {
+  if (reduce == Reduce::mean) {
+    value += next * next_weight;
+  } else if (reduce == Reduce::sum) {
+    value += next;
+  } else if (weight == 0 || std::isnan(next) || (reduce == Reduce::min ? next < value : next > value)) {
+    value = next;
+  }
+  weight += next_weight;
+}
+
+void LoopMetrics::record(const std::string& name, double value, const LogOptions& options,
+                         bool in_training, Metrics& latest) {
+  const bool in_batch = batch_size_.has_value();
+  const bool per_step_by_default = in_training && in_batch;
+  const bool on_step = options.on_step.value_or(per_step_by_default);
+  const bool on_epoch = options.on_epoch.value_or(!per_step_by_default);
+  const auto refuse = [&](std::string_view problem) {
+    throw Error(fmt::format("log(\"{}\"): {}.", name, problem));
+  };
+  if (!on_step && !on_epoch) refuse("on_step and on_epoch are both false. Set one of them");
+  if (on_step && !in_batch) refuse("there is no step outside a batch. Leave on_step unset here");
+  if (options.batch_size && *options.batch_size < 0) refuse("batch_size must be 0 or more");
+
+  if (on_step) {
+    const std::string key = on_epoch ? name + "_step" : name;
+    latest[name] = latest[key] = value;
+    if (options.logger) step_row_[key] = value;
+  }
+  const int64_t weight = options.batch_size.value_or(batch_size_.value_or(1));
+  if (!on_epoch || weight == 0) return;
+  const Sum fresh{.reduce = options.reduce, .for_logger = options.logger, .also_per_step = on_step};
+  Sum& sum = sums_.try_emplace(name, fresh).first->second;
+  sum.add(value, static_cast<double>(weight));
+  if (!in_batch) latest[name] = sum.result();
+}
+
+Metrics LoopMetrics::publish_epoch(Metrics& latest) const {
+  Metrics row;
+  for (const auto& [name, sum] : sums_) {
+    const std::string key = sum.also_per_step ? name + "_epoch" : name;
+    latest[name] = latest[key] = sum.result();
+    if (sum.for_logger) row[key] = sum.result();
+  }
+  return row;
+}
+
+State LoopMetrics::state_dict() const {
+  State state;
+  state.set_part("step", to_state(step_row_));
+  for (const auto& [name, sum] : sums_) {
+    const std::vector<double> fields = {sum.value, sum.weight, static_cast<double>(sum.reduce),
+                                        sum.for_logger ? 1.0 : 0.0, sum.also_per_step ? 1.0 : 0.0};
+    state.set_tensor("epoch." + name, at::tensor(fields, at::kDouble));
+  }
+  return state;
+}
+
+void LoopMetrics::load_state_dict(const State& state) {
+  step_row_ = to_metrics(state.part("step"));
+  sums_.clear();
+  const State sums = state.part("epoch");
+  for (const auto& [name, fields] : sums.tensors()) {
+    sums_[name] = {fields[0].item<double>(), fields[1].item<double>(),
+                   static_cast<Reduce>(fields[2].item<uint8_t>()), fields[3].item<bool>(),
+                   fields[4].item<bool>()};
+  }
+}
+
+State to_state(const Metrics& metrics) {
+  State state;
+  for (const auto& [name, value] : metrics) state.set_number(name, value);
+  return state;
+}
+
+Metrics to_metrics(const State& state) {
+  Metrics metrics;
+  for (const auto& [name, value] : state.tensors()) metrics[name] = value.item<double>();
+  return metrics;
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace fulmen {
+
+using Metrics = std::map<std::string, double>;
+
+/// The metric that `watcher` acts on. Throws InputError, with the names that there are, when it
+/// has not been logged.
+double monitored(const Metrics& metrics, const std::string& name, const std::string& watcher);
+
+enum class Reduce : uint8_t { mean, sum, min, max };
+
+/// How a logged value is kept. The defaults are Lightning's: per step during a training batch, and
+/// per epoch anywhere else. With both, the two are named `<name>_step` and `<name>_epoch`.
+struct LogOptions {
+  std::optional<bool> on_step;
+  std::optional<bool> on_epoch;
+  bool prog_bar = false;
+  bool logger = true;
+  /// The value's weight in the epoch's mean; by default the batch's size.
+  std::optional<int64_t> batch_size;
+  Reduce reduce = Reduce::mean;
+};
+
+}  // namespace fulmen

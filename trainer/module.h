@@ -1,0 +1,50 @@
+#pragma once
+
+#include <fulmen/core/error.h>
+#include <fulmen/trainer/hooks.h>
+#include <fulmen/trainer/optimizers.h>
+
+#include <torch/nn/module.h>
+
+namespace fulmen {
+
+/// A model together with its steps. Checkpoints hold its parameters and buffers; override
+/// `state_dict` and `load_state_dict` only for state beyond those.
+class Module : public torch::nn::Module, public Hooks {
+ public:
+  // The steps run inside autocast. All but the first run in eval mode, without gradients.
+  virtual Loss training_step(const Batch& batch, int64_t index) = 0;
+  virtual void validation_step(const Batch& batch, int64_t index);
+  virtual void test_step(const Batch& batch, int64_t index);
+  virtual Batch predict_step(const Batch& batch, int64_t index);
+
+  /// Not called when the config names an optimizer.
+  virtual Optimizers configure_optimizers();
+  /// The groups that an optimizer named in the config is built on. By default, one of everything.
+  virtual std::vector<ParameterGroup> parameter_groups();
+
+  /// The end of `on_before_optimizer_step`. By default it clips as the trainer's options say.
+  virtual void configure_gradient_clipping(Context& context, Gradients& gradients);
+
+  /// Does nothing outside a Trainer call, so that a step can also be called directly.
+  void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
+  void log(const std::string& name, double value, const LogOptions& options = {});
+
+  /// Throws outside a Trainer call.
+  Context& context() const;
+
+ private:
+  friend class detail::Run;
+  Context* context_ = nullptr;
+};
+
+namespace detail {
+
+/// Thrown by a step that the module does not override.
+class MissingStep : public InputError {
+ public:
+  MissingStep(const Module& module, std::string_view step);
+};
+
+}  // namespace detail
+}  // namespace fulmen

@@ -1,0 +1,229 @@
+#include <fulmen/core/console.h>
+#include <fulmen/core/safetensors.h>
+#include <fulmen/core/text.h>
+#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/evaluation.h>
+#include <fulmen/trainer/run.h>
+
+#include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+
+#include <algorithm>
+
+namespace fulmen {
+
+void Context::log(const std::string& name, const at::Tensor& value, const LogOptions& options) {
+  if (!value.defined() || value.numel() != 1) {
+    throw Error(fmt::format("log(\"{}\"): the tensor holds {} values. Reduce it to one, as with mean().",
+                            name, value.defined() ? value.numel() : 0));
+  }
+  record(name, value.item<double>(), options);
+}
+
+namespace detail {
+namespace {
+
+constexpr std::string_view kTrainersColumns[] = {"step",      "epoch",      "lr",
+                                                 "grad_norm", "loss_scale", "step_skipped"};
+
+// LibTorch's setting is global, so it is put back when the run ends.
+auto set_determinism(Determinism wanted) {
+  at::Context& torch = at::globalContext();
+  auto restore = c10::make_scope_exit([&torch, strict = torch.deterministicAlgorithms(),
+                                       warns = torch.deterministicAlgorithmsWarnOnly()] {
+    torch.setDeterministicAlgorithms(strict, warns);
+  });
+  if (wanted != Determinism::allow) torch.setDeterministicAlgorithms(true, wanted == Determinism::warn);
+  return restore;
+}
+
+}  // namespace
+
+Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage, const RunOptions& options)
+    : equipment_(equipment), module_(module), data_(data), stage_(stage), run_options_(options) {
+  if (module.context_ != nullptr) {
+    throw Error("a Trainer was called on a module that is in the middle of another Trainer call.");
+  }
+  for (const auto& callback : equipment.callbacks) listeners_.push_back(callback.get());
+  listeners_.push_back(&module);
+  equipment.output.begin(/*new_folder=*/stage == Stage::fit, options.config);
+  module.context_ = this;
+}
+
+Run::~Run() { module_.context_ = nullptr; }
+
+void Run::execute(const std::function<void()>& loop) {
+  const auto determinism = set_determinism(options().deterministic);
+  std::optional<torch::autograd::DetectAnomalyGuard> anomaly_detection;
+  if (options().detect_anomaly) anomaly_detection.emplace();
+  // Fitting from inside a NoGradGuard would otherwise fail at the first backward pass.
+  const c10::AutoGradMode with_grad(true);
+
+  data_.setup(stage_);
+  try {
+    call("setup", &Hooks::setup, stage_);
+    loop();
+  } catch (const std::exception& error) {
+    wind_down_after(error);
+    throw;
+  }
+  data_.teardown(stage_);
+  call("teardown", &Hooks::teardown, stage_);
+  equipment_.output.flush();
+}
+
+void Run::wind_down_after(const std::exception& error) {
+  if (culprit_.owner != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
+    note(fmt::format("{} failed at step {} of epoch {}.", culprit_.text(), global_step(), current_epoch()));
+  }
+  // A second failure must not hide the first, or keep the others from cleaning up.
+  const auto attempt = [](const auto& action) {
+    try {
+      action();
+    } catch (const std::exception& second) {
+      warn(fmt::format("while winding down: {}", message_of(second)));
+    }
+  };
+  for (Hooks* listener : listeners_) attempt([&] { listener->on_exception(*this, error); });
+  attempt([&] { data_.teardown(stage_); });
+  for (Hooks* listener : listeners_) attempt([&] { listener->teardown(*this, stage_); });
+  attempt([&] { equipment_.output.flush(); });
+}
+
+std::string Run::Culprit::text() const { return fmt::format("{}::{}", class_name(typeid(*owner)), hook); }
+
+void Run::call_after_backward() {
+  bool fully_sealed = false;
+  for (Hooks* listener : listeners_) {
+    if (!listener->overrides_after_backward_) continue;
+    if (!std::exchange(fully_sealed, true)) stepper().seal(GradientSeal::Depth::full);
+    watch(*listener, "on_after_backward", [&] { listener->on_after_backward(*this); });
+  }
+  if (fully_sealed) stepper().seal(GradientSeal::Depth::sampled);
+}
+
+void Run::refuse_altered_gradients() {
+  const std::string* parameter = stepper().altered_gradient();
+  if (parameter == nullptr) return;
+  throw Error(fmt::format(
+      "{} altered the gradient of '{}' while it was multiplied by the loss scale ({:g}). Clip or "
+      "change gradients in on_before_optimizer_step, where they are true.",
+      std::exchange(culprit_, {}).text(), *parameter, loss_scale()));
+}
+
+AutocastGuard Run::autocast() const { return {c10::kCPU, precision().autocast_dtype()}; }
+
+Batch Run::converted(const Batch& batch) const {
+  Batch result;
+  for (const auto& [name, tensor] : batch) result.set(name, precision().convert_input(tensor));
+  return result;
+}
+
+Batch Run::predict(const Batch& batch) {
+  const EvaluationMode mode(module_);
+  const AutocastGuard guard = autocast();
+  return module_.predict_step(converted(batch), 0);
+}
+
+void Run::record(const std::string& name, double value, const LogOptions& options) {
+  if (std::ranges::count(kTrainersColumns, name) > 0) {
+    if (refused_names_.insert(name).second) {
+      warn(fmt::format("log(\"{}\") is dropped: the trainer writes that column. Use another name.", name));
+    }
+    return;
+  }
+  if (options.prog_bar) progress_bar_names_.insert(name);
+  if (status_.loop_metrics != nullptr) {
+    status_.loop_metrics->record(name, value, options, status_.in_training, status_.latest);
+    return;
+  }
+  status_.latest[name] = value;
+  if (options.logger) write_row({{name, value}}, row_step());
+}
+
+Metrics Run::progress_bar_metrics() const {
+  Metrics shown = status_.latest;
+  std::erase_if(shown, [&](const auto& entry) { return !progress_bar_names_.contains(entry.first); });
+  return shown;
+}
+
+void Run::open_output() {
+  const bool saves = stage_ == Stage::fit && options().enable_checkpointing;
+  if (saves || options().logger || !options().loggers.empty()) run_dir();
+}
+
+void Run::write_row(Metrics row, int64_t step) {
+  if (row.empty() || status_.sanity_checking) return;
+  row["epoch"] = static_cast<double>(status_.epoch);
+  equipment_.output.write_row(row, step);
+}
+
+int64_t Run::row_step() const {
+  return stepper().window_is_open() ? status_.global_step : std::max<int64_t>(status_.global_step - 1, 0);
+}
+
+std::string Run::optimizer_name() const {
+  return status_.optimization != nullptr ? status_.optimization->name() : "";
+}
+
+std::vector<GroupSettings> Run::group_settings() const {
+  return status_.optimization != nullptr ? status_.optimization->settings() : std::vector<GroupSettings>();
+}
+
+std::vector<std::pair<std::string, Stateful*>> Run::stateful_parts() const {
+  std::vector<std::pair<std::string, Stateful*>> parts = {{"module", &module_}, {"data", &data_}};
+  if (stage_ != Stage::fit) return parts;
+  std::map<std::string, int> seen;
+  for (const auto& callback : callbacks()) {
+    const Callback& object = *callback;
+    const std::string name = class_name(typeid(object));
+    parts.emplace_back(fmt::format("callbacks.{}.{}", name, seen[name]++), callback.get());
+  }
+  return parts;
+}
+
+void Run::save_checkpoint(const std::filesystem::path& path, bool weights_only) {
+  State state;
+  if (!weights_only) {
+    if (status_.fit_state != nullptr) state = status_.fit_state->state_dict();
+    for (const auto& [name, part] : stateful_parts()) state.set_part(name, part->state_dict());
+  }
+  state.set_part("model", weights_of(module_));
+  if (!run_options_.config.empty()) state.set_text("config", run_options_.config);
+  write_checkpoint(path, std::move(state));
+  status_.checkpoint_written = true;
+}
+
+void Run::restore_listeners(const State& checkpoint) {
+  for (const auto& [name, part] : stateful_parts()) {
+    if (const State own = checkpoint.part(name); !own.empty()) part->load_state_dict(own);
+  }
+}
+
+std::optional<State> Run::load_start() {
+  if (run_options_.ckpt_path) {
+    const auto& root = options().default_root_dir;
+    if (const auto path = resolve_checkpoint(*run_options_.ckpt_path, root)) {
+      State checkpoint = read_checkpoint(*path);
+      if (stage_ == Stage::fit && checkpoint.part("progress").empty()) {
+        throw InputError(fmt::format(
+            "{}: holds no training state to resume from. Pass it as weights_path.", path->string()));
+      }
+      load_weights(module_, checkpoint, *path);
+      note(fmt::format("Loaded {}", path->string()));
+      return checkpoint;
+    }
+    if (stage_ != Stage::fit) {
+      throw OptionError("ckpt_path", fmt::format("is 'last', but {} holds no checkpoint. Fit first, "
+                                                 "or name a file.", root.string()));
+    }
+    note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.", root.string()));
+  }
+  if (const auto& path = run_options_.weights_path) load_weights(module_, read_safetensors(*path), *path);
+  return std::nullopt;
+}
+
+}  // namespace detail
+}  // namespace fulmen

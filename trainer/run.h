@@ -1,0 +1,137 @@
+#pragma once
+
+#include <fulmen/plugins/precision_plugin.h>
+#include <fulmen/trainer/loop_metrics.h>
+#include <fulmen/trainer/optimization.h>
+#include <fulmen/trainer/run_output.h>
+#include <fulmen/trainer/trainer.h>
+
+#include <set>
+
+namespace fulmen::detail {
+
+/// What a Trainer keeps from one call to the next.
+struct Equipment {
+  TrainerOptions options;
+  std::vector<std::shared_ptr<Callback>> callbacks;
+  std::shared_ptr<PrecisionPlugin> precision;
+  RunOutput output;
+};
+
+/// What the loops tell the hooks, through Context.
+struct Status {
+  int64_t epoch = 0;
+  int64_t global_step = 0;
+  int64_t num_batches = 0;
+  /// Validation or test batches so far, which number the rows of their per-step metrics.
+  int64_t evaluated_batches = 0;
+  std::optional<int64_t> planned_steps;
+  bool sanity_checking = false;
+  bool has_validation = false;
+  bool stop_requested = false;
+  bool checkpoint_written = false;
+  Metrics latest;
+
+  /// Where `log` goes. With none, a value gets a row of its own.
+  LoopMetrics* loop_metrics = nullptr;
+  bool in_training = false;
+  // Set during a fit.
+  const Optimization* optimization = nullptr;
+  const Stateful* fit_state = nullptr;
+};
+
+/// One Trainer call: it passes hooks on, and gives them their Context. The loops drive it.
+class Run final : public Context {
+ public:
+  Run(Equipment& equipment, Module& module, DataModule& data, Stage stage, const RunOptions& options);
+  ~Run() override;
+
+  /// Calls `loop` between `setup` and `teardown`.
+  void execute(const std::function<void()>& loop);
+
+  /// Calls a hook on the callbacks, then on the module.
+  template <class... Parameters, class... Arguments>
+  void call(std::string_view name, void (Hooks::*hook)(Context&, Parameters...), Arguments&&... arguments) {
+    for (Hooks* listener : listeners_) {
+      watch(*listener, name, [&] { (listener->*hook)(*this, arguments...); });
+    }
+  }
+  void call_after_backward();
+
+  /// Runs user code. Notes whose it is in case it throws, and refuses a change to scaled gradients.
+  void watch(const Hooks& owner, std::string_view name, const auto& code) {
+    const Culprit outer = std::exchange(culprit_, {&owner, name});
+    code();
+    refuse_altered_gradients();
+    culprit_ = outer;
+  }
+
+  AutocastGuard autocast() const;
+  /// The batch as the module is to see it.
+  Batch converted(const Batch& batch) const;
+
+  /// Loads `ckpt_path` or `weights_path` into the module. Returns the checkpoint in the first case.
+  std::optional<State> load_start();
+  /// Gives the module, the data and the callbacks their own state back.
+  void restore_listeners(const State& checkpoint);
+
+  /// Makes the run folder now if the run is to write to it, so that it fails now if it cannot.
+  void open_output();
+  void write_row(Metrics row, int64_t step);
+  /// The step that a row between windows belongs to: the last one, or the one that is open.
+  int64_t row_step() const;
+
+  Status& status() { return status_; }
+  Stepper& stepper() const { return stepper_of(*equipment_.precision); }
+  PrecisionPlugin& precision() const { return *equipment_.precision; }
+  const RunOptions& run_options() const { return run_options_; }
+  const std::vector<std::shared_ptr<Callback>>& callbacks() const { return equipment_.callbacks; }
+
+  Module& module() const override { return module_; }
+  DataModule& data() const override { return data_; }
+  const TrainerOptions& options() const override { return equipment_.options; }
+  Stage stage() const override { return stage_; }
+  bool sanity_checking() const override { return status_.sanity_checking; }
+  bool has_validation() const override { return status_.has_validation; }
+  int64_t current_epoch() const override { return status_.epoch; }
+  int64_t global_step() const override { return status_.global_step; }
+  int64_t applied_steps() const override { return stepper().applied_steps(); }
+  int64_t skipped_steps() const override { return stepper().skipped_steps(); }
+  std::optional<int64_t> planned_steps() const override { return status_.planned_steps; }
+  int64_t num_batches() const override { return status_.num_batches; }
+  double loss_scale() const override { return stepper().loss_scale(); }
+  std::string optimizer_name() const override;
+  std::vector<GroupSettings> group_settings() const override;
+  const Metrics& metrics() const override { return status_.latest; }
+  Metrics progress_bar_metrics() const override;
+  void request_stop() override { status_.stop_requested = true; }
+  const std::filesystem::path& run_dir() override { return equipment_.output.folder(); }
+  void save_checkpoint(const std::filesystem::path& path, bool weights_only) override;
+  Batch predict(const Batch& batch) override;
+
+ private:
+  struct Culprit {
+    const Hooks* owner = nullptr;
+    std::string_view hook;
+    std::string text() const;
+  };
+
+  void record(const std::string& name, double value, const LogOptions& options) override;
+  void refuse_altered_gradients();
+  void wind_down_after(const std::exception& error);
+  /// Everything of the user's that has state, by its name in a checkpoint.
+  std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
+
+  Equipment& equipment_;
+  Module& module_;
+  DataModule& data_;
+  Stage stage_;
+  const RunOptions& run_options_;
+  std::vector<Hooks*> listeners_;
+  Status status_;
+  Culprit culprit_;
+  std::set<std::string> progress_bar_names_;
+  std::set<std::string> refused_names_;
+};
+
+}  // namespace fulmen::detail

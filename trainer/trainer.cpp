@@ -1,0 +1,127 @@
+#include <fulmen/plugins/precisions.h>
+#include <fulmen/trainer/evaluation.h>
+#include <fulmen/trainer/fit_loop.h>
+#include <fulmen/trainer/model_summary.h>
+#include <fulmen/trainer/progress_bar.h>
+#include <fulmen/trainer/trainer.h>
+
+#include <algorithm>
+
+namespace fulmen {
+namespace {
+
+using Role = Callback::Role;
+
+class GivenLoaders : public DataModule {
+ public:
+  GivenLoaders(std::optional<DataLoader> train, std::optional<DataLoader> other)
+      : train_(std::move(train)), other_(std::move(other)) {}
+
+  std::optional<DataLoader> train_dataloader() override { return train_; }
+  std::optional<DataLoader> val_dataloader() override { return other_; }
+  std::optional<DataLoader> test_dataloader() override { return other_; }
+  std::optional<DataLoader> predict_dataloader() override { return other_; }
+
+ private:
+  std::optional<DataLoader> train_;
+  std::optional<DataLoader> other_;
+};
+
+void refuse_nulls(const auto& objects, const std::string& option) {
+  if (std::ranges::count(objects, nullptr) > 0) {
+    throw OptionError("trainer." + option, "holds a null pointer. Leave that entry out.");
+  }
+}
+
+std::vector<std::shared_ptr<Callback>> callbacks_in_order(const TrainerOptions& options) {
+  refuse_nulls(options.callbacks, "callbacks");
+  auto callbacks = options.callbacks;
+  const auto has = [&](Role role) { return std::ranges::count(callbacks, role, &Callback::role) > 0; };
+  const auto refuse_if_disabled = [&](Role role, bool enabled, const std::string& option) {
+    if (has(role) && !enabled) {
+      throw OptionError("trainer." + option,
+                        "is false, but a callback for that purpose is listed. Remove one of the two.");
+    }
+  };
+  refuse_if_disabled(Role::progress_bar, options.enable_progress_bar, "enable_progress_bar");
+  refuse_if_disabled(Role::checkpoint, options.enable_checkpointing, "enable_checkpointing");
+  if (options.enable_progress_bar && !has(Role::progress_bar)) {
+    callbacks.push_back(std::make_shared<ProgressBar>());
+  }
+  if (options.enable_model_summary && !has(Role::model_summary)) {
+    callbacks.push_back(std::make_shared<ModelSummary>());
+  }
+  std::ranges::stable_partition(
+      callbacks, [](const auto& callback) { return callback->role() != Role::checkpoint; });
+  return callbacks;
+}
+
+std::unique_ptr<detail::Equipment> equip(const TrainerOptions& given) {
+  refuse_nulls(given.loggers, "loggers");
+  refuse_nulls(given.plugins, "plugins");
+  const TrainerOptions options = detail::in_effect(given);
+  return std::make_unique<detail::Equipment>(detail::Equipment{
+      .options = options,
+      .callbacks = callbacks_in_order(given),
+      .precision = options.plugins.empty()
+                       ? detail::make_precision_plugin(options.precision, options.amp)
+                       : options.plugins.front(),
+      .output = detail::RunOutput(options)});
+}
+
+}  // namespace
+
+Trainer::Trainer(const TrainerOptions& options) : equipment_(equip(options)) {}
+Trainer::~Trainer() = default;
+
+Metrics Trainer::fit(Module& module, DataModule& data, const RunOptions& run) {
+  detail::Run fit(*equipment_, module, data, Stage::fit, run);
+  fit.execute([&] { detail::fit(fit); });
+  return fit.metrics();
+}
+
+Metrics Trainer::validate(Module& module, DataModule& data, const RunOptions& run) {
+  detail::Run validation(*equipment_, module, data, Stage::validate, run);
+  validation.execute([&] { detail::evaluate(validation); });
+  return validation.metrics();
+}
+
+Metrics Trainer::test(Module& module, DataModule& data, const RunOptions& run) {
+  detail::Run test(*equipment_, module, data, Stage::test, run);
+  test.execute([&] { detail::evaluate(test); });
+  return test.metrics();
+}
+
+std::vector<Batch> Trainer::predict(Module& module, DataModule& data, const RunOptions& run) {
+  detail::Run prediction(*equipment_, module, data, Stage::predict, run);
+  std::vector<Batch> results;
+  prediction.execute([&] { results = detail::predict(prediction); });
+  return results;
+}
+
+Metrics Trainer::fit(Module& module, const DataLoader& train, const std::optional<DataLoader>& val,
+                     const RunOptions& run) {
+  GivenLoaders data(train, val);
+  return fit(module, data, run);
+}
+
+Metrics Trainer::validate(Module& module, const DataLoader& loader, const RunOptions& run) {
+  GivenLoaders data(std::nullopt, loader);
+  return validate(module, data, run);
+}
+
+Metrics Trainer::test(Module& module, const DataLoader& loader, const RunOptions& run) {
+  GivenLoaders data(std::nullopt, loader);
+  return test(module, data, run);
+}
+
+std::vector<Batch> Trainer::predict(Module& module, const DataLoader& loader, const RunOptions& run) {
+  GivenLoaders data(std::nullopt, loader);
+  return predict(module, data, run);
+}
+
+std::optional<std::filesystem::path> Trainer::run_dir() const {
+  return equipment_->output.existing_folder();
+}
+
+}  // namespace fulmen

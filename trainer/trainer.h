@@ -1,0 +1,61 @@
+#pragma once
+
+#include <fulmen/trainer/callback.h>
+#include <fulmen/trainer/logger.h>
+#include <fulmen/trainer/module.h>
+
+#include <functional>
+
+namespace fulmen {
+
+namespace detail {
+struct Equipment;
+}
+
+/// What one Trainer call starts from.
+struct RunOptions {
+  /// Resumes everything in `fit`; elsewhere, gives the weights. "last" is the newest checkpoint
+  /// under `default_root_dir`.
+  std::optional<std::filesystem::path> ckpt_path;
+  /// Starts from the weights in a checkpoint or a plain safetensors file.
+  std::optional<std::filesystem::path> weights_path;
+  /// Builds the optimizer, in place of the module's `configure_optimizers`.
+  std::function<std::unique_ptr<torch::optim::Optimizer>(const std::vector<ParameterGroup>&)> optimizer;
+  /// Takes the place of the module's schedule.
+  std::shared_ptr<LrScheduler> lr_scheduler;
+  Interval interval = Interval::epoch;
+  /// Kept as the run's `config.yaml`, and in its checkpoints.
+  std::string config;
+};
+
+/// Runs a module's steps and hooks over its data.
+class Trainer {
+ public:
+  /// Throws InputError if an option is out of range.
+  explicit Trainer(const TrainerOptions& options = {});
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer();
+
+  /// Each fit counts from step 0, unless it resumes, and gets a run folder of its own.
+  /// Returns the latest value of every metric.
+  Metrics fit(Module& module, DataModule& data, const RunOptions& run = {});
+  Metrics fit(Module& module, const DataLoader& train, const std::optional<DataLoader>& val = {},
+              const RunOptions& run = {});
+
+  // These write into the folder of this Trainer's last fit, if there was one.
+  Metrics validate(Module& module, DataModule& data, const RunOptions& run = {});
+  Metrics validate(Module& module, const DataLoader& loader, const RunOptions& run = {});
+  Metrics test(Module& module, DataModule& data, const RunOptions& run = {});
+  Metrics test(Module& module, const DataLoader& loader, const RunOptions& run = {});
+  std::vector<Batch> predict(Module& module, DataModule& data, const RunOptions& run = {});
+  std::vector<Batch> predict(Module& module, const DataLoader& loader, const RunOptions& run = {});
+
+  /// The `version_N` folder, once something has been written to it.
+  std::optional<std::filesystem::path> run_dir() const;
+
+ private:
+  std::unique_ptr<detail::Equipment> equipment_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <fulmen/core/schema.h>
+#include <fulmen/plugins/amp_options.h>
+
+#include <memory>
+#include <variant>
+
+namespace fulmen {
+
+class Callback;
+class Logger;
+class PrecisionPlugin;
+
+/// What to do about an operation that has no deterministic form.
+enum class Determinism : uint8_t { allow, warn, refuse };
+
+/// Lightning's Trainer arguments, with its meanings and defaults.
+struct TrainerOptions {
+  std::string precision = "32-true";
+  AmpOptions amp;
+
+  std::optional<int64_t> max_epochs;
+  std::optional<int64_t> min_epochs;
+  int64_t max_steps = -1;
+  std::optional<int64_t> min_steps;
+  std::optional<Duration> max_time;
+
+  int64_t accumulate_grad_batches = 1;
+  std::optional<double> gradient_clip_val;
+  std::string gradient_clip_algorithm = "norm";
+
+  BatchCount limit_train_batches = 1.0;
+  BatchCount limit_val_batches = 1.0;
+  BatchCount limit_test_batches = 1.0;
+  BatchCount limit_predict_batches = 1.0;
+  std::variant<BatchCount, Duration> val_check_interval = BatchCount(1.0);
+  std::optional<int64_t> check_val_every_n_epoch = 1;
+  int64_t num_sanity_val_steps = 2;
+  int64_t log_every_n_steps = 50;
+
+  int64_t fast_dev_run = 0;
+  BatchCount overfit_batches = 0.0;
+  Determinism deterministic = Determinism::allow;
+  bool detect_anomaly = false;
+
+  bool enable_checkpointing = true;
+  bool enable_progress_bar = true;
+  bool enable_model_summary = true;
+  std::filesystem::path default_root_dir = ".";
+
+  /// Whether to write `metrics.csv`.
+  bool logger = true;
+  /// Loggers besides that one.
+  std::vector<std::shared_ptr<Logger>> loggers;
+  std::vector<std::shared_ptr<Callback>> callbacks;
+  /// One plugin at most, in place of `precision` and `amp`.
+  std::vector<std::shared_ptr<PrecisionPlugin>> plugins;
+
+  /// Lists the plain values: not `amp`, which is a section of its own, nor the last four.
+  void describe(Schema& schema);
+
+  /// Whether validation runs once at the end of every epoch, as it does by default.
+  bool validates_each_epoch() const;
+};
+
+namespace detail {
+
+template <>
+struct Codec<Determinism> {
+  static std::string name();
+  static Determinism read(const Node& node);
+  static Node write(Determinism value);
+};
+
+template <>
+struct Codec<std::variant<BatchCount, Duration>> {
+  static std::string name();
+  static std::variant<BatchCount, Duration> read(const Node& node);
+  static Node write(const std::variant<BatchCount, Duration>& value);
+};
+
+/// Checks the options, and spells out what `fast_dev_run` and `overfit_batches` stand for.
+TrainerOptions in_effect(TrainerOptions options);
+
+/// The batches that a `limit_*_batches` option leaves of `total`.
+int64_t limited_batches(const BatchCount& limit, int64_t total, const std::string& option);
+
+}  // namespace detail
+}  // namespace fulmen
