@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 project(fulmen VERSION 0.1.0 LANGUAGES CXX)
 
 option(FULMEN_BUILD_TESTS "Build the tests, examples and benchmarks (needs GoogleTest)" OFF)
+# Most of a file's compile time goes to LibTorch's headers, which a unity build parses far less often.
+option(FULMEN_UNITY_BUILD "Compile each folder as one file" ON)
 option(FULMEN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -15,3 +17,10 @@ include(cmake/rooms.cmake)
 foreach(room core precision optim data plugins trainer callbacks models cli)
   add_subdirectory(${room})
 endforeach()
+
+if(FULMEN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(benchmarks)
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()

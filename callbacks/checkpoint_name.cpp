@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/callbacks/checkpoint_name.h>
 #include <fulmen/core/error.h>
-
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -10,9 +9,10 @@ namespace fulmen::detail {
 namespace {
 
 [[noreturn]] void refuse(const std::string& part) {
-  throw OptionError("filename", fmt::format("has the malformed part '{}'. Write parts like {{epoch}}, "
-                                            "{{step:06d}} or {{val_loss:.2f}}.",
-                                            part));
+  throw OptionError("filename",
+                    fmt::format("has the malformed part '{}'. Write parts like {{epoch}}, "
+                                "{{step:06d}} or {{val_loss:.2f}}.",
+                                part));
 }
 
 std::string fill(const std::string& field, const Metrics& metrics, bool with_name) {
@@ -20,14 +20,15 @@ std::string fill(const std::string& field, const Metrics& metrics, bool with_nam
   std::string name = field.substr(0, colon);
   const std::string format = "{" + field.substr(colon) + "}";
   const double value = metrics.contains(name) ? metrics.at(name) : 0;
-  const bool as_integer = format.ends_with("d}") ||
-                          ((name == "epoch" || name == "step") && format.find('.') == std::string::npos);
+  const bool as_integer = format.ends_with("d}") || ((name == "epoch" || name == "step") &&
+                                                     format.find('.') == std::string::npos);
   if (name.empty()) refuse("{" + field + "}");
   // "val/loss" is a common name, and must not turn into a folder.
   std::ranges::replace(name, '/', '_');
   try {
-    return (with_name ? name + "=" : "") + (as_integer ? fmt::format(fmt::runtime(format), std::llround(value))
-                                                       : fmt::format(fmt::runtime(format), value));
+    return (with_name ? name + "=" : "") +
+           (as_integer ? fmt::format(fmt::runtime(format), std::llround(value))
+                       : fmt::format(fmt::runtime(format), value));
   } catch (const fmt::format_error&) {
     refuse("{" + field + "}");
   }
@@ -35,7 +36,8 @@ std::string fill(const std::string& field, const Metrics& metrics, bool with_nam
 
 }  // namespace
 
-std::string checkpoint_name(const std::string& pattern, const Metrics& metrics, bool with_metric_names) {
+std::string checkpoint_name(const std::string& pattern, const Metrics& metrics,
+                            bool with_metric_names) {
   std::string name;
   size_t done = 0;
   for (size_t open = pattern.find('{'); open != std::string::npos; open = pattern.find('{', done)) {

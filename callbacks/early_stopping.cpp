@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/callbacks/early_stopping.h>
 #include <fulmen/core/console.h>
-
-#include <fmt/format.h>
 
 #include <cmath>
 
@@ -15,14 +14,17 @@ void EarlyStoppingOptions::describe(Schema& schema) {
   schema.field("mode", mode, "Whether lower or higher is better").one_of({"min", "max"});
   schema.field("strict", strict, "Fail if the metric has not been logged");
   schema.field("check_finite", check_finite, "Stop when the metric is NaN or infinite");
-  schema.field("stopping_threshold", stopping_threshold, "Stop once the metric is better than this");
-  schema.field("divergence_threshold", divergence_threshold, "Stop once the metric is worse than this");
+  schema.field("stopping_threshold", stopping_threshold,
+               "Stop once the metric is better than this");
+  schema.field("divergence_threshold", divergence_threshold,
+               "Stop once the metric is worse than this");
   schema.field("check_on_train_epoch_end", check_on_train_epoch_end,
                "Check after each epoch, not each validation; by default, when those are the same");
   schema.without_effect("log_rank_zero_only");
 }
 
-EarlyStopping::EarlyStopping(const Options& options) : options_(checked(options, "EarlyStopping")) {}
+EarlyStopping::EarlyStopping(const Options& options)
+    : options_(checked(options, "EarlyStopping")) {}
 
 void EarlyStopping::setup(Context& /*context*/, Stage stage) {
   if (stage != Stage::fit) return;
@@ -44,7 +46,9 @@ void EarlyStopping::on_validation_end(Context& context) {
 }
 
 void EarlyStopping::check(Context& context) {
-  if (context.stage() != Stage::fit || context.sanity_checking() || context.options().fast_dev_run > 0) return;
+  if (context.stage() != Stage::fit || context.sanity_checking() ||
+      context.options().fast_dev_run > 0)
+    return;
   // max_steps may end the fit before its first validation.
   const bool may_be_missing = !options_.strict || context.planned_steps() == context.global_step();
   if (may_be_missing && !context.metrics().contains(options_.monitor)) {
@@ -72,11 +76,13 @@ std::optional<std::string> EarlyStopping::reason_to_stop(double value) {
   if (beats(value - sign * options_.min_delta, best_.value_or(worst))) {
     best_ = value;
     checks_without_gain_ = 0;
-    if (options_.verbose) note(fmt::format("EarlyStopping: {} improved to {:.5g}.", options_.monitor, value));
+    if (options_.verbose)
+      note(fmt::format("EarlyStopping: {} improved to {:.5g}.", options_.monitor, value));
     return std::nullopt;
   }
   if (++checks_without_gain_ < options_.patience) return std::nullopt;
-  return fmt::format("has not improved on {:.5g} in {} checks", best_.value_or(worst), checks_without_gain_);
+  return fmt::format("has not improved on {:.5g} in {} checks", best_.value_or(worst),
+                     checks_without_gain_);
 }
 
 State EarlyStopping::state_dict() const {

@@ -1,6 +1,5 @@
-#include <fulmen/callbacks/learning_rate_monitor.h>
-
 #include <fmt/format.h>
+#include <fulmen/callbacks/learning_rate_monitor.h>
 
 namespace fulmen {
 
@@ -19,7 +18,8 @@ void LearningRateMonitor::on_train_epoch_start(Context& context) {
   if (options_.logging_interval == "epoch") log_settings(context);
 }
 
-void LearningRateMonitor::on_train_batch_start(Context& context, const Batch& /*batch*/, int64_t /*index*/) {
+void LearningRateMonitor::on_train_batch_start(Context& context, const Batch& /*batch*/,
+                                               int64_t /*index*/) {
   if (options_.logging_interval == "step") log_settings(context);
 }
 
@@ -30,7 +30,8 @@ void LearningRateMonitor::log_settings(Context& context) const {
     if (groups.size() > 1) name += fmt::format("/pg{}", index + 1);
     context.log(name, groups[index].lr);
     if (options_.log_momentum) context.log(name + "-momentum", groups[index].momentum.value_or(0));
-    if (options_.log_weight_decay) context.log(name + "-weight_decay", groups[index].weight_decay.value_or(0));
+    if (options_.log_weight_decay)
+      context.log(name + "-weight_decay", groups[index].weight_decay.value_or(0));
   }
 }
 

@@ -1,9 +1,8 @@
+#include <fmt/format.h>
 #include <fulmen/callbacks/checkpoint_name.h>
 #include <fulmen/callbacks/model_checkpoint.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
-
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,24 +13,33 @@ namespace fs = std::filesystem;
 
 void ModelCheckpointOptions::describe(Schema& schema) {
   schema.field("dirpath", dirpath, "Where to save; by default the run's checkpoints folder");
-  schema.field("filename", filename, "The name, with metrics in braces, as in {epoch}-{val_loss:.2f}");
-  schema.field("monitor", monitor, "The logged metric that ranks checkpoints; by default, newest is best");
+  schema.field("filename", filename,
+               "The name, with metrics in braces, as in {epoch}-{val_loss:.2f}");
+  schema.field("monitor", monitor,
+               "The logged metric that ranks checkpoints; by default, newest is best");
   schema.field("verbose", verbose, "Report each save");
-  schema.field("save_last", save_last, "Keep a last.safetensors in dirpath too").alias("link", "true");
+  schema.field("save_last", save_last, "Keep a last.safetensors in dirpath too")
+      .alias("link", "true");
   schema.field("save_top_k", save_top_k, "How many to keep; -1 for all").min(-1);
   schema.field("save_on_exception", save_on_exception, "Save the weights when the run fails");
   schema.field("save_weights_only", save_weights_only, "Leave out what only resuming needs");
   schema.field("mode", mode, "Whether lower or higher is better").one_of({"min", "max"});
-  schema.field("auto_insert_metric_name", auto_insert_metric_name, "Write {epoch} as epoch=3, not as 3");
+  schema.field("auto_insert_metric_name", auto_insert_metric_name,
+               "Write {epoch} as epoch=3, not as 3");
   schema.field("every_n_train_steps", every_n_train_steps, "Save every this many windows").min(0);
   schema.field("train_time_interval", train_time_interval, "Save this often");
-  schema.field("every_n_epochs", every_n_epochs, "Save every this many epochs; 1 if no interval is set").min(0);
+  schema
+      .field("every_n_epochs", every_n_epochs,
+             "Save every this many epochs; 1 if no interval is set")
+      .min(0);
   schema.field("save_on_train_epoch_end", save_on_train_epoch_end,
                "Save after the epoch, not after validation; by default, when those are the same");
-  schema.field("enable_version_counter", enable_version_counter, "Add -v1, -v2, ... to a name that is taken");
+  schema.field("enable_version_counter", enable_version_counter,
+               "Add -v1, -v2, ... to a name that is taken");
 }
 
-ModelCheckpoint::ModelCheckpoint(const Options& options) : options_(checked(options, "ModelCheckpoint")) {
+ModelCheckpoint::ModelCheckpoint(const Options& options)
+    : options_(checked(options, "ModelCheckpoint")) {
   if (!options_.every_n_train_steps && !options_.train_time_interval && !options_.every_n_epochs) {
     options_.every_n_epochs = 1;
   }
@@ -42,8 +50,9 @@ ModelCheckpoint::ModelCheckpoint(const Options& options) : options_(checked(opti
                       "excludes the other intervals. Keep one, or list a second ModelCheckpoint.");
   }
   if (!options_.monitor && options_.save_top_k > 1) {
-    throw OptionError("save_top_k", "needs a metric to rank by. Set 'monitor', to 'step' with mode "
-                                    "'max' if you want the newest.");
+    throw OptionError("save_top_k",
+                      "needs a metric to rank by. Set 'monitor', to 'step' with mode "
+                      "'max' if you want the newest.");
   }
   detail::checkpoint_name(options_.filename, {}, /*with_metric_names=*/false);
 }
@@ -96,17 +105,18 @@ Metrics with_position(const Context& context) {
 
 }  // namespace
 
-void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/, const Batch& /*batch*/,
-                                         int64_t /*index*/) {
+void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
+                                         const Batch& /*batch*/, int64_t /*index*/) {
   const auto now = std::chrono::steady_clock::now();
   const int64_t every = options_.every_n_train_steps.value_or(0);
-  const bool due = (every > 0 && context.global_step() % every == 0) ||
-                   (options_.train_time_interval && now - last_timed_save_ >= *options_.train_time_interval);
+  const bool due =
+      (every > 0 && context.global_step() % every == 0) ||
+      (options_.train_time_interval && now - last_timed_save_ >= *options_.train_time_interval);
   if (!due || !is_active(context)) return;
   last_timed_save_ = now;
   // A validation metric belongs to the weights that it was measured on, so wait for the next one.
-  const bool validation_metric =
-      options_.monitor && context.has_validation() && !with_position(context).contains(*options_.monitor);
+  const bool validation_metric = options_.monitor && context.has_validation() &&
+                                 !with_position(context).contains(*options_.monitor);
   waiting_for_validation_ = waiting_for_validation_ || validation_metric;
   if (!waiting_for_validation_) save(context);
 }
@@ -115,7 +125,8 @@ void ModelCheckpoint::on_validation_end(Context& context) {
   if (context.stage() != Stage::fit || context.sanity_checking()) return;
   has_validated_ = true;
   const bool waited = std::exchange(waiting_for_validation_, false);
-  if (is_active(context) && (waited || (!saves_at_epoch_end(context) && is_epoch_to_save(context)))) {
+  if (is_active(context) &&
+      (waited || (!saves_at_epoch_end(context) && is_epoch_to_save(context)))) {
     save(context);
   }
 }
@@ -151,7 +162,8 @@ void ModelCheckpoint::save(Context& context) {
 void ModelCheckpoint::keep_if_good(Context& context, double score) {
   const double sign = options_.monitor && options_.mode == "min" ? -1 : 1;
   if (std::isnan(score)) score = -sign * std::numeric_limits<double>::infinity();
-  const auto rank = std::ranges::count_if(kept_, [&](const Kept& kept) { return sign * kept.score >= sign * score; });
+  const auto rank = std::ranges::count_if(
+      kept_, [&](const Kept& kept) { return sign * kept.score >= sign * score; });
   const bool limited = options_.save_top_k > 0;
   if (limited && rank >= options_.save_top_k) return;
 
@@ -179,10 +191,11 @@ void ModelCheckpoint::save_last(Context& context) const {
 }
 
 fs::path ModelCheckpoint::free_path(const Context& context, const fs::path& replaced) const {
-  const std::string name =
-      detail::checkpoint_name(options_.filename, with_position(context), options_.auto_insert_metric_name);
+  const std::string name = detail::checkpoint_name(options_.filename, with_position(context),
+                                                   options_.auto_insert_metric_name);
   fs::path path = folder_ / (name + ".safetensors");
-  for (int version = 1; options_.enable_version_counter && path != replaced && fs::exists(path); ++version) {
+  for (int version = 1; options_.enable_version_counter && path != replaced && fs::exists(path);
+       ++version) {
     path = folder_ / fmt::format("{}-v{}.safetensors", name, version);
   }
   return path;
@@ -205,7 +218,8 @@ void ModelCheckpoint::load_state_dict(const State& state) {
   has_validated_ = state.integer("has_validated") != 0;
   waiting_for_validation_ = state.integer("waiting_for_validation") != 0;
   kept_.clear();
-  for (State kept = state.part("kept.0"); !kept.empty(); kept = state.part(fmt::format("kept.{}", kept_.size()))) {
+  for (State kept = state.part("kept.0"); !kept.empty();
+       kept = state.part(fmt::format("kept.{}", kept_.size()))) {
     kept_.push_back({kept.text("path"), kept.number("score")});
   }
 }

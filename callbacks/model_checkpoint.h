@@ -38,7 +38,8 @@ class ModelCheckpoint : public Callback {
   Role role() const override { return Role::checkpoint; }
   void setup(Context& context, Stage stage) override;
   void on_fit_start(Context& context) override;
-  void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch, int64_t index) override;
+  void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
+                          int64_t index) override;
   void on_validation_end(Context& context) override;
   void on_train_epoch_end(Context& context) override;
   void on_train_end(Context& context) override;
@@ -59,7 +60,8 @@ class ModelCheckpoint : public Callback {
   void save(Context& context);
   void keep_if_good(Context& context, double score);
   void save_last(Context& context) const;
-  std::filesystem::path free_path(const Context& context, const std::filesystem::path& replaced) const;
+  std::filesystem::path free_path(const Context& context,
+                                  const std::filesystem::path& replaced) const;
 
   Options options_;
   std::filesystem::path folder_;

@@ -44,9 +44,10 @@ class App {
     } else if constexpr (std::is_convertible_v<T*, PrecisionPlugin*>) {
       return catalog_.plugins;
     } else {
-      static_assert(std::is_convertible_v<T*, torch::optim::Optimizer*>,
-                    "App::add takes a class that derives publicly from Module, DataModule, Callback, "
-                    "Logger, LrScheduler, PrecisionPlugin or torch::optim::Optimizer");
+      static_assert(
+          std::is_convertible_v<T*, torch::optim::Optimizer*>,
+          "App::add takes a class that derives publicly from Module, DataModule, Callback, "
+          "Logger, LrScheduler, PrecisionPlugin or torch::optim::Optimizer");
       return catalog_.optimizers;
     }
   }

@@ -1,10 +1,9 @@
+#include <fmt/format.h>
 #include <fulmen/cli/arguments.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/option_types.h>
 #include <fulmen/core/text.h>
-
-#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -24,7 +23,8 @@ std::optional<std::string> help_topic(const std::vector<std::string>& words) {
   return std::nullopt;
 }
 
-void apply_option(Arguments& arguments, const std::string& name, const std::string& value, const Location& where) {
+void apply_option(Arguments& arguments, const std::string& name, const std::string& value,
+                  const Location& where) {
   if (name == "--config" || name == "-c") {
     Node file = read_config(Codec<std::filesystem::path>::read(Node::scalar(value)));
     // Messages about what is missing then name the file.
@@ -48,9 +48,10 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
     const std::string name = word->substr(0, equals);
     if (!word->starts_with("--") && name != "-c") {
       if (!arguments.command.empty()) {
-        where.fail(fmt::format("'{}' belongs to no option. Pass a file as --config FILE, a value as "
-                               "--name VALUE, and a list in quotes, as in '[1, 2]'.",
-                               *word));
+        where.fail(
+            fmt::format("'{}' belongs to no option. Pass a file as --config FILE, a value as "
+                        "--name VALUE, and a list in quotes, as in '[1, 2]'.",
+                        *word));
       }
       if (std::ranges::count(commands, *word) == 0) {
         where.fail(fmt::format("unknown command '{}'. {}", *word, suggest(*word, commands)));
@@ -62,7 +63,8 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
       continue;  // App reads this one, since it must hold for errors in here too.
     } else if (equals != std::string::npos && equals + 1 < word->size()) {
       apply_option(arguments, name, word->substr(equals + 1), where);
-    } else if (equals == std::string::npos && word + 1 != words.end() && !word[1].starts_with("--") &&
+    } else if (equals == std::string::npos && word + 1 != words.end() &&
+               !word[1].starts_with("--") &&
                (!word[1].empty() || name.find('.') != std::string::npos)) {
       apply_option(arguments, name, *++word, where);
     } else {

@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/overrides.h>
@@ -11,8 +12,6 @@
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/trainer.h>
 
-#include <fmt/format.h>
-
 namespace fulmen::detail {
 namespace {
 
@@ -22,18 +21,21 @@ namespace fs = std::filesystem;
 Node with_saved_config(const Node& given) {
   const Node* ckpt_path = given.find("ckpt_path");
   const Node* model = given.find("model");
-  if (ckpt_path == nullptr || ckpt_path->text.empty() || (model != nullptr && model->find("class_path") != nullptr)) {
+  if (ckpt_path == nullptr || ckpt_path->text.empty() ||
+      (model != nullptr && model->find("class_path") != nullptr)) {
     return given;
   }
   const Node root = nearest_node(given, "trainer.default_root_dir");
-  const auto path = ckpt_path->text == "last"
-                        ? resolve_checkpoint("last", root.is_scalar() ? Codec<fs::path>::read(root) : ".")
-                        : Codec<fs::path>::read(*ckpt_path);
+  const auto path =
+      ckpt_path->text == "last"
+          ? resolve_checkpoint("last", root.is_scalar() ? Codec<fs::path>::read(root) : ".")
+          : Codec<fs::path>::read(*ckpt_path);
   const State checkpoint = path ? read_checkpoint(*path) : State();
   if (!path || !checkpoint.contains("config")) return given;
 
   Node config = Node::map(given.where);
-  merge_config(config, parse_config(checkpoint.text("config"), {"the config in " + path->string(), path->parent_path()}));
+  merge_config(config, parse_config(checkpoint.text("config"),
+                                    {"the config in " + path->string(), path->parent_path()}));
   set_option(config, "weights_path", {});
   merge_config(config, given);
   return config;
@@ -48,9 +50,13 @@ TrainerOptions trainer_options(const Config& config) {
 }
 
 RunOptions run_options(const Config& config) {
-  RunOptions options{.ckpt_path = config.ckpt_path, .weights_path = config.weights_path, .config = config.to_text()};
+  RunOptions options{.ckpt_path = config.ckpt_path,
+                     .weights_path = config.weights_path,
+                     .config = config.to_text()};
   if (const auto& choice = config.optimizer) {
-    options.optimizer = [choice](const std::vector<ParameterGroup>& groups) { return choice->build(groups); };
+    options.optimizer = [choice](const std::vector<ParameterGroup>& groups) {
+      return choice->build(groups);
+    };
   }
   if (config.lr_scheduler) options.lr_scheduler = config.lr_scheduler->build();
   options.interval = config.interval == "step" ? Interval::step : Interval::epoch;
@@ -72,23 +78,27 @@ State joined(const std::vector<Batch>& predictions) {
   State state;
   for (const auto& [name, parts] : by_name) {
     const at::IntArrayRef row = parts.front().sizes().slice(1);
-    if (std::ranges::all_of(parts, [&](const at::Tensor& part) { return part.sizes().slice(1) == row; })) {
+    if (std::ranges::all_of(parts,
+                            [&](const at::Tensor& part) { return part.sizes().slice(1) == row; })) {
       state.set_tensor(name, at::cat(parts));
       continue;
     }
-    for (size_t index = 0; index < parts.size(); ++index) state.set_tensor(fmt::format("{}.{}", name, index), parts[index]);
+    for (size_t index = 0; index < parts.size(); ++index)
+      state.set_tensor(fmt::format("{}.{}", name, index), parts[index]);
   }
   return state;
 }
 
-void predict(Trainer& trainer, Module& module, DataModule& data, const RunOptions& run, const TrainerOptions& options) {
+void predict(Trainer& trainer, Module& module, DataModule& data, const RunOptions& run,
+             const TrainerOptions& options) {
   const std::vector<Batch> predictions = trainer.predict(module, data, run);
   for (const Batch& prediction : predictions) {
     if (const auto text = data.render(prediction)) print(*text);
   }
   if (options.fast_dev_run > 0) return;
   const auto folder = trainer.run_dir();
-  const fs::path path = (folder ? *folder : create_version_folder(options.default_root_dir)) / "predictions.safetensors";
+  const fs::path path = (folder ? *folder : create_version_folder(options.default_root_dir)) /
+                        "predictions.safetensors";
   write_safetensors(path, joined(predictions));
   // On stderr, so that stdout holds the text alone.
   note(fmt::format("Predictions are in {}", path.string()));
@@ -96,9 +106,10 @@ void predict(Trainer& trainer, Module& module, DataModule& data, const RunOption
 
 void run_config(const std::string& command, const Config& config, const Location& where) {
   if (!config.model || !config.data) {
-    where.fail(fmt::format("the config has no '{}' section. Add one with a class_path, or pass --config "
-                           "FILE; --help lists the classes.",
-                           config.model ? "data" : "model"));
+    where.fail(
+        fmt::format("the config has no '{}' section. Add one with a class_path, or pass --config "
+                    "FILE; --help lists the classes.",
+                    config.model ? "data" : "model"));
   }
   seed_everything(config.seed);
   const auto module = config.model->build();
@@ -116,9 +127,11 @@ void run_config(const std::string& command, const Config& config, const Location
   if (command == "fit") {
     trainer.fit(*module, *data, run);
   } else {
-    print_metrics(command == "test" ? trainer.test(*module, *data, run) : trainer.validate(*module, *data, run));
+    print_metrics(command == "test" ? trainer.test(*module, *data, run)
+                                    : trainer.validate(*module, *data, run));
   }
-  if (const auto folder = trainer.run_dir()) print(fmt::format("Results are in {}", folder->string()));
+  if (const auto folder = trainer.run_dir())
+    print(fmt::format("Results are in {}", folder->string()));
 }
 
 }  // namespace

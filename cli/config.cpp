@@ -1,10 +1,9 @@
+#include <fmt/format.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
-
-#include <fmt/format.h>
 
 #include <random>
 
@@ -16,8 +15,9 @@ uint64_t read_seed(const Node* given) {
   if (given == nullptr || given->is_null() || given->as_boolean()) return std::random_device()();
   const auto seed = given->as_integer();
   if (seed && *seed >= 0) return static_cast<uint64_t>(*seed);
-  given->where.fail(fmt::format("option 'seed_everything' must be a whole number from 0 up, or true, not '{}'.",
-                                given->brief()));
+  given->where.fail(
+      fmt::format("option 'seed_everything' must be a whole number from 0 up, or true, not '{}'.",
+                  given->brief()));
 }
 
 template <class Options>
@@ -47,36 +47,42 @@ void check_object_keys(const Node& object, const std::string& section) {
   for (const Node& entry : object.children) {
     if (std::ranges::count(keys, entry.key) > 0) continue;
     const std::string guess = did_you_mean(entry.key, keys);
-    entry.key_where.fail(fmt::format("unknown option '{}.{}'. {}", section, entry.key,
-                                     guess.empty() ? "A class's options go under 'init_args'." : guess));
+    entry.key_where.fail(
+        fmt::format("unknown option '{}.{}'. {}", section, entry.key,
+                    guess.empty() ? "A class's options go under 'init_args'." : guess));
   }
 }
 
 template <class Base, class... Args>
-std::optional<Choice<Base, Args...>> choose(const Registry<Base, Args...>& registry, const Node& object,
-                                            const std::string& section) {
+std::optional<Choice<Base, Args...>> choose(const Registry<Base, Args...>& registry,
+                                            const Node& object, const std::string& section) {
   if (object.is_null()) return std::nullopt;
   if (object.is_map()) check_object_keys(object, section);
   const Node* class_path = object.find("class_path");
   if (class_path == nullptr || !class_path->is_scalar()) {
-    object.where.fail(fmt::format("'{}' needs a 'class_path'. {}", section, suggest("", names_in(registry))));
+    object.where.fail(
+        fmt::format("'{}' needs a 'class_path'. {}", section, suggest("", names_in(registry))));
   }
   const std::string name = class_path->text.substr(class_path->text.rfind('.') + 1);
   const auto entry = registry.entries().find(name);
   if (entry == registry.entries().end()) {
-    class_path->where.fail(fmt::format("unknown class '{}' for '{}'. {}", name, section, suggest(name, names_in(registry))));
+    class_path->where.fail(fmt::format("unknown class '{}' for '{}'. {}", name, section,
+                                       suggest(name, names_in(registry))));
   }
   Choice<Base, Args...> choice{section, name, object, entry->second.blueprint()};
   const Node* arguments = object.find("init_args");
-  read_options(choice.blueprint.schema, arguments != nullptr ? *arguments : Node{.where = class_path->where},
+  read_options(choice.blueprint.schema,
+               arguments != nullptr ? *arguments : Node{.where = class_path->where},
                section + ".init_args");
   return choice;
 }
 
 template <class Base>
-std::vector<Choice<Base>> choose_all(const Registry<Base>& registry, const Node& objects, const std::string& section) {
+std::vector<Choice<Base>> choose_all(const Registry<Base>& registry, const Node& objects,
+                                     const std::string& section) {
   if (objects.is_scalar()) {
-    objects.where.fail(fmt::format("option '{}' must be a list of classes, not '{}'.", section, objects.text));
+    objects.where.fail(
+        fmt::format("option '{}' must be a list of classes, not '{}'.", section, objects.text));
   }
   std::vector<Choice<Base>> choices;
   for (const Node& object : objects.children) {
@@ -121,15 +127,22 @@ std::string read_interval(const Node& lr_scheduler) {
 }  // namespace
 
 void Sections::describe(Schema& schema) {
-  schema.field("seed_everything", seed_everything, "A seed, or true to draw one; the saved config holds it");
+  schema.field("seed_everything", seed_everything,
+               "A seed, or true to draw one; the saved config holds it");
   schema.field("trainer", trainer, "The trainer's options");
   schema.field("amp", amp, "Tunes the precision");
   schema.field("model", model, "The module: class_path and init_args");
   schema.field("data", data, "The data module");
   schema.field("optimizer", optimizer, "Takes the place of the module's optimizer and schedule");
-  schema.field("lr_scheduler", lr_scheduler, "The schedule; beside class_path, 'interval' is epoch or step");
-  schema.field("ckpt_path", ckpt_path, "A checkpoint to resume or to evaluate; 'last' is the newest").must_exist();
-  schema.field("weights_path", weights_path, "A checkpoint or a safetensors file to take weights from").must_exist();
+  schema.field("lr_scheduler", lr_scheduler,
+               "The schedule; beside class_path, 'interval' is epoch or step");
+  schema
+      .field("ckpt_path", ckpt_path, "A checkpoint to resume or to evaluate; 'last' is the newest")
+      .must_exist();
+  schema
+      .field("weights_path", weights_path,
+             "A checkpoint or a safetensors file to take weights from")
+      .must_exist();
   // Lightning's switch for unpickling; loading here never runs code.
   schema.without_effect("weights_only");
   schema.without_effect("verbose");
@@ -147,8 +160,10 @@ void locate(const OptionError& error, const Node& scope, const std::string& sect
   std::string option = error.option();
   if (!section.empty()) option = option.substr(option.rfind('.') + 1);
   const Node& node = nearest_node(scope, option);
-  const Location& where = node.is_scalar() || node.key_where.label.empty() ? node.where : node.key_where;
-  where.fail(fmt::format("option '{}{}' {}", section.empty() ? "" : section + ".", option, error.problem()));
+  const Location& where =
+      node.is_scalar() || node.key_where.label.empty() ? node.where : node.key_where;
+  where.fail(fmt::format("option '{}{}' {}", section.empty() ? "" : section + ".", option,
+                         error.problem()));
 }
 
 Config::Config(const Node& tree, const Catalog& catalog) {
@@ -187,8 +202,9 @@ Config::Config(const Node& tree, const Catalog& catalog) {
 std::string Config::to_text() const {
   Node schedule = write_object(lr_scheduler);
   if (lr_scheduler) schedule.set("interval", Node::string(interval));
-  const TrainerSection section{trainer, loggers.empty() ? Codec<bool>::write(trainer.logger) : write_objects(loggers),
-                               write_objects(callbacks), write_objects(plugins)};
+  const TrainerSection section{
+      trainer, loggers.empty() ? Codec<bool>::write(trainer.logger) : write_objects(loggers),
+      write_objects(callbacks), write_objects(plugins)};
   Node tree = write_section(Sections{.trainer = write_section(section),
                                      .amp = write_section(trainer.amp),
                                      .model = write_object(model),

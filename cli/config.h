@@ -26,7 +26,8 @@ struct TrainerSection {
 
 /// Throws `error` again, with the place that it is about. `scope` is the whole config, or the
 /// object at `section` in it.
-[[noreturn]] void locate(const OptionError& error, const Node& scope, const std::string& section = "");
+[[noreturn]] void locate(const OptionError& error, const Node& scope,
+                         const std::string& section = "");
 
 /// A class that the config names, with its options read and checked.
 template <class Base, class... Args>

@@ -1,8 +1,7 @@
+#include <fmt/format.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/help.h>
 #include <fulmen/core/text.h>
-
-#include <fmt/format.h>
 
 namespace fulmen::detail {
 namespace {
@@ -49,7 +48,8 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
   if (topic == "trainer") return section_help<TrainerSection>("Options of trainer");
   if (topic == "amp") return section_help<AmpOptions>("Options of amp");
 
-  const bool overview = topic.empty() || topic == "fit" || topic == "validate" || topic == "test" || topic == "predict";
+  const bool overview = topic.empty() || topic == "fit" || topic == "validate" || topic == "test" ||
+                        topic == "predict";
   const std::string wanted = lowercase(topic.substr(topic.rfind('.') + 1));
   std::string text(overview ? kUsage : "");
   std::vector<std::string> topics = {"config", "trainer", "amp"};
@@ -59,11 +59,12 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
     for (const auto& [name, entry] : registry.entries()) {
       topics.push_back(name);
       if (lowercase(name) != wanted) continue;
-      text += fmt::format("{}, for {}{}{}\n{}", name, section, entry.summary.empty() ? "" : ": ", entry.summary,
-                          options_help(entry.blueprint().schema));
+      text += fmt::format("{}, for {}{}{}\n{}", name, section, entry.summary.empty() ? "" : ": ",
+                          entry.summary, options_help(entry.blueprint().schema));
     }
   });
-  if (text.empty()) throw InputError(fmt::format("there is no help on '{}'. {}", topic, suggest(topic, topics)));
+  if (text.empty())
+    throw InputError(fmt::format("there is no help on '{}'. {}", topic, suggest(topic, topics)));
   return text;
 }
 

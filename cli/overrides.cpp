@@ -1,6 +1,5 @@
-#include <fulmen/cli/overrides.h>
-
 #include <fmt/format.h>
+#include <fulmen/cli/overrides.h>
 
 #include <algorithm>
 
@@ -11,7 +10,9 @@ constexpr std::string_view kObjects[] = {"model", "data", "optimizer", "lr_sched
 constexpr std::string_view kObjectLists[] = {"callbacks", "logger", "plugins"};
 constexpr std::string_view kObjectKeys[] = {"class_path", "init_args", "interval", "dict_kwargs"};
 
-bool is_among(std::string_view name, const auto& names) { return std::ranges::count(names, name) > 0; }
+bool is_among(std::string_view name, const auto& names) {
+  return std::ranges::count(names, name) > 0;
+}
 
 std::vector<std::string> split_at_dots(const std::string& name) {
   std::vector<std::string> parts(1);
@@ -58,7 +59,8 @@ void merge(Node& earlier, Node later) {
   const Node* old_class = earlier.find("class_path");
   const Node* new_class = later.find("class_path");
   Node* old_arguments = earlier.find("init_args");
-  if (old_class != nullptr && new_class != nullptr && old_arguments != nullptr && old_class->text != new_class->text) {
+  if (old_class != nullptr && new_class != nullptr && old_arguments != nullptr &&
+      old_class->text != new_class->text) {
     for (Node& argument : old_arguments->children) argument.for_replaced_class = true;
   }
   for (Node& entry : later.children) {
@@ -116,7 +118,8 @@ void set_option(Node& config, std::string name, Node value) {
   const bool in_list = path.size() >= 2 && path[0] == "trainer" && is_among(path[1], kObjectLists);
   Node* objects = in_list ? objects_in(config, path[1]) : nullptr;
   if (adds && (!in_list || path.size() > 2)) {
-    value.where.fail(fmt::format("'--{0}+' cannot be added to. Give the whole value with --{0}.", name));
+    value.where.fail(
+        fmt::format("'--{0}+' cannot be added to. Give the whole value with --{0}.", name));
   }
 
   if (adds && objects != nullptr) {
@@ -124,13 +127,16 @@ void set_option(Node& config, std::string name, Node value) {
     objects->children.insert(objects->children.end(), value.children.begin(), value.children.end());
   } else if (in_list && path.size() > 2) {
     if (objects == nullptr || objects->children.empty()) {
-      value.where.fail(fmt::format("'--{0}' sets an option of the last class in trainer.{1}, and there is "
-                                   "none. Put --trainer.{1}+=CLASS before it.",
-                                   name, path[1]));
+      value.where.fail(
+          fmt::format("'--{0}' sets an option of the last class in trainer.{1}, and there is "
+                      "none. Put --trainer.{1}+=CLASS before it.",
+                      name, path[1]));
     }
-    merge(objects->children.back(), nested(inside_object({path.begin() + 2, path.end()}), std::move(value)));
+    merge(objects->children.back(),
+          nested(inside_object({path.begin() + 2, path.end()}), std::move(value)));
   } else if (is_among(path[0], kObjects)) {
-    merge_config(config, nested({path[0]}, nested(inside_object({path.begin() + 1, path.end()}), std::move(value))));
+    merge_config(config, nested({path[0]}, nested(inside_object({path.begin() + 1, path.end()}),
+                                                  std::move(value))));
   } else {
     merge_config(config, nested(path, std::move(value)));
   }

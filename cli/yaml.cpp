@@ -1,9 +1,8 @@
+#include <fmt/format.h>
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
-
-#include <fmt/format.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
@@ -25,13 +24,17 @@ class Reader {
       std::vector<YAML::Node> documents = YAML::LoadAll(text);
       while (!documents.empty() && documents.back().IsNull()) documents.pop_back();
       if (documents.size() > 1) {
-        at(documents[1].Mark()).fail("a second document starts here. Remove the '---' before it, or "
-                                     "move it to a file of its own and pass --config twice.");
+        at(documents[1].Mark())
+            .fail(
+                "a second document starts here. Remove the '---' before it, or "
+                "move it to a file of its own and pass --config twice.");
       }
       return documents.empty() ? Node{.where = source_} : convert(documents.front(), 0);
     } catch (const YAML::Exception& error) {
-      at(error.mark).fail(fmt::format(
-          "this is not valid YAML: {}. Check the indentation, brackets and quotes here and just above.", error.msg));
+      at(error.mark)
+          .fail(fmt::format("this is not valid YAML: {}. Check the indentation, brackets and "
+                            "quotes here and just above.",
+                            error.msg));
     }
   }
 
@@ -44,8 +47,9 @@ class Reader {
   Node convert(const YAML::Node& yaml, int depth) {
     const Location where = at(yaml.Mark());
     if (depth > kMaxDepth || ++values_ > kMaxValues) {
-      where.fail(fmt::format("the config nests deeper than {} levels, or holds over {} values. Check its aliases.",
-                             kMaxDepth, kMaxValues));
+      where.fail(fmt::format(
+          "the config nests deeper than {} levels, or holds over {} values. Check its aliases.",
+          kMaxDepth, kMaxValues));
     }
     if (yaml.IsScalar()) return Node::scalar(yaml.Scalar(), where);
     if (yaml.IsMap()) return convert_map(yaml, where, depth);
@@ -61,7 +65,8 @@ class Reader {
     for (const auto& entry : yaml) {
       const Location key_where = at(entry.first.Mark());
       if (!entry.first.IsScalar()) {
-        key_where.fail("an option's name must be plain text. Put a value that holds braces in quotes.");
+        key_where.fail(
+            "an option's name must be plain text. Put a value that holds braces in quotes.");
       }
       const std::string key = entry.first.Scalar();
       Node value = convert(entry.second, depth + 1);
@@ -80,7 +85,8 @@ class Reader {
       map.set(key, std::move(value));
     }
     for (const Node& source : merged) {
-      if (!source.is_map()) source.where.fail("'<<' merges sections only. Point it at one, as in '<<: *defaults'.");
+      if (!source.is_map())
+        source.where.fail("'<<' merges sections only. Point it at one, as in '<<: *defaults'.");
       for (const Node& entry : source.children) {
         if (map.find(entry.key) == nullptr) map.children.push_back(entry);
       }
@@ -96,7 +102,8 @@ class Reader {
 // Whether every YAML reader, Python's included, takes the text for a string without quotes.
 bool is_plain_word(const Node& node) {
   const auto is_safe = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("_-./").find(static_cast<char>(letter)) != std::string_view::npos;
+    return std::isalnum(letter) != 0 ||
+           std::string_view("_-./").find(static_cast<char>(letter)) != std::string_view::npos;
   };
   const bool could_be_date = node.text.find_first_not_of("0123456789-") == std::string::npos;
   return std::ranges::all_of(node.text, is_safe) && !could_be_date && !node.as_number() &&
@@ -129,23 +136,28 @@ void emit(YAML::Emitter& out, const Node& node) {
 
 Node parse_config(const std::string& text, const Location& source) {
   Node config = Reader(source, /*with_lines=*/true).read(text);
-  if (config.is_null()) source.fail("the config is empty. It needs a 'model' and a 'data' section at least.");
+  if (config.is_null())
+    source.fail("the config is empty. It needs a 'model' and a 'data' section at least.");
   if (!config.is_map()) {
-    config.where.fail("a config must consist of sections such as 'model:' and 'data:'. Is this the right file?");
+    config.where.fail(
+        "a config must consist of sections such as 'model:' and 'data:'. Is this the right file?");
   }
   return config;
 }
 
 Node read_config(const std::filesystem::path& path) {
-  return parse_config(read_file(path), {path.string(), std::filesystem::absolute(path).parent_path()});
+  return parse_config(read_file(path),
+                      {path.string(), std::filesystem::absolute(path).parent_path()});
 }
 
 Node parse_value(const std::string& text, const Location& where) {
   if (text == "null") return {.where = where};
   // "{epoch}-{step}" is a file name pattern, not a map.
   const bool is_map = text.starts_with('{') && text.ends_with('}') &&
-                      (text == "{}" || text.find(": ") != std::string::npos || text.find("\":") != std::string::npos);
-  if (is_map || text.find_first_of("[\"'") == 0) return Reader(where, /*with_lines=*/false).read(text);
+                      (text == "{}" || text.find(": ") != std::string::npos ||
+                       text.find("\":") != std::string::npos);
+  if (is_map || text.find_first_of("[\"'") == 0)
+    return Reader(where, /*with_lines=*/false).read(text);
   return Node::scalar(text, where);
 }
 

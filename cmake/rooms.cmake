@@ -25,6 +25,7 @@ function(fulmen_add_room room)
   target_link_libraries(fulmen_${room}
     PUBLIC ${arg_USES} fulmen_torch
     PRIVATE ${FULMEN_FMT} ${arg_PRIVATE})
-  set_target_properties(fulmen_${room} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  set_target_properties(fulmen_${room} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
   fulmen_enable_warnings(fulmen_${room})
 endfunction()

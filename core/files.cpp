@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
-
-#include <fmt/format.h>
 
 #include <cerrno>
 #include <charconv>
@@ -67,8 +66,9 @@ std::map<int64_t, fs::path, std::greater<>> versions_by_number(const fs::path& r
 }
 
 [[noreturn]] void refuse_folder(const fs::path& folder, const std::error_code& cause) {
-  throw InputError(fmt::format("{}: cannot create this folder: {}. Choose one that you can write to.",
-                               folder.string(), cause.message()));
+  throw InputError(
+      fmt::format("{}: cannot create this folder: {}. Choose one that you can write to.",
+                  folder.string(), cause.message()));
 }
 
 }  // namespace
@@ -80,8 +80,9 @@ std::string read_file(const fs::path& path) {
   const Descriptor file(path, O_RDONLY);
   if (!file.is_open() || !file.read_all(bytes)) {
     const std::string cause = std::strerror(errno);
-    throw InputError(fmt::format("{}: cannot read this file: {}. Check the path and its permissions.",
-                                 path.string(), cause));
+    throw InputError(
+        fmt::format("{}: cannot read this file: {}. Check the path and its permissions.",
+                    path.string(), cause));
   }
   return bytes;
 }
@@ -100,7 +101,8 @@ void write_file_atomically(const fs::path& path, const std::vector<std::string_v
         "space and permissions.",
         path.string(), cause));
   }
-  // Makes the rename survive a power cut. Some file systems cannot sync a folder, which is no error.
+  // Makes the rename survive a power cut. Some file systems cannot sync a folder, which is no
+  // error.
   Descriptor(folder, O_RDONLY | O_DIRECTORY).sync();
 }
 

@@ -1,9 +1,8 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/node.h>
 #include <fulmen/core/text.h>
-
-#include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>

@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/core/option_types.h>
 #include <fulmen/core/text.h>
-
-#include <fmt/format.h>
 
 #include <cmath>
 #include <cstdlib>
@@ -23,9 +22,10 @@ double seconds_from_units(const Node& node) {
   for (const Node& entry : node.children) {
     const auto unit = kUnits.find(entry.key);
     if (unit == kUnits.end()) {
-      throw BadValue(entry.key_where,
-                     fmt::format("has no unit '{}'. {}", entry.key,
-                                 suggest(entry.key, {"weeks", "days", "hours", "minutes", "seconds"})));
+      throw BadValue(
+          entry.key_where,
+          fmt::format("has no unit '{}'. {}", entry.key,
+                      suggest(entry.key, {"weeks", "days", "hours", "minutes", "seconds"})));
     }
     seconds += unit->second * Codec<double>::read(entry);
   }

@@ -133,7 +133,9 @@ struct Codec<std::vector<T>> {
 
 template <class T, size_t N>
 struct Codec<std::array<T, N>> {
-  static std::string name() { return "list of " + std::to_string(N) + " " + Codec<T>::name() + "s"; }
+  static std::string name() {
+    return "list of " + std::to_string(N) + " " + Codec<T>::name() + "s";
+  }
   static std::array<T, N> read(const Node& node) {
     if (!node.is_list() || node.children.size() != N) refuse_value(node, "a " + name());
     std::array<T, N> items{};

@@ -1,7 +1,6 @@
-#include <fulmen/core/random.h>
-
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <fulmen/core/random.h>
 
 #include <mutex>
 

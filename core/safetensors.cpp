@@ -1,9 +1,8 @@
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/safetensors.h>
-
-#include <ATen/ops/empty.h>
-#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -21,10 +20,10 @@ using DtypeName = std::pair<std::string_view, at::ScalarType>;
 constexpr const char* kMetadata = "__metadata__";
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr DtypeName kDtypes[] = {
-    {"F64", at::kDouble},   {"F32", at::kFloat},        {"F16", at::kHalf},   {"BF16", at::kBFloat16},
-    {"I64", at::kLong},     {"I32", at::kInt},          {"I16", at::kShort},  {"I8", at::kChar},
-    {"U64", at::kUInt64},   {"U32", at::kUInt32},       {"U16", at::kUInt16}, {"U8", at::kByte},
-    {"BOOL", at::kBool},    {"C64", at::kComplexFloat}};
+    {"F64", at::kDouble}, {"F32", at::kFloat},       {"F16", at::kHalf},   {"BF16", at::kBFloat16},
+    {"I64", at::kLong},   {"I32", at::kInt},         {"I16", at::kShort},  {"I8", at::kChar},
+    {"U64", at::kUInt64}, {"U32", at::kUInt32},      {"U16", at::kUInt16}, {"U8", at::kByte},
+    {"BOOL", at::kBool},  {"C64", at::kComplexFloat}};
 
 at::Tensor read_tensor(const std::string& name, const Json& entry, std::string_view body) {
   const auto dtype_name = entry.at("dtype").get<std::string>();
@@ -82,10 +81,10 @@ State read_safetensors(const std::filesystem::path& path) {
   } catch (const InputError& error) {
     cause = error.what();
   }
-  throw InputError(fmt::format(
-      "{}: cannot be read as safetensors: {}. Copy it again, or write it with Python's "
-      "safetensors.torch.save_file.",
-      path.string(), cause));
+  throw InputError(
+      fmt::format("{}: cannot be read as safetensors: {}. Copy it again, or write it with Python's "
+                  "safetensors.torch.save_file.",
+                  path.string(), cause));
 }
 
 void write_safetensors(const std::filesystem::path& path, const State& state) {

@@ -1,9 +1,8 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/schema.h>
 #include <fulmen/core/text.h>
-
-#include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -134,7 +133,7 @@ void apply_limits(const FieldSpec& field, Node& value) {
   }
   if (field.must_exist) check_exists(value);
   const auto number = value.as_number();
-  if (!number) return;
+  if (!number || std::isnan(*number)) return;
   if (field.holds_numbers && std::isinf(*number) && !field.allow_infinity) {
     refuse_value(value, "a finite number");
   }
@@ -147,10 +146,10 @@ void read_field(const FieldSpec& field, Node value) {
   if (field.use == FieldSpec::Use::without_effect) return;
   if (field.use == FieldSpec::Use::unsupported) {
     if (value.is_null() || find_choice(field, value) != nullptr) return;
-    throw BadValue(value.where,
-                   fmt::format("is not supported at '{}'. {} Remove it, or set it to {}.",
-                               value.brief(), field.help,
-                               field.choices.empty() ? "null" : field.choices.front()));
+    throw BadValue(
+        value.where,
+        fmt::format("is not supported at '{}'. {} Remove it, or set it to {}.", value.brief(),
+                    field.help, field.choices.empty() ? "null" : field.choices.front()));
   }
   if (value.is_null() && !field.holds_null) return;
   apply_limits(field, value);

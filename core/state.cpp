@@ -1,7 +1,6 @@
+#include <ATen/ops/scalar_tensor.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/state.h>
-
-#include <ATen/ops/scalar_tensor.h>
 
 namespace fulmen {
 namespace {
@@ -19,7 +18,8 @@ Map entries_under(const Map& entries, const std::string& prefix) {
 }  // namespace
 
 void State::set_tensor(const std::string& name, at::Tensor value) {
-  if (!value.defined()) throw Error("the state '" + name + "' is an undefined tensor. Leave it out.");
+  if (!value.defined())
+    throw Error("the state '" + name + "' is an undefined tensor. Leave it out.");
   tensors_[name] = std::move(value);
 }
 
@@ -31,7 +31,9 @@ void State::set_number(const std::string& name, double value) {
   set_tensor(name, at::scalar_tensor(value, at::kDouble));
 }
 
-void State::set_text(const std::string& name, std::string value) { texts_[name] = std::move(value); }
+void State::set_text(const std::string& name, std::string value) {
+  texts_[name] = std::move(value);
+}
 
 bool State::contains(const std::string& name) const {
   return tensors_.contains(name) || texts_.contains(name);

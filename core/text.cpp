@@ -1,8 +1,7 @@
-#include <fulmen/core/text.h>
-
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fulmen/core/text.h>
 
 #include <algorithm>
 #include <bit>

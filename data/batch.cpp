@@ -1,8 +1,7 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/batch.h>
-
-#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -14,8 +13,8 @@ const at::Tensor& Batch::operator[](std::string_view name) const {
   std::vector<std::string> names;
   names.reserve(entries_.size());
   for (const Entry& entry : entries_) names.push_back(entry.first);
-  throw InputError(fmt::format("the model reads '{}' from a batch that has no such tensor. {}", name,
-                               detail::suggest(name, names)));
+  throw InputError(fmt::format("the model reads '{}' from a batch that has no such tensor. {}",
+                               name, detail::suggest(name, names)));
 }
 
 bool Batch::contains(std::string_view name) const {

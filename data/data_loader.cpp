@@ -83,8 +83,8 @@ Batch DataLoader::load(int64_t index) const {
 std::optional<Batch> DataLoader::next() {
   if (position_ >= end_) return std::nullopt;
   if (!prefetcher_ && options_.prefetch > 0 && end_ - position_ > 1) {
-    prefetcher_ = std::make_unique<detail::Prefetcher>([this](int64_t index) { return load(index); },
-                                                       position_, end_, options_.prefetch);
+    prefetcher_ = std::make_unique<detail::Prefetcher>(
+        [this](int64_t index) { return load(index); }, position_, end_, options_.prefetch);
   }
   Batch batch = prefetcher_ ? prefetcher_->take() : load(position_);
   ++position_;

@@ -1,8 +1,7 @@
-#include <fulmen/core/error.h>
-#include <fulmen/data/dataset.h>
-
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
+#include <fulmen/core/error.h>
+#include <fulmen/data/dataset.h>
 
 namespace fulmen {
 
@@ -12,8 +11,9 @@ TensorDataset::TensorDataset(Batch tensors) : tensors_(std::move(tensors)) {
       throw InputError(fmt::format("'{}' has no rows. Give it one for each sample.", name));
     }
     if (tensor.size(0) != tensors_.size()) {
-      throw InputError(fmt::format("'{}' has {} rows, but '{}' has {}. Give both one for each sample.",
-                                   name, tensor.size(0), tensors_.begin()->first, tensors_.size()));
+      throw InputError(
+          fmt::format("'{}' has {} rows, but '{}' has {}. Give both one for each sample.", name,
+                      tensor.size(0), tensors_.begin()->first, tensors_.size()));
     }
   }
 }

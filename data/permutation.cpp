@@ -9,7 +9,9 @@ namespace fulmen::detail {
 
 // With fewer than 3 bits a half, the network would reach too few of a small set's orders.
 Permutation::Permutation(int64_t size, uint64_t seed)
-    : size_(size), seed_(seed), half_bits_(std::max(3U, (static_cast<unsigned>(std::bit_width(size_)) + 1) / 2)) {}
+    : size_(size),
+      seed_(seed),
+      half_bits_(std::max(3U, (static_cast<unsigned>(std::bit_width(size_)) + 1) / 2)) {}
 
 // A Feistel network permutes all numbers of 2 * half_bits_ bits. Applying it until the result is
 // in range again permutes the range.

@@ -1,6 +1,5 @@
-#include <fulmen/data/prefetcher.h>
-
 #include <ATen/Parallel.h>
+#include <fulmen/data/prefetcher.h>
 
 #include <omp.h>
 
@@ -16,7 +15,8 @@ void use_one_core_on_this_thread() {
 
 }  // namespace
 
-Prefetcher::Prefetcher(std::function<Batch(int64_t)> load, int64_t begin, int64_t end, int64_t depth)
+Prefetcher::Prefetcher(std::function<Batch(int64_t)> load, int64_t begin, int64_t end,
+                       int64_t depth)
     : thread_(&Prefetcher::work, this, std::move(load), begin, end, depth) {}
 
 Prefetcher::~Prefetcher() {

@@ -1,15 +1,15 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/data/tensor_data.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 namespace {
 
 at::Tensor in_usual_type(const at::Tensor& tensor) {
   if (tensor.is_floating_point()) return tensor.to(at::kFloat);
-  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false) ? tensor.to(at::kLong) : tensor;
+  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false) ? tensor.to(at::kLong)
+                                                                          : tensor;
 }
 
 std::optional<DataLoader> open(const std::optional<std::filesystem::path>& path,
@@ -37,14 +37,17 @@ void TensorDataOptions::describe(Schema& schema) {
   schema.field("train", train, "Safetensors file with x and y to train on").must_exist();
   schema.field("val", val, "The same, to validate on").must_exist();
   schema.field("test", test, "The same, to test on").must_exist();
-  schema.field("predict", predict, "Safetensors file with x to predict for; by default the test file")
+  schema
+      .field("predict", predict, "Safetensors file with x to predict for; by default the test file")
       .must_exist();
   loader.describe(schema);
 }
 
 TensorData::TensorData(const Options& options) : options_(checked(options, "data")) {}
 
-std::optional<DataLoader> TensorData::train_dataloader() { return open(options_.train, options_.loader); }
+std::optional<DataLoader> TensorData::train_dataloader() {
+  return open(options_.train, options_.loader);
+}
 
 std::optional<DataLoader> TensorData::val_dataloader() {
   return open(options_.val, detail::for_evaluation(options_.loader));

@@ -32,7 +32,9 @@ std::vector<fs::path> files_under(const fs::path& folder, const std::vector<std:
 }
 
 // The same test as git's.
-bool is_binary(std::string_view bytes) { return bytes.substr(0, 8000).find('\0') != std::string::npos; }
+bool is_binary(std::string_view bytes) {
+  return bytes.substr(0, 8000).find('\0') != std::string::npos;
+}
 
 }  // namespace
 

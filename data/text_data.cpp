@@ -1,12 +1,11 @@
+#include <ATen/ops/full.h>
+#include <ATen/ops/tensor.h>
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/text_corpus.h>
 #include <fulmen/data/text_data.h>
-
-#include <ATen/ops/full.h>
-#include <ATen/ops/tensor.h>
-#include <fmt/format.h>
 
 #include <cmath>
 
@@ -27,7 +26,11 @@ class Blocks : public Dataset {
 
   Blocks(std::shared_ptr<const detail::TextCorpus> corpus, int64_t begin, int64_t end,
          int64_t block_size, Cut cut)
-      : corpus_(std::move(corpus)), begin_(begin), targets_(end - begin - 1), block_size_(block_size), cut_(cut) {}
+      : corpus_(std::move(corpus)),
+        begin_(begin),
+        targets_(end - begin - 1),
+        block_size_(block_size),
+        cut_(cut) {}
 
   int64_t size() const override {
     return (targets_ + (cut_ == Cut::complete ? block_size_ - 1 : 0)) / block_size_;
@@ -105,10 +108,11 @@ void TextData::read_text() {
   const int64_t size = corpus->size();
   train_size_ = size - std::llround(static_cast<double>(size) * options_.val_fraction);
   if (train_size_ <= options_.block_size) {
-    throw OptionError("data.path",
-                      fmt::format("names '{}', whose {} bytes of text leave {} to train on, and a "
-                                  "block needs {}. Use more text, or a smaller block_size.",
-                                  options_.path.string(), size, train_size_, options_.block_size + 1));
+    throw OptionError(
+        "data.path",
+        fmt::format("names '{}', whose {} bytes of text leave {} to train on, and a "
+                    "block needs {}. Use more text, or a smaller block_size.",
+                    options_.path.string(), size, train_size_, options_.block_size + 1));
   }
   corpus_ = std::move(corpus);
 }

@@ -1,9 +1,8 @@
 #pragma once
 
+#include <ATen/ops/stack.h>
 #include <fulmen/core/error.h>
 #include <fulmen/data/dataset.h>
-
-#include <ATen/ops/stack.h>
 
 #include <memory>
 #include <mutex>
@@ -18,7 +17,8 @@ class TorchDataset : public Dataset {
 
   int64_t size() const override {
     const auto size = source_.size();
-    if (!size) throw InputError("the torch::data data set has no size. Make its size() return one.");
+    if (!size)
+      throw InputError("the torch::data data set has no size. Make its size() return one.");
     return static_cast<int64_t>(*size);
   }
 

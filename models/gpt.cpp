@@ -1,9 +1,8 @@
+#include <fmt/format.h>
 #include <fulmen/data/text_data.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/transformer.h>
 #include <fulmen/optim/adam.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 
@@ -15,27 +14,33 @@ void GptOptions::describe(Schema& schema) {
   schema.field("n_embd", n_embd, "Width of the embeddings").min(1);
   schema.field("dropout", dropout, "Dropout probability").min(0).below(1);
   schema.field("bias", bias, "Give linear layers and norms a bias");
-  schema.field("activation", activation, "GPT-2's tanh form of GELU, or the exact one").one_of({"gelu_new", "gelu"});
+  schema.field("activation", activation, "GPT-2's tanh form of GELU, or the exact one")
+      .one_of({"gelu_new", "gelu"});
   schema.field("max_new_tokens", max_new_tokens, "Tokens to sample in prediction").min(1);
-  schema.field("temperature", temperature, "Higher samples more freely; 0 takes the likeliest token").min(0);
+  schema
+      .field("temperature", temperature, "Higher samples more freely; 0 takes the likeliest token")
+      .min(0);
   schema.field("top_k", top_k, "Sample only from this many of the likeliest tokens").min(1);
 }
 
 Gpt::Gpt(const Options& options) : options_(checked(options, "model")) {
   if (options_.n_embd % options_.n_head != 0) {
-    throw OptionError("n_embd", fmt::format("must be a multiple of n_head ({}), not {}.", options_.n_head, options_.n_embd));
+    throw OptionError("n_embd", fmt::format("must be a multiple of n_head ({}), not {}.",
+                                            options_.n_head, options_.n_embd));
   }
   transformer_ = std::make_shared<detail::Transformer>(*this, options_);
 }
 
 at::Tensor Gpt::forward(const at::Tensor& tokens) {
   if (tokens.dim() != 2 || tokens.is_floating_point()) {
-    throw InputError("Gpt takes 'x' as integer tokens of shape [batch, length], as TextData gives them.");
+    throw InputError(
+        "Gpt takes 'x' as integer tokens of shape [batch, length], as TextData gives them.");
   }
   if (tokens.size(1) > options_.block_size) {
-    throw OptionError("model.block_size", fmt::format("is {}, but the data's blocks hold {} tokens. Raise it, or "
-                                                      "lower the data's block_size.",
-                                                      options_.block_size, tokens.size(1)));
+    throw OptionError("model.block_size",
+                      fmt::format("is {}, but the data's blocks hold {} tokens. Raise it, or "
+                                  "lower the data's block_size.",
+                                  options_.block_size, tokens.size(1)));
   }
   return transformer_->logits(tokens, is_training() ? options_.dropout : 0);
 }
@@ -44,22 +49,28 @@ Loss Gpt::logged_loss(const Batch& batch, const std::string& name) {
   const at::Tensor targets = batch["y"].flatten();
   const auto tokens = targets.ne(TextData::kIgnoredTarget).sum().item<int64_t>();
   if (tokens == 0) return {};
-  if (const auto highest = at::maximum(batch["x"].max(), targets.max()).item<int64_t>(); highest >= options_.vocab_size) {
-    throw OptionError("model.vocab_size", fmt::format("is {}, but the data holds the token {}. Raise it; bytes need 256.",
-                                                      options_.vocab_size, highest));
+  if (const auto highest = at::maximum(batch["x"].max(), targets.max()).item<int64_t>();
+      highest >= options_.vocab_size) {
+    throw OptionError(
+        "model.vocab_size",
+        fmt::format("is {}, but the data holds the token {}. Raise it; bytes need 256.",
+                    options_.vocab_size, highest));
   }
   const at::Tensor loss = at::cross_entropy_loss(forward(batch["x"]).flatten(0, 1), targets);
   log(name, loss, {.prog_bar = name != "train_loss", .batch_size = tokens});
   return {loss, tokens};
 }
 
-Loss Gpt::training_step(const Batch& batch, int64_t /*index*/) { return logged_loss(batch, "train_loss"); }
+Loss Gpt::training_step(const Batch& batch, int64_t /*index*/) {
+  return logged_loss(batch, "train_loss");
+}
 void Gpt::validation_step(const Batch& batch, int64_t /*index*/) { logged_loss(batch, "val_loss"); }
 void Gpt::test_step(const Batch& batch, int64_t /*index*/) { logged_loss(batch, "test_loss"); }
 
 at::Tensor Gpt::sample_next(const at::Tensor& logits) const {
   if (options_.temperature == 0) return logits.argmax(1, /*keepdim=*/true);
-  const auto [likeliest, tokens] = logits.topk(std::min(options_.top_k.value_or(logits.size(1)), logits.size(1)));
+  const auto [likeliest, tokens] =
+      logits.topk(std::min(options_.top_k.value_or(logits.size(1)), logits.size(1)));
   const at::Tensor chances = likeliest.to(at::kDouble).div(options_.temperature).softmax(1);
   return tokens.gather(1, chances.multinomial(1));
 }

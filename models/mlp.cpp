@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/models/mlp.h>
 #include <fulmen/optim/adam.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 namespace {
@@ -14,16 +13,20 @@ at::Tensor (*activation_named(const std::string& name))(const at::Tensor&) {
 }  // namespace
 
 void MlpOptions::describe(Schema& schema) {
-  schema.field("sizes", sizes, "The widths of the input, each hidden layer and the output").required().min(1);
+  schema.field("sizes", sizes, "The widths of the input, each hidden layer and the output")
+      .required()
+      .min(1);
   schema.field("activation", activation, "Applied between layers").one_of({"relu", "tanh", "gelu"});
-  schema.field("loss", loss, "For class labels, or for real targets").one_of({"cross_entropy", "mse"});
+  schema.field("loss", loss, "For class labels, or for real targets")
+      .one_of({"cross_entropy", "mse"});
 }
 
 Mlp::Mlp(const Options& options)
     : options_(checked(options, "model")), activation_(activation_named(options_.activation)) {
   const std::vector<int64_t>& sizes = options_.sizes;
   if (sizes.size() < 2) {
-    throw OptionError("sizes", "needs the input's width and the output's at least, as in [784, 10].");
+    throw OptionError("sizes",
+                      "needs the input's width and the output's at least, as in [784, 10].");
   }
   const auto list = register_module("layers", std::make_shared<torch::nn::Module>("ModuleList"));
   for (size_t index = 0; index + 1 < sizes.size(); ++index) {
@@ -35,11 +38,14 @@ Mlp::Mlp(const Options& options)
 at::Tensor Mlp::forward(const at::Tensor& input) {
   at::Tensor x = input.dim() == 1 ? input.unsqueeze(1) : input.flatten(1);
   if (x.size(1) != options_.sizes.front()) {
-    throw OptionError("model.sizes", fmt::format("starts with {}, but each sample of 'x' holds {} values. Make them equal.",
-                                                 options_.sizes.front(), x.size(1)));
+    throw OptionError(
+        "model.sizes",
+        fmt::format("starts with {}, but each sample of 'x' holds {} values. Make them equal.",
+                    options_.sizes.front(), x.size(1)));
   }
   x = x.to(layers_.front()->weight.scalar_type());
-  for (size_t index = 0; index + 1 < layers_.size(); ++index) x = activation_(layers_[index]->forward(x));
+  for (size_t index = 0; index + 1 < layers_.size(); ++index)
+    x = activation_(layers_[index]->forward(x));
   return layers_.back()->forward(x);
 }
 
@@ -47,16 +53,19 @@ at::Tensor Mlp::loss_of(const at::Tensor& output, const at::Tensor& target) cons
   const bool one_per_output = target.numel() == output.numel();
   if (options_.loss == "mse") {
     if (!one_per_output) {
-      throw OptionError("model.sizes", fmt::format("ends with {}, but each sample of 'y' holds {} values. Make them equal.",
-                                                   output.size(1), target.numel() / target.size(0)));
+      throw OptionError(
+          "model.sizes",
+          fmt::format("ends with {}, but each sample of 'y' holds {} values. Make them equal.",
+                      output.size(1), target.numel() / target.size(0)));
     }
     return at::mse_loss(output, target.reshape_as(output).to(layers_.back()->weight.scalar_type()));
   }
   // Otherwise the targets are class probabilities.
   const bool labels = target.numel() == output.size(0);
   if (labels && output.size(1) == 1) {
-    throw OptionError("model.sizes", "ends with 1, and one class leaves nothing to learn. End it with the "
-                                     "number of classes, or set loss to mse.");
+    throw OptionError("model.sizes",
+                      "ends with 1, and one class leaves nothing to learn. End it with the "
+                      "number of classes, or set loss to mse.");
   }
   return at::cross_entropy_loss(output, labels ? target.flatten().to(at::kLong) : target);
 }
@@ -72,7 +81,8 @@ void Mlp::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor& target = batch["y"];
   log(split + "_loss", loss_of(output, target), {.prog_bar = true});
   if (options_.loss == "cross_entropy" && target.numel() == batch.size()) {
-    log(split + "_acc", output.argmax(1).eq(target.flatten()).to(at::kDouble).mean(), {.prog_bar = true});
+    log(split + "_acc", output.argmax(1).eq(target.flatten()).to(at::kDouble).mean(),
+        {.prog_bar = true});
   }
 }
 

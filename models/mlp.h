@@ -1,7 +1,6 @@
 #pragma once
 
 #include <fulmen/trainer/module.h>
-
 #include <torch/nn/modules/linear.h>
 
 namespace fulmen {

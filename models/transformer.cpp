@@ -31,12 +31,16 @@ struct Linear : Affine {
 };
 
 struct LayerNorm : Affine {
-  explicit LayerNorm(const GptOptions& options) : Affine(at::ones({options.n_embd}), options.bias) {}
-  at::Tensor forward(const at::Tensor& x) const { return at::layer_norm(x, weight().sizes(), weight(), bias()); }
+  explicit LayerNorm(const GptOptions& options)
+      : Affine(at::ones({options.n_embd}), options.bias) {}
+  at::Tensor forward(const at::Tensor& x) const {
+    return at::layer_norm(x, weight().sizes(), weight(), bias());
+  }
 };
 
 struct Embedding : Affine {
-  Embedding(int64_t count, int64_t width) : Affine(at::randn({count, width}) * kInitialSpread, false) {}
+  Embedding(int64_t count, int64_t width)
+      : Affine(at::randn({count, width}) * kInitialSpread, false) {}
   using Affine::weight;
 };
 
@@ -48,7 +52,8 @@ class Block : public torch::nn::Module {
         gelu_form_(options.activation == "gelu" ? "none" : "tanh") {
     const int64_t width = options.n_embd;
     // Each layer adds twice to the residual stream, whose variance should not grow with depth.
-    const double residual_spread = kInitialSpread / std::sqrt(2 * static_cast<double>(options.n_layer));
+    const double residual_spread =
+        kInitialSpread / std::sqrt(2 * static_cast<double>(options.n_layer));
     const auto linear = [&](int64_t in, int64_t out, double spread) {
       return std::make_shared<Linear>(in, out, options.bias, spread);
     };
@@ -64,7 +69,8 @@ class Block : public torch::nn::Module {
 
   at::Tensor forward(const at::Tensor& input) const {
     const at::Tensor x = input + dropped(attend(attention_norm_->forward(input)));
-    return x + dropped(mlp_out_->forward(at::gelu(mlp_in_->forward(mlp_norm_->forward(x)), gelu_form_)));
+    return x + dropped(mlp_out_->forward(
+                   at::gelu(mlp_in_->forward(mlp_norm_->forward(x)), gelu_form_)));
   }
 
  private:
@@ -99,11 +105,14 @@ struct Transformer::Layers {
 
 Transformer::Transformer(torch::nn::Module& owner, const GptOptions& options)
     : layers_(std::make_unique<Layers>()) {
-  layers_->tokens = owner.register_module("wte", std::make_shared<Embedding>(options.vocab_size, options.n_embd));
-  layers_->positions = owner.register_module("wpe", std::make_shared<Embedding>(options.block_size, options.n_embd));
+  layers_->tokens =
+      owner.register_module("wte", std::make_shared<Embedding>(options.vocab_size, options.n_embd));
+  layers_->positions =
+      owner.register_module("wpe", std::make_shared<Embedding>(options.block_size, options.n_embd));
   const auto list = owner.register_module("h", std::make_shared<Blocks>());
   for (int64_t index = 0; index < options.n_layer; ++index) {
-    layers_->blocks.push_back(list->register_module(std::to_string(index), std::make_shared<Block>(options)));
+    layers_->blocks.push_back(
+        list->register_module(std::to_string(index), std::make_shared<Block>(options)));
   }
   layers_->final_norm = owner.register_module("ln_f", std::make_shared<LayerNorm>(options));
 }
@@ -112,7 +121,8 @@ Transformer::~Transformer() = default;
 
 at::Tensor Transformer::logits(const at::Tensor& tokens, double dropout) const {
   const at::Tensor& embedding = layers_->tokens->weight();
-  at::Tensor x = at::embedding(embedding, tokens) + layers_->positions->weight().narrow(0, 0, tokens.size(1));
+  at::Tensor x =
+      at::embedding(embedding, tokens) + layers_->positions->weight().narrow(0, 0, tokens.size(1));
   x = at::dropout(x, dropout, /*train=*/true);
   for (const auto& block : layers_->blocks) x = block->forward(x);
   return at::linear(layers_->final_norm->forward(x), embedding);

@@ -22,8 +22,8 @@ void describe_adam(Schema& schema, Options& options, const char* decay_help) {
 template <class Options>
 void adam_update(const Options& options, bool decoupled, const at::Tensor& parameter,
                  const at::Tensor& raw_gradient, detail::ParameterState& state) {
-  const at::Tensor gradient = detail::penalized(raw_gradient.to_dense(), parameter, options.maximize,
-                                                decoupled ? 0 : options.weight_decay);
+  const at::Tensor gradient = detail::penalized(
+      raw_gradient.to_dense(), parameter, options.maximize, decoupled ? 0 : options.weight_decay);
   if (decoupled && options.weight_decay != 0) parameter.mul_(1 - options.lr * options.weight_decay);
 
   const auto [beta1, beta2] = options.betas;

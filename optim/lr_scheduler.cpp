@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/optim/lr_scheduler.h>
-
-#include <fmt/format.h>
 
 namespace fulmen::detail {
 
@@ -14,9 +13,10 @@ double value_for_group(const std::vector<double>& values, const SchedulePoint& p
                        const std::string& option) {
   if (values.size() == 1) return values.front();
   if (values.size() == point.group_count) return values[point.group];
-  throw OptionError("lr_scheduler." + option,
-                    fmt::format("holds {} values. Give one, or one for each of the {} parameter groups.",
-                                values.size(), point.group_count));
+  throw OptionError(
+      "lr_scheduler." + option,
+      fmt::format("holds {} values. Give one, or one for each of the {} parameter groups.",
+                  values.size(), point.group_count));
 }
 
 }  // namespace fulmen::detail

@@ -1,7 +1,6 @@
-#include <fulmen/optim/optimizer.h>
-
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
+#include <fulmen/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
 namespace fulmen::detail {

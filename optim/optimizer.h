@@ -3,7 +3,6 @@
 #include <fulmen/core/schema.h>
 #include <fulmen/core/state.h>
 #include <fulmen/optim/parameter_group.h>
-
 #include <torch/optim/optimizer.h>
 
 #include <unordered_map>
@@ -88,7 +87,9 @@ class OptimizerWith : public BuiltinOptimizer {
       if constexpr (requires { values.check(); }) values.check();
     }
 
-    std::unique_ptr<OptimizerOptions> clone() const override { return std::make_unique<Held>(values); }
+    std::unique_ptr<OptimizerOptions> clone() const override {
+      return std::make_unique<Held>(values);
+    }
     double get_lr() const override { return values.lr; }
     void set_lr(double lr) override { values.lr = lr; }
     void set_momentum(double momentum) override { momentum_in(values) = momentum; }

@@ -34,7 +34,8 @@ void MultiStepLROptions::describe(Schema& schema) {
 
 double MultiStepLR::learning_rate(const SchedulePoint& point) const {
   const auto reached = [&](int64_t milestone) { return milestone <= point.count; };
-  return decayed(point.base_lr, options().gamma, std::ranges::count_if(options().milestones, reached));
+  return decayed(point.base_lr, options().gamma,
+                 std::ranges::count_if(options().milestones, reached));
 }
 
 void ExponentialLROptions::describe(Schema& schema) {
@@ -75,7 +76,8 @@ void PolynomialLROptions::describe(Schema& schema) {
 }
 
 double PolynomialLR::learning_rate(const SchedulePoint& point) const {
-  return point.base_lr * std::pow(1 - progress(point.count, options().total_iters), options().power);
+  return point.base_lr *
+         std::pow(1 - progress(point.count, options().total_iters), options().power);
 }
 
 }  // namespace fulmen

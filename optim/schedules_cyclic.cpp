@@ -79,7 +79,8 @@ double CosineAnnealingWarmRestarts::learning_rate(const SchedulePoint& point) co
 
 void WarmupCosineLROptions::describe(Schema& schema) {
   schema.field("warmup_steps", warmup_steps, "Steps (or epochs) of the linear rise").min(0);
-  schema.field("total_steps", total_steps, "Where the rate reaches eta_min; by default the run's end")
+  schema
+      .field("total_steps", total_steps, "Where the rate reaches eta_min; by default the run's end")
       .min(1);
   schema.field("eta_min", eta_min, "The last rate").min(0);
 }
@@ -88,11 +89,13 @@ double WarmupCosineLR::learning_rate(const SchedulePoint& point) const {
   const int64_t warmup = options().warmup_steps;
   const int64_t total = length_of(options().total_steps, point);
   if (options().total_steps && total <= warmup) {
-    throw OptionError("lr_scheduler.total_steps", "includes the warm-up, so must exceed warmup_steps.");
+    throw OptionError("lr_scheduler.total_steps",
+                      "includes the warm-up, so must exceed warmup_steps.");
   }
   if (point.count < warmup) return point.base_lr * ratio(point.count + 1, warmup + 1);
   if (point.count >= total) return options().eta_min;
-  return along_cosine(point.base_lr, options().eta_min, ratio(point.count - warmup, total - warmup));
+  return along_cosine(point.base_lr, options().eta_min,
+                      ratio(point.count - warmup, total - warmup));
 }
 
 void OneCycleLROptions::describe(Schema& schema) {
@@ -101,12 +104,14 @@ void OneCycleLROptions::describe(Schema& schema) {
   schema.field("epochs", epochs, "With steps_per_epoch, in place of total_steps").min(1);
   schema.field("steps_per_epoch", steps_per_epoch, "With epochs, in place of total_steps").min(1);
   schema.field("pct_start", pct_start, "Share of the cycle in which the rate rises").min(0).max(1);
-  schema.field("anneal_strategy", anneal_strategy, "The shape of each phase").one_of({"cos", "linear"});
+  schema.field("anneal_strategy", anneal_strategy, "The shape of each phase")
+      .one_of({"cos", "linear"});
   schema.field("cycle_momentum", cycle_momentum, "Move momentum against the rate");
   schema.field("base_momentum", base_momentum, "Momentum at the peak").min(0).below(1);
   schema.field("max_momentum", max_momentum, "Momentum at both ends").min(0).below(1);
   schema.field("div_factor", div_factor, "The first rate is max_lr over this").above(0);
-  schema.field("final_div_factor", final_div_factor, "The last rate is the first over this").above(0);
+  schema.field("final_div_factor", final_div_factor, "The last rate is the first over this")
+      .above(0);
   schema.field("three_phase", three_phase, "Return to the first rate before the last descent");
   detail::describe_common_schedule_options(schema);
 }

@@ -27,7 +27,8 @@ struct CosineAnnealingWarmRestartsOptions {
 };
 
 /// PyTorch's: half a cosine down to `eta_min`, then a jump back up.
-struct CosineAnnealingWarmRestarts final : detail::SchedulerWith<CosineAnnealingWarmRestartsOptions> {
+struct CosineAnnealingWarmRestarts final
+    : detail::SchedulerWith<CosineAnnealingWarmRestartsOptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
 };

@@ -1,9 +1,8 @@
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/amp_options.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 namespace {
@@ -53,16 +52,18 @@ void AmpOptions::describe(Schema& schema) {
 }
 
 detail::ScalerSettings detail::scaler_settings(const AmpOptions& options, bool dynamic_by_default) {
-  ScalerSettings settings{.init_scale = options.init_scale,
-                          .growth_factor = options.growth_factor,
-                          .backoff_factor = options.backoff_factor,
-                          .growth_interval = options.growth_interval,
-                          .hysteresis = options.hysteresis,
-                          .min_scale = std::max(options.min_scale, kSmallestScale),
-                          .max_scale = std::min(options.max_scale.value_or(kLargestScale), kLargestScale)};
+  ScalerSettings settings{
+      .init_scale = options.init_scale,
+      .growth_factor = options.growth_factor,
+      .backoff_factor = options.backoff_factor,
+      .growth_interval = options.growth_interval,
+      .hysteresis = options.hysteresis,
+      .min_scale = std::max(options.min_scale, kSmallestScale),
+      .max_scale = std::min(options.max_scale.value_or(kLargestScale), kLargestScale)};
   if (const auto scale = fixed_scale(options, dynamic_by_default)) {
     if (settings != ScalerSettings()) {
-      note("note: this precision has no dynamic loss scale, so amp's scaler settings are not used.");
+      note(
+          "note: this precision has no dynamic loss scale, so amp's scaler settings are not used.");
     }
     return {.dynamic = false, .init_scale = *scale};
   }

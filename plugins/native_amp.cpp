@@ -1,20 +1,13 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/plugins/native_amp.h>
 #include <fulmen/plugins/stepper.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 namespace {
 
 at::ScalarType dtype_of(const AmpOptions& options) {
   return checked(options, "amp").dtype == "bfloat16" ? at::kBFloat16 : at::kHalf;
-}
-
-int64_t sum_of_versions(const detail::Stepper& stepper) {
-  int64_t sum = 0;
-  for (const auto& parameter : stepper.parameters()) sum += parameter.tensor._version();
-  return sum;
 }
 
 }  // namespace
@@ -44,7 +37,7 @@ detail::Stepper& NativeAmp::checked_stepper(std::string_view call) {
         "zero_grad() only after step().",
         call, *name));
   }
-  if (stepper.window_is_open() && sum_of_versions(stepper) != weight_versions_) {
+  if (stepper.window_is_open() && weights_ && weights_->first_altered() != nullptr) {
     throw Error(fmt::format(
         "before {}, the weights changed between backward() and step(). Expected this plugin's "
         "step() in place of optimizer.step().",
@@ -61,7 +54,8 @@ AutocastGuard NativeAmp::begin_forward() {
 void NativeAmp::backward(const at::Tensor& loss, double weight) {
   detail::Stepper& stepper = checked_stepper("backward()");
   stepper.backward(loss, weight, /*share=*/1);
-  weight_versions_ = sum_of_versions(stepper);
+  weights_.emplace(stepper.parameters(), detail::Seal::Depth::sampled,
+                   detail::Seal::Subject::weights);
 }
 
 double NativeAmp::clip_grad_norm(double max_norm) {

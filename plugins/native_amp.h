@@ -3,6 +3,7 @@
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/precision/gradients.h>
+#include <fulmen/precision/seal.h>
 
 #include <functional>
 
@@ -60,7 +61,7 @@ class NativeAmp : public PrecisionPlugin {
   detail::Stepper& checked_stepper(std::string_view call);
 
   std::optional<c10::DeviceType> own_loop_device_;
-  int64_t weight_versions_ = 0;
+  std::optional<detail::Seal> weights_;
 };
 
 }  // namespace fulmen

@@ -1,9 +1,8 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/native_amp.h>
 #include <fulmen/plugins/precisions.h>
-
-#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -25,8 +24,9 @@ const Precision& find_precision(const std::string& spelling) {
   for (const Precision& precision : kPrecisions) {
     if (std::ranges::count(precision.spellings, lowercase(spelling)) > 0) return precision;
   }
-  throw OptionError("trainer.precision",
-                    fmt::format("cannot be '{}'. Choose from: 32-true, 16-mixed, bf16-mixed.", spelling));
+  throw OptionError(
+      "trainer.precision",
+      fmt::format("cannot be '{}'. Choose from: 32-true, 16-mixed, bf16-mixed.", spelling));
 }
 
 }  // namespace

@@ -1,13 +1,12 @@
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/stepper.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/kernels.h>
-
-#include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 #include <torch/optim/optimizer.h>
 
 #include <algorithm>
@@ -26,8 +25,9 @@ void Stepper::attach(const torch::nn::Module* model, torch::optim::Optimizer& op
     throw Error("this precision plugin already serves another loop. Give each loop its own.");
   }
   if (class_name(typeid(optimizer)) == "LBFGS") {
-    throw Error("LBFGS evaluates the loss again inside its step, which is not supported. "
-                "Choose an optimizer that needs no closure.");
+    throw Error(
+        "LBFGS evaluates the loss again inside its step, which is not supported. "
+        "Choose an optimizer that needs no closure.");
   }
   parameters_ = trained_parameters(model, optimizer);
   model_ = model;
@@ -61,7 +61,8 @@ void Stepper::before_forward() {
 
 void Stepper::open_window() {
   if (window_is_open()) return;
-  if (!trains_exactly(*optimizer_, parameters_)) parameters_ = trained_parameters(model_, *optimizer_);
+  if (!trains_exactly(*optimizer_, parameters_))
+    parameters_ = trained_parameters(model_, *optimizer_);
   for (const NamedParameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
   window_ = {};
   phase_ = Phase::accumulating;
@@ -70,15 +71,18 @@ void Stepper::open_window() {
 void Stepper::backward(const at::Tensor& loss, double weight, double share) {
   require("backward()", {Phase::idle, Phase::accumulating});
   if (!std::isfinite(weight) || weight < 0) {
-    throw Error(fmt::format("a loss has the weight {}. Give it one that is finite and 0 or more.", weight));
+    throw Error(
+        fmt::format("a loss has the weight {}. Give it one that is finite and 0 or more.", weight));
   }
   const bool passed_over = !loss.defined() || weight == 0;
   if (!passed_over && loss.numel() != 1) {
-    throw Error(fmt::format("the loss holds {} values. Reduce it to one, as with mean().", loss.numel()));
+    throw Error(
+        fmt::format("the loss holds {} values. Reduce it to one, as with mean().", loss.numel()));
   }
   if (!passed_over && !loss.requires_grad()) {
-    throw Error("the loss depends on no parameter. Check that it is not detached, that it is not "
-                "computed under NoGradGuard, and that some parameter is not frozen.");
+    throw Error(
+        "the loss depends on no parameter. Check that it is not detached, that it is not "
+        "computed under NoGradGuard, and that some parameter is not frozen.");
   }
   open_window();
   if (passed_over) return;
@@ -89,14 +93,14 @@ void Stepper::backward(const at::Tensor& loss, double weight, double share) {
   // A 16-bit loss could not hold its own scaled value.
   const at::Tensor wide = loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat));
   (factor == 1 ? loss : wide.mul(factor)).backward();
-  seal(GradientSeal::Depth::sampled);
+  seal(Seal::Depth::sampled);
 }
 
 bool Stepper::holds_scaled_gradients() const {
   return phase_ == Phase::accumulating && window_.has_gradients() && scaler_.is_active();
 }
 
-void Stepper::seal(GradientSeal::Depth depth) {
+void Stepper::seal(Seal::Depth depth) {
   if (holds_scaled_gradients()) seal_.emplace(parameters_, depth);
 }
 
@@ -176,7 +180,8 @@ void Stepper::record_outcome() {
 
 void Stepper::check_progress() const {
   if (consecutive_skips_ < max_consecutive_skips_) return;
-  std::string advice = "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
+  std::string advice =
+      "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
   if (outcome_.kind == Kind::vetoed) {
     advice = "If that is intended, raise amp.max_consecutive_skips.";
   } else if (scaler_.is_active() && outcome_.loss_scale > 1) {
@@ -184,9 +189,10 @@ void Stepper::check_progress() const {
                          outcome_.loss_scale,
                          scaler_.settings().dynamic ? "init_scale or amp.min_scale" : "loss_scale");
   } else if (scaler_.is_active()) {
-    advice = fmt::format("The loss scale is down to {:g}, so scaling is not the cause. {} If "
-                         "activations outgrow float16, use bf16-mixed.",
-                         outcome_.loss_scale, advice);
+    advice = fmt::format(
+        "The loss scale is down to {:g}, so scaling is not the cause. {} If "
+        "activations outgrow float16, use bf16-mixed.",
+        outcome_.loss_scale, advice);
   }
   throw Error(fmt::format("{} steps in a row were skipped: {}. {}", consecutive_skips_,
                           outcome_.reason, advice));
@@ -214,7 +220,7 @@ void Stepper::load_state_dict(const State& state) {
   if (const State window = state.part("window"); !window.empty()) {
     open_window();
     window_.load(window, scaler_.scale(), parameters_);
-    seal(GradientSeal::Depth::sampled);
+    seal(Seal::Depth::sampled);
   }
 }
 

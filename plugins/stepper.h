@@ -5,7 +5,7 @@
 #include <fulmen/plugins/window.h>
 #include <fulmen/precision/buffer_snapshot.h>
 #include <fulmen/precision/grad_scaler.h>
-#include <fulmen/precision/gradient_seal.h>
+#include <fulmen/precision/seal.h>
 
 #include <functional>
 #include <memory>
@@ -43,7 +43,7 @@ class Stepper : public Stateful {
   /// While true, nothing but `backward` may change the gradients.
   bool holds_scaled_gradients() const;
   /// Seals the gradients again, to another depth. `backward` seals them as `sampled`.
-  void seal(GradientSeal::Depth depth);
+  void seal(Seal::Depth depth);
   /// A parameter whose scaled gradient was altered since the seal, or null.
   const std::string* altered_gradient() const;
 
@@ -70,7 +70,7 @@ class Stepper : public Stateful {
 
   Phase phase_ = Phase::idle;
   Window window_;
-  std::optional<GradientSeal> seal_;
+  std::optional<Seal> seal_;
   BufferSnapshot buffers_;
   bool buffers_taken_ = false;
   StepOutcome outcome_;

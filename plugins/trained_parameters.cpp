@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/plugins/trained_parameters.h>
-
-#include <fmt/format.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 

@@ -1,5 +1,5 @@
 fulmen_add_room(precision
-  SOURCES autocast.cpp buffer_snapshot.cpp grad_scaler.cpp gradient_seal.cpp gradients.cpp
+  SOURCES autocast.cpp buffer_snapshot.cpp grad_scaler.cpp seal.cpp gradients.cpp
           kernels.cpp widening.cpp
   USES core
   PRIVATE OpenMP::OpenMP_CXX)

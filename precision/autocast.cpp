@@ -1,6 +1,5 @@
-#include <fulmen/precision/autocast.h>
-
 #include <ATen/autocast_mode.h>
+#include <fulmen/precision/autocast.h>
 
 namespace fulmen {
 

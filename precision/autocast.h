@@ -1,9 +1,8 @@
 #pragma once
 
-#include <fulmen/precision/widening.h>
-
 #include <c10/core/DeviceType.h>
 #include <c10/core/ScalarType.h>
+#include <fulmen/precision/widening.h>
 
 #include <optional>
 

@@ -1,8 +1,7 @@
+#include <ATen/ops/isfinite.h>
+#include <c10/core/GradMode.h>
 #include <fulmen/precision/buffer_snapshot.h>
 #include <fulmen/precision/kernels.h>
-
-#include <c10/core/GradMode.h>
-#include <ATen/ops/isfinite.h>
 
 #include <cmath>
 

@@ -1,10 +1,9 @@
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/precision/gradients.h>
 #include <fulmen/precision/kernels.h>
-
-#include <c10/core/GradMode.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,8 +1,7 @@
-#include <fulmen/precision/kernels.h>
-
-#include <c10/core/GradMode.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <c10/core/GradMode.h>
+#include <fulmen/precision/kernels.h>
 
 #include <array>
 #include <cmath>

@@ -1,8 +1,7 @@
-#include <fulmen/precision/widening.h>
-
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <fulmen/precision/widening.h>
 #include <torch/library.h>
 
 namespace fulmen::detail {
@@ -28,8 +27,9 @@ std::optional<at::ScalarType> slow_type(Family family, c10::ArrayRef<c10::IValue
   if (!first.defined()) return std::nullopt;
   const at::ScalarType type = first.scalar_type();
   // Attention's backward pass is slower in bfloat16 even where the instructions exist.
-  const bool slow = type == at::kHalf || (type == at::kBFloat16 && (family == Family::attention ||
-                                                                    !has_bfloat16_products()));
+  const bool slow =
+      type == at::kHalf ||
+      (type == at::kBFloat16 && (family == Family::attention || !has_bfloat16_products()));
   if (!slow) return std::nullopt;
   for (const c10::IValue& argument : arguments) {
     if (!argument.isTensor() || !argument.toTensor().defined()) continue;
@@ -52,8 +52,8 @@ template <Family family, size_t rounded_results>
 void widen(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const size_t count = op.schema().arguments().size();
   const size_t first = stack->size() - count;
-  const auto type = open_scopes > 0 ? slow_type(family, torch::jit::last(*stack, count))
-                                    : std::nullopt;
+  const auto type =
+      open_scopes > 0 ? slow_type(family, torch::jit::last(*stack, count)) : std::nullopt;
   if (type) {
     for (size_t i = first; i < stack->size(); ++i) convert((*stack)[i], *type, at::kFloat);
   }
@@ -68,7 +68,8 @@ void widen(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 template <Family family, size_t rounded_results>
 void widen_operators(torch::Library& library, std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&widen<family, rounded_results>>());
+    library.impl(name,
+                 torch::CppFunction::makeFromBoxedFunction<&widen<family, rounded_results>>());
   }
 }
 

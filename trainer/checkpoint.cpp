@@ -1,11 +1,10 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/node.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/trainer/checkpoint.h>
-
-#include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <torch/nn/module.h>
 
 #include <unordered_set>
@@ -28,7 +27,8 @@ std::vector<std::string> misfits(const State& wanted, const State& given) {
     supplied.insert(own.unsafeGetTensorImpl());
     if (own.sizes() != tensor.sizes()) {
       problems.push_back(fmt::format("'{}' is [{}] in the file but [{}] in the model", name,
-                                     fmt::join(tensor.sizes(), ", "), fmt::join(own.sizes(), ", ")));
+                                     fmt::join(tensor.sizes(), ", "),
+                                     fmt::join(own.sizes(), ", ")));
     }
   }
   for (const auto& [name, tensor] : wanted.tensors()) {
@@ -41,7 +41,9 @@ std::vector<std::string> misfits(const State& wanted, const State& given) {
 
 }  // namespace
 
-fs::path last_checkpoint_in(const fs::path& run_dir) { return run_dir / "checkpoints" / "last.safetensors"; }
+fs::path last_checkpoint_in(const fs::path& run_dir) {
+  return run_dir / "checkpoints" / "last.safetensors";
+}
 
 std::optional<fs::path> resolve_checkpoint(const fs::path& ckpt_path, const fs::path& root) {
   if (ckpt_path != "last") return ckpt_path;
@@ -66,8 +68,9 @@ State read_checkpoint(const fs::path& path) {
   }
   const std::string& version = state.text(kFormatVersionKey);
   if (Node::scalar(version).as_integer().value_or(kFormatVersion + 1) > kFormatVersion) {
-    throw InputError(fmt::format("{}: has format version {}, and this fulmen reads up to {}. Upgrade fulmen.",
-                                 path.string(), version, kFormatVersion));
+    throw InputError(
+        fmt::format("{}: has format version {}, and this fulmen reads up to {}. Upgrade fulmen.",
+                    path.string(), version, kFormatVersion));
   }
   return state;
 }
@@ -89,8 +92,9 @@ void load_weights(const torch::nn::Module& module, const State& file, const fs::
       problems.resize(kShown);
       problems.push_back(fmt::format("and {} more", count - kShown));
     }
-    throw InputError(fmt::format("{}: does not fit the model: {}. Use the model options that it was made with.",
-                                 path.string(), fmt::join(problems, "; ")));
+    throw InputError(
+        fmt::format("{}: does not fit the model: {}. Use the model options that it was made with.",
+                    path.string(), fmt::join(problems, "; ")));
   }
   const c10::AutoGradMode no_grad(false);
   for (const auto& [name, tensor] : given.tensors()) own.tensor(name).copy_(tensor);

@@ -28,6 +28,7 @@ State read_checkpoint(const std::filesystem::path& path);
 /// Parameters and buffers by name.
 State weights_of(const torch::nn::Module& module);
 /// Takes them from a checkpoint or a plain state. Changes nothing unless all names and shapes fit.
-void load_weights(const torch::nn::Module& module, const State& file, const std::filesystem::path& path);
+void load_weights(const torch::nn::Module& module, const State& file,
+                  const std::filesystem::path& path);
 
 }  // namespace fulmen::detail

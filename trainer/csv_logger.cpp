@@ -1,8 +1,7 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/trainer/csv_logger.h>
-
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -30,8 +29,9 @@ fs::path folder_for(const CsvLoggerOptions& options, const fs::path& run_dir) {
   const fs::path folder = root / ((is_number ? "version_" : "") + *options.version);
   detail::create_folder(folder);
   if (fs::exists(folder / "metrics.csv")) {
-    throw InputError(fmt::format("{}: holds an earlier run's metrics.csv. Give CSVLogger another version.",
-                                 folder.string()));
+    throw InputError(
+        fmt::format("{}: holds an earlier run's metrics.csv. Give CSVLogger another version.",
+                    folder.string()));
   }
   return folder;
 }
@@ -89,7 +89,8 @@ void CsvLogger::log_metrics(const Metrics& metrics, int64_t step) {
   // One write for each line, so that a kill leaves whole lines.
   if (!(file_ << line << '\n' << std::flush)) {
     const std::string cause = std::strerror(errno);
-    throw Error(fmt::format("{}: cannot add a row: {}. Check the disk's space.", path_.string(), cause));
+    throw Error(
+        fmt::format("{}: cannot add a row: {}. Check the disk's space.", path_.string(), cause));
   }
 }
 

@@ -1,8 +1,7 @@
-#include <fulmen/core/console.h>
-#include <fulmen/trainer/evaluation.h>
-
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
+#include <fulmen/trainer/evaluation.h>
 
 namespace fulmen::detail {
 namespace {
@@ -66,10 +65,10 @@ bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader,
                      const std::function<void()>& before_end) {
   Status& status = run.status();
   LoopMetrics metrics;
-  const auto back_to_outer_loop = c10::make_scope_exit(
-      [&status, outer = std::exchange(status.loop_metrics, &metrics),
-       outer_batches = std::exchange(status.num_batches, batches),
-       in_training = std::exchange(status.in_training, false)] {
+  const auto back_to_outer_loop =
+      c10::make_scope_exit([&status, outer = std::exchange(status.loop_metrics, &metrics),
+                            outer_batches = std::exchange(status.num_batches, batches),
+                            in_training = std::exchange(status.in_training, false)] {
         status.loop_metrics = outer;
         status.num_batches = outer_batches;
         status.in_training = in_training;
@@ -146,15 +145,17 @@ bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches,
 void evaluate(Run& run) {
   const bool is_test = run.stage() == Stage::test;
   const TrainerOptions& options = run.options();
-  Source source = is_test ? prepare(run, run.data().test_dataloader(), "test", options.limit_test_batches)
-                          : prepare(run, run.data().val_dataloader(), "val", options.limit_val_batches);
+  Source source =
+      is_test ? prepare(run, run.data().test_dataloader(), "test", options.limit_test_batches)
+              : prepare(run, run.data().val_dataloader(), "val", options.limit_val_batches);
   if (source.batches > 0) {
     evaluation_pass(run, is_test ? kTest : kValidation, source.loader, source.batches, {});
   }
 }
 
 std::vector<Batch> predict(Run& run) {
-  Source source = prepare(run, run.data().predict_dataloader(), "predict", run.options().limit_predict_batches);
+  Source source =
+      prepare(run, run.data().predict_dataloader(), "predict", run.options().limit_predict_batches);
   std::vector<Batch> predictions;
   if (source.batches == 0) return predictions;
   run.status().num_batches = source.batches;
@@ -171,7 +172,8 @@ std::vector<Batch> predict(Run& run) {
       const AutocastGuard autocast = run.autocast();
       predictions.push_back(run.module().predict_step(batch, index));
     });
-    run.call("on_predict_batch_end", &Hooks::on_predict_batch_end, predictions.back(), batch, index);
+    run.call("on_predict_batch_end", &Hooks::on_predict_batch_end, predictions.back(), batch,
+             index);
   }
   run.call("on_predict_epoch_end", &Hooks::on_predict_epoch_end);
   run.call("on_predict_end", &Hooks::on_predict_end);

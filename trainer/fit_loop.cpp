@@ -1,11 +1,10 @@
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/fit_loop.h>
 #include <fulmen/trainer/fit_plan.h>
-
-#include <fmt/format.h>
 
 namespace fulmen::detail {
 namespace {
@@ -20,7 +19,8 @@ class FitLoop : public Stateful {
         options_(run.options()),
         stepper_(run.stepper()),
         plan_(plan),
-        optimization_(run.module(), run.run_options(), stepper_, {plan.planned_epochs, plan.planned_steps}) {
+        optimization_(run.module(), run.run_options(), stepper_,
+                      {plan.planned_epochs, plan.planned_steps}) {
     status_.optimization = &optimization_;
     status_.fit_state = this;
   }
@@ -40,7 +40,13 @@ class FitLoop : public Stateful {
  private:
   /// What is to be done next. A checkpoint can be written from any hook, and the run that resumes
   /// from it must neither repeat nor miss what follows. The numbers are in checkpoints.
-  enum class Next : uint8_t { epoch_start = 0, batch = 1, validation = 2, after_validation = 3, after_epoch = 4 };
+  enum class Next : uint8_t {
+    epoch_start = 0,
+    batch = 1,
+    validation = 2,
+    after_validation = 3,
+    after_epoch = 4
+  };
 
   void sanity_check();
   void train();
@@ -56,7 +62,9 @@ class FitLoop : public Stateful {
 
   bool stopping_early() const;
   bool must_stop() const;
-  bool done() const { return must_stop() || (plan_.max_epochs && status_.epoch >= *plan_.max_epochs); }
+  bool done() const {
+    return must_stop() || (plan_.max_epochs && status_.epoch >= *plan_.max_epochs);
+  }
   bool validation_is_due() const;
   Duration elapsed() const { return Clock::now() - started_ + earlier_runs_; }
 
@@ -236,7 +244,8 @@ void FitLoop::finish_epoch() {
   if (next_ != Next::after_epoch) {
     metrics_.publish_epoch(status_.latest);
     call_epoch_end(/*monitors=*/false);
-    run_.watch(run_.module(), "on_train_epoch_end", [&] { run_.module().on_train_epoch_end(run_); });
+    run_.watch(run_.module(), "on_train_epoch_end",
+               [&] { run_.module().on_train_epoch_end(run_); });
     if (complete) next_ = Next::after_epoch;
     call_epoch_end(/*monitors=*/true);
     run_.write_row(metrics_.publish_epoch(status_.latest), run_.row_step());
@@ -253,7 +262,8 @@ void FitLoop::finish_epoch() {
 void FitLoop::call_epoch_end(bool monitors) {
   for (const auto& callback : run_.callbacks()) {
     const Callback::Role role = callback->role();
-    if ((role == Callback::Role::monitor || role == Callback::Role::checkpoint) != monitors) continue;
+    if ((role == Callback::Role::monitor || role == Callback::Role::checkpoint) != monitors)
+      continue;
     run_.watch(*callback, "on_train_epoch_end", [&] { callback->on_train_epoch_end(run_); });
   }
 }
@@ -281,7 +291,8 @@ bool FitLoop::must_stop() const {
 
 bool FitLoop::validation_is_due() const {
   const std::optional<int64_t>& every_n_epochs = options_.check_val_every_n_epoch;
-  if (!status_.has_validation || (status_.epoch + 1) % every_n_epochs.value_or(1) != 0) return false;
+  if (!status_.has_validation || (status_.epoch + 1) % every_n_epochs.value_or(1) != 0)
+    return false;
   if (stopping_early()) return true;
   if (const auto* interval = std::get_if<Duration>(&options_.val_check_interval)) {
     return Clock::now() - last_validation_ >= *interval;

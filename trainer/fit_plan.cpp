@@ -1,13 +1,14 @@
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/trainer/fit_plan.h>
 
-#include <fmt/format.h>
-
 namespace fulmen::detail {
 namespace {
 
-int64_t divide_up(int64_t count, int64_t size) { return count / size + (count % size != 0 ? 1 : 0); }
+int64_t divide_up(int64_t count, int64_t size) {
+  return count / size + (count % size != 0 ? 1 : 0);
+}
 
 DataLoader in_order_if_overfitting(const DataLoader& loader, const TrainerOptions& options) {
   if (options.overfit_batches.value() == 0) return loader;
@@ -19,7 +20,8 @@ DataLoader in_order_if_overfitting(const DataLoader& loader, const TrainerOption
 DataLoader training_loader(const TrainerOptions& options, DataModule& data) {
   const std::optional<DataLoader> loader = data.train_dataloader();
   if (!loader) {
-    throw OptionError("data", "has nothing to train on. Set its 'train' option, or override train_dataloader.");
+    throw OptionError(
+        "data", "has nothing to train on. Set its 'train' option, or override train_dataloader.");
   }
   if (loader->size() == 0) {
     throw OptionError("data", fmt::format("has {} samples to train on, which make no batch. Add "
@@ -48,13 +50,14 @@ FitPlan::FitPlan(const TrainerOptions& options, DataModule& data)
                                     limit_option(options, "limit_train_batches"))),
       max_epochs(epoch_limit(options)) {
   if (options.max_steps >= 0) max_steps = options.max_steps;
-  if (train_batches == 0) return;
 
-  if (const auto loader = options.limit_val_batches.value() > 0 ? data.val_dataloader() : std::nullopt) {
+  if (const auto loader =
+          options.limit_val_batches.value() > 0 ? data.val_dataloader() : std::nullopt) {
     val = in_order_if_overfitting(*loader, options);
     val_batches = limited_batches(options.limit_val_batches, loader->size(),
                                   limit_option(options, "limit_val_batches"));
   }
+  if (train_batches == 0) return;
   if (const auto* interval = std::get_if<BatchCount>(&options.val_check_interval)) {
     val_interval = std::max<int64_t>(1, interval->of(train_batches));
   }
@@ -67,7 +70,8 @@ FitPlan::FitPlan(const TrainerOptions& options, DataModule& data)
 
   const int64_t steps_per_epoch = divide_up(train_batches, options.accumulate_grad_batches);
   planned_steps = max_steps;
-  if (int64_t steps = 0; max_epochs && !__builtin_mul_overflow(*max_epochs, steps_per_epoch, &steps)) {
+  if (int64_t steps = 0;
+      max_epochs && !__builtin_mul_overflow(*max_epochs, steps_per_epoch, &steps)) {
     planned_steps = std::min(steps, max_steps.value_or(steps));
   }
   if (planned_steps) planned_epochs = divide_up(*planned_steps, steps_per_epoch);

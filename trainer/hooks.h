@@ -20,7 +20,8 @@ struct Loss {
   Loss(at::Tensor loss) : Loss(std::move(loss), 1) {}
   template <class Number>
     requires std::is_arithmetic_v<Number>
-  Loss(at::Tensor loss, Number share) : value(std::move(loss)), weight(static_cast<double>(share)) {}
+  Loss(at::Tensor loss, Number share)
+      : value(std::move(loss)), weight(static_cast<double>(share)) {}
 
   bool is_passed_over() const { return !value.defined() || weight == 0; }
 
@@ -40,7 +41,8 @@ class Hooks : public Stateful {
   virtual void on_fit_start(Context& /*context*/) {}
   virtual void on_train_start(Context& /*context*/) {}
   virtual void on_train_epoch_start(Context& /*context*/) {}
-  virtual void on_train_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_train_batch_start(Context& /*context*/, const Batch& /*batch*/,
+                                    int64_t /*index*/) {}
   virtual void on_before_zero_grad(Context& /*context*/) {}
   virtual void on_before_backward(Context& /*context*/, const Loss& /*loss*/) {}
 
@@ -54,29 +56,35 @@ class Hooks : public Stateful {
   virtual void on_before_optimizer_step(Context& /*context*/, Gradients& /*gradients*/) {}
   /// Called for every window, skipped or not.
   virtual void on_after_optimizer_step(Context& /*context*/, const StepOutcome& /*outcome*/) {}
-  virtual void on_train_batch_end(Context& /*context*/, const Loss& /*loss*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_train_batch_end(Context& /*context*/, const Loss& /*loss*/,
+                                  const Batch& /*batch*/, int64_t /*index*/) {}
   virtual void on_train_epoch_end(Context& /*context*/) {}
   virtual void on_train_end(Context& /*context*/) {}
   virtual void on_fit_end(Context& /*context*/) {}
 
   virtual void on_validation_start(Context& /*context*/) {}
   virtual void on_validation_epoch_start(Context& /*context*/) {}
-  virtual void on_validation_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
-  virtual void on_validation_batch_end(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_validation_batch_start(Context& /*context*/, const Batch& /*batch*/,
+                                         int64_t /*index*/) {}
+  virtual void on_validation_batch_end(Context& /*context*/, const Batch& /*batch*/,
+                                       int64_t /*index*/) {}
   virtual void on_validation_epoch_end(Context& /*context*/) {}
   virtual void on_validation_end(Context& /*context*/) {}
 
   virtual void on_test_start(Context& /*context*/) {}
   virtual void on_test_epoch_start(Context& /*context*/) {}
-  virtual void on_test_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_test_batch_start(Context& /*context*/, const Batch& /*batch*/,
+                                   int64_t /*index*/) {}
   virtual void on_test_batch_end(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
   virtual void on_test_epoch_end(Context& /*context*/) {}
   virtual void on_test_end(Context& /*context*/) {}
 
   virtual void on_predict_start(Context& /*context*/) {}
   virtual void on_predict_epoch_start(Context& /*context*/) {}
-  virtual void on_predict_batch_start(Context& /*context*/, const Batch& /*batch*/, int64_t /*index*/) {}
-  virtual void on_predict_batch_end(Context& /*context*/, const Batch& /*prediction*/, const Batch& /*batch*/, int64_t /*index*/) {}
+  virtual void on_predict_batch_start(Context& /*context*/, const Batch& /*batch*/,
+                                      int64_t /*index*/) {}
+  virtual void on_predict_batch_end(Context& /*context*/, const Batch& /*prediction*/,
+                                    const Batch& /*batch*/, int64_t /*index*/) {}
   virtual void on_predict_epoch_end(Context& /*context*/) {}
   virtual void on_predict_end(Context& /*context*/) {}
 

@@ -1,8 +1,7 @@
-#include <fulmen/core/error.h>
-#include <fulmen/trainer/loop_metrics.h>
-
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
+#include <fulmen/core/error.h>
+#include <fulmen/trainer/loop_metrics.h>
 
 #include <cmath>
 
@@ -13,7 +12,8 @@ void LoopMetrics::Sum::add(double next, double next_weight) {
     value += next * next_weight;
   } else if (reduce == Reduce::sum) {
     value += next;
-  } else if (weight == 0 || std::isnan(next) || (reduce == Reduce::min ? next < value : next > value)) {
+  } else if (weight == 0 || std::isnan(next) ||
+             (reduce == Reduce::min ? next < value : next > value)) {
     value = next;
   }
   weight += next_weight;

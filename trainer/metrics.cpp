@@ -1,8 +1,7 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/metrics.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 

@@ -1,9 +1,8 @@
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/module.h>
-
-#include <fmt/format.h>
 
 #include <unordered_set>
 
@@ -50,7 +49,8 @@ void add_rows(const torch::nn::Module& parent, const std::string& prefix, int64_
 }  // namespace
 
 void ModelSummaryOptions::describe(Schema& schema) {
-  schema.field("max_depth", max_depth, "Levels of submodules to list; -1 for all, 0 for no summary").min(-1);
+  schema.field("max_depth", max_depth, "Levels of submodules to list; -1 for all, 0 for no summary")
+      .min(-1);
 }
 
 ModelSummary::ModelSummary(const Options& options) : options_(checked(options, "ModelSummary")) {}
@@ -63,7 +63,8 @@ void ModelSummary::on_fit_start(Context& context) {
   if (rows.size() > 1) note(detail::table(rows));
   const Size size = size_of(module);
   note(fmt::format("{}: {} parameters, {} trainable, {:.1f} MB", detail::class_name(typeid(module)),
-                   with_commas(size.values), with_commas(size.trainable), static_cast<double>(size.bytes) / 1e6));
+                   with_commas(size.values), with_commas(size.trainable),
+                   static_cast<double>(size.bytes) / 1e6));
 }
 
 }  // namespace fulmen

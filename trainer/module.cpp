@@ -1,7 +1,6 @@
+#include <fmt/format.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/module.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 
@@ -22,10 +21,10 @@ Batch Module::predict_step(const Batch& /*batch*/, int64_t /*index*/) {
 }
 
 Optimizers Module::configure_optimizers() {
-  throw InputError(fmt::format(
-      "{} has no optimizer. Add an 'optimizer' section to the config, or override "
-      "configure_optimizers.",
-      detail::class_name(typeid(*this))));
+  throw InputError(
+      fmt::format("{} has no optimizer. Add an 'optimizer' section to the config, or override "
+                  "configure_optimizers.",
+                  detail::class_name(typeid(*this))));
 }
 
 std::vector<ParameterGroup> Module::parameter_groups() { return {{parameters()}}; }

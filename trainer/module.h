@@ -3,7 +3,6 @@
 #include <fulmen/core/error.h>
 #include <fulmen/trainer/hooks.h>
 #include <fulmen/trainer/optimizers.h>
-
 #include <torch/nn/module.h>
 
 namespace fulmen {

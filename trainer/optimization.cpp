@@ -1,14 +1,14 @@
+#include <fmt/format.h>
 #include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/trainer/optimization.h>
-
-#include <fmt/format.h>
 
 #include <cmath>
 
 namespace fulmen::detail {
 
-Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepper, const Plan& plan)
+Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepper,
+                           const Plan& plan)
     : chosen_(run.optimizer ? Optimizers(run.optimizer(module.parameter_groups()))
                             : module.configure_optimizers()),
       stepper_(stepper) {
@@ -30,18 +30,23 @@ std::string Optimization::name() const {
   return class_name(typeid(optimizer));
 }
 
-std::vector<GroupSettings> Optimization::settings() const { return group_settings(*chosen_.optimizer_); }
+std::vector<GroupSettings> Optimization::settings() const {
+  return group_settings(*chosen_.optimizer_);
+}
 
 void Optimization::apply_schedule() {
   if (!chosen_.lr_scheduler_) return;
   for (size_t group = 0; group < base_rates_.size(); ++group) {
     if (std::isnan(base_rates_[group])) {
-      throw Error(fmt::format("a schedule needs the options of {} to override get_lr and set_lr.", name()));
+      throw Error(
+          fmt::format("a schedule needs the options of {} to override get_lr and set_lr.", name()));
     }
-    const SchedulePoint point{count_, base_rates_[group], group, base_rates_.size(), planned_count_};
+    const SchedulePoint point{count_, base_rates_[group], group, base_rates_.size(),
+                              planned_count_};
     const double rate = chosen_.lr_scheduler_->learning_rate(point);
     if (!std::isfinite(rate) || rate < 0) {
-      throw Error(fmt::format("the schedule gives the learning rate {} at count {}. Check its options.", rate, count_));
+      throw Error(fmt::format(
+          "the schedule gives the learning rate {} at count {}. Check its options.", rate, count_));
     }
     chosen_.optimizer_->param_groups()[group].options().set_lr(rate);
     const auto momentum = chosen_.lr_scheduler_->momentum(point);

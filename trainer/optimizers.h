@@ -1,7 +1,6 @@
 #pragma once
 
 #include <fulmen/optim/lr_scheduler.h>
-
 #include <torch/optim/optimizer.h>
 
 #include <concepts>
@@ -25,9 +24,12 @@ class Optimizers {
  public:
   template <std::derived_from<torch::optim::Optimizer> Optimizer>
   // NOLINTNEXTLINE(google-explicit-constructor): see the first line above.
-  Optimizers(std::unique_ptr<Optimizer> optimizer, std::shared_ptr<LrScheduler> lr_scheduler = nullptr,
+  Optimizers(std::unique_ptr<Optimizer> optimizer,
+             std::shared_ptr<LrScheduler> lr_scheduler = nullptr,
              Interval interval = Interval::epoch)
-      : optimizer_(std::move(optimizer)), lr_scheduler_(std::move(lr_scheduler)), interval_(interval) {}
+      : optimizer_(std::move(optimizer)),
+        lr_scheduler_(std::move(lr_scheduler)),
+        interval_(interval) {}
 
  private:
   friend class detail::Optimization;

@@ -1,8 +1,7 @@
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/progress_bar.h>
-
-#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -21,15 +20,18 @@ std::string clock_text(double seconds) {
 
 std::string bar(int64_t done, int64_t total) {
   constexpr size_t kWidth = 10;
-  const double share = std::min(1.0, static_cast<double>(done) / static_cast<double>(std::max<int64_t>(total, 1)));
+  const double share =
+      std::min(1.0, static_cast<double>(done) / static_cast<double>(std::max<int64_t>(total, 1)));
   return fmt::format("[{:{}}]", std::string(static_cast<size_t>(share * kWidth), '='), kWidth);
 }
 
 }  // namespace
 
 void ProgressBarOptions::describe(Schema& schema) {
-  schema.field("refresh_rate", refresh_rate, "Batches between updates, at least; 0 shows nothing").min(0);
-  for (const char* name : {"process_position", "leave", "theme", "console_kwargs"}) schema.without_effect(name);
+  schema.field("refresh_rate", refresh_rate, "Batches between updates, at least; 0 shows nothing")
+      .min(0);
+  for (const char* name : {"process_position", "leave", "theme", "console_kwargs"})
+    schema.without_effect(name);
 }
 
 ProgressBar::ProgressBar(const Options& options)
@@ -69,7 +71,8 @@ std::string ProgressBar::training_line(const Context& context) const {
   const double rate = static_cast<double>(step - first_step_) / seconds;
 
   std::string line = fmt::format("epoch {} ", epoch_);
-  if (on_terminal_) line += (planned ? bar(step, *planned) : bar(batches_done_, context.num_batches())) + " ";
+  if (on_terminal_)
+    line += (planned ? bar(step, *planned) : bar(batches_done_, context.num_batches())) + " ";
   line += planned ? fmt::format("step {}/{}", step, *planned) : fmt::format("step {}", step);
   line += fmt::format("  {:.{}f}/s", rate, rate < 1 ? 2 : 1);
 
@@ -87,7 +90,8 @@ std::string ProgressBar::training_line(const Context& context) const {
   return line;
 }
 
-void ProgressBar::on_train_batch_end(Context& context, const Loss& loss, const Batch& /*batch*/, int64_t index) {
+void ProgressBar::on_train_batch_end(Context& context, const Loss& loss, const Batch& /*batch*/,
+                                     int64_t index) {
   const bool is_first = !loss_.defined() && !loss.is_passed_over();
   if (!loss.is_passed_over()) loss_ = loss.value;
   epoch_ = context.current_epoch();
@@ -95,10 +99,12 @@ void ProgressBar::on_train_batch_end(Context& context, const Loss& loss, const B
   if (is_first || is_due(index)) show(training_line(context), /*to_keep=*/false);
 }
 
-void ProgressBar::show_evaluation(const Context& context, std::string_view activity, int64_t index) {
+void ProgressBar::show_evaluation(const Context& context, std::string_view activity,
+                                  int64_t index) {
   if (!is_due(index)) return;
   const int64_t total = context.num_batches();
-  show(fmt::format("{} {} batch {}/{}", activity, bar(index + 1, total), index + 1, total), /*to_keep=*/false);
+  show(fmt::format("{} {} batch {}/{}", activity, bar(index + 1, total), index + 1, total),
+       /*to_keep=*/false);
 }
 
 void ProgressBar::on_validation_batch_end(Context& context, const Batch& /*batch*/, int64_t index) {
@@ -109,7 +115,8 @@ void ProgressBar::on_test_batch_end(Context& context, const Batch& /*batch*/, in
   show_evaluation(context, "testing", index);
 }
 
-void ProgressBar::on_predict_batch_end(Context& context, const Batch& /*prediction*/, const Batch& /*batch*/, int64_t index) {
+void ProgressBar::on_predict_batch_end(Context& context, const Batch& /*prediction*/,
+                                       const Batch& /*batch*/, int64_t index) {
   show_evaluation(context, "predicting", index);
 }
 

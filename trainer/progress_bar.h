@@ -20,11 +20,13 @@ class ProgressBar : public Callback {
   Role role() const override { return Role::progress_bar; }
 
   void on_train_start(Context& context) override;
-  void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch, int64_t index) override;
+  void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
+                          int64_t index) override;
   void on_validation_batch_end(Context& context, const Batch& batch, int64_t index) override;
   void on_validation_end(Context& context) override;
   void on_test_batch_end(Context& context, const Batch& batch, int64_t index) override;
-  void on_predict_batch_end(Context& context, const Batch& prediction, const Batch& batch, int64_t index) override;
+  void on_predict_batch_end(Context& context, const Batch& prediction, const Batch& batch,
+                            int64_t index) override;
   void on_train_end(Context& context) override;
   void setup(Context& context, Stage stage) override;
   void teardown(Context& context, Stage stage) override;

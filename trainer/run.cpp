@@ -1,13 +1,12 @@
+#include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/run.h>
-
-#include <ATen/Context.h>
-#include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include <algorithm>
@@ -16,8 +15,9 @@ namespace fulmen {
 
 void Context::log(const std::string& name, const at::Tensor& value, const LogOptions& options) {
   if (!value.defined() || value.numel() != 1) {
-    throw Error(fmt::format("log(\"{}\"): the tensor holds {} values. Reduce it to one, as with mean().",
-                            name, value.defined() ? value.numel() : 0));
+    throw Error(
+        fmt::format("log(\"{}\"): the tensor holds {} values. Reduce it to one, as with mean().",
+                    name, value.defined() ? value.numel() : 0));
   }
   record(name, value.item<double>(), options);
 }
@@ -35,13 +35,15 @@ auto set_determinism(Determinism wanted) {
                                        warns = torch.deterministicAlgorithmsWarnOnly()] {
     torch.setDeterministicAlgorithms(strict, warns);
   });
-  if (wanted != Determinism::allow) torch.setDeterministicAlgorithms(true, wanted == Determinism::warn);
+  if (wanted != Determinism::allow)
+    torch.setDeterministicAlgorithms(true, wanted == Determinism::warn);
   return restore;
 }
 
 }  // namespace
 
-Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage, const RunOptions& options)
+Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
+         const RunOptions& options)
     : equipment_(equipment), module_(module), data_(data), stage_(stage), run_options_(options) {
   if (module.context_ != nullptr) {
     throw Error("a Trainer was called on a module that is in the middle of another Trainer call.");
@@ -76,7 +78,8 @@ void Run::execute(const std::function<void()>& loop) {
 
 void Run::wind_down_after(const std::exception& error) {
   if (culprit_.owner != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
-    note(fmt::format("{} failed at step {} of epoch {}.", culprit_.text(), global_step(), current_epoch()));
+    note(fmt::format("{} failed at step {} of epoch {}.", culprit_.text(), global_step(),
+                     current_epoch()));
   }
   // A second failure must not hide the first, or keep the others from cleaning up.
   const auto attempt = [](const auto& action) {
@@ -92,16 +95,18 @@ void Run::wind_down_after(const std::exception& error) {
   attempt([&] { equipment_.output.flush(); });
 }
 
-std::string Run::Culprit::text() const { return fmt::format("{}::{}", class_name(typeid(*owner)), hook); }
+std::string Run::Culprit::text() const {
+  return fmt::format("{}::{}", class_name(typeid(*owner)), hook);
+}
 
 void Run::call_after_backward() {
   bool fully_sealed = false;
   for (Hooks* listener : listeners_) {
     if (!listener->overrides_after_backward_) continue;
-    if (!std::exchange(fully_sealed, true)) stepper().seal(GradientSeal::Depth::full);
+    if (!std::exchange(fully_sealed, true)) stepper().seal(Seal::Depth::full);
     watch(*listener, "on_after_backward", [&] { listener->on_after_backward(*this); });
   }
-  if (fully_sealed) stepper().seal(GradientSeal::Depth::sampled);
+  if (fully_sealed) stepper().seal(Seal::Depth::sampled);
 }
 
 void Run::refuse_altered_gradients() {
@@ -130,7 +135,8 @@ Batch Run::predict(const Batch& batch) {
 void Run::record(const std::string& name, double value, const LogOptions& options) {
   if (std::ranges::count(kTrainersColumns, name) > 0) {
     if (refused_names_.insert(name).second) {
-      warn(fmt::format("log(\"{}\") is dropped: the trainer writes that column. Use another name.", name));
+      warn(fmt::format("log(\"{}\") is dropped: the trainer writes that column. Use another name.",
+                       name));
     }
     return;
   }
@@ -145,7 +151,8 @@ void Run::record(const std::string& name, double value, const LogOptions& option
 
 Metrics Run::progress_bar_metrics() const {
   Metrics shown = status_.latest;
-  std::erase_if(shown, [&](const auto& entry) { return !progress_bar_names_.contains(entry.first); });
+  std::erase_if(shown,
+                [&](const auto& entry) { return !progress_bar_names_.contains(entry.first); });
   return shown;
 }
 
@@ -161,7 +168,8 @@ void Run::write_row(Metrics row, int64_t step) {
 }
 
 int64_t Run::row_step() const {
-  return stepper().window_is_open() ? status_.global_step : std::max<int64_t>(status_.global_step - 1, 0);
+  return stepper().window_is_open() ? status_.global_step
+                                    : std::max<int64_t>(status_.global_step - 1, 0);
 }
 
 std::string Run::optimizer_name() const {
@@ -169,7 +177,8 @@ std::string Run::optimizer_name() const {
 }
 
 std::vector<GroupSettings> Run::group_settings() const {
-  return status_.optimization != nullptr ? status_.optimization->settings() : std::vector<GroupSettings>();
+  return status_.optimization != nullptr ? status_.optimization->settings()
+                                         : std::vector<GroupSettings>();
 }
 
 std::vector<std::pair<std::string, Stateful*>> Run::stateful_parts() const {
@@ -208,20 +217,25 @@ std::optional<State> Run::load_start() {
     if (const auto path = resolve_checkpoint(*run_options_.ckpt_path, root)) {
       State checkpoint = read_checkpoint(*path);
       if (stage_ == Stage::fit && checkpoint.part("progress").empty()) {
-        throw InputError(fmt::format(
-            "{}: holds no training state to resume from. Pass it as weights_path.", path->string()));
+        throw InputError(
+            fmt::format("{}: holds no training state to resume from. Pass it as weights_path.",
+                        path->string()));
       }
       load_weights(module_, checkpoint, *path);
       note(fmt::format("Loaded {}", path->string()));
       return checkpoint;
     }
     if (stage_ != Stage::fit) {
-      throw OptionError("ckpt_path", fmt::format("is 'last', but {} holds no checkpoint. Fit first, "
-                                                 "or name a file.", root.string()));
+      throw OptionError("ckpt_path",
+                        fmt::format("is 'last', but {} holds no checkpoint. Fit first, "
+                                    "or name a file.",
+                                    root.string()));
     }
-    note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.", root.string()));
+    note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.",
+                     root.string()));
   }
-  if (const auto& path = run_options_.weights_path) load_weights(module_, read_safetensors(*path), *path);
+  if (const auto& path = run_options_.weights_path)
+    load_weights(module_, read_safetensors(*path), *path);
   return std::nullopt;
 }
 

@@ -43,7 +43,8 @@ struct Status {
 /// One Trainer call: it passes hooks on, and gives them their Context. The loops drive it.
 class Run final : public Context {
  public:
-  Run(Equipment& equipment, Module& module, DataModule& data, Stage stage, const RunOptions& options);
+  Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
+      const RunOptions& options);
   ~Run() override;
 
   /// Calls `loop` between `setup` and `teardown`.
@@ -51,7 +52,8 @@ class Run final : public Context {
 
   /// Calls a hook on the callbacks, then on the module.
   template <class... Parameters, class... Arguments>
-  void call(std::string_view name, void (Hooks::*hook)(Context&, Parameters...), Arguments&&... arguments) {
+  void call(std::string_view name, void (Hooks::*hook)(Context&, Parameters...),
+            Arguments&&... arguments) {
     for (Hooks* listener : listeners_) {
       watch(*listener, name, [&] { (listener->*hook)(*this, arguments...); });
     }

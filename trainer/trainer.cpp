@@ -36,11 +36,14 @@ void refuse_nulls(const auto& objects, const std::string& option) {
 std::vector<std::shared_ptr<Callback>> callbacks_in_order(const TrainerOptions& options) {
   refuse_nulls(options.callbacks, "callbacks");
   auto callbacks = options.callbacks;
-  const auto has = [&](Role role) { return std::ranges::count(callbacks, role, &Callback::role) > 0; };
+  const auto has = [&](Role role) {
+    return std::ranges::count(callbacks, role, &Callback::role) > 0;
+  };
   const auto refuse_if_disabled = [&](Role role, bool enabled, const std::string& option) {
     if (has(role) && !enabled) {
-      throw OptionError("trainer." + option,
-                        "is false, but a callback for that purpose is listed. Remove one of the two.");
+      throw OptionError(
+          "trainer." + option,
+          "is false, but a callback for that purpose is listed. Remove one of the two.");
     }
   };
   refuse_if_disabled(Role::progress_bar, options.enable_progress_bar, "enable_progress_bar");
@@ -115,7 +118,8 @@ Metrics Trainer::test(Module& module, const DataLoader& loader, const RunOptions
   return test(module, data, run);
 }
 
-std::vector<Batch> Trainer::predict(Module& module, const DataLoader& loader, const RunOptions& run) {
+std::vector<Batch> Trainer::predict(Module& module, const DataLoader& loader,
+                                    const RunOptions& run) {
   GivenLoaders data(std::nullopt, loader);
   return predict(module, data, run);
 }

@@ -20,7 +20,8 @@ struct RunOptions {
   /// Starts from the weights in a checkpoint or a plain safetensors file.
   std::optional<std::filesystem::path> weights_path;
   /// Builds the optimizer, in place of the module's `configure_optimizers`.
-  std::function<std::unique_ptr<torch::optim::Optimizer>(const std::vector<ParameterGroup>&)> optimizer;
+  std::function<std::unique_ptr<torch::optim::Optimizer>(const std::vector<ParameterGroup>&)>
+      optimizer;
   /// Takes the place of the module's schedule.
   std::shared_ptr<LrScheduler> lr_scheduler;
   Interval interval = Interval::epoch;

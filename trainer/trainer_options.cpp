@@ -1,10 +1,9 @@
+#include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/trainer_options.h>
-
-#include <fmt/format.h>
 
 namespace fulmen {
 namespace {
@@ -27,7 +26,8 @@ void describe_absent_options(Schema& schema) {
 
 void apply_fast_dev_run(TrainerOptions& options) {
   const int64_t batches = options.fast_dev_run;
-  note(fmt::format("fast_dev_run: {} batch(es) of each loop, with no logs or checkpoints.", batches));
+  note(fmt::format("fast_dev_run: {} batch(es) of each loop, with no logs or checkpoints.",
+                   batches));
   options.limit_train_batches = options.limit_val_batches = batches;
   options.limit_test_batches = options.limit_predict_batches = batches;
   options.max_steps = batches;
@@ -43,38 +43,57 @@ void apply_fast_dev_run(TrainerOptions& options) {
 
 void TrainerOptions::describe(Schema& schema) {
   schema.field("precision", precision, "32-true, 16-mixed (float16) or bf16-mixed");
-  schema.field("max_epochs", max_epochs,
-               "Stop after this many epochs; -1 for never. By default 1000, unless max_steps or max_time is set")
+  schema
+      .field("max_epochs", max_epochs,
+             "Stop after this many epochs; -1 for never. By default 1000, unless max_steps or "
+             "max_time is set")
       .min(-1);
   schema.field("min_epochs", min_epochs, "Do not stop early before this many epochs").min(0);
-  schema.field("max_steps", max_steps, "Stop after this many windows, skipped or not; -1 for never").min(-1);
+  schema.field("max_steps", max_steps, "Stop after this many windows, skipped or not; -1 for never")
+      .min(-1);
   schema.field("min_steps", min_steps, "Do not stop early before this many windows").min(0);
   schema.field("max_time", max_time, "Stop after this long: DD:HH:MM:SS, or as in {hours: 12}");
-  schema.field("accumulate_grad_batches", accumulate_grad_batches, "Batches in a window, which makes one step")
+  schema
+      .field("accumulate_grad_batches", accumulate_grad_batches,
+             "Batches in a window, which makes one step")
       .min(1);
-  schema.field("gradient_clip_val", gradient_clip_val, "Clip the true gradients at this; 0 for no clip")
+  schema
+      .field("gradient_clip_val", gradient_clip_val,
+             "Clip the true gradients at this; 0 for no clip")
       .min(0)
       .allow_infinity();
-  schema.field("gradient_clip_algorithm", gradient_clip_algorithm, "Clip the total 2-norm, or each value")
+  schema
+      .field("gradient_clip_algorithm", gradient_clip_algorithm,
+             "Clip the total 2-norm, or each value")
       .one_of({"norm", "value"});
   schema.field("limit_train_batches", limit_train_batches, "Training batches per epoch");
   schema.field("limit_val_batches", limit_val_batches, "Validation batches; 0 for no validation");
   schema.field("limit_test_batches", limit_test_batches, "Test batches");
   schema.field("limit_predict_batches", limit_predict_batches, "Prediction batches");
-  schema.field("val_check_interval", val_check_interval, "Training batches, or time, between validations");
-  schema.field("check_val_every_n_epoch", check_val_every_n_epoch,
-               "Validate only in every nth epoch; null lets val_check_interval count across epochs")
+  schema.field("val_check_interval", val_check_interval,
+               "Training batches, or time, between validations");
+  schema
+      .field("check_val_every_n_epoch", check_val_every_n_epoch,
+             "Validate only in every nth epoch; null lets val_check_interval count across epochs")
       .min(1);
-  schema.field("num_sanity_val_steps", num_sanity_val_steps, "Validation batches to try before training; -1 for all")
+  schema
+      .field("num_sanity_val_steps", num_sanity_val_steps,
+             "Validation batches to try before training; -1 for all")
       .min(-1);
-  schema.field("log_every_n_steps", log_every_n_steps, "Windows between rows of metrics; 0 for none").min(0);
-  schema.field("fast_dev_run", fast_dev_run, "Run this many batches (true is 1) of each loop, and write nothing")
+  schema
+      .field("log_every_n_steps", log_every_n_steps, "Windows between rows of metrics; 0 for none")
+      .min(0);
+  schema
+      .field("fast_dev_run", fast_dev_run,
+             "Run this many batches (true is 1) of each loop, and write nothing")
       .alias("true", "1")
       .alias("false", "0")
       .min(0);
-  schema.field("overfit_batches", overfit_batches, "Train and validate on the same few batches in every epoch");
+  schema.field("overfit_batches", overfit_batches,
+               "Train and validate on the same few batches in every epoch");
   schema.field("deterministic", deterministic, "Use only deterministic operations");
-  schema.field("detect_anomaly", detect_anomaly, "Fail at the operation whose backward pass makes a NaN");
+  schema.field("detect_anomaly", detect_anomaly,
+               "Fail at the operation whose backward pass makes a NaN");
   schema.field("enable_checkpointing", enable_checkpointing, "Keep checkpoints/last.safetensors");
   schema.field("enable_progress_bar", enable_progress_bar, "Show progress");
   schema.field("enable_model_summary", enable_model_summary, "List the model's parts at the start");

@@ -1,4 +1,4 @@
-#include <fulmen/precision/gradient_seal.h>
+#include <fulmen/precision/seal.h>
 
 #include <algorithm>
 #include <string_view>
@@ -9,9 +9,9 @@ namespace {
 constexpr size_t kSampleBytes = 128;
 
 // Empty where the values cannot be read in place; the version counter then stands alone.
-std::string_view bytes_of(const at::Tensor& gradient) {
-  if (!gradient.defined() || !gradient.is_cpu()) return {};
-  const at::Tensor values = gradient.is_sparse() ? gradient._values() : gradient;
+std::string_view bytes_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cpu()) return {};
+  const at::Tensor values = tensor.is_sparse() ? tensor._values() : tensor;
   if (values.layout() != at::kStrided || !values.is_non_overlapping_and_dense()) return {};
   return {static_cast<const char*>(values.const_data_ptr()), values.nbytes()};
 }
@@ -25,30 +25,30 @@ size_t first_nonzero(std::string_view bytes) {
 
 }  // namespace
 
-GradientSeal::GradientSeal(const std::vector<NamedParameter>& parameters, Depth depth)
-    : parameters_(&parameters) {
+Seal::Seal(const std::vector<NamedParameter>& parameters, Depth depth, Subject subject)
+    : parameters_(&parameters), subject_(subject) {
   marks_.reserve(parameters.size());
   for (const NamedParameter& parameter : parameters) {
-    const at::Tensor& gradient = parameter.tensor.grad();
+    const at::Tensor& tensor = subject_of(parameter);
     marks_.push_back(depth == Depth::full
-                         ? mark_of(gradient, 0, std::string_view::npos)
-                         : mark_of(gradient, first_nonzero(bytes_of(gradient)), kSampleBytes));
+                         ? mark_of(tensor, 0, std::string_view::npos)
+                         : mark_of(tensor, first_nonzero(bytes_of(tensor)), kSampleBytes));
   }
 }
 
-GradientSeal::Mark GradientSeal::mark_of(const at::Tensor& gradient, size_t offset, size_t length) {
-  if (!gradient.defined()) return {};
-  const std::string_view bytes = bytes_of(gradient);
+Seal::Mark Seal::mark_of(const at::Tensor& tensor, size_t offset, size_t length) {
+  if (!tensor.defined()) return {};
+  const std::string_view bytes = bytes_of(tensor);
   const std::string_view sample = bytes.substr(std::min(offset, bytes.size()), length);
-  return {gradient.unsafeGetTensorImpl(), gradient._version(), offset, length,
+  return {tensor.unsafeGetTensorImpl(), tensor._version(), offset, length,
           std::hash<std::string_view>()(sample)};
 }
 
-const std::string* GradientSeal::first_altered() const {
+const std::string* Seal::first_altered() const {
   for (size_t index = 0; index < marks_.size(); ++index) {
     const Mark& mark = marks_[index];
     const NamedParameter& parameter = (*parameters_)[index];
-    if (mark != mark_of(parameter.tensor.grad(), mark.offset, mark.length)) return &parameter.name;
+    if (mark != mark_of(subject_of(parameter), mark.offset, mark.length)) return &parameter.name;
   }
   return nullptr;
 }

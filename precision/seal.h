@@ -4,11 +4,11 @@
 
 namespace fulmen::detail {
 
-/// Tells whether gradients have been altered since it was made.
+/// Tells whether gradients, or weights, have been altered since it was made.
 ///
-/// Version counters are not enough: `torch::nn::utils::clip_grad_norm_` writes through `.data()`,
+/// Version counters are not enough: LibTorch's `clip_grad_norm_` and SGD write through `.data()`,
 /// which they do not see. So the seal also hashes values.
-class GradientSeal {
+class Seal {
  public:
   enum class Depth : uint8_t {
     /// Hashes a few values of each tensor, from its first that is not zero. This costs next to
@@ -18,9 +18,12 @@ class GradientSeal {
     full,
   };
 
-  GradientSeal(const std::vector<NamedParameter>& parameters, Depth depth);
+  enum class Subject : uint8_t { gradients, weights };
 
-  /// The name of a parameter whose gradient was altered, or null.
+  Seal(const std::vector<NamedParameter>& parameters, Depth depth,
+       Subject subject = Subject::gradients);
+
+  /// The name of a parameter that was affected, or null.
   const std::string* first_altered() const;
 
  private:
@@ -34,9 +37,13 @@ class GradientSeal {
     bool operator==(const Mark&) const = default;
   };
 
-  static Mark mark_of(const at::Tensor& gradient, size_t offset, size_t length);
+  static Mark mark_of(const at::Tensor& tensor, size_t offset, size_t length);
+  const at::Tensor& subject_of(const NamedParameter& parameter) const {
+    return subject_ == Subject::weights ? parameter.tensor : parameter.tensor.grad();
+  }
 
   const std::vector<NamedParameter>* parameters_;
+  Subject subject_;
   std::vector<Mark> marks_;
 };
 

@@ -1,0 +1,81 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(fulmen_tests
+  callbacks/callbacks_test.cpp
+  cli/config_test.cpp
+  cli/reference_test.cpp
+  core/safetensors_test.cpp
+  data/data_test.cpp
+  models/gpt_test.cpp
+  optim/optimizers_test.cpp
+  plugins/native_amp_test.cpp
+  precision/autocast_test.cpp
+  support/files.cpp
+  trainer/hook_order_test.cpp
+  trainer/logging_test.cpp
+  trainer/loop_test.cpp
+  trainer/resume_test.cpp
+  trainer/step_test.cpp)
+target_include_directories(fulmen_tests PRIVATE .)
+target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# The time goes to compiling the tests, not to running their own code.
+target_compile_options(fulmen_tests PRIVATE -O0)
+target_link_libraries(fulmen_tests PRIVATE
+  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json)
+set_target_properties(fulmen_tests PROPERTIES
+  UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 6)
+fulmen_enable_warnings(fulmen_tests)
+# Tests run side by side, and OpenMP threads that spin while they wait would starve one another.
+set(environment ENVIRONMENT OMP_WAIT_POLICY=PASSIVE)
+gtest_discover_tests(fulmen_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES ${environment})
+
+# Misuse that must not compile. The file as it stands must, or the failures would prove nothing.
+add_library(misuse OBJECT plugins/misuse.cpp)
+target_link_libraries(misuse PRIVATE fulmen::fulmen)
+function(expect_compile_error name message)
+  add_library(misuse_${name} OBJECT EXCLUDE_FROM_ALL plugins/misuse.cpp)
+  target_link_libraries(misuse_${name} PRIVATE fulmen_trainer)
+  target_compile_definitions(misuse_${name} PRIVATE ${name})
+  set_target_properties(misuse_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_test(NAME DoesNotCompile.${name}
+    COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target misuse_${name})
+  set_tests_properties(DoesNotCompile.${name} PROPERTIES
+    PASS_REGULAR_EXPRESSION "error: [^\n]*${message}" RESOURCE_LOCK build_tree)
+endfunction()
+expect_compile_error(MAKE_GRADIENTS "private")
+expect_compile_error(COPY_GRADIENTS "deleted")
+expect_compile_error(MOVE_GRADIENTS "deleted")
+expect_compile_error(STEP_GRADIENTS "no member named [^\n]*step")
+expect_compile_error(REACH_OPTIMIZER "no member named [^\n]*optimizer")
+expect_compile_error(STEP_PLUGIN "no member named [^\n]*step")
+
+function(expect_output name pattern)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "${pattern}" ${environment})
+endfunction()
+set(fit fit --trainer.enable_checkpointing false --trainer.logger false --config)
+expect_output(Example.PlainLoop "loss 0\\.00" plain_loop)
+expect_output(Example.AmpLoop "loss 0\\.00" amp_loop)
+expect_output(Example.OwnModule "step 640/640[^\n]*val_acc (1|0\\.9)"
+  own_module ${fit} ${PROJECT_SOURCE_DIR}/examples/own_module.yaml)
+expect_output(Example.OwnModuleHelp "width \\(integer, at least 1, default 32\\)"
+  own_module --help Classifier)
+expect_output(Example.OwnCallback "SkipSpikes: [1-9][0-9]* steps skipped"
+  own_callback ${fit} ${PROJECT_SOURCE_DIR}/examples/own_callback.yaml)
+
+# The README's program and config, cut out of it as they stand.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
+file(READ ${PROJECT_SOURCE_DIR}/README.md readme)
+foreach(language cpp yaml)
+  string(REGEX MATCH "```${language}\n([^`]*)```" block "${readme}")
+  set(block "${CMAKE_MATCH_1}")
+  file(CONFIGURE OUTPUT readme.${language} CONTENT "@block@" @ONLY)
+endforeach()
+add_executable(readme ${CMAKE_CURRENT_BINARY_DIR}/readme.cpp)
+target_link_libraries(readme PRIVATE fulmen::fulmen)
+target_compile_options(readme PRIVATE -O0)
+expect_output(Example.Readme "scale 65536  skipped 0"
+  readme ${fit} ${CMAKE_CURRENT_BINARY_DIR}/readme.yaml
+  --data.train ${CMAKE_CURRENT_SOURCE_DIR}/reference/cases/fp32_sgd/data.safetensors)

@@ -1,0 +1,250 @@
+#include <fulmen/core/safetensors.h>
+
+#include <sstream>
+
+#include "support/program.h"
+
+namespace fulmen::test {
+namespace {
+
+constexpr const char* kConfig = R"(seed_everything: 7
+trainer:
+  max_epochs: 1
+  gradient_clip_val: 0.5
+model:
+  class_path: Mlp
+  init_args:
+    sizes: [49, 10]
+data:
+  class_path: TensorData
+  init_args:
+    train: data.safetensors
+    batch_size: 32
+    shuffle: true
+optimizer:
+  class_path: torch.optim.SGD
+  init_args:
+    lr: 0.1
+    momentum: 0.5
+)";
+
+class Config : public testing::Test {
+ protected:
+  Config() { fs::copy(source_path("tests/reference/cases/fp32_sgd/data.safetensors"), data); }
+
+  fs::path edited(const std::string& from = "", const std::string& to = "") const {
+    std::string text = kConfig;
+    return folder.write("run.yaml", text.replace(text.find(from), from.size(), to));
+  }
+  std::string printed(const std::vector<std::string>& more, const fs::path& config) const {
+    std::vector<std::string> arguments = more;
+    arguments.emplace_back("--print_config");
+    const Result result = run_in(folder, "fit", config, arguments);
+    EXPECT_TRUE(succeeded(result));
+    return result.out;
+  }
+  std::string printed(const std::vector<std::string>& more = {}) const {
+    return printed(more, edited());
+  }
+  void expect_refusal(const Result& result, const std::string& message) const {
+    EXPECT_EQ(result.status, 2) << message;
+    EXPECT_THAT(result.err, HasSubstr(message));
+    EXPECT_FALSE(fs::exists(folder / "version_0")) << message;
+  }
+
+  TempDir folder;
+  fs::path data = folder / "data.safetensors";
+};
+
+TEST_F(Config, MistakesInAFileGetItsLineAndAdviceBeforeAnyFolderIsMade) {
+  const std::vector<std::array<std::string, 3>> mistakes = {
+      {"clip_val", "clip_vall",
+       "run.yaml:4:3: unknown option 'trainer.gradient_clip_vall'. Did you mean "
+       "'gradient_clip_val'?"},
+      {"trainer:", "triner:", "run.yaml:2:1: unknown option 'triner'. Did you mean 'trainer'?"},
+      {"epochs: 1", "epochs: many",
+       "run.yaml:3:15: option 'trainer.max_epochs' must be a whole number, not 'many'"},
+      {"epochs: 1", "epochs: 1.5",
+       "run.yaml:3:15: option 'trainer.max_epochs' must be a whole number"},
+      {"val: 0.5", "val: -1",
+       "run.yaml:4:22: option 'trainer.gradient_clip_val' must be at least 0, not '-1'"},
+      {"val: 0.5", "val: 0,5",
+       "run.yaml:4:22: option 'trainer.gradient_clip_val' must be a number, such as 0.5"},
+      {"lr: 0.1", "lr: .nan", "run.yaml:18:9: option 'optimizer.init_args.lr' must be a number"},
+      {"lr: 0.1", "lr: .inf", "must be a finite number"},
+      {"max_epochs: 1", "precision: 8",
+       "run.yaml:3:14: option 'trainer.precision' cannot be '8'. Choose from"},
+      {"max_epochs: 1", "num_nodes: 2",
+       "run.yaml:3:14: option 'trainer.num_nodes' is not supported at '2'"},
+      {"max_epochs: 1", "limit_val_batches: 1.5",
+       "run.yaml:3:22: option 'trainer.limit_val_batches' must be"},
+      {"max_epochs: 1", "limit_train_batches: 0.01",
+       "run.yaml:3:24: option 'trainer.limit_train_batches' leaves none"},
+      {"max_epochs: 1", "max_time: 90",
+       "run.yaml:3:13: option 'trainer.max_time' must be a duration: DD:HH:MM:SS"},
+      {"max_epochs: 1", "callbacks: [EarlyStopping]",
+       "run.yaml:3:15: option 'trainer.callbacks.init_args.monitor' is required"},
+      {"Mlp", "MLP", "run.yaml:6:15: unknown class 'MLP' for 'model'. Did you mean 'Mlp'?"},
+      {"[49, 10]", "[49, 0]", "run.yaml:8:17: option 'model.init_args.sizes' must be at least 1"},
+      {"[49, 10]", "[49]",
+       "run.yaml:8:5: option 'model.sizes' needs the input's width and the output's"},
+      {"init_args:\n    sizes", "sizes",
+       "run.yaml:7:3: unknown option 'model.sizes'. A class's options go under 'init_args'"},
+      {"data.safetensors", "dtaa.safetensors",
+       "which does not exist. Did you mean 'data.safetensors'?"},
+      {"data.safetensors", "run.yaml", "run.yaml: cannot be read as safetensors"},
+      {"momentum: 0.5", "nesterov: true",
+       "run.yaml:19:15: option 'optimizer.nesterov' needs a momentum"},
+      {"seed_everything: 7", "amp: {init_scale: 0.5}\ntrainer: {}",
+       "run.yaml:3:1: 'trainer' is given twice"},
+      {"seed_everything: 7", "weights_path: data.safetensors", "does not fit the model"},
+      {"seed_everything: 7", "ckpt_path: none.safetensors",
+       "run.yaml:1:12: option 'ckpt_path' names"},
+      {"seed_everything: 7", "lr_scheduler: {class_path: LinearLR, interval: batch}",
+       "Choose from: epoch, step"},
+      {"[49, 10]", "[49, 10", "this is not valid YAML"},
+      {"model:", "---\nmodel:", "run.yaml:6:1: a second document"},
+      {kConfig, "# nothing\n", "run.yaml: the config is empty"}};
+  for (const auto& [from, to, message] : mistakes)
+    expect_refusal(run_in(folder, "fit", edited(from, to)), message);
+}
+
+TEST_F(Config, MistakesOnTheCommandLineGetAdvice) {
+  expect_refusal(run({}), "a command is needed");
+  expect_refusal(run({"fti"}), "unknown command 'fti'. Did you mean 'fit'?");
+  expect_refusal(run({"fit", "run.yaml"}), "Pass a file as --config FILE");
+  expect_refusal(run({"fit"}), "has no 'model' section");
+  expect_refusal(run({"fit", "--config", folder / "none.yaml"}),
+                 "none.yaml: cannot read this file");
+  expect_refusal(run_in(folder, "fit", edited(), {"--trainer.max_step", "3"}),
+                 "command line: unknown option 'trainer.max_step'. Did you mean 'max_steps'?");
+  expect_refusal(run_in(folder, "fit", edited(), {"--trainer.max_steps"}), "needs a value");
+  expect_refusal(run_in(folder, "fit", edited(), {"--print-config"}),
+                 "Did you mean '--print_config'?");
+  expect_refusal(run_in(folder, "validate", edited()), "has nothing for 'val'");
+}
+
+TEST_F(Config, LaterValuesWin) {
+  const fs::path second = folder.write("more/second.yaml",
+                                       "trainer: {max_epochs: 5, precision: BF16}\ndata:\n  "
+                                       "init_args: {val: ../data.safetensors}\n");
+  EXPECT_THAT(printed({"--trainer.max_epochs", "9", "--config", second, "--model.sizes",
+                       "[49, 3, 10]", "--trainer.gradient_clip_val=null"}),
+              AllOf(HasSubstr("max_epochs: 5\n"), HasSubstr("precision: bf16-mixed\n"),
+                    HasSubstr("sizes: [49, 3, 10]\n"), HasSubstr("gradient_clip_val: null\n"),
+                    HasSubstr("batch_size: 32\n"), HasSubstr("val: " + data.string())));
+}
+
+TEST_F(Config, ANewClassKeepsTheOptionsThatItShares) {
+  EXPECT_THAT(
+      printed({"--optimizer", "AdamW"}),
+      AllOf(HasSubstr("class_path: AdamW\n"), HasSubstr("lr: 0.1\n"), Not(HasSubstr("momentum"))));
+}
+
+TEST_F(Config, CallbacksCanBeAddedAndSetOnTheCommandLine) {
+  EXPECT_THAT(
+      printed({"--trainer.callbacks+=ModelCheckpoint",
+               "--trainer.callbacks.filename={epoch}-{val_loss:.2f}", "--trainer.callbacks+",
+               "EarlyStopping", "--trainer.callbacks.monitor", "val_acc"}),
+      testing::ContainsRegex("filename: \".epoch.-.val_loss:.2f.\"\n +monitor: "
+                             "null\n.*EarlyStopping\n.*monitor: val_acc\n"));
+}
+
+TEST_F(Config, OtherSpellingsMeanTheSame) {
+  const std::string plain = printed();
+  const std::vector<std::array<std::string, 2>> spellings = {
+      {"lr: 0.1", "lr: '1e-1'"},
+      {"size: 32", "size: 0_32"},
+      {"shuffle: true", "shuffle: Yes"},
+      {"seed", "\xEF\xBB\xBF---\r\nseed"},
+      {"max_epochs: 1", "<<: {max_epochs: 1, gradient_clip_val: 9}"},
+      {"max_epochs: 1", "max_epochs: 1\n  max_steps:\n  precision: FP32\n  fast_dev_run: off"}};
+  for (const auto& [from, to] : spellings) EXPECT_EQ(printed({}, edited(from, to)), plain) << to;
+}
+
+TEST_F(Config, ThatARunSavesRepeatsItFromAnywhere) {
+  ASSERT_TRUE(
+      succeeded(run_in(folder, "fit", edited("seed_everything: 7"),
+                       {"--trainer.log_every_n_steps=1", "--trainer.max_time=01:00:00:00"})));
+  ASSERT_TRUE(succeeded(run({"fit", "--config", folder / "version_0/config.yaml"})));
+  for (const char* file : {"config.yaml", "metrics.csv"}) {
+    EXPECT_EQ(read_text(folder / "version_1" / file), read_text(folder / "version_0" / file));
+  }
+  ASSERT_TRUE(succeeded(
+      run({"fit", "--config", folder / "version_0/config.yaml", "--seed_everything", "true"})));
+  EXPECT_NE(read_text(folder / "version_2/metrics.csv"),
+            read_text(folder / "version_0/metrics.csv"));
+}
+
+TEST_F(Config, AFusedOptimizerClipsLikeAnyOther) {
+  for (const char* fused : {"true", "false"}) {
+    ASSERT_TRUE(
+        succeeded(run_in(folder, "fit", edited(),
+                         {"--optimizer=AdamW", "--optimizer.fused", fused,
+                          "--trainer.precision=16-mixed", "--trainer.log_every_n_steps=1"})));
+  }
+  EXPECT_EQ(read_text(folder / "version_0/metrics.csv"),
+            read_text(folder / "version_1/metrics.csv"));
+  EXPECT_GT(rows_with(folder / "version_0/metrics.csv", "grad_norm").front().at("grad_norm"), 0.5);
+}
+
+TEST_F(Config, APluginTakesThePlaceOfThePrecision) {
+  ASSERT_TRUE(succeeded(run_in(folder, "fit", edited(),
+                               {"--trainer.plugins=NativeAmp", "--trainer.plugins.init_scale=64",
+                                "--trainer.log_every_n_steps=1"})));
+  EXPECT_EQ(rows_with(folder / "version_0/metrics.csv", "loss_scale").front().at("loss_scale"), 64);
+}
+
+TEST_F(Config, EvaluationCommandsUseTheCheckpoint) {
+  const std::vector<std::string> splits = {"--data.val", data, "--data.test", data,
+                                           "--ckpt_path=last"};
+  for (const char* command : {"fit", "validate", "test", "predict"}) {
+    ASSERT_TRUE(succeeded(run_in(folder, command, edited(), splits)));
+  }
+  const double loss = rows_with(folder / "version_0/metrics.csv", "val_loss").back().at("val_loss");
+  EXPECT_EQ(rows_with(folder / "version_1/metrics.csv", "val_loss").at(0).at("val_loss"), loss);
+  const Row tested = rows_with(folder / "version_2/metrics.csv", "test_loss").at(0);
+  EXPECT_EQ(tested.at("test_loss"), loss);
+  const at::Tensor guesses =
+      read_safetensors(folder / "version_3/predictions.safetensors").tensor("output").argmax(1);
+  EXPECT_NEAR(guesses.eq(read_safetensors(data).tensor("y")).to(at::kDouble).mean().item<double>(),
+              tested.at("test_acc"), 1e-12);
+}
+
+TEST_F(Config, AFailureShowsNoStackTraceUnlessAsked) {
+  const Result plain = run_in(folder, "fit", edited("[49, 10]", "[49, 2]"));
+  EXPECT_EQ(plain.status, 1);
+  EXPECT_THAT(plain.err, AllOf(HasSubstr("out of bounds"), Not(HasSubstr("frame #"))));
+  EXPECT_THAT(run_in(folder, "fit", edited("[49, 10]", "[49, 2]"), {"--traceback"}).err,
+              HasSubstr("frame #"));
+}
+
+TEST(Help, DescribesEveryClassThatItLists) {
+  const std::string overview = run({"--help"}).out;
+  std::istringstream lines(overview.substr(overview.find("Classes for")));
+  int classes = 0;
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.starts_with("  ")) continue;
+    const std::string name = line.substr(2, line.find(' ', 2) - 2);
+    EXPECT_THAT(run({"--help", name}).out, testing::StartsWith(name + ", for "));
+    ++classes;
+  }
+  EXPECT_GT(classes, 25);
+  EXPECT_THAT(run({"fit", "--model.help", "Gpt"}).out,
+              HasSubstr("n_layer (integer, at least 1, default 4)"));
+  EXPECT_THAT(run({"--help", "trainer"}).out,
+              HasSubstr("gradient_clip_algorithm (norm | value, default norm)"));
+  EXPECT_THAT(run({"--help", "Adamm"}).err, HasSubstr("Did you mean"));
+}
+
+TEST(ShippedConfigs, Run) {
+  for (const auto& entry : fs::directory_iterator(source_path("configs"))) {
+    const TempDir folder;
+    EXPECT_TRUE(succeeded(run_in(folder, "fit", entry.path(),
+                                 {"--trainer.fast_dev_run=true", "--trainer.callbacks=[]"})))
+        << entry.path();
+  }
+}
+
+}  // namespace
+}  // namespace fulmen::test
