@@ -10,7 +10,7 @@
 namespace fulmen {
 namespace {
 
-void write(std::FILE* stream, const std::string& text, bool is_status) {
+void show(std::FILE* stream, const std::string& text, bool is_status) {
   static std::mutex mutex;
   static bool status_on_screen = false;
   const std::scoped_lock lock(mutex);
@@ -27,8 +27,8 @@ size_t terminal_width() {
 
 }  // namespace
 
-void print(std::string_view text) { write(stdout, std::string(text) + '\n', false); }
-void note(std::string_view text) { write(stderr, std::string(text) + '\n', false); }
+void print(std::string_view text) { show(stdout, std::string(text) + '\n', false); }
+void note(std::string_view text) { show(stderr, std::string(text) + '\n', false); }
 void warn(std::string_view text) { note("warning: " + std::string(text)); }
 
 bool detail::stderr_is_terminal() {
@@ -38,7 +38,7 @@ bool detail::stderr_is_terminal() {
 
 void detail::show_status(std::string_view text) {
   // A line that wraps could not be erased.
-  write(stderr, std::string(text.substr(0, terminal_width() - 1)), true);
+  show(stderr, std::string(text.substr(0, terminal_width() - 1)), true);
 }
 
 }  // namespace fulmen

@@ -3,7 +3,7 @@
 #include <cmath>
 
 namespace fulmen::detail {
-namespace {
+namespace gpt2 {
 
 constexpr double kInitialSpread = 0.02;
 
@@ -94,27 +94,27 @@ class Block : public torch::nn::Module {
 
 struct Blocks : torch::nn::Module {};
 
-}  // namespace
+}  // namespace gpt2
 
 struct Transformer::Layers {
-  std::shared_ptr<Embedding> tokens;
-  std::shared_ptr<Embedding> positions;
-  std::vector<std::shared_ptr<Block>> blocks;
-  std::shared_ptr<LayerNorm> final_norm;
+  std::shared_ptr<gpt2::Embedding> tokens;
+  std::shared_ptr<gpt2::Embedding> positions;
+  std::vector<std::shared_ptr<gpt2::Block>> blocks;
+  std::shared_ptr<gpt2::LayerNorm> final_norm;
 };
 
 Transformer::Transformer(torch::nn::Module& owner, const GptOptions& options)
     : layers_(std::make_unique<Layers>()) {
-  layers_->tokens =
-      owner.register_module("wte", std::make_shared<Embedding>(options.vocab_size, options.n_embd));
-  layers_->positions =
-      owner.register_module("wpe", std::make_shared<Embedding>(options.block_size, options.n_embd));
-  const auto list = owner.register_module("h", std::make_shared<Blocks>());
+  layers_->tokens = owner.register_module(
+      "wte", std::make_shared<gpt2::Embedding>(options.vocab_size, options.n_embd));
+  layers_->positions = owner.register_module(
+      "wpe", std::make_shared<gpt2::Embedding>(options.block_size, options.n_embd));
+  const auto list = owner.register_module("h", std::make_shared<gpt2::Blocks>());
   for (int64_t index = 0; index < options.n_layer; ++index) {
     layers_->blocks.push_back(
-        list->register_module(std::to_string(index), std::make_shared<Block>(options)));
+        list->register_module(std::to_string(index), std::make_shared<gpt2::Block>(options)));
   }
-  layers_->final_norm = owner.register_module("ln_f", std::make_shared<LayerNorm>(options));
+  layers_->final_norm = owner.register_module("ln_f", std::make_shared<gpt2::LayerNorm>(options));
 }
 
 Transformer::~Transformer() = default;
