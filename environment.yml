@@ -12,5 +12,6 @@ dependencies:
   - yaml-cpp
   - fmt
   - nlohmann_json
+  - zlib
   - gtest
   - gmock

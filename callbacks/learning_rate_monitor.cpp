@@ -24,9 +24,19 @@ void LearningRateMonitor::on_train_batch_start(Context& context, const Batch& /*
 }
 
 void LearningRateMonitor::log_settings(Context& context) const {
-  const std::vector<GroupSettings> groups = context.group_settings();
+  std::map<std::string, int> seen;
+  for (size_t optimizer = 0; optimizer < context.optimizer_count(); ++optimizer) {
+    const std::string name = "lr-" + context.optimizer_name(optimizer);
+    const int earlier = seen[name]++;
+    log_groups(context, earlier > 0 ? fmt::format("{}-{}", name, earlier) : name,
+               context.group_settings(optimizer));
+  }
+}
+
+void LearningRateMonitor::log_groups(Context& context, const std::string& optimizer,
+                                     const std::vector<GroupSettings>& groups) const {
   for (size_t index = 0; index < groups.size(); ++index) {
-    std::string name = "lr-" + context.optimizer_name();
+    std::string name = optimizer;
     if (groups.size() > 1) name += fmt::format("/pg{}", index + 1);
     context.log(name, groups[index].lr);
     if (options_.log_momentum) context.log(name + "-momentum", groups[index].momentum.value_or(0));

@@ -24,6 +24,8 @@ class LearningRateMonitor : public Callback {
 
  private:
   void log_settings(Context& context) const;
+  void log_groups(Context& context, const std::string& optimizer,
+                  const std::vector<GroupSettings>& groups) const;
 
   Options options_;
 };

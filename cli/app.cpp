@@ -16,13 +16,10 @@ int App::run(int argc, const char* const* argv) const {
 int App::run(const std::vector<std::string>& arguments) const {
   try {
     const detail::Arguments parsed = detail::parse_arguments(arguments);
-    if (parsed.help_topic) {
-      std::string text = detail::help_text(catalog_, *parsed.help_topic);
-      text.pop_back();
-      print(text);
-    } else {
-      detail::run_command(parsed, catalog_);
-    }
+    if (!parsed.help_topic) return detail::run_command(parsed, catalog_);
+    std::string text = detail::help_text(catalog_, *parsed.help_topic);
+    text.pop_back();
+    print(text);
     return 0;
   } catch (const InputError& error) {
     note(detail::printable(error.what()));

@@ -18,7 +18,8 @@ std::optional<std::string> help_topic(const std::vector<std::string>& words) {
     if (name != "--help" && name != "-h" && !of_section && (index > 0 || name != "help")) continue;
     if (name != words[index]) return words[index].substr(name.size() + 1);
     if (index + 1 < words.size() && !words[index + 1].starts_with('-')) return words[index + 1];
-    return of_section ? name.substr(2, name.rfind('.') - 2) : "";
+    if (of_section) return name.substr(2, name.rfind('.') - 2);
+    return words.front() == "compare" ? "compare" : "";
   }
   return std::nullopt;
 }
@@ -42,7 +43,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
   Arguments arguments{.config = Node::map(where), .help_topic = help_topic(words)};
   if (arguments.help_topic) return arguments;
 
-  const std::vector<std::string> commands = {"fit", "validate", "test", "predict"};
+  const std::vector<std::string> commands = {"fit", "validate", "test", "predict", "compare"};
   for (auto word = words.begin(); word != words.end(); ++word) {
     const size_t equals = word->find('=');
     const std::string name = word->substr(0, equals);
@@ -73,7 +74,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
     }
   }
   if (arguments.command.empty()) {
-    where.fail("a command is needed: fit, validate, test or predict. Try --help.");
+    where.fail("a command is needed: fit, validate, test, predict or compare. Try --help.");
   }
   return arguments;
 }

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/cli/commands.h>
+#include <fulmen/cli/compare.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
@@ -39,28 +40,6 @@ Node with_saved_config(const Node& given) {
   set_option(config, "weights_path", {});
   merge_config(config, given);
   return config;
-}
-
-TrainerOptions trainer_options(const Config& config) {
-  TrainerOptions options = config.trainer;
-  for (const auto& choice : config.callbacks) options.callbacks.push_back(choice.build());
-  for (const auto& choice : config.loggers) options.loggers.push_back(choice.build());
-  for (const auto& choice : config.plugins) options.plugins.push_back(choice.build());
-  return options;
-}
-
-RunOptions run_options(const Config& config) {
-  RunOptions options{.ckpt_path = config.ckpt_path,
-                     .weights_path = config.weights_path,
-                     .config = config.to_text()};
-  if (const auto& choice = config.optimizer) {
-    options.optimizer = [choice](const std::vector<ParameterGroup>& groups) {
-      return choice->build(groups);
-    };
-  }
-  if (config.lr_scheduler) options.lr_scheduler = config.lr_scheduler->build();
-  options.interval = config.interval == "step" ? Interval::step : Interval::epoch;
-  return options;
 }
 
 void print_metrics(const Metrics& metrics) {
@@ -104,18 +83,12 @@ void predict(Trainer& trainer, Module& module, DataModule& data, const RunOption
   note(fmt::format("Predictions are in {}", path.string()));
 }
 
-void run_config(const std::string& command, const Config& config, const Location& where) {
-  if (!config.model || !config.data) {
-    where.fail(
-        fmt::format("the config has no '{}' section. Add one with a class_path, or pass --config "
-                    "FILE; --help lists the classes.",
-                    config.model ? "data" : "model"));
-  }
+void run_config(const std::string& command, const Config& config) {
   seed_everything(config.seed);
   const auto module = config.model->build();
   const auto data = config.data->build();
-  Trainer trainer(trainer_options(config));
-  const RunOptions run = run_options(config);
+  Trainer trainer(config.trainer_options());
+  const RunOptions run = config.run_options();
   if (command != "fit" && !config.ckpt_path && !config.weights_path) {
     warn("neither ckpt_path nor weights_path is set, so the model has its initial weights.");
   }
@@ -136,16 +109,26 @@ void run_config(const std::string& command, const Config& config, const Location
 
 }  // namespace
 
-void run_command(const Arguments& arguments, const Catalog& catalog) {
-  const Node tree = with_saved_config(arguments.config);
+int run_command(const Arguments& arguments, const Catalog& catalog) {
+  Node tree = with_saved_config(arguments.config);
   try {
+    const auto compared =
+        arguments.command == "compare" ? std::optional(take_compare_options(tree)) : std::nullopt;
     const Config config(tree, catalog);
     if (arguments.print_config) {
       const std::string text = config.to_text();
       print(std::string_view(text).substr(0, text.size() - 1));
-    } else {
-      run_config(arguments.command, config, tree.where);
+      return 0;
     }
+    if (!config.model || !config.data) {
+      tree.where.fail(
+          fmt::format("the config has no '{}' section. Add one with a class_path, or pass --config "
+                      "FILE; --help lists the classes.",
+                      config.model ? "data" : "model"));
+    }
+    if (compared) return compare(config, *compared);
+    run_config(arguments.command, config);
+    return 0;
   } catch (const OptionError& error) {
     locate(error, tree);
   }

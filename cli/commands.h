@@ -5,7 +5,7 @@
 
 namespace fulmen::detail {
 
-/// Builds what the config names, and fits, validates, tests or predicts with it.
-void run_command(const Arguments& arguments, const Catalog& catalog);
+/// Builds what the config names, and runs the command with it. Returns the exit status.
+int run_command(const Arguments& arguments, const Catalog& catalog);
 
 }  // namespace fulmen::detail

@@ -182,7 +182,7 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   section.options.default_root_dir = std::filesystem::current_path();
   read_section(section, sections.trainer, "trainer");
   trainer = section.options;
-  trainer.precision = canonical_precision(trainer.precision);
+  trainer.precision = policy_of(trainer.precision).name;
   read_section(trainer.amp, sections.amp, "amp");
   if (const auto wanted = section.logger.as_boolean()) {
     trainer.logger = *wanted;
@@ -197,6 +197,26 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   optimizer = choose(catalog.optimizers, sections.optimizer, "optimizer");
   lr_scheduler = choose(catalog.lr_schedulers, sections.lr_scheduler, "lr_scheduler");
   interval = read_interval(sections.lr_scheduler);
+}
+
+TrainerOptions Config::trainer_options() const {
+  TrainerOptions options = trainer;
+  for (const auto& choice : callbacks) options.callbacks.push_back(choice.build());
+  for (const auto& choice : loggers) options.loggers.push_back(choice.build());
+  for (const auto& choice : plugins) options.plugins.push_back(choice.build());
+  return options;
+}
+
+RunOptions Config::run_options() const {
+  RunOptions options{.ckpt_path = ckpt_path, .weights_path = weights_path, .config = to_text()};
+  if (const auto& choice = optimizer) {
+    options.optimizer = [choice](const std::vector<ParameterGroup>& groups) {
+      return choice->build(groups);
+    };
+  }
+  if (lr_scheduler) options.lr_scheduler = lr_scheduler->build();
+  options.interval = interval == "step" ? Interval::step : Interval::epoch;
+  return options;
 }
 
 std::string Config::to_text() const {

@@ -2,7 +2,7 @@
 
 #include <fulmen/cli/catalog.h>
 #include <fulmen/core/error.h>
-#include <fulmen/trainer/trainer_options.h>
+#include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {
 
@@ -53,6 +53,10 @@ struct Config {
 
   /// Every option with its value: what `--print_config` prints and `config.yaml` holds.
   std::string to_text() const;
+
+  /// These build fresh callbacks, loggers, plugins and a fresh schedule.
+  TrainerOptions trainer_options() const;
+  RunOptions run_options() const;
 
   uint64_t seed = 0;
   TrainerOptions trainer;

@@ -12,4 +12,5 @@
 #include <fulmen/optim/schedules.h>
 #include <fulmen/optim/schedules_cyclic.h>
 #include <fulmen/optim/sgd.h>
+#include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/trainer.h>

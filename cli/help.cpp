@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/cli/config.h>
+#include <fulmen/cli/compare.h>
 #include <fulmen/cli/help.h>
 #include <fulmen/core/text.h>
 
@@ -13,6 +13,7 @@ Commands:
   validate  Run it on the validation data
   test      Run it on the test data
   predict   Print or save its predictions
+  compare   Train it in several precisions, and say whether one is worse
 
 Options, of which later ones win:
   --config FILE               Read a YAML config
@@ -22,7 +23,7 @@ Options, of which later ones win:
   --ckpt_path FILE            Resume, or evaluate; with no --config, use the config it holds
   --print_config              Print the config with every option filled in, and exit
   --traceback                 Show LibTorch's stack trace with its errors
-  --help TOPIC                List the options of config, trainer, amp or any class below
+  --help TOPIC                List the options of config, trainer, amp, compare or any class below
 
 Exit status: 0 done; 1 the run failed; 2 bad config or input file.
 )";
@@ -46,13 +47,15 @@ std::string class_list(std::string_view section, const auto& registry) {
 std::string help_text(const Catalog& catalog, const std::string& topic) {
   if (topic == "config") return section_help<Sections>("Top-level options");
   if (topic == "trainer") return section_help<TrainerSection>("Options of trainer");
+  if (topic == "compare")
+    return section_help<CompareOptions>("Options of compare, as --NAME VALUE, beside those of fit");
   if (topic == "amp") return section_help<AmpOptions>("Options of amp");
 
   const bool overview = topic.empty() || topic == "fit" || topic == "validate" || topic == "test" ||
                         topic == "predict";
   const std::string wanted = lowercase(topic.substr(topic.rfind('.') + 1));
   std::string text(overview ? kUsage : "");
-  std::vector<std::string> topics = {"config", "trainer", "amp"};
+  std::vector<std::string> topics = {"config", "trainer", "amp", "compare"};
   catalog.for_each([&](std::string_view section, const auto& registry) {
     if (overview) text += "\n";
     if (overview || topic == section) text += class_list(section, registry);

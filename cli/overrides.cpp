@@ -1,7 +1,9 @@
 #include <fmt/format.h>
 #include <fulmen/cli/overrides.h>
+#include <fulmen/core/text.h>
 
 #include <algorithm>
+#include <ranges>
 
 namespace fulmen::detail {
 namespace {
@@ -12,18 +14,6 @@ constexpr std::string_view kObjectKeys[] = {"class_path", "init_args", "interval
 
 bool is_among(std::string_view name, const auto& names) {
   return std::ranges::count(names, name) > 0;
-}
-
-std::vector<std::string> split_at_dots(const std::string& name) {
-  std::vector<std::string> parts(1);
-  for (const char letter : name) {
-    if (letter == '.') {
-      parts.emplace_back();
-    } else {
-      parts.back() += letter;
-    }
-  }
-  return parts;
 }
 
 void replace_value(Node& entry, Node value) {
@@ -75,9 +65,9 @@ void merge(Node& earlier, Node later) {
 
 // {a: {b: value}} for the path a, b.
 Node nested(const std::vector<std::string>& path, Node value) {
-  for (auto part = path.rbegin(); part != path.rend(); ++part) {
+  for (const std::string& part : path | std::views::reverse) {
     Node map = Node::map(value.where);
-    map.set(*part, std::move(value));
+    map.set(part, std::move(value));
     value = std::move(map);
   }
   return value;
@@ -114,7 +104,7 @@ void merge_config(Node& config, Node later) {
 void set_option(Node& config, std::string name, Node value) {
   const bool adds = name.ends_with('+');
   if (adds) name.pop_back();
-  std::vector<std::string> path = split_at_dots(name);
+  std::vector<std::string> path = split(name, '.');
   const bool in_list = path.size() >= 2 && path[0] == "trainer" && is_among(path[1], kObjectLists);
   Node* objects = in_list ? objects_in(config, path[1]) : nullptr;
   if (adds && (!in_list || path.size() > 2)) {
@@ -144,7 +134,7 @@ void set_option(Node& config, std::string name, Node value) {
 
 const Node& nearest_node(const Node& config, const std::string& name) {
   const Node* node = &config;
-  for (const std::string& part : split_at_dots(name)) {
+  for (const std::string& part : split(name, '.')) {
     const Node* arguments = node->find("init_args");
     const Node* next = arguments != nullptr ? arguments->find(part) : node->find(part);
     if (next == nullptr) break;

@@ -54,23 +54,23 @@ struct Codec {
 
 // clang-format off
 template <> std::string Codec<bool>::name();
-template <> bool Codec<bool>::read(const Node&);
-template <> Node Codec<bool>::write(const bool&);
+template <> bool Codec<bool>::read(const Node& node);
+template <> Node Codec<bool>::write(const bool& value);
 template <> std::string Codec<double>::name();
-template <> double Codec<double>::read(const Node&);
-template <> Node Codec<double>::write(const double&);
+template <> double Codec<double>::read(const Node& node);
+template <> Node Codec<double>::write(const double& value);
 template <> std::string Codec<std::string>::name();
-template <> std::string Codec<std::string>::read(const Node&);
-template <> Node Codec<std::string>::write(const std::string&);
+template <> std::string Codec<std::string>::read(const Node& node);
+template <> Node Codec<std::string>::write(const std::string& value);
 template <> std::string Codec<std::filesystem::path>::name();
-template <> std::filesystem::path Codec<std::filesystem::path>::read(const Node&);
-template <> Node Codec<std::filesystem::path>::write(const std::filesystem::path&);
+template <> std::filesystem::path Codec<std::filesystem::path>::read(const Node& node);
+template <> Node Codec<std::filesystem::path>::write(const std::filesystem::path& value);
 template <> std::string Codec<BatchCount>::name();
-template <> BatchCount Codec<BatchCount>::read(const Node&);
-template <> Node Codec<BatchCount>::write(const BatchCount&);
+template <> BatchCount Codec<BatchCount>::read(const Node& node);
+template <> Node Codec<BatchCount>::write(const BatchCount& value);
 template <> std::string Codec<Duration>::name();
-template <> Duration Codec<Duration>::read(const Node&);
-template <> Node Codec<Duration>::write(const Duration&);
+template <> Duration Codec<Duration>::read(const Node& node);
+template <> Node Codec<Duration>::write(const Duration& value);
 // clang-format on
 
 template <class T>

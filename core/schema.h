@@ -90,10 +90,10 @@ class Schema {
   /// `target` is a bool, a number, a string, a path, a Duration or a BatchCount, or an optional,
   /// vector or array of those. Its present value is the default.
   template <class T>
-  Field field(std::string name, T& target, std::string help) {
+  Field field(const std::string& name, T& target, const std::string& help) {
     return Field(fields_.emplace_back(detail::FieldSpec{
-        .name = std::move(name),
-        .help = std::move(help),
+        .name = name,
+        .help = help,
         .type = detail::Codec<T>::name(),
         .read = [&target](const detail::Node& node) { target = detail::Codec<T>::read(node); },
         .write = [&target] { return detail::Codec<T>::write(target); },

@@ -57,6 +57,18 @@ std::string lowercase(std::string_view text) {
   return result;
 }
 
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts(1);
+  for (const char letter : text) {
+    if (letter == separator) {
+      parts.emplace_back();
+    } else {
+      parts.back() += letter;
+    }
+  }
+  return parts;
+}
+
 std::string did_you_mean(std::string_view typed, const std::vector<std::string>& candidates) {
   const std::string word = lowercase(typed.substr(0, 200));
   const size_t limit = std::max<size_t>(1, word.size() / 3);

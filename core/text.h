@@ -10,6 +10,8 @@ namespace fulmen::detail {
 
 std::string lowercase(std::string_view text);
 
+std::vector<std::string> split(std::string_view text, char separator);
+
 /// "Did you mean 'x'?" for the candidate that `typed` is a slip of, or "" when none is close.
 std::string did_you_mean(std::string_view typed, const std::vector<std::string>& candidates);
 

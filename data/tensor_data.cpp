@@ -24,7 +24,7 @@ std::optional<DataLoader> open(const std::optional<std::filesystem::path>& path,
     for (const auto& [name, tensor] : file.tensors()) {
       if (name != "x") tensors.set(name, in_usual_type(tensor));
     }
-    if (tensors.size() == 0) throw InputError("'x' has no rows. Save at least one sample.");
+    if (tensors["x"].numel() == 0) throw InputError("'x' is empty. Save at least one sample.");
     return DataLoader(std::move(tensors), options);
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: {}", path->string(), error.what()));

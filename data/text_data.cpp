@@ -139,7 +139,7 @@ std::optional<DataLoader> TextData::predict_dataloader() {
 
 std::optional<std::string> TextData::render(const Batch& prediction) const {
   if (!prediction.contains("tokens")) return std::nullopt;
-  const at::Tensor tokens = prediction["tokens"];
+  const at::Tensor& tokens = prediction["tokens"];
   // A model with a larger vocabulary may sample a token that is no byte; 0 renders as U+FFFD.
   const at::Tensor bytes = tokens.masked_fill(tokens.gt(255), 0).to(at::kByte).cpu().contiguous();
   return detail::printable({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});

@@ -6,6 +6,7 @@
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
@@ -98,6 +99,18 @@ at::Tensor to_archive(const stock::Optimizer& optimizer) {
 }
 
 }  // namespace
+
+bool is_first_order(stock::Optimizer& optimizer) {
+  // The exact class: a user's subclass may step in any way.
+  const std::type_info& type = typeid(optimizer);
+  return dynamic_cast<BuiltinOptimizer*>(&optimizer) != nullptr || type == typeid(stock::SGD) ||
+         type == typeid(stock::Adam) || type == typeid(stock::AdamW) ||
+         type == typeid(stock::RMSprop) || type == typeid(stock::Adagrad);
+}
+
+bool is_lbfgs(stock::Optimizer& optimizer) {
+  return dynamic_cast<stock::LBFGS*>(&optimizer) != nullptr;
+}
 
 std::vector<GroupSettings> group_settings(stock::Optimizer& optimizer) {
   std::vector<GroupSettings> all;

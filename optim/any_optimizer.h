@@ -11,6 +11,10 @@ class Optimizer;
 // One way to reach the settings and state of fulmen's, LibTorch's and a user's optimizers.
 namespace fulmen::detail {
 
+/// Whether it is one of the classes that are known never to evaluate the loss a second time.
+bool is_first_order(torch::optim::Optimizer& optimizer);
+bool is_lbfgs(torch::optim::Optimizer& optimizer);
+
 std::vector<GroupSettings> group_settings(torch::optim::Optimizer& optimizer);
 
 /// Returns false when the optimizer has no momentum.

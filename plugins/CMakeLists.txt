@@ -1,5 +1,6 @@
 fulmen_add_room(plugins
-  SOURCES amp_options.cpp native_amp.cpp precision_plugin.cpp precisions.cpp stepper.cpp
-          trained_parameters.cpp window.cpp
-  USES precision)
+  SOURCES amp_options.cpp claim.cpp native_amp.cpp optimizer_slot.cpp precision_plugin.cpp
+          precision_policy.cpp precisions.cpp stepper.cpp stepper_setup.cpp trained_parameters.cpp
+          window.cpp
+  USES optim precision)
 add_library(fulmen::amp ALIAS fulmen_plugins)

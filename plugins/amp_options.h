@@ -1,7 +1,6 @@
 #pragma once
 
 #include <fulmen/core/schema.h>
-#include <fulmen/precision/grad_scaler.h>
 
 namespace fulmen {
 
@@ -10,7 +9,7 @@ struct AmpOptions {
   bool enabled = true;
   /// "float16" or "bfloat16". Unset, the precision decides.
   std::optional<std::string> dtype;
-  /// "dynamic", or a fixed scale such as "128". Unset, it is dynamic for float16 and 1 otherwise.
+  /// "dynamic", or a fixed scale such as "128". Unset, the precision decides.
   std::optional<std::string> loss_scale;
   double init_scale = 65536;
   double growth_factor = 2;
@@ -20,15 +19,12 @@ struct AmpOptions {
   double min_scale = 1;
   std::optional<double> max_scale;
   int64_t max_consecutive_skips = 50;
+  std::optional<bool> keep_batchnorm_fp32;
+  std::optional<bool> master_weights;
+  bool stochastic_rounding = false;
 
   void describe(Schema& schema);
   bool operator==(const AmpOptions&) const = default;
 };
 
-namespace detail {
-
-/// Notes any scaler settings that the resulting scale does not use.
-ScalerSettings scaler_settings(const AmpOptions& options, bool dynamic_by_default);
-
-}  // namespace detail
 }  // namespace fulmen

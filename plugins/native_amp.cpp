@@ -1,24 +1,20 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/plugins/native_amp.h>
+#include <fulmen/plugins/precisions.h>
 #include <fulmen/plugins/stepper.h>
 
 namespace fulmen {
-namespace {
 
-at::ScalarType dtype_of(const AmpOptions& options) {
-  return checked(options, "amp").dtype == "bfloat16" ? at::kBFloat16 : at::kHalf;
-}
-
-}  // namespace
-
-NativeAmp::NativeAmp(const Options& options) : PrecisionPlugin(dtype_of(options), options) {}
+NativeAmp::NativeAmp(const Options& options)
+    : PrecisionPlugin(detail::policy_of("16-mixed"), options) {}
 
 NativeAmp::NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& optimizer,
                      const Options& options)
     : NativeAmp(options) {
   detail::Stepper& stepper = detail::stepper_of(*this);
-  stepper.attach(&model, optimizer);
+  stepper.attach(model);
+  stepper.set_optimizers({&optimizer}, detail::Stepper::Mode::own_loop);
   own_loop_device_ = stepper.parameters().front().tensor.device().type();
 }
 
@@ -54,7 +50,7 @@ AutocastGuard NativeAmp::begin_forward() {
 void NativeAmp::backward(const at::Tensor& loss, double weight) {
   detail::Stepper& stepper = checked_stepper("backward()");
   stepper.backward(loss, weight, /*share=*/1);
-  weights_.emplace(stepper.parameters(), detail::Seal::Depth::sampled,
+  weights_.emplace(stepper.slot(0).parameters, detail::Seal::Depth::sampled,
                    detail::Seal::Subject::weights);
 }
 
@@ -74,9 +70,9 @@ void NativeAmp::clip_grad_value(double max_value) {
 
 StepOutcome NativeAmp::step(const std::function<void(Gradients&)>& before_step) {
   detail::Stepper& stepper = checked_stepper("step()");
-  StepOutcome outcome = stepper.step(before_step);
+  StepOutcome outcome = stepper.step(before_step, /*replay=*/{}).front();
   // With no gradients left, a leftover optimizer.step() in the loop does nothing.
-  for (const auto& parameter : stepper.parameters()) parameter.tensor.mutable_grad().reset();
+  stepper.zero_grad(0);
   stepper.check_progress();
   return outcome;
 }

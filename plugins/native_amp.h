@@ -2,6 +2,7 @@
 
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/plugins/step_outcome.h>
+#include <fulmen/precision/autocast.h>
 #include <fulmen/precision/gradients.h>
 #include <fulmen/precision/seal.h>
 
@@ -17,7 +18,7 @@ class Optimizer;
 namespace fulmen {
 
 /// Mixed precision: float32 weights, forward passes autocast to 16 bits, and a loss scale for
-/// float16. It is the plugin behind `16-mixed` and `bf16-mixed`, and serves a plain loop too:
+/// float16. It is the plugin behind `16-mixed`, `bf16-mixed` and `O1`, and serves a plain loop too:
 ///
 ///     NativeAmp amp(*model, optimizer);
 ///     auto loss = amp.forward([&] { return loss_of(model->forward(x), y); });
@@ -28,6 +29,7 @@ namespace fulmen {
 class NativeAmp : public PrecisionPlugin {
  public:
   using Options = AmpOptions;
+  using PrecisionPlugin::PrecisionPlugin;
 
   /// For a Trainer, which makes the calls below itself.
   explicit NativeAmp(const Options& options = {});

@@ -1,33 +1,29 @@
-#include <fulmen/core/console.h>
 #include <fulmen/plugins/precision_plugin.h>
+#include <fulmen/plugins/precisions.h>
 #include <fulmen/plugins/stepper.h>
+#include <fulmen/precision/float32_losses.h>
+#include <fulmen/precision/widening.h>
 
 namespace fulmen {
-namespace {
 
-// One word must be enough to go from 16 bits to 32, so what only 16 bits need is set aside.
-AmpOptions without_16_bit_settings(AmpOptions options) {
-  if (options.dtype || options.loss_scale) {
-    note("note: float32 training does not use amp.dtype or amp.loss_scale.");
-  }
-  options.dtype.reset();
-  options.loss_scale.reset();
-  return options;
-}
-
-}  // namespace
-
-PrecisionPlugin::PrecisionPlugin(std::optional<at::ScalarType> autocast_dtype,
-                                 const AmpOptions& options)
-    : autocast_dtype_(options.enabled ? autocast_dtype : std::nullopt),
-      stepper_(std::make_unique<detail::Stepper>(
-          detail::scaler_settings(checked(options, "amp"), autocast_dtype_ == at::kHalf),
-          options.max_consecutive_skips)) {
+PrecisionPlugin::PrecisionPlugin(const PrecisionPolicy& policy, const AmpOptions& options)
+    : stepper_(std::make_unique<detail::Stepper>(detail::PrecisionSettings(policy, options))) {
   // Now, rather than once a loader's thread may be using the dispatcher.
-  if (autocast_dtype_) detail::install_widening();
+  const detail::PrecisionSettings& settings = stepper_->settings();
+  if (settings.autocast || settings.has_16_bit_weights()) detail::install_widening();
+  if (settings.has_16_bit_weights()) detail::install_float32_losses();
 }
 
 PrecisionPlugin::~PrecisionPlugin() = default;
+
+std::optional<at::ScalarType> PrecisionPlugin::autocast_dtype() const {
+  return stepper_->settings().autocast;
+}
+
+at::Tensor PrecisionPlugin::convert_input(const at::Tensor& input) const {
+  const std::optional<at::ScalarType>& type = stepper_->settings().cast.weights;
+  return type && input.defined() && input.is_floating_point() ? input.to(*type) : input;
+}
 
 double PrecisionPlugin::loss_scale() const { return stepper_->loss_scale(); }
 State PrecisionPlugin::state_dict() const { return stepper_->state_dict(); }
@@ -36,6 +32,9 @@ void PrecisionPlugin::load_state_dict(const State& state) { stepper_->load_state
 detail::Stepper& detail::stepper_of(PrecisionPlugin& plugin) { return *plugin.stepper_; }
 
 FullPrecision::FullPrecision(const Options& options)
-    : PrecisionPlugin(std::nullopt, without_16_bit_settings(options)) {}
+    : PrecisionPlugin(detail::policy_of("32-true"), options) {}
+
+HalfPrecision::HalfPrecision(const Options& options)
+    : PrecisionPlugin(detail::policy_of("16-true"), options) {}
 
 }  // namespace fulmen

@@ -1,8 +1,7 @@
 #pragma once
 
 #include <fulmen/core/state.h>
-#include <fulmen/plugins/amp_options.h>
-#include <fulmen/precision/autocast.h>
+#include <fulmen/plugins/precision_policy.h>
 
 #include <memory>
 
@@ -19,15 +18,18 @@ Stepper& stepper_of(PrecisionPlugin& plugin);
 /// the loss scale; it cannot change the step's order.
 class PrecisionPlugin : public Stateful {
  public:
+  /// Throws OptionError when the options make no sense under the policy.
+  PrecisionPlugin(const PrecisionPolicy& policy, const AmpOptions& options);
   PrecisionPlugin(const PrecisionPlugin&) = delete;
   PrecisionPlugin& operator=(const PrecisionPlugin&) = delete;
   ~PrecisionPlugin() override;
 
   /// The type that forward passes are autocast to, if any. Asked before each of them.
-  virtual std::optional<at::ScalarType> autocast_dtype() const { return autocast_dtype_; }
+  virtual std::optional<at::ScalarType> autocast_dtype() const;
 
-  /// Applied to each tensor of a batch before the module sees it.
-  virtual at::Tensor convert_input(const at::Tensor& input) const { return input; }
+  /// Applied to each tensor of a batch before the module sees it. By default, floating-point
+  /// tensors take the type that the model was cast to.
+  virtual at::Tensor convert_input(const at::Tensor& input) const;
 
   /// 1 without a scaler.
   double loss_scale() const;
@@ -35,22 +37,26 @@ class PrecisionPlugin : public Stateful {
   State state_dict() const override;
   void load_state_dict(const State& state) override;
 
- protected:
-  /// With float16 as `autocast_dtype`, the loss scale is dynamic unless `options` say otherwise.
-  PrecisionPlugin(std::optional<at::ScalarType> autocast_dtype, const AmpOptions& options);
-
  private:
   friend detail::Stepper& detail::stepper_of(PrecisionPlugin& plugin);
 
-  std::optional<at::ScalarType> autocast_dtype_;
   std::unique_ptr<detail::Stepper> stepper_;
 };
 
-/// Float32 throughout: `32-true`.
+/// No 16-bit types. By default, `32-true`.
 class FullPrecision : public PrecisionPlugin {
  public:
   using Options = AmpOptions;
+  using PrecisionPlugin::PrecisionPlugin;
   explicit FullPrecision(const Options& options = {});
+};
+
+/// A model that is cast to 16 bits, with or without master weights. By default, `16-true`.
+class HalfPrecision : public PrecisionPlugin {
+ public:
+  using Options = AmpOptions;
+  using PrecisionPlugin::PrecisionPlugin;
+  explicit HalfPrecision(const Options& options = {});
 };
 
 }  // namespace fulmen

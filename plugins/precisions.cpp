@@ -4,43 +4,50 @@
 #include <fulmen/plugins/native_amp.h>
 #include <fulmen/plugins/precisions.h>
 
-#include <algorithm>
+#include <map>
 
 namespace fulmen::detail {
-namespace {
 
-struct Precision {
-  /// The usual name comes first.
-  std::array<std::string_view, 3> spellings;
-  /// Empty without autocast.
-  std::string_view dtype;
-};
-
-constexpr Precision kPrecisions[] = {{{"32-true", "32", "fp32"}, ""},
-                                     {{"16-mixed", "16", "fp16"}, "float16"},
-                                     {{"bf16-mixed", "bf16", "bf16"}, "bfloat16"}};
-
-const Precision& find_precision(const std::string& spelling) {
-  for (const Precision& precision : kPrecisions) {
-    if (std::ranges::count(precision.spellings, lowercase(spelling)) > 0) return precision;
+PrecisionPolicy policy_of(const std::string& spelling) {
+  using Scale = PrecisionPolicy::Scale;
+  const std::vector<PrecisionPolicy> policies = {
+      {.name = "32-true"},
+      {.name = "64-true", .weights = at::kDouble},
+      {.name = "16-mixed", .autocast = at::kHalf, .scale = Scale::dynamic_for_float16},
+      {.name = "bf16-mixed", .autocast = at::kBFloat16, .scale = Scale::dynamic_for_float16},
+      {.name = "16-true", .weights = at::kHalf, .scale = Scale::off},
+      {.name = "bf16-true", .weights = at::kBFloat16, .scale = Scale::off},
+      {.name = "O0", .weights = at::kFloat, .scale = Scale::off},
+      {.name = "O1", .autocast = at::kHalf, .scale = Scale::dynamic},
+      {.name = "O2",
+       .weights = at::kHalf,
+       .keep_batchnorm_fp32 = true,
+       .master_weights = true,
+       .scale = Scale::dynamic},
+      {.name = "O3", .weights = at::kHalf, .scale = Scale::off}};
+  const std::map<std::string, std::string> short_forms = {
+      {"32", "32-true"},  {"fp32", "32-true"},  {"64", "64-true"},
+      {"16", "16-mixed"}, {"fp16", "16-mixed"}, {"bf16", "bf16-mixed"}};
+  std::string wanted = lowercase(spelling);
+  if (short_forms.contains(wanted)) wanted = short_forms.at(wanted);
+  std::vector<std::string> names;
+  for (const PrecisionPolicy& policy : policies) {
+    if (lowercase(policy.name) == wanted) return policy;
+    names.push_back(policy.name);
   }
-  throw OptionError(
-      "trainer.precision",
-      fmt::format("cannot be '{}'. Choose from: 32-true, 16-mixed, bf16-mixed.", spelling));
-}
-
-}  // namespace
-
-std::string canonical_precision(const std::string& spelling) {
-  return std::string(find_precision(spelling).spellings.front());
+  // "02" for "O2" is a well-known slip.
+  if (wanted.starts_with('0')) wanted.front() = 'O';
+  throw OptionError("trainer.precision",
+                    fmt::format("cannot be '{}'. {}", spelling, suggest(wanted, names)));
 }
 
 std::unique_ptr<PrecisionPlugin> make_precision_plugin(const std::string& spelling,
-                                                       AmpOptions options) {
-  const Precision& precision = find_precision(spelling);
-  if (precision.dtype.empty()) return std::make_unique<FullPrecision>(options);
-  if (!options.dtype) options.dtype = precision.dtype;
-  return std::make_unique<NativeAmp>(options);
+                                                       const AmpOptions& options) {
+  const PrecisionPolicy policy = policy_of(spelling);
+  if (policy.autocast) return std::make_unique<NativeAmp>(policy, options);
+  if (policy.weights && c10::isReducedFloatingType(*policy.weights))
+    return std::make_unique<HalfPrecision>(policy, options);
+  return std::make_unique<FullPrecision>(policy, options);
 }
 
 }  // namespace fulmen::detail

@@ -4,10 +4,10 @@
 
 namespace fulmen::detail {
 
-/// The usual name of a precision that may be spelled otherwise: "16-mixed" for "FP16".
-std::string canonical_precision(const std::string& spelling);
+/// The policy of a precision in any of its spellings, under its usual name. Throws OptionError.
+PrecisionPolicy policy_of(const std::string& spelling);
 
 std::unique_ptr<PrecisionPlugin> make_precision_plugin(const std::string& spelling,
-                                                       AmpOptions options);
+                                                       const AmpOptions& options);
 
 }  // namespace fulmen::detail

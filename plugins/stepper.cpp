@@ -1,227 +1,293 @@
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/text.h>
+#include <fulmen/core/random.h>
 #include <fulmen/plugins/stepper.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/kernels.h>
 #include <torch/optim/optimizer.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 namespace fulmen::detail {
+namespace {
 
 using Kind = StepOutcome::Kind;
 
-Stepper::Stepper(const ScalerSettings& scaler, int64_t max_consecutive_skips)
-    : scaler_(scaler), max_consecutive_skips_(max_consecutive_skips) {}
+// Leaves an optimizer's step from inside its closure.
+struct StepAbandoned : std::exception {};
 
-void Stepper::attach(const torch::nn::Module* model, torch::optim::Optimizer& optimizer) {
-  if (optimizer_ != nullptr) {
-    throw Error("this precision plugin already serves another loop. Give each loop its own.");
-  }
-  if (class_name(typeid(optimizer)) == "LBFGS") {
-    throw Error(
-        "LBFGS evaluates the loss again inside its step, which is not supported. "
-        "Choose an optimizer that needs no closure.");
-  }
-  parameters_ = trained_parameters(model, optimizer);
-  model_ = model;
-  optimizer_ = &optimizer;
-  scaler_ = GradScaler(scaler_.settings());
-  applied_steps_ = skipped_steps_ = consecutive_skips_ = 0;
-}
-
-void Stepper::detach() {
-  model_ = nullptr;
-  optimizer_ = nullptr;
-  phase_ = Phase::idle;
-  seal_.reset();
-  parameters_.clear();
-  buffers_ = {};
-  buffers_taken_ = false;
-}
-
-void Stepper::require(std::string_view call, std::initializer_list<Phase> allowed) const {
-  if (std::ranges::find(allowed, phase_) != allowed.end()) return;
-  std::string_view expected = "step(): the gradients are unscaled, so no more can be added";
-  if (phase_ == Phase::idle) expected = "backward(): there are no new gradients";
-  if (phase_ == Phase::in_hook) expected = "the hook to return: the step follows by itself";
+[[noreturn]] void out_of_order(std::string_view call, std::string_view expected) {
   throw Error(fmt::format("{} was called out of order. Expected {}.", call, expected));
 }
 
+void check_loss(const at::Tensor& loss) {
+  if (!loss.defined() || loss.numel() != 1) {
+    throw Error(fmt::format("the loss holds {} values. Reduce it to one, as with mean().",
+                            loss.defined() ? loss.numel() : 0));
+  }
+  if (!loss.requires_grad()) {
+    throw Error(
+        "the loss depends on no parameter. Check that it is not detached, that it is not "
+        "computed under NoGradGuard, and that some parameter is not frozen.");
+  }
+}
+
+AutocastGuard without_autocast(const OptimizerSlot& slot) {
+  return {slot.parameters.front().tensor.device().type(), std::nullopt};
+}
+
+}  // namespace
+
+void Stepper::refuse_inside_hook(std::string_view call) const {
+  if (in_hook_) out_of_order(call, "the hook to return: the step follows by itself");
+}
+
 void Stepper::before_forward() {
-  if (model_ != nullptr && !buffers_taken_) buffers_.take(buffers_of(*model_));
-  buffers_taken_ = true;
+  if (!std::exchange(buffers_taken_, true)) buffers_.take(buffers_of(*model_));
 }
 
 void Stepper::open_window() {
-  if (window_is_open()) return;
-  if (!trains_exactly(*optimizer_, parameters_))
-    parameters_ = trained_parameters(model_, *optimizer_);
+  if (window_open_) return;
+  refresh_parameters();
   for (const NamedParameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+  for (OptimizerSlot& slot : slots_) slot.phase = Phase::scaled;
   window_ = {};
-  phase_ = Phase::accumulating;
+  window_open_ = true;
 }
 
 void Stepper::backward(const at::Tensor& loss, double weight, double share) {
-  require("backward()", {Phase::idle, Phase::accumulating});
+  refuse_inside_hook("backward()");
+  if (slots_.front().phase == Phase::unscaled) {
+    out_of_order("backward()", "step(): the gradients are unscaled, so no more can be added");
+  }
   if (!std::isfinite(weight) || weight < 0) {
     throw Error(
         fmt::format("a loss has the weight {}. Give it one that is finite and 0 or more.", weight));
   }
   const bool passed_over = !loss.defined() || weight == 0;
-  if (!passed_over && loss.numel() != 1) {
-    throw Error(
-        fmt::format("the loss holds {} values. Reduce it to one, as with mean().", loss.numel()));
-  }
-  if (!passed_over && !loss.requires_grad()) {
-    throw Error(
-        "the loss depends on no parameter. Check that it is not detached, that it is not "
-        "computed under NoGradGuard, and that some parameter is not frozen.");
-  }
+  if (!passed_over) check_loss(loss);
   open_window();
   if (passed_over) return;
-
-  const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
-  const c10::AutoGradMode with_grad(true);
-  const double factor = window_.add(weight, share, scaler_.scale(), parameters_);
-  // A 16-bit loss could not hold its own scaled value.
-  const at::Tensor wide = loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat));
-  (factor == 1 ? loss : wide.mul(factor)).backward();
-  seal(Seal::Depth::sampled);
+  if (std::ranges::any_of(slots_, &OptimizerSlot::may_use_closure))
+    window_.add_loss(loss.item<double>(), weight);
+  run_backward(loss, window_.add(weight, share, scaler_.scale(), parameters_), {});
 }
 
-bool Stepper::holds_scaled_gradients() const {
-  return phase_ == Phase::accumulating && window_.has_gradients() && scaler_.is_active();
+void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only_for) {
+  refuse_inside_hook("manual_backward()");
+  check_loss(loss);
+  std::vector<at::Tensor> targets;
+  if (only_for) {
+    targets = tensors_of(slot(*only_for).parameters);
+    std::erase_if(targets, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
+  }
+  for (OptimizerSlot& slot : slots_) {
+    if (slot.index == only_for.value_or(slot.index)) slot.phase = Phase::scaled;
+  }
+  window_open_ = true;
+  window_ = {};
+  if (std::ranges::any_of(slots_, &OptimizerSlot::may_use_closure))
+    window_.add_loss(loss.item<double>(), 1);
+  // No targets would mean all of them, so an optimizer that is frozen whole gets no pass.
+  if (!only_for || !targets.empty())
+    run_backward(loss, window_.add(1, 1, scaler_.scale(), parameters_), targets);
+}
+
+void Stepper::run_backward(const at::Tensor& loss, double factor,
+                           const std::vector<at::Tensor>& only_for) {
+  const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
+  const c10::AutoGradMode with_grad(true);
+  // A 16-bit loss could not hold its own scaled value.
+  const at::Tensor scaled =
+      factor == 1 ? loss : loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat)).mul(factor);
+  scaled.backward({}, std::nullopt, /*create_graph=*/false,
+                  only_for.empty() ? std::nullopt : std::optional<at::TensorList>(only_for));
+  for (const NamedParameter& parameter : parameters_) masters_.widen_gradient(parameter.tensor);
+  seal(Seal::Depth::sampled);
+
+  for (const auto& [name, tensor] : untrained_) {
+    if (mode_ == Mode::own_loop || !tensor.grad().defined() ||
+        std::exchange(warned_of_untrained_, true))
+      continue;
+    warn(
+        fmt::format("'{}' gets gradients, but no optimizer trains it. Freeze it, or give it to an "
+                    "optimizer from "
+                    "the start: frozen parameters may be listed too.",
+                    name));
+  }
 }
 
 void Stepper::seal(Seal::Depth depth) {
-  if (holds_scaled_gradients()) seal_.emplace(parameters_, depth);
+  for (OptimizerSlot& slot : slots_) {
+    if (slot.phase == Phase::scaled && scaler_.is_active())
+      slot.seal.emplace(slot.parameters, depth);
+  }
 }
 
 const std::string* Stepper::altered_gradient() const {
-  return seal_ ? seal_->first_altered() : nullptr;
+  for (const OptimizerSlot& slot : slots_) {
+    if (const std::string* name = slot.seal ? slot.seal->first_altered() : nullptr) return name;
+  }
+  return nullptr;
 }
 
-void Stepper::unscale() {
-  phase_ = Phase::unscaled;
-  seal_.reset();
-  outcome_ = {.loss_scale = scaler_.scale()};
-  if (!window_.has_gradients()) {
-    outcome_.kind = Kind::vetoed;
-    outcome_.reason = "every batch in the window was passed over";
-    return;
+// All before any hook, so that whichever gradient a hook reads is true.
+void Stepper::unscale_all() {
+  const double factor = window_.has_gradients() ? window_.unscale_factor(scaler_.scale()) : 1;
+  for (OptimizerSlot& slot : slots_) {
+    slot.unscale(masters_, factor, scaler_.scale());
+    if (window_.has_gradients()) continue;
+    slot.outcome.kind = Kind::vetoed;
+    slot.outcome.reason = "every batch in the window was passed over";
   }
-  const std::vector<Gradient> gradients = gradients_of(parameters_);
-  const std::vector<double> norms =
-      scale_and_measure(values_of(gradients), window_.unscale_factor(scaler_.scale()));
-  outcome_.grad_norm = combined_norm(norms);
-  const auto bad = std::ranges::find_if(norms, [](double norm) { return !std::isfinite(norm); });
-  if (bad != norms.end()) {
-    outcome_.kind = Kind::non_finite;
-    outcome_.reason =
-        fmt::format("the gradient of '{}' is not finite", gradients[bad - norms.begin()].name);
+  if (!untrained_.empty()) scale_and_measure(values_of(gradients_of(untrained_)), factor);
+}
+
+void Stepper::call_hook(OptimizerSlot& slot, const Hook& hook) {
+  if (!hook || !slot.outcome.applied()) return;
+  const AutocastGuard no_autocast = without_autocast(slot);
+  in_hook_ = true;
+  const auto leave_hook = c10::make_scope_exit([this] { in_hook_ = false; });
+  Gradients gradients(slot.parameters, slot.index);
+  hook(gradients);
+  if (gradients.veto_) {
+    slot.outcome.kind = Kind::vetoed;
+    slot.outcome.reason = *gradients.veto_;
   }
 }
 
 void Stepper::with_gradients(std::string_view call, const Hook& hook) {
-  require(call, {Phase::accumulating, Phase::unscaled});
-  if (phase_ == Phase::accumulating) unscale();
-  if (!hook || !outcome_.applied()) return;
-
-  const AutocastGuard no_autocast(parameters_.front().tensor.device().type(), std::nullopt);
-  phase_ = Phase::in_hook;
-  const auto leave_hook = c10::make_scope_exit([this] { phase_ = Phase::unscaled; });
-  Gradients gradients(parameters_);
-  hook(gradients);
-  if (gradients.veto_) {
-    outcome_.kind = Kind::vetoed;
-    outcome_.reason = *gradients.veto_;
-  }
+  refuse_inside_hook(call);
+  if (!window_open_) out_of_order(call, "backward(): there are no new gradients");
+  if (slots_.front().phase == Phase::scaled) unscale_all();
+  for (OptimizerSlot& slot : slots_) call_hook(slot, hook);
 }
 
-StepOutcome Stepper::step(const Hook& before_step) {
+std::vector<StepOutcome> Stepper::step(const Hook& before_step, const Replay& replay) {
   with_gradients("step()", before_step);
   // Closed first, so that an optimizer that throws halfway is not stepped again.
-  phase_ = Phase::idle;
-  if (outcome_.applied()) {
-    const AutocastGuard no_autocast(parameters_.front().tensor.device().type(), std::nullopt);
-    optimizer_->step();
-  }
-  buffers_.repair();
-  buffers_taken_ = false;
-  if (window_.has_gradients()) scaler_.update(outcome_.kind == Kind::non_finite);
-  record_outcome();
-  return outcome_;
+  window_open_ = false;
+  for (OptimizerSlot& slot : slots_)
+    apply(slot, before_step, slots_.size() == 1 ? replay : Replay());
+  return end_window();
 }
 
-void Stepper::record_outcome() {
-  if (outcome_.applied()) {
-    ++applied_steps_;
-    consecutive_skips_ = 0;
-    return;
+void Stepper::zero_grad(size_t optimizer) {
+  refuse_inside_hook("zero_grad()");
+  slots_[slot(optimizer).index].drop_gradients();
+  seal(Seal::Depth::sampled);
+}
+
+StepOutcome Stepper::manual_step(size_t optimizer, const Hook& before_step) {
+  refuse_inside_hook("step()");
+  OptimizerSlot& stepping = slots_[slot(optimizer).index];
+  if (stepping.phase != Phase::scaled) {
+    out_of_order(fmt::format("step({})", optimizer),
+                 "manual_backward(): this optimizer has no new gradients");
   }
-  ++skipped_steps_;
-  ++consecutive_skips_;
-  // Ever more rarely: a dynamic scale overflows now and then by design.
-  if (!std::has_single_bit(static_cast<uint64_t>(skipped_steps_))) return;
-  const std::string scale_change =
-      scaler_.scale() < outcome_.loss_scale
-          ? fmt::format(" The loss scale drops to {:g}.", scaler_.scale())
-          : "";
-  warn(fmt::format("step {} was skipped ({} so far): {}.{}", applied_steps_ + skipped_steps_ - 1,
-                   skipped_steps_, outcome_.reason, scale_change));
+  stepping.unscale(masters_, 1 / scaler_.scale(), scaler_.scale());
+  for (const NamedParameter& parameter : untrained_) parameter.tensor.mutable_grad().reset();
+  // Optimizers may share a parameter here, so the others' seals wait until this one is done.
+  for (OptimizerSlot& other : slots_) other.seal.reset();
+  call_hook(stepping, before_step);
+  apply(stepping, before_step, {});
+  zero_grad(optimizer);
+  return stepping.outcome;
+}
+
+// Stage 6: the only place where an optimizer is stepped.
+void Stepper::apply(OptimizerSlot& slot, const Hook& before_step, const Replay& replay) {
+  const auto close = c10::make_scope_exit([&] { slot.close(); });
+  if (slot.outcome.applied()) {
+    const AutocastGuard no_autocast = without_autocast(slot);
+    const WeightCopy start(slot.may_use_closure ? tensors_of(slot.parameters)
+                                                : std::vector<at::Tensor>());
+    bool evaluated = true;
+    const auto closure = [&] {
+      // The window's own passes are the first evaluation, unless the optimizer has moved already.
+      if (!std::exchange(evaluated, false) || start.differs())
+        evaluate_again(slot, before_step, replay);
+      return at::scalar_tensor(window_.mean_loss(), at::kDouble);
+    };
+    try {
+      slot.optimizer->step(slot.may_use_closure ? torch::optim::Optimizer::LossClosure(closure)
+                                                : nullptr);
+      if (settings_.cast.stochastic_rounding && slot.view)
+        slot.view->round_stochastically(mix(slot.applied_steps, slot.index));
+    } catch (const StepAbandoned&) {
+      start.restore();
+      // Its history holds half a step by now.
+      slot.optimizer->state().clear();
+    }
+  }
+  slot.record(windows_);
+  outcomes_.push_back(slot.outcome);
+}
+
+// Stages 1 to 5 once more, at the weights that the optimizer is trying.
+void Stepper::evaluate_again(OptimizerSlot& slot, const Hook& before_step, const Replay& replay) {
+  if (!replay) {
+    throw Error(
+        "the optimizer evaluates the loss again inside its step. That works only under a Trainer, "
+        "with "
+        "automatic optimization and no second optimizer.");
+  }
+  const double first_norm = slot.outcome.grad_norm;
+  const c10::AutoGradMode with_grad(true);
+  slot.close();
+  open_window();
+  replay();
+  with_gradients("step()", before_step);
+  window_open_ = false;
+  if (!slot.outcome.applied()) throw StepAbandoned();
+  slot.outcome.grad_norm = first_norm;
+}
+
+std::vector<StepOutcome> Stepper::end_window() {
+  if (outcomes_.empty()) return {};
+  buffers_.repair();
+  window_open_ = buffers_taken_ = false;
+  ++windows_;
+  if (!std::ranges::all_of(outcomes_, &StepOutcome::applied)) ++skipped_windows_;
+
+  const double old_scale = scaler_.scale();
+  if (window_.has_gradients())
+    scaler_.update(std::ranges::count(outcomes_, Kind::non_finite, &StepOutcome::kind) > 0);
+  if (mode_ == Mode::manual && scaler_.scale() != old_scale) {
+    // Gradients that are still waiting for their step move to the new scale with it.
+    scale_and_measure(values_of(gradients_of(parameters_)), scaler_.scale() / old_scale);
+    seal(Seal::Depth::sampled);
+  }
+  return std::exchange(outcomes_, {});
 }
 
 void Stepper::check_progress() const {
-  if (consecutive_skips_ < max_consecutive_skips_) return;
+  const auto stuck = std::ranges::find_if(slots_, [this](const OptimizerSlot& slot) {
+    return slot.consecutive_skips >= settings_.max_consecutive_skips;
+  });
+  if (stuck == slots_.end()) return;
+  const StepOutcome& outcome = stuck->outcome;
   std::string advice =
       "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
-  if (outcome_.kind == Kind::vetoed) {
+  if (outcome.kind == Kind::vetoed) {
     advice = "If that is intended, raise amp.max_consecutive_skips.";
-  } else if (scaler_.is_active() && outcome_.loss_scale > 1) {
+  } else if (scaler_.is_active() && outcome.loss_scale > 1) {
     advice = fmt::format("The loss scale was still {:g}, which may be too high: lower amp.{}.",
-                         outcome_.loss_scale,
+                         outcome.loss_scale,
                          scaler_.settings().dynamic ? "init_scale or amp.min_scale" : "loss_scale");
   } else if (scaler_.is_active()) {
     advice = fmt::format(
         "The loss scale is down to {:g}, so scaling is not the cause. {} If "
         "activations outgrow float16, use bf16-mixed.",
-        outcome_.loss_scale, advice);
+        outcome.loss_scale, advice);
   }
-  throw Error(fmt::format("{} steps in a row were skipped: {}. {}", consecutive_skips_,
-                          outcome_.reason, advice));
-}
-
-State Stepper::state_dict() const {
-  State state;
-  state.set_integer("applied_steps", applied_steps_);
-  state.set_integer("skipped_steps", skipped_steps_);
-  state.set_integer("consecutive_skips", consecutive_skips_);
-  state.set_part("scaler", scaler_.state_dict());
-  if (phase_ == Phase::accumulating) {
-    state.set_part("window", window_.save(scaler_.scale(), parameters_));
-  }
-  return state;
-}
-
-void Stepper::load_state_dict(const State& state) {
-  applied_steps_ = state.integer("applied_steps");
-  skipped_steps_ = state.integer("skipped_steps");
-  consecutive_skips_ = state.integer("consecutive_skips");
-  scaler_.load_state_dict(state.part("scaler"));
-  phase_ = Phase::idle;
-  seal_.reset();
-  if (const State window = state.part("window"); !window.empty()) {
-    open_window();
-    window_.load(window, scaler_.scale(), parameters_);
-    seal(Seal::Depth::sampled);
-  }
+  throw Error(fmt::format("{} steps in a row were skipped: {}. {}", stuck->consecutive_skips,
+                          outcome.reason, advice));
 }
 
 }  // namespace fulmen::detail

@@ -8,14 +8,11 @@
 
 namespace fulmen::detail {
 
-std::vector<NamedParameter> trained_parameters(const torch::nn::Module* model,
+std::vector<NamedParameter> trained_parameters(const torch::nn::Module& model,
                                                torch::optim::Optimizer& optimizer) {
   std::unordered_map<const void*, std::string> names;
-  if (model != nullptr) {
-    for (const auto& item : model->named_parameters()) {
-      names.emplace(item.value().unsafeGetTensorImpl(), item.key());
-    }
-  }
+  for (const auto& [name, tensor] : parameters_of(model))
+    names.emplace(tensor.unsafeGetTensorImpl(), name);
 
   std::vector<NamedParameter> parameters;
   std::unordered_map<const void*, const void*> group_of;
@@ -54,6 +51,13 @@ bool trains_exactly(const torch::optim::Optimizer& optimizer,
     }
   }
   return expected == parameters.end();
+}
+
+std::vector<NamedParameter> parameters_of(const torch::nn::Module& model) {
+  std::vector<NamedParameter> parameters;
+  for (const auto& item : model.named_parameters())
+    parameters.push_back({item.key(), item.value()});
+  return parameters;
 }
 
 std::vector<at::Tensor> buffers_of(const torch::nn::Module& model) {

@@ -21,6 +21,7 @@ State Window::save(double scale, const std::vector<NamedParameter>& parameters) 
   state.set_number("scale", scale);
   state.set_number("estimate", estimate_);
   state.set_number("total_weight", total_weight_);
+  state.set_number("weighted_loss", weighted_loss_);
   for (const auto& [name, parameter] : parameters) {
     if (parameter.grad().defined()) state.set_tensor("gradient." + name, parameter.grad());
   }
@@ -30,6 +31,7 @@ State Window::save(double scale, const std::vector<NamedParameter>& parameters) 
 void Window::load(const State& state, double scale, const std::vector<NamedParameter>& parameters) {
   estimate_ = state.number("estimate");
   total_weight_ = state.number("total_weight");
+  weighted_loss_ = state.number("weighted_loss");
   for (const auto& [name, parameter] : parameters) {
     const std::string key = "gradient." + name;
     if (!state.contains(key)) continue;

@@ -17,6 +17,10 @@ class Window {
   double add(double weight, double share, double scale,
              const std::vector<NamedParameter>& parameters);
 
+  /// Only an optimizer with a closure needs the loss itself.
+  void add_loss(double loss, double weight) { weighted_loss_ += loss * weight; }
+  double mean_loss() const { return weighted_loss_ / total_weight_; }
+
   bool has_gradients() const { return total_weight_ > 0; }
   /// Turns the accumulated gradients into true ones.
   double unscale_factor(double scale) const { return estimate_ / total_weight_ / scale; }
@@ -28,6 +32,7 @@ class Window {
  private:
   double estimate_ = 0;
   double total_weight_ = 0;
+  double weighted_loss_ = 0;
 };
 
 }  // namespace fulmen::detail

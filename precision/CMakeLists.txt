@@ -1,5 +1,5 @@
 fulmen_add_room(precision
-  SOURCES autocast.cpp buffer_snapshot.cpp grad_scaler.cpp seal.cpp gradients.cpp
-          kernels.cpp widening.cpp
+  SOURCES autocast.cpp float32_losses.cpp grad_scaler.cpp gradients.cpp kernels.cpp
+          master_weights.cpp seal.cpp snapshots.cpp widening.cpp
   USES core
   PRIVATE OpenMP::OpenMP_CXX)

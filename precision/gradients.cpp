@@ -29,6 +29,13 @@ std::vector<Gradient> detail::gradients_of(const std::vector<NamedParameter>& pa
   return gradients;
 }
 
+std::vector<at::Tensor> detail::tensors_of(const std::vector<NamedParameter>& parameters) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(parameters.size());
+  for (const NamedParameter& parameter : parameters) tensors.push_back(parameter.tensor);
+  return tensors;
+}
+
 std::vector<at::Tensor> detail::values_of(const std::vector<Gradient>& gradients) {
   std::vector<at::Tensor> values;
   values.reserve(gradients.size());
@@ -39,14 +46,18 @@ std::vector<at::Tensor> detail::values_of(const std::vector<Gradient>& gradients
 // Read afresh each time: a hook may have changed or replaced `parameter.grad()` directly.
 std::vector<Gradient> Gradients::entries() const { return detail::gradients_of(*parameters_); }
 
-at::Tensor Gradients::norm() const {
-  const auto norms = detail::scale_and_measure(detail::values_of(entries()), 1);
-  return at::scalar_tensor(detail::combined_norm(norms), at::kDouble);
+at::Tensor Gradients::norm(double p) const {
+  if (std::isnan(p) || p <= 0)
+    throw Error(fmt::format("Gradients: a norm's p must be above 0, not {}.", p));
+  const std::vector<at::Tensor> values = detail::values_of(entries());
+  return at::scalar_tensor(p == 2 ? detail::combined_norm(detail::scale_and_measure(values, 1))
+                                  : detail::p_norm(values, p),
+                           at::kDouble);
 }
 
-at::Tensor Gradients::clip_by_norm(double max_norm) {
+at::Tensor Gradients::clip_by_norm(double max_norm, double p) {
   check_threshold("clip_by_norm", max_norm);
-  at::Tensor before = norm();
+  at::Tensor before = norm(p);
   const auto size = before.item<double>();
   if (!std::isfinite(size)) {
     skip_step("a hook made the gradients non-finite");

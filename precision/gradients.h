@@ -28,6 +28,7 @@ struct NamedParameter {
 /// The gradients that exist at present. Sparse ones are coalesced first: an index that is listed
 /// twice would give a wrong norm.
 std::vector<Gradient> gradients_of(const std::vector<NamedParameter>& parameters);
+std::vector<at::Tensor> tensors_of(const std::vector<NamedParameter>& parameters);
 std::vector<at::Tensor> values_of(const std::vector<Gradient>& gradients);
 
 }  // namespace detail
@@ -45,11 +46,14 @@ class Gradients {
   /// One entry for each parameter that has a gradient.
   std::vector<Gradient> entries() const;
 
-  /// The 2-norm of all gradients as they are now, as a float64 scalar.
-  at::Tensor norm() const;
+  /// Which of the module's optimizers these are for, from 0.
+  size_t optimizer_index() const { return optimizer_index_; }
 
-  /// Scales all gradients down to a 2-norm of at most `max_norm`. Returns the norm before that.
-  at::Tensor clip_by_norm(double max_norm);
+  /// The p-norm of all gradients as they are now, as a float64 scalar. `p` may be infinity.
+  at::Tensor norm(double p = 2) const;
+
+  /// Scales all gradients down to a p-norm of at most `max_norm`. Returns the norm before that.
+  at::Tensor clip_by_norm(double max_norm, double p = 2);
   /// Limits each value to between `-max_value` and `max_value`.
   void clip_by_value(double max_value);
 
@@ -59,10 +63,11 @@ class Gradients {
 
  private:
   friend class detail::Stepper;
-  explicit Gradients(const std::vector<detail::NamedParameter>& parameters)
-      : parameters_(&parameters) {}
+  Gradients(const std::vector<detail::NamedParameter>& parameters, size_t optimizer_index)
+      : parameters_(&parameters), optimizer_index_(optimizer_index) {}
 
   const std::vector<detail::NamedParameter>* parameters_;
+  size_t optimizer_index_;
   std::optional<std::string> veto_;
 };
 

@@ -1,5 +1,4 @@
 #include <ATen/Parallel.h>
-#include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/GradMode.h>
 #include <fulmen/precision/kernels.h>
 
@@ -44,13 +43,8 @@ bool is_flat_float(const at::Tensor& tensor) {
 }
 
 double scale_and_measure_with_aten(const at::Tensor& tensor, double factor) {
-  if (tensor.numel() == 0) return 0;
   if (factor != 1) tensor.mul_(factor);
-  const at::Tensor sizes = tensor.abs().to(at::kDouble);
-  // Dividing by the largest keeps the squares of float64 values from overflowing.
-  const auto largest = sizes.max().item<double>();
-  if (largest == 0 || !std::isfinite(largest)) return largest;
-  return largest * at::linalg_vector_norm(sizes.div(largest)).item<double>();
+  return p_norm({tensor}, 2);
 }
 
 }  // namespace
@@ -86,6 +80,22 @@ std::vector<double> scale_and_measure(const std::vector<at::Tensor>& tensors, do
                        : scale_and_measure_with_aten(tensors[index], factor);
   }
   return norms;
+}
+
+double p_norm(const std::vector<at::Tensor>& tensors, double p) {
+  double largest = 0;
+  for (const at::Tensor& tensor : tensors) {
+    const double size = tensor.numel() > 0 ? tensor.detach().abs().max().item<double>() : 0;
+    if (!std::isfinite(size)) return size;
+    largest = std::max(largest, size);
+  }
+  if (largest == 0 || std::isinf(p)) return largest;
+  // Dividing by the largest keeps the powers from overflowing.
+  double sum = 0;
+  for (const at::Tensor& tensor : tensors) {
+    sum += tensor.detach().abs().to(at::kDouble).div_(largest).pow_(p).sum().item<double>();
+  }
+  return largest * std::pow(sum, 1 / p);
 }
 
 double combined_norm(const std::vector<double>& norms) {

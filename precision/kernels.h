@@ -11,6 +11,9 @@ namespace fulmen::detail {
 /// does not depend on the number of threads. A factor of 1 writes nothing.
 std::vector<double> scale_and_measure(const std::vector<at::Tensor>& tensors, double factor);
 
+/// The p-norm of all tensors together, in double. `p` may be infinity.
+double p_norm(const std::vector<at::Tensor>& tensors, double p);
+
 /// The 2-norm of all tensors together, from the norm of each.
 double combined_norm(const std::vector<double>& norms);
 

@@ -10,7 +10,9 @@ namespace {
 // A CPU backward pass runs on the thread that asks for it, so it sees this too.
 thread_local int open_scopes = 0;
 
-enum class Family : uint8_t { product, attention };
+// A fused kernel is widened on every CPU. Attention's backward pass is slower in bfloat16 even
+// where the instructions exist, and oneDNN's LSTM throws where they do not.
+enum class Family : uint8_t { product, fused };
 
 bool has_bfloat16_products() {
 #if defined(__x86_64__)
@@ -26,10 +28,8 @@ std::optional<at::ScalarType> slow_type(Family family, c10::ArrayRef<c10::IValue
   const at::Tensor& first = arguments.front().toTensor();
   if (!first.defined()) return std::nullopt;
   const at::ScalarType type = first.scalar_type();
-  // Attention's backward pass is slower in bfloat16 even where the instructions exist.
-  const bool slow =
-      type == at::kHalf ||
-      (type == at::kBFloat16 && (family == Family::attention || !has_bfloat16_products()));
+  const bool slow = type == at::kHalf || (type == at::kBFloat16 &&
+                                          (family == Family::fused || !has_bfloat16_products()));
   if (!slow) return std::nullopt;
   for (const c10::IValue& argument : arguments) {
     if (!argument.isTensor() || !argument.toTensor().defined()) continue;
@@ -80,9 +80,12 @@ torch::Library register_kernels() {
       library, {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"});
   widen_operators<Family::product, 3>(library, {"convolution_backward"});
   // The second result, the log-sum-exp, is float32 in any case.
-  widen_operators<Family::attention, 1>(library, {"_scaled_dot_product_flash_attention_for_cpu"});
-  widen_operators<Family::attention, 3>(library,
-                                        {"_scaled_dot_product_flash_attention_for_cpu_backward"});
+  widen_operators<Family::fused, 1>(library, {"_scaled_dot_product_flash_attention_for_cpu"});
+  widen_operators<Family::fused, 3>(library,
+                                    {"_scaled_dot_product_flash_attention_for_cpu_backward"});
+  // The fourth result is a workspace, which only the backward pass reads.
+  widen_operators<Family::fused, 3>(library, {"mkldnn_rnn_layer"});
+  widen_operators<Family::fused, 7>(library, {"mkldnn_rnn_layer_backward"});
   return library;
 }
 

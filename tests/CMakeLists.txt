@@ -3,26 +3,33 @@ include(GoogleTest)
 
 add_executable(fulmen_tests
   callbacks/callbacks_test.cpp
+  callbacks/clipping_test.cpp
+  cli/compare_test.cpp
   cli/config_test.cpp
   cli/reference_test.cpp
   core/safetensors_test.cpp
   data/data_test.cpp
   models/gpt_test.cpp
-  optim/optimizers_test.cpp
+  models/lstm_test.cpp
+  models/resnet_test.cpp
+  optim/numbers_test.cpp
   plugins/native_amp_test.cpp
+  plugins/precisions_test.cpp
   precision/autocast_test.cpp
   support/files.cpp
   trainer/hook_order_test.cpp
   trainer/logging_test.cpp
   trainer/loop_test.cpp
+  trainer/optimizers_test.cpp
   trainer/resume_test.cpp
+  trainer/step_property_test.cpp
   trainer/step_test.cpp)
 target_include_directories(fulmen_tests PRIVATE .)
 target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The time goes to compiling the tests, not to running their own code.
 target_compile_options(fulmen_tests PRIVATE -O0)
 target_link_libraries(fulmen_tests PRIVATE
-  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json)
+  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json ZLIB::ZLIB)
 set_target_properties(fulmen_tests PROPERTIES
   UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 6)
 fulmen_enable_warnings(fulmen_tests)
@@ -62,6 +69,10 @@ expect_output(Example.OwnModule "step 640/640[^\n]*val_acc (1|0\\.9)"
   own_module ${fit} ${PROJECT_SOURCE_DIR}/examples/own_module.yaml)
 expect_output(Example.OwnModuleHelp "width \\(integer, at least 1, default 32\\)"
   own_module --help Classifier)
+foreach(precision 16-mixed O2)
+  expect_output(Example.Gan.${precision} "step 1280/1280[^\n]*val_loss 0\\.[0-2]"
+    gan ${fit} ${PROJECT_SOURCE_DIR}/examples/gan.yaml --trainer.precision ${precision})
+endforeach()
 expect_output(Example.OwnCallback "SkipSpikes: [1-9][0-9]* steps skipped"
   own_callback ${fit} ${PROJECT_SOURCE_DIR}/examples/own_callback.yaml)
 

@@ -29,7 +29,7 @@ class Context {
   virtual int64_t current_epoch() const = 0;
   /// Windows so far, skipped or not.
   virtual int64_t global_step() const = 0;
-  virtual int64_t applied_steps() const = 0;
+  /// Those of them in which a step was skipped.
   virtual int64_t skipped_steps() const = 0;
   /// The `global_step` at which this fit is planned to end, if it has a limit.
   virtual std::optional<int64_t> planned_steps() const = 0;
@@ -37,9 +37,14 @@ class Context {
   virtual int64_t num_batches() const = 0;
 
   virtual double loss_scale() const = 0;
-  /// Empty outside `fit`.
-  virtual std::string optimizer_name() const = 0;
-  virtual std::vector<GroupSettings> group_settings() const = 0;
+
+  /// 0 outside `fit`. The functions below take a number under this one.
+  virtual size_t optimizer_count() const = 0;
+  virtual std::string optimizer_name(size_t optimizer) const = 0;
+  virtual int64_t applied_steps(size_t optimizer) const = 0;
+  virtual std::vector<GroupSettings> group_settings(size_t optimizer) const = 0;
+  /// The optimizer's own threshold, or else the trainer's. 0 for no clip.
+  virtual double gradient_clip_val(size_t optimizer) const = 0;
 
   void log(const std::string& name, double value, const LogOptions& options = {}) {
     record(name, value, options);

@@ -49,7 +49,7 @@ bool evaluate_batch(Run& run, const EvaluationHooks& hooks, const Batch& batch, 
   bool has_step = true;
   run.watch(run.module(), hooks.step.name, [&] {
     try {
-      const AutocastGuard autocast = run.autocast();
+      const ForwardScope scope = run.forward_scope();
       (run.module().*hooks.step.function)(batch, index);
     } catch (const MissingStep& missing) {
       if (run.stage() != Stage::fit) throw;
@@ -169,7 +169,7 @@ std::vector<Batch> predict(Run& run) {
     const int64_t index = std::ssize(predictions);
     run.call("on_predict_batch_start", &Hooks::on_predict_batch_start, batch, index);
     run.watch(run.module(), "predict_step", [&] {
-      const AutocastGuard autocast = run.autocast();
+      const ForwardScope scope = run.forward_scope();
       predictions.push_back(run.module().predict_step(batch, index));
     });
     run.call("on_predict_batch_end", &Hooks::on_predict_batch_end, predictions.back(), batch,

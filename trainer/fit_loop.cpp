@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
+#include <fulmen/trainer/batch_training.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/fit_loop.h>
@@ -20,7 +21,8 @@ class FitLoop : public Stateful {
         stepper_(run.stepper()),
         plan_(plan),
         optimization_(run.module(), run.run_options(), stepper_,
-                      {plan.planned_epochs, plan.planned_steps}) {
+                      {plan.planned_epochs, plan.planned_steps}),
+        training_(run, plan_, optimization_) {
     status_.optimization = &optimization_;
     status_.fit_state = this;
   }
@@ -52,8 +54,7 @@ class FitLoop : public Stateful {
   void train();
   void run_epoch();
   void train_batch(const Batch& batch);
-  void backward(const Loss& loss, int64_t window_start, int64_t window_end);
-  Metrics step();
+  void log_window(const Metrics& columns);
   void finish_batch();
   void finish_epoch();
   void call_epoch_end(bool monitors);
@@ -74,6 +75,7 @@ class FitLoop : public Stateful {
   Stepper& stepper_;
   FitPlan plan_;
   Optimization optimization_;
+  BatchTraining training_;
   LoopMetrics metrics_;
 
   Next next_ = Next::epoch_start;
@@ -91,6 +93,8 @@ void FitLoop::run(std::optional<State> checkpoint) {
     run_.restore_listeners(*checkpoint);
   }
   run_.open_output();
+  if (options_.enable_model_summary || options_.enable_progress_bar)
+    note(stepper_.settings().table());
   run_.call("on_fit_start", &Hooks::on_fit_start);
   check_time();
   if (!checkpoint) sanity_check();
@@ -131,9 +135,8 @@ void FitLoop::train() {
   while (!done()) run_epoch();
   status_.loop_metrics = nullptr;
   run_.call("on_train_end", &Hooks::on_train_end);
-  if (const int64_t skipped = stepper_.skipped_steps(); skipped > stepper_.applied_steps()) {
-    warn(fmt::format("{} of {} steps were skipped, and {} applied.", skipped, status_.global_step,
-                     stepper_.applied_steps()));
+  if (const int64_t skipped = stepper_.skipped_windows(); 2 * skipped > status_.global_step) {
+    warn(fmt::format("{} of {} steps were skipped.", skipped, status_.global_step));
   }
 }
 
@@ -156,71 +159,30 @@ void FitLoop::run_epoch() {
 
 void FitLoop::train_batch(const Batch& batch) {
   const int64_t index = batch_;
-  const int64_t window_start = index - index % options_.accumulate_grad_batches;
-  const int64_t window_end =
-      window_start + std::min(options_.accumulate_grad_batches, plan_.train_batches - window_start);
-
   metrics_.set_batch(batch.size());
   run_.call("on_train_batch_start", &Hooks::on_train_batch_start, batch, index);
-  stepper_.before_forward();
-  Loss loss;
-  run_.watch(run_.module(), "training_step", [&] {
-    const AutocastGuard autocast = run_.autocast();
-    loss = run_.module().training_step(batch, index);
-  });
-  backward(loss, window_start, window_end);
-
+  Loss loss = training_.run_batch(batch, index);
   ++batch_;
   ++total_batches_;
   next_ = Next::validation;
-  Metrics step_row = batch_ == window_end ? step() : Metrics();
-  if (batch_ == plan_.train_batches) optimization_.advance(Interval::epoch);
+  const std::optional<Metrics> columns = training_.finish_batch(index);
+  if (batch_ == plan_.train_batches) optimization_.advance_epoch();
   check_time();
 
   if (loss.value.defined()) loss.value = loss.value.detach();
   run_.call("on_train_batch_end", &Hooks::on_train_batch_end, loss, batch, index);
   metrics_.set_batch(std::nullopt);
-  if (batch_ != window_end) return;
-
-  step_row.merge(metrics_.take_step_row());
-  const int64_t every = options_.log_every_n_steps;
-  if (every > 0 && (status_.global_step % every == 0 || status_.stop_requested)) {
-    run_.write_row(std::move(step_row), status_.global_step - 1);
-  }
+  if (!columns) return;
+  log_window(*columns);
   stepper_.check_progress();
 }
 
-void FitLoop::backward(const Loss& loss, int64_t window_start, int64_t window_end) {
-  if (!stepper_.window_is_open()) {
-    run_.call("on_before_zero_grad", &Hooks::on_before_zero_grad);
-    stepper_.open_window();
-  }
-  if (loss.is_passed_over()) return;
-  const double share = static_cast<double>(plan_.train.samples_in(batch_, batch_ + 1)) /
-                       static_cast<double>(plan_.train.samples_in(window_start, window_end));
-  run_.call("on_before_backward", &Hooks::on_before_backward, loss);
-  stepper_.backward(loss.value, loss.weight, share);
-  run_.call_after_backward();
-}
-
-// Returns the trainer's own columns for this window.
-Metrics FitLoop::step() {
-  const double lr = optimization_.settings().front().lr;
-  const StepOutcome outcome = stepper_.step([&](Gradients& gradients) {
-    run_.call("on_before_optimizer_step", &Hooks::on_before_optimizer_step, gradients);
-    if (gradients.step_is_skipped()) return;
-    run_.watch(run_.module(), "configure_gradient_clipping",
-               [&] { run_.module().configure_gradient_clipping(run_, gradients); });
-  });
-  ++status_.global_step;
-  Metrics columns = {{"lr", lr},
-                     {"grad_norm", outcome.grad_norm},
-                     {"loss_scale", outcome.loss_scale},
-                     {"step_skipped", outcome.applied() ? 0 : 1}};
-  for (const auto& [name, value] : columns) status_.latest[name] = value;
-  run_.call("on_after_optimizer_step", &Hooks::on_after_optimizer_step, outcome);
-  if (outcome.applied()) optimization_.advance(Interval::step);
-  return columns;
+void FitLoop::log_window(const Metrics& columns) {
+  Metrics row = metrics_.take_step_row();
+  const int64_t every = options_.log_every_n_steps;
+  if (every == 0 || (status_.global_step % every != 0 && !status_.stop_requested)) return;
+  for (const auto& [name, value] : columns) row[name] = value;
+  run_.write_row(std::move(row), status_.global_step - 1);
 }
 
 void FitLoop::finish_batch() {
@@ -309,12 +271,13 @@ State FitLoop::state_dict() const {
   state.set_integer("progress.evaluated_batches", status_.evaluated_batches);
   state.set_integer("progress.next", static_cast<int64_t>(next_));
   state.set_number("progress.seconds", elapsed().count());
-  state.set_part("optimizer.0", optimization_.state_dict());
+  state.set_part("optimizer", optimization_.state_dict());
   state.set_part("precision", run_.precision().state_dict());
   state.set_part("loader", plan_.train.state_dict());
   state.set_part("metrics.latest", to_state(status_.latest));
   state.set_part("metrics.train", metrics_.state_dict());
   state.set_part("random", random_state());
+  state.set_part("replay", training_.state_dict());
   return state;
 }
 
@@ -327,11 +290,12 @@ void FitLoop::load_state_dict(const State& state) {
   has_validated_ = status_.evaluated_batches > 0;
   next_ = static_cast<Next>(state.integer("progress.next"));
   earlier_runs_ = Duration(state.number("progress.seconds"));
-  optimization_.load_state_dict(state.part("optimizer.0"));
+  optimization_.load_state_dict(state.part("optimizer"));
   run_.precision().load_state_dict(state.part("precision"));
   plan_.train.load_state_dict(state.part("loader"));
   status_.latest = to_metrics(state.part("metrics.latest"));
   metrics_.load_state_dict(state.part("metrics.train"));
+  training_.load_state_dict(state.part("replay"));
 }
 
 }  // namespace

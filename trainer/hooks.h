@@ -54,7 +54,7 @@ class Hooks : public Stateful {
  public:
   /// The place to read, change and clip gradients. It is not called when they are not finite.
   virtual void on_before_optimizer_step(Context& /*context*/, Gradients& /*gradients*/) {}
-  /// Called for every window, skipped or not.
+  /// Called for every step of every optimizer, skipped or not.
   virtual void on_after_optimizer_step(Context& /*context*/, const StepOutcome& /*outcome*/) {}
   virtual void on_train_batch_end(Context& /*context*/, const Loss& /*loss*/,
                                   const Batch& /*batch*/, int64_t /*index*/) {}

@@ -30,12 +30,12 @@ Optimizers Module::configure_optimizers() {
 std::vector<ParameterGroup> Module::parameter_groups() { return {{parameters()}}; }
 
 void Module::configure_gradient_clipping(Context& context, Gradients& gradients) {
-  const double threshold = context.options().gradient_clip_val.value_or(0);
+  const double threshold = context.gradient_clip_val(gradients.optimizer_index());
   if (threshold == 0) return;
   if (context.options().gradient_clip_algorithm == "value") {
     gradients.clip_by_value(threshold);
   } else {
-    gradients.clip_by_norm(threshold);
+    gradients.clip_by_norm(threshold, context.options().gradient_clip_norm_type);
   }
 }
 

@@ -1,100 +1,138 @@
 #include <fmt/format.h>
 #include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
+#include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/optimization.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace fulmen::detail {
+namespace {
+
+Optimizers chosen_optimizers(Module& module, const RunOptions& run, const Stepper& stepper) {
+  // An optimizer that makes its state at once, as Adagrad does, must make it for the masters.
+  const Float32View masters(stepper.masters(), module.parameters());
+  return run.optimizer ? Optimizers(run.optimizer(module.parameter_groups()))
+                       : module.configure_optimizers();
+}
+
+}  // namespace
 
 Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepper,
                            const Plan& plan)
-    : chosen_(run.optimizer ? Optimizers(run.optimizer(module.parameter_groups()))
-                            : module.configure_optimizers()),
-      stepper_(stepper) {
-  if (!chosen_.optimizer_) throw Error("configure_optimizers returned a null optimizer.");
-  if (run.lr_scheduler) {
-    chosen_.lr_scheduler_ = run.lr_scheduler;
-    chosen_.interval_ = run.interval;
-  }
-  planned_count_ = chosen_.interval_ == Interval::step ? plan.steps : plan.epochs;
-  for (const GroupSettings& group : settings()) base_rates_.push_back(group.lr);
-  apply_schedule();
-  stepper_.attach(&module, *chosen_.optimizer_);
-}
-
-Optimization::~Optimization() { stepper_.detach(); }
-
-std::string Optimization::name() const {
-  const torch::optim::Optimizer& optimizer = *chosen_.optimizer_;
-  return class_name(typeid(optimizer));
-}
-
-std::vector<GroupSettings> Optimization::settings() const {
-  return group_settings(*chosen_.optimizer_);
-}
-
-void Optimization::apply_schedule() {
-  if (!chosen_.lr_scheduler_) return;
-  for (size_t group = 0; group < base_rates_.size(); ++group) {
-    if (std::isnan(base_rates_[group])) {
-      throw Error(
-          fmt::format("a schedule needs the options of {} to override get_lr and set_lr.", name()));
+    : stepper_(stepper) {
+  Optimizers chosen = chosen_optimizers(module, run, stepper);
+  std::vector<torch::optim::Optimizer*> optimizers;
+  for (OptimizerConfig& config : chosen.configs_) {
+    if (!config.optimizer) throw Error("configure_optimizers returned a null optimizer.");
+    if (run.lr_scheduler) {
+      config.lr_scheduler = run.lr_scheduler;
+      config.interval = run.interval;
     }
-    const SchedulePoint point{count_, base_rates_[group], group, base_rates_.size(),
-                              planned_count_};
-    const double rate = chosen_.lr_scheduler_->learning_rate(point);
+    const auto same_schedule = [&](const Entry& entry) {
+      return entry.config.lr_scheduler == config.lr_scheduler;
+    };
+    if (config.lr_scheduler && config.lr_scheduler->monitor() &&
+        std::ranges::any_of(entries_, same_schedule)) {
+      throw OptionError("lr_scheduler",
+                        "keeps state, so it cannot serve several optimizers. Give each its own in "
+                        "configure_optimizers.");
+    }
+    optimizers.push_back(config.optimizer.get());
+    Entry& entry = entries_.emplace_back(Entry{std::move(config)});
+    entry.planned_count = entry.config.interval == Interval::step ? plan.steps : plan.epochs;
+    for (const GroupSettings& group : group_settings(*optimizers.back()))
+      entry.base_rates.push_back(group.lr);
+    entry.apply_schedule();
+  }
+  if (optimizers.empty()) throw Error("configure_optimizers returned no optimizer. Add one.");
+  const bool manual = dynamic_cast<ManualModule*>(&module) != nullptr;
+  stepper_.set_optimizers(optimizers, manual ? Stepper::Mode::manual : Stepper::Mode::automatic);
+}
+
+Optimization::~Optimization() { stepper_.clear_optimizers(); }
+
+void Optimization::Entry::apply_schedule() const {
+  if (!config.lr_scheduler) return;
+  for (size_t group = 0; group < base_rates.size(); ++group) {
+    if (std::isnan(base_rates[group]))
+      throw Error("a schedule needs the optimizer's options to override get_lr and set_lr.");
+    const SchedulePoint point{count, base_rates[group], group, base_rates.size(), planned_count};
+    const double rate = config.lr_scheduler->learning_rate(point);
     if (!std::isfinite(rate) || rate < 0) {
       throw Error(fmt::format(
-          "the schedule gives the learning rate {} at count {}. Check its options.", rate, count_));
+          "the schedule gives the learning rate {} at count {}. Check its options.", rate, count));
     }
-    chosen_.optimizer_->param_groups()[group].options().set_lr(rate);
-    const auto momentum = chosen_.lr_scheduler_->momentum(point);
-    if (momentum && !set_momentum(*chosen_.optimizer_, group, *momentum)) {
+    config.optimizer->param_groups()[group].options().set_lr(rate);
+    const auto momentum = config.lr_scheduler->momentum(point);
+    if (momentum && !set_momentum(*config.optimizer, group, *momentum)) {
       throw OptionError("lr_scheduler.cycle_momentum",
-                        fmt::format("needs a momentum, which {} lacks. Set it to false.", name()));
+                        "needs a momentum, which this optimizer lacks. Set it to false.");
     }
   }
 }
 
-void Optimization::advance(Interval interval) {
-  if (!chosen_.lr_scheduler_ || interval != chosen_.interval_) return;
-  observation_due_ = chosen_.lr_scheduler_->monitor().has_value();
-  if (observation_due_) return;
-  ++count_;
+void Optimization::Entry::advance(Interval interval) {
+  if (!config.lr_scheduler || interval != config.interval) return;
+  observation_due = config.lr_scheduler->monitor().has_value();
+  if (observation_due) return;
+  ++count;
   apply_schedule();
+}
+
+std::string Optimization::Entry::schedule_key() const {
+  const LrScheduler& schedule = *config.lr_scheduler;
+  return "schedule." + class_name(typeid(schedule));
+}
+
+void Optimization::advance_step(size_t optimizer) { entries_[optimizer].advance(Interval::step); }
+
+void Optimization::advance_epoch() {
+  for (Entry& entry : entries_) entry.advance(Interval::epoch);
 }
 
 void Optimization::observe(Interval interval, const Metrics& metrics, bool may_be_missing) {
-  if (!observation_due_ || interval != chosen_.interval_) return;
-  observation_due_ = false;
-  const std::string monitor = chosen_.lr_scheduler_->monitor().value_or("");
-  if (may_be_missing && !metrics.contains(monitor)) return;
-  chosen_.lr_scheduler_->observe(monitored(metrics, monitor, "The learning-rate schedule"));
-  ++count_;
-  apply_schedule();
+  for (Entry& entry : entries_) {
+    if (interval != entry.config.interval || !std::exchange(entry.observation_due, false)) continue;
+    const std::string monitor = entry.config.lr_scheduler->monitor().value_or("");
+    if (may_be_missing && !metrics.contains(monitor)) continue;
+    entry.config.lr_scheduler->observe(monitored(metrics, monitor, "The learning-rate schedule"));
+    ++entry.count;
+    entry.apply_schedule();
+  }
 }
 
 State Optimization::state_dict() const {
-  State state = save_optimizer(*chosen_.optimizer_, stepper_.parameters());
-  if (!chosen_.lr_scheduler_) return state;
-  const LrScheduler& schedule = *chosen_.lr_scheduler_;
-  state.set_integer("schedule.count", count_);
-  state.set_integer("schedule.observation_due", observation_due_ ? 1 : 0);
-  state.set_part("schedule." + class_name(typeid(schedule)), schedule.state_dict());
-  return state;
+  State all;
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    const Entry& entry = entries_[index];
+    State state = save_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters);
+    if (entry.config.lr_scheduler) {
+      state.set_integer("schedule.count", entry.count);
+      state.set_integer("schedule.observation_due", entry.observation_due ? 1 : 0);
+      state.set_part(entry.schedule_key(), entry.config.lr_scheduler->state_dict());
+    }
+    all.set_part(std::to_string(index), state);
+  }
+  return all;
 }
 
 void Optimization::load_state_dict(const State& state) {
-  load_optimizer(*chosen_.optimizer_, stepper_.parameters(), state);
-  if (!chosen_.lr_scheduler_ || !state.contains("schedule.count")) return;
-  LrScheduler& schedule = *chosen_.lr_scheduler_;
-  count_ = state.integer("schedule.count");
-  observation_due_ = state.integer("schedule.observation_due") != 0 && schedule.monitor();
-  if (const State own = state.part("schedule." + class_name(typeid(schedule))); !own.empty()) {
-    schedule.load_state_dict(own);
+  // An optimizer's state takes the type in which its parameters are stepped.
+  const Float32View masters(stepper_.masters(), tensors_of(stepper_.parameters()));
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    Entry& entry = entries_[index];
+    const State saved = state.part(std::to_string(index));
+    load_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters, saved);
+    if (!entry.config.lr_scheduler || !saved.contains("schedule.count")) continue;
+    LrScheduler& schedule = *entry.config.lr_scheduler;
+    entry.count = saved.integer("schedule.count");
+    entry.observation_due = saved.integer("schedule.observation_due") != 0 && schedule.monitor();
+    if (const State own = saved.part(entry.schedule_key()); !own.empty())
+      schedule.load_state_dict(own);
+    entry.apply_schedule();
   }
-  apply_schedule();
 }
 
 }  // namespace fulmen::detail

@@ -5,7 +5,7 @@
 
 namespace fulmen::detail {
 
-/// A fit's optimizer, attached to the stepper for as long as this lives, and its schedule.
+/// A fit's optimizers, which the stepper has for as long as this lives, and their schedules.
 class Optimization : public Stateful {
  public:
   /// Where the fit is planned to end, if it has a limit.
@@ -19,11 +19,14 @@ class Optimization : public Stateful {
   Optimization& operator=(const Optimization&) = delete;
   ~Optimization() override;
 
-  std::string name() const;
-  std::vector<GroupSettings> settings() const;
+  size_t size() const { return entries_.size(); }
+  std::optional<double> gradient_clip_val(size_t optimizer) const {
+    return entries_[optimizer].config.gradient_clip_val;
+  }
 
-  /// Advances a schedule of this interval. One that watches a metric waits for `observe`.
-  void advance(Interval interval);
+  // A schedule that watches a metric advances only at the next `observe`.
+  void advance_step(size_t optimizer);
+  void advance_epoch();
   /// With `may_be_missing`, a metric that is not there yet is no error.
   void observe(Interval interval, const Metrics& metrics, bool may_be_missing);
 
@@ -31,14 +34,20 @@ class Optimization : public Stateful {
   void load_state_dict(const State& state) override;
 
  private:
-  void apply_schedule();
+  struct Entry {
+    void advance(Interval interval);
+    void apply_schedule() const;
+    std::string schedule_key() const;
 
-  Optimizers chosen_;
+    OptimizerConfig config;
+    std::vector<double> base_rates;
+    std::optional<int64_t> planned_count;
+    int64_t count = 0;
+    bool observation_due = false;
+  };
+
+  std::vector<Entry> entries_;
   Stepper& stepper_;
-  std::vector<double> base_rates_;
-  std::optional<int64_t> planned_count_;
-  int64_t count_ = 0;
-  bool observation_due_ = false;
 };
 
 }  // namespace fulmen::detail

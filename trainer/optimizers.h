@@ -15,28 +15,44 @@ class Optimization;
 /// When a schedule advances: after each epoch, or after each applied step.
 enum class Interval : uint8_t { epoch, step };
 
-/// What `configure_optimizers` returns. It takes the optimizer away from the module, so that the
-/// precision plugin alone can step it.
+/// An optimizer, with what goes with it.
+struct OptimizerConfig {
+  std::unique_ptr<torch::optim::Optimizer> optimizer;
+  std::shared_ptr<LrScheduler> lr_scheduler;
+  Interval interval = Interval::epoch;
+  /// In place of the trainer's, for this optimizer alone. 0 for no clip.
+  std::optional<double> gradient_clip_val;
+};
+
+/// What `configure_optimizers` returns. It takes the optimizers away from the module, so that the
+/// precision plugin alone can step them.
 ///
 ///     return std::make_unique<AdamW>(parameters());
 ///     return {std::make_unique<AdamW>(parameters()), schedule, Interval::step};
+///     return Optimizers().add({std::move(first)}).add({std::move(second), schedule});
 class Optimizers {
  public:
+  Optimizers() = default;
+
   template <std::derived_from<torch::optim::Optimizer> Optimizer>
   // NOLINTNEXTLINE(google-explicit-constructor): see the first line above.
   Optimizers(std::unique_ptr<Optimizer> optimizer,
              std::shared_ptr<LrScheduler> lr_scheduler = nullptr,
-             Interval interval = Interval::epoch)
-      : optimizer_(std::move(optimizer)),
-        lr_scheduler_(std::move(lr_scheduler)),
-        interval_(interval) {}
+             Interval interval = Interval::epoch) {
+    add({std::move(optimizer), std::move(lr_scheduler), interval});
+  }
+
+  /// Optimizers are numbered from 0, in the order added.
+  Optimizers& add(OptimizerConfig config) & {
+    configs_.push_back(std::move(config));
+    return *this;
+  }
+  Optimizers&& add(OptimizerConfig config) && { return std::move(add(std::move(config))); }
 
  private:
   friend class detail::Optimization;
 
-  std::unique_ptr<torch::optim::Optimizer> optimizer_;
-  std::shared_ptr<LrScheduler> lr_scheduler_;
-  Interval interval_;
+  std::vector<OptimizerConfig> configs_;
 };
 
 }  // namespace fulmen

@@ -4,6 +4,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
+#include <fulmen/optim/any_optimizer.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/run.h>
@@ -54,7 +55,10 @@ Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
   module.context_ = this;
 }
 
-Run::~Run() { module_.context_ = nullptr; }
+Run::~Run() {
+  if (attached_) stepper().detach();
+  module_.context_ = nullptr;
+}
 
 void Run::execute(const std::function<void()>& loop) {
   const auto determinism = set_determinism(options().deterministic);
@@ -66,6 +70,9 @@ void Run::execute(const std::function<void()>& loop) {
   data_.setup(stage_);
   try {
     call("setup", &Hooks::setup, stage_);
+    // After `setup`, in which a module may still build layers.
+    stepper().attach(module_);
+    attached_ = true;
     loop();
   } catch (const std::exception& error) {
     wind_down_after(error);
@@ -99,7 +106,16 @@ std::string Run::Culprit::text() const {
   return fmt::format("{}::{}", class_name(typeid(*owner)), hook);
 }
 
-void Run::call_after_backward() {
+void Run::before_optimizer_step(Gradients& gradients) {
+  call("on_before_optimizer_step", &Hooks::on_before_optimizer_step, gradients);
+  if (gradients.step_is_skipped()) return;
+  watch(module_, "configure_gradient_clipping",
+        [&] { module_.configure_gradient_clipping(*this, gradients); });
+}
+
+void Run::backward(const Loss& loss, const std::function<void()>& pass) {
+  call("on_before_backward", &Hooks::on_before_backward, loss);
+  pass();
   bool fully_sealed = false;
   for (Hooks* listener : listeners_) {
     if (!listener->overrides_after_backward_) continue;
@@ -118,7 +134,10 @@ void Run::refuse_altered_gradients() {
       std::exchange(culprit_, {}).text(), *parameter, loss_scale()));
 }
 
-AutocastGuard Run::autocast() const { return {c10::kCPU, precision().autocast_dtype()}; }
+ForwardScope Run::forward_scope() const {
+  return {{c10::kCPU, precision().autocast_dtype()},
+          Float32Losses(stepper().settings().has_16_bit_weights())};
+}
 
 Batch Run::converted(const Batch& batch) const {
   Batch result;
@@ -128,7 +147,7 @@ Batch Run::converted(const Batch& batch) const {
 
 Batch Run::predict(const Batch& batch) {
   const EvaluationMode mode(module_);
-  const AutocastGuard guard = autocast();
+  const ForwardScope scope = forward_scope();
   return module_.predict_step(converted(batch), 0);
 }
 
@@ -172,13 +191,27 @@ int64_t Run::row_step() const {
                                     : std::max<int64_t>(status_.global_step - 1, 0);
 }
 
-std::string Run::optimizer_name() const {
-  return status_.optimization != nullptr ? status_.optimization->name() : "";
+size_t Run::optimizer_count() const {
+  return status_.optimization != nullptr ? status_.optimization->size() : 0;
 }
 
-std::vector<GroupSettings> Run::group_settings() const {
-  return status_.optimization != nullptr ? status_.optimization->settings()
-                                         : std::vector<GroupSettings>();
+std::string Run::optimizer_name(size_t optimizer) const {
+  const torch::optim::Optimizer& object = *stepper().slot(optimizer).optimizer;
+  return class_name(typeid(object));
+}
+
+int64_t Run::applied_steps(size_t optimizer) const {
+  return stepper().slot(optimizer).applied_steps;
+}
+
+std::vector<GroupSettings> Run::group_settings(size_t optimizer) const {
+  return detail::group_settings(*stepper().slot(optimizer).optimizer);
+}
+
+double Run::gradient_clip_val(size_t optimizer) const {
+  const std::optional<double> own =
+      status_.optimization->gradient_clip_val(stepper().slot(optimizer).index);
+  return own.value_or(options().gradient_clip_val.value_or(0));
 }
 
 std::vector<std::pair<std::string, Stateful*>> Run::stateful_parts() const {
@@ -199,7 +232,9 @@ void Run::save_checkpoint(const std::filesystem::path& path, bool weights_only) 
     if (status_.fit_state != nullptr) state = status_.fit_state->state_dict();
     for (const auto& [name, part] : stateful_parts()) state.set_part(name, part->state_dict());
   }
-  state.set_part("model", weights_of(module_));
+  const State weights = weights_of(module_);
+  for (const auto& [name, tensor] : weights.tensors())
+    state.set_tensor("model." + name, stepper().masters().precise(tensor));
   if (!run_options_.config.empty()) state.set_text("config", run_options_.config);
   write_checkpoint(path, std::move(state));
   status_.checkpoint_written = true;
@@ -212,6 +247,10 @@ void Run::restore_listeners(const State& checkpoint) {
 }
 
 std::optional<State> Run::load_start() {
+  if (!run_options_.ckpt_path && !run_options_.weights_path) return std::nullopt;
+  std::vector<at::Tensor> tensors = module_.parameters();
+  for (const at::Tensor& buffer : module_.buffers()) tensors.push_back(buffer);
+  const Float32View into_the_masters(stepper().masters(), tensors);
   if (run_options_.ckpt_path) {
     const auto& root = options().default_root_dir;
     if (const auto path = resolve_checkpoint(*run_options_.ckpt_path, root)) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <fulmen/plugins/precision_plugin.h>
+#include <fulmen/precision/autocast.h>
+#include <fulmen/precision/float32_losses.h>
 #include <fulmen/trainer/loop_metrics.h>
 #include <fulmen/trainer/optimization.h>
 #include <fulmen/trainer/run_output.h>
@@ -40,6 +42,12 @@ struct Status {
   const Stateful* fit_state = nullptr;
 };
 
+/// The precision's settings for a forward pass, while it lives.
+struct [[nodiscard]] ForwardScope {
+  AutocastGuard autocast;
+  Float32Losses losses;
+};
+
 /// One Trainer call: it passes hooks on, and gives them their Context. The loops drive it.
 class Run final : public Context {
  public:
@@ -58,7 +66,10 @@ class Run final : public Context {
       watch(*listener, name, [&] { (listener->*hook)(*this, arguments...); });
     }
   }
-  void call_after_backward();
+  /// Stage 2, between its hooks.
+  void backward(const Loss& loss, const std::function<void()>& pass);
+  /// Stage 5.
+  void before_optimizer_step(Gradients& gradients);
 
   /// Runs user code. Notes whose it is in case it throws, and refuses a change to scaled gradients.
   void watch(const Hooks& owner, std::string_view name, const auto& code) {
@@ -68,7 +79,10 @@ class Run final : public Context {
     culprit_ = outer;
   }
 
-  AutocastGuard autocast() const;
+  /// Throws if the code that is being watched has changed scaled gradients.
+  void refuse_altered_gradients();
+
+  ForwardScope forward_scope() const;
   /// The batch as the module is to see it.
   Batch converted(const Batch& batch) const;
 
@@ -97,13 +111,15 @@ class Run final : public Context {
   bool has_validation() const override { return status_.has_validation; }
   int64_t current_epoch() const override { return status_.epoch; }
   int64_t global_step() const override { return status_.global_step; }
-  int64_t applied_steps() const override { return stepper().applied_steps(); }
-  int64_t skipped_steps() const override { return stepper().skipped_steps(); }
+  int64_t skipped_steps() const override { return stepper().skipped_windows(); }
   std::optional<int64_t> planned_steps() const override { return status_.planned_steps; }
   int64_t num_batches() const override { return status_.num_batches; }
   double loss_scale() const override { return stepper().loss_scale(); }
-  std::string optimizer_name() const override;
-  std::vector<GroupSettings> group_settings() const override;
+  size_t optimizer_count() const override;
+  std::string optimizer_name(size_t optimizer) const override;
+  int64_t applied_steps(size_t optimizer) const override;
+  std::vector<GroupSettings> group_settings(size_t optimizer) const override;
+  double gradient_clip_val(size_t optimizer) const override;
   const Metrics& metrics() const override { return status_.latest; }
   Metrics progress_bar_metrics() const override;
   void request_stop() override { status_.stop_requested = true; }
@@ -119,7 +135,6 @@ class Run final : public Context {
   };
 
   void record(const std::string& name, double value, const LogOptions& options) override;
-  void refuse_altered_gradients();
   void wind_down_after(const std::exception& error);
   /// Everything of the user's that has state, by its name in a checkpoint.
   std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
@@ -132,6 +147,7 @@ class Run final : public Context {
   std::vector<Hooks*> listeners_;
   Status status_;
   Culprit culprit_;
+  bool attached_ = false;
   std::set<std::string> progress_bar_names_;
   std::set<std::string> refused_names_;
 };

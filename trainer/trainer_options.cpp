@@ -42,7 +42,8 @@ void apply_fast_dev_run(TrainerOptions& options) {
 }  // namespace
 
 void TrainerOptions::describe(Schema& schema) {
-  schema.field("precision", precision, "32-true, 16-mixed (float16) or bf16-mixed");
+  schema.field("precision", precision,
+               "32-true, 64-true, 16-mixed, bf16-mixed, 16-true, bf16-true, or O0 to O3");
   schema
       .field("max_epochs", max_epochs,
              "Stop after this many epochs; -1 for never. By default 1000, unless max_steps or "
@@ -64,8 +65,11 @@ void TrainerOptions::describe(Schema& schema) {
       .allow_infinity();
   schema
       .field("gradient_clip_algorithm", gradient_clip_algorithm,
-             "Clip the total 2-norm, or each value")
+             "Clip the total norm, or each value")
       .one_of({"norm", "value"});
+  schema.field("gradient_clip_norm_type", gradient_clip_norm_type, "The p of that norm; may be inf")
+      .above(0)
+      .allow_infinity();
   schema.field("limit_train_batches", limit_train_batches, "Training batches per epoch");
   schema.field("limit_val_batches", limit_val_batches, "Validation batches; 0 for no validation");
   schema.field("limit_test_batches", limit_test_batches, "Test batches");
@@ -140,7 +144,7 @@ Node Codec<CountOrTime>::write(const CountOrTime& value) {
 
 TrainerOptions in_effect(TrainerOptions options) {
   options = checked(std::move(options), "trainer");
-  options.precision = canonical_precision(options.precision);
+  options.precision = policy_of(options.precision).name;
   if (options.plugins.size() > 1) {
     throw OptionError("trainer.plugins", "holds more than one precision plugin. Keep one.");
   }

@@ -29,6 +29,7 @@ struct TrainerOptions {
   int64_t accumulate_grad_batches = 1;
   std::optional<double> gradient_clip_val;
   std::string gradient_clip_algorithm = "norm";
+  double gradient_clip_norm_type = 2;
 
   BatchCount limit_train_batches = 1.0;
   BatchCount limit_val_batches = 1.0;

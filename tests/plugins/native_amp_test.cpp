@@ -47,8 +47,9 @@ TEST_F(OwnLoop, SkipsAnOverflowAndLowersTheScale) {
   EXPECT_EQ(amp.step().kind, StepOutcome::Kind::non_finite);
   EXPECT_EQ(model.moved(), 0);
 
-  torch::optim::SGD other(model.parameters(), 1);
-  NativeAmp resumed(model, other);
+  const Probe later;
+  torch::optim::SGD other(later.parameters(), 1);
+  NativeAmp resumed(later, other);
   resumed.load_state_dict(amp.state_dict());
   EXPECT_EQ(resumed.loss_scale(), 32768);
 }

@@ -76,7 +76,9 @@ struct Spy : Callback {
 };
 
 inline const std::vector<std::string>& precisions() {
-  static const std::vector<std::string> kAll = {"32-true", "16-mixed", "bf16-mixed"};
+  static const std::vector<std::string> kAll = {"32-true", "64-true",   "16-mixed", "bf16-mixed",
+                                                "16-true", "bf16-true", "O0",       "O1",
+                                                "O2",      "O3"};
   return kAll;
 }
 
@@ -86,5 +88,31 @@ inline Metrics fit(Module& module, const DataLoader& loader, TrainerOptions opti
   if (spy) options.callbacks.push_back(spy);
   return Trainer(quiet(std::move(options))).fit(module, loader);
 }
+
+class InEveryPrecision : public testing::TestWithParam<std::string> {
+ protected:
+  static bool has_float16_weights() {
+    return GetParam() == "16-true" || GetParam() == "O2" || GetParam() == "O3";
+  }
+  static bool has_16_bit_weights() { return has_float16_weights() || GetParam() == "bf16-true"; }
+  /// How far rounding may take a weight near 1 from its exact value.
+  static double rounding() {
+    if (GetParam() == "bf16-true") return 8e-3;
+    return has_float16_weights() ? 1e-3 : 1e-6;
+  }
+
+  static TrainerOptions tuned(TrainerOptions options = {}) {
+    options.precision = GetParam();
+    // O2's gradients are float16, so at the usual first scale even a gradient of 1 overflows.
+    if (GetParam() == "O2") options.amp.init_scale = 256;
+    return options;
+  }
+  Metrics fit_on(const DataLoader& loader, const TrainerOptions& options = {}) {
+    return fit(probe, loader, tuned(options), spy);
+  }
+
+  Probe probe;
+  std::shared_ptr<Spy> spy = std::make_shared<Spy>();
+};
 
 }  // namespace fulmen::test

@@ -102,6 +102,7 @@ TEST(Hooks, AreCalledInLightningsOrder) {
   for (const std::string& precision : precisions()) {
     Calls calls;
     Trainer trainer(quiet({.precision = precision,
+                           .amp = {.loss_scale = "8"},
                            .max_epochs = 2,
                            .accumulate_grad_batches = 2,
                            .limit_train_batches = 3,
@@ -111,7 +112,7 @@ TEST(Hooks, AreCalledInLightningsOrder) {
                            .num_sanity_val_steps = 1,
                            .callbacks = {std::make_shared<RecordingCallback>(calls, "callback")}}));
     RecordingModule module(calls, "module");
-    const DataLoader loader = gradients_of({1, 1, 1, 1});
+    const DataLoader loader = gradients_of({0.25, 0.25, 0.25, 0.25});
     calls.emplace_back("# fit");
     trainer.fit(module, loader, loader);
     calls.emplace_back("# validate");

@@ -52,15 +52,17 @@ struct SaveEverywhere : Callback {
   std::vector<fs::path> saved;
 };
 
-class Resume : public testing::TestWithParam<bool> {
+class Resume : public testing::TestWithParam<std::tuple<std::string, bool>> {
  protected:
   static std::pair<at::Tensor, Metrics> train(TrainerOptions options, const RunOptions& run,
                                               uint64_t seed) {
     seed_everything(seed);
     Noisy module;
-    module.stock = GetParam();
+    module.stock = std::get<1>(GetParam());
     const Batch rows{{"x", at::arange(44.0).view({11, 4}).sin()}};
-    options.precision = "16-mixed";
+    options.precision = std::get<0>(GetParam());
+    options.amp.loss_scale = "dynamic";
+    options.amp.stochastic_rounding = options.precision == "bf16-true";
     options.amp.growth_interval = 2;
     options.max_epochs = 3;
     options.accumulate_grad_batches = 4;
@@ -73,7 +75,10 @@ class Resume : public testing::TestWithParam<bool> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(WithStockOptimizer, Resume, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(WithOwnOrStockOptimizer, Resume,
+                         testing::Combine(testing::Values("16-mixed", "O2", "16-true", "bf16-true",
+                                                          "O0"),
+                                          testing::Bool()));
 
 TEST_P(Resume, FromAnyHookIsBitIdentical) {
   const auto saver = std::make_shared<SaveEverywhere>();

@@ -15,24 +15,16 @@ namespace {
 
 using Kind = StepOutcome::Kind;
 
-class Step : public testing::TestWithParam<std::string> {
- protected:
-  Metrics fit_on(const DataLoader& loader, TrainerOptions options = {}) {
-    options.precision = GetParam();
-    return fit(probe, loader, options, spy);
-  }
-
-  Probe probe;
-  std::shared_ptr<Spy> spy = std::make_shared<Spy>();
-};
-
+class Step : public InEveryPrecision {};
 INSTANTIATE_TEST_SUITE_P(In, Step, testing::ValuesIn(precisions()));
 
 TEST_P(Step, ClipsTrueGradientsNotScaledOnes) {
   const Metrics metrics = fit_on(gradients_of({10}), {.gradient_clip_val = 1});
-  EXPECT_NEAR(probe.moved(), 1, 1e-6);
+  EXPECT_NEAR(probe.moved(), 1, 2 * rounding());
   EXPECT_EQ(metrics.at("grad_norm"), 10);
-  EXPECT_EQ(metrics.at("loss_scale"), GetParam() == "16-mixed" ? 65536 : 1);
+  EXPECT_EQ(metrics.at("loss_scale"), GetParam() == "16-mixed" || GetParam() == "O1"
+                                          ? 65536
+                                          : (GetParam() == "O2" ? 256 : 1));
 }
 
 TEST_P(Step, ClipsTrueGradientsByValue) {
@@ -70,7 +62,7 @@ TEST_P(Step, ClipsWhatAHookLeftBehind) {
     probe.w.mutable_grad() = probe.w.grad() * 100;
   };
   fit_on(gradients_of({0.5}), {.gradient_clip_val = 2});
-  EXPECT_NEAR(probe.moved(), 2, 1e-6);
+  EXPECT_NEAR(probe.moved(), 2, 2 * rounding());
 }
 
 TEST_P(Step, HoldsTheScheduleWhileStepsAreSkipped) {
@@ -79,8 +71,8 @@ TEST_P(Step, HoldsTheScheduleWhileStepsAreSkipped) {
                       std::make_shared<ExponentialLR>(ExponentialLROptions{0.5}), Interval::step);
   };
   spy->epoch_end = [](Context& context) {
-    EXPECT_EQ(context.group_settings().front().lr, 1);
-    EXPECT_EQ(context.applied_steps(), 0);
+    EXPECT_EQ(context.group_settings(0).front().lr, 1);
+    EXPECT_EQ(context.applied_steps(0), 0);
     EXPECT_EQ(context.global_step(), 3);
   };
   const double huge = std::numeric_limits<double>::infinity();
@@ -98,7 +90,7 @@ TEST_P(Step, SkipsAndReportsANanGradient) {
               HasSubstr("step 0 was skipped (1 so far): the gradient of 'w' is not finite"));
   EXPECT_EQ(spy->outcomes.at(0).kind, Kind::non_finite);
   EXPECT_EQ(hook_calls, 1);
-  EXPECT_NEAR(probe.moved(), 1, 1e-5);
+  EXPECT_NEAR(probe.moved(), 1, 2 * rounding());
 }
 
 TEST_P(Step, LeavesOptimizerStateAloneWhenSkipped) {
@@ -109,7 +101,7 @@ TEST_P(Step, LeavesOptimizerStateAloneWhenSkipped) {
     veto->before_step = [](Gradients& seen) {
       if (seen.norm().item<double>() > 100) seen.skip_step("spike");
     };
-    fit(module, gradients_of(gradients), {.precision = GetParam()}, veto);
+    fit(module, gradients_of(gradients), tuned({}), veto);
     return module.moved();
   };
   EXPECT_EQ(moved_by({kNan, 1, 500, 3, kNan, -2}), moved_by({1, 3, -2}));
@@ -131,7 +123,9 @@ TEST_P(Step, KeepsBatchNormStatisticsFinite) {
   const auto linear = probe.register_module("linear", torch::nn::Linear(4, 4));
   auto norm = probe.register_module("norm", torch::nn::BatchNorm1d(4));
   probe.step = [&](const Batch& batch, int64_t /*index*/) {
-    return norm->forward(linear->forward(at::randn({8, 4}) * batch["g"])).sin().mean();
+    return norm->forward(linear->forward(at::randn({8, 4}, batch["g"].options()) * batch["g"]))
+        .sin()
+        .mean();
   };
   // 1e6 overflows float16; 1e30 overflows the variance in every type.
   fit_on(gradients_of({1, 1e6, 1e30, kNan, 1}), {.amp = {.init_scale = 256}});
@@ -161,13 +155,14 @@ TEST_P(Step, WeightsBatchesByWhatTheyReturn) {
     return Loss(batch["g"] * probe.w, index == 0 ? 1 : 9);
   };
   fit_on(gradients_of({10, 0}), {.accumulate_grad_batches = 2});
-  EXPECT_NEAR(probe.moved(), 1, 1e-6);
+  EXPECT_NEAR(probe.moved(), 1, 2 * rounding());
 }
 
 TEST_P(Step, KeepsLargeWeightsFromOverflowingFloat16) {
   // The product runs in 16 bits, so its gradient must fit there.
   probe.step = [&](const Batch& /*batch*/, int64_t index) {
-    const auto loss = at::mm(probe.w.view({1, 1}), at::ones({1, 1})).to(at::kFloat) * 0.5;
+    const auto loss =
+        at::mm(probe.w.view({1, 1}), at::ones({1, 1}, probe.w.options())).to(at::kFloat) * 0.5;
     return Loss(loss, std::array{1, 50000, 7}.at(index));
   };
   fit_on(gradients_of({0, 0, 0}), {.accumulate_grad_batches = 3});
@@ -198,12 +193,12 @@ TEST_P(Step, TreatsASharedModuleOnce) {
   shared.register_module("first", inner);
   shared.register_module("second", inner);
   shared.step = [&](const Batch& batch, int64_t /*index*/) { return batch["g"] * inner->w; };
-  fit(shared, gradients_of({10}), {.precision = GetParam(), .gradient_clip_val = 1}, spy);
-  EXPECT_NEAR(inner->moved(), 1, 1e-6);
+  fit(shared, gradients_of({10}), tuned({.gradient_clip_val = 1}), spy);
+  EXPECT_NEAR(inner->moved(), 1, 2 * rounding());
 
   shared.optimizers = [&] { return std::make_unique<torch::optim::SGD>(shared.parameters(), 1); };
-  fit(shared, gradients_of({10}), {.precision = GetParam(), .gradient_clip_val = 1}, spy);
-  EXPECT_NEAR(inner->moved(), 2, 1e-6);
+  fit(shared, gradients_of({10}), tuned({.gradient_clip_val = 1}), spy);
+  EXPECT_NEAR(inner->moved(), 2, 2 * rounding());
   EXPECT_THAT(spy->each(&StepOutcome::grad_norm), ElementsAre(10, 10));
 }
 
@@ -213,14 +208,15 @@ TEST_P(Step, ClipsSparseGradients) {
     return at::embedding(table, at::tensor({1, 1, 2}), -1, false, /*sparse=*/true).sum();
   };
   fit_on(gradients_of({0, 0}), {.accumulate_grad_batches = 2, .gradient_clip_val = 1});
-  EXPECT_NEAR(spy->outcomes.at(0).grad_norm, std::sqrt(15), 1e-6);
-  EXPECT_NEAR(table.norm().item<double>(), 1, 1e-6);
+  EXPECT_NEAR(spy->outcomes.at(0).grad_norm, std::sqrt(15), 2 * rounding());
+  EXPECT_NEAR(table.norm().item<double>(), 1, 2 * rounding());
 }
 
 TEST_P(Step, ClipsGradientsWhoseSquaresOverflowFloat32) {
+  if (has_float16_weights()) GTEST_SKIP() << "float16 cannot hold such a gradient";
   Probe four(4);
-  fit(four, gradients_of({1e20}), {.precision = GetParam(), .gradient_clip_val = 1}, spy);
-  EXPECT_NEAR(four.moved(), 1, 1e-6);
+  fit(four, gradients_of({1e20}), tuned({.gradient_clip_val = 1}), spy);
+  EXPECT_NEAR(four.moved(), 1, 2 * rounding());
 }
 
 TEST_P(Step, TrainsParametersOutsideTheModule) {
@@ -230,7 +226,7 @@ TEST_P(Step, TrainsParametersOutsideTheModule) {
     return std::make_unique<SGD>(std::vector{probe.w, outside}, SgdOptions{.lr = 1});
   };
   fit_on(gradients_of({0}), {.gradient_clip_val = 1});
-  EXPECT_NEAR(outside.item<double>(), -0.8, 1e-6);
+  EXPECT_NEAR(outside.item<double>(), -0.8, 2 * rounding());
 }
 
 TEST_P(Step, AutocastsTheForwardPassAndNoHook) {
@@ -245,50 +241,48 @@ TEST_P(Step, AutocastsTheForwardPassAndNoHook) {
   spy->before_step = [&](Gradients& /*gradients*/) { seen.push_back(product_type()); };
   fit_on(gradients_of({0}));
   const std::map<std::string, at::ScalarType> types = {
-      {"32-true", at::kFloat}, {"16-mixed", at::kHalf}, {"bf16-mixed", at::kBFloat16}};
-  EXPECT_THAT(seen, ElementsAre(types.at(GetParam()), at::kFloat, at::kFloat));
+      {"O1", at::kHalf}, {"16-mixed", at::kHalf}, {"bf16-mixed", at::kBFloat16}};
+  EXPECT_THAT(seen, ElementsAre(types.contains(GetParam()) ? types.at(GetParam()) : at::kFloat,
+                                at::kFloat, at::kFloat));
 }
 
-TEST(ScaledGradients, CannotBeAlteredInOnAfterBackward) {
+class ScaledGradients : public InEveryPrecision {};
+INSTANTIATE_TEST_SUITE_P(In, ScaledGradients, testing::Values("16-mixed", "O1", "O2"));
+
+TEST_P(ScaledGradients, CannotBeAlteredInOnAfterBackward) {
   const std::vector<std::function<void(Probe&)>> alterations = {
-      [](Probe& probe) { torch::nn::utils::clip_grad_norm_(probe.parameters(), 1); },
-      [](Probe& probe) { torch::nn::utils::clip_grad_value_(probe.parameters(), 1); },
-      [](Probe& probe) { probe.zero_grad(); },
-      [](Probe& probe) { probe.w.grad().zero_(); },
-      [](Probe& probe) { probe.w.mutable_grad() = probe.w.grad() / 2; },
-      [](Probe& probe) { probe.w.grad().data_ptr<float>()[777] = 0; }};
+      [](Probe& wide) { torch::nn::utils::clip_grad_norm_(wide.parameters(), 1); },
+      [](Probe& wide) { torch::nn::utils::clip_grad_value_(wide.parameters(), 1); },
+      [](Probe& wide) { wide.zero_grad(); },
+      [](Probe& wide) { wide.w.grad().zero_(); },
+      [](Probe& wide) { wide.w.mutable_grad() = wide.w.grad() / 2; },
+      [](Probe& wide) { wide.w.grad().data_ptr<float>()[777] = 0; }};
   for (const auto& alter : alterations) {
-    Probe probe(1000);
-    const auto spy = std::make_shared<Spy>();
-    spy->after_backward = [&](Context& /*context*/) { alter(probe); };
-    EXPECT_THAT(error_of([&] { fit(probe, gradients_of({1}), {.precision = "16-mixed"}, spy); }),
+    Probe wide(1000);
+    spy->after_backward = [&](Context& /*context*/) { alter(wide); };
+    EXPECT_THAT(error_of([&] { fit(wide, gradients_of({1}), tuned({}), spy); }),
                 AllOf(HasSubstr("Spy::on_after_backward altered the gradient of 'w'"),
                       HasSubstr("on_before_optimizer_step")));
-    EXPECT_EQ(probe.moved(), 0);
+    EXPECT_EQ(wide.moved(), 0);
   }
 }
 
-TEST(ScaledGradients, CannotBeAlteredBetweenTheBatchesOfAWindow) {
-  Probe probe;
-  const auto spy = std::make_shared<Spy>();
+TEST_P(ScaledGradients, CannotBeAlteredBetweenTheBatchesOfAWindow) {
   spy->batch_end = [&](Context& /*context*/) {
     torch::nn::utils::clip_grad_norm_(probe.parameters(), 1);
   };
   EXPECT_THAT(error_of([&] {
-                fit(probe, gradients_of({1, 1}),
-                    {.precision = "16-mixed", .accumulate_grad_batches = 2}, spy);
+                fit(probe, gradients_of({1, 1}), tuned({.accumulate_grad_batches = 2}), spy);
               }),
               HasSubstr("Spy::on_train_batch_end altered"));
 }
 
-TEST(ScaledGradients, MayBeReadEvenWhenTheyAreNan) {
-  Probe probe;
-  const auto spy = std::make_shared<Spy>();
+TEST_P(ScaledGradients, MayBeReadEvenWhenTheyAreNan) {
   std::vector<double> seen;
   spy->after_backward = [&](Context& context) {
     seen.push_back(probe.w.grad().item<double>() / context.loss_scale());
   };
-  fit(probe, gradients_of({kNan, 3}), {.precision = "16-mixed"}, spy);
+  fit(probe, gradients_of({kNan, 3}), tuned({}), spy);
   EXPECT_THAT(seen, ElementsAre(testing::IsNan(), 3));
 }
 

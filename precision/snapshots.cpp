@@ -1,8 +1,9 @@
 #include <ATen/ops/isfinite.h>
 #include <c10/core/GradMode.h>
-#include <fulmen/precision/buffer_snapshot.h>
 #include <fulmen/precision/kernels.h>
+#include <fulmen/precision/snapshots.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace fulmen::detail {
@@ -45,6 +46,21 @@ void BufferSnapshot::repair() {
     if (same_form(copies_[index], buffers_[index])) buffers_[index].copy_(copies_[index]);
   }
   buffers_.clear();
+}
+
+WeightCopy::WeightCopy(std::vector<at::Tensor> weights) : weights_(std::move(weights)) {
+  copies_.reserve(weights_.size());
+  for (const at::Tensor& weight : weights_) copies_.push_back(weight.detach().clone());
+}
+
+bool WeightCopy::differs() const {
+  return !std::ranges::equal(weights_, copies_,
+                             [](const at::Tensor& a, const at::Tensor& b) { return a.equal(b); });
+}
+
+void WeightCopy::restore() const {
+  for (size_t index = 0; index < weights_.size(); ++index)
+    weights_[index].detach().copy_(copies_[index]);
 }
 
 }  // namespace fulmen::detail

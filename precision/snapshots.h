@@ -20,4 +20,17 @@ class BufferSnapshot {
   std::vector<at::Tensor> copies_;
 };
 
+/// A copy of weights from before a step that may have to be taken back.
+class WeightCopy {
+ public:
+  explicit WeightCopy(std::vector<at::Tensor> weights);
+
+  bool differs() const;
+  void restore() const;
+
+ private:
+  std::vector<at::Tensor> weights_;
+  std::vector<at::Tensor> copies_;
+};
+
 }  // namespace fulmen::detail

@@ -1,6 +1,5 @@
 #include <fulmen/core/safetensors.h>
 #include <nlohmann/json.hpp>
-#include <torch/optim/lbfgs.h>
 #include <torch/serialize.h>
 
 #include "support/program.h"
@@ -129,12 +128,6 @@ TEST(Optimizer, OfTheUsersOwnClassIsAccepted) {
         .fit(probe, gradients_of({5}), {}, {.ckpt_path = "last"});
   }
   EXPECT_EQ(probe.moved(), 3);
-}
-
-TEST(Optimizer, ThatNeedsAClosureIsRefusedAtSetUp) {
-  Probe probe;
-  probe.optimizers = [&] { return std::make_unique<torch::optim::LBFGS>(probe.parameters()); };
-  EXPECT_THAT(error_of([&] { fit(probe, gradients_of({1}), {}); }), HasSubstr("needs no closure"));
 }
 
 TEST(Optimizer, KeepsItsStateThroughTorchSave) {

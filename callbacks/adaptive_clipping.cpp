@@ -1,0 +1,126 @@
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/tensor.h>
+#include <fulmen/callbacks/adaptive_clipping.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fnmatch.h>
+
+namespace fulmen {
+namespace {
+
+// The 2-norm of each unit, shaped to broadcast against the tensor.
+at::Tensor unit_norms(const at::Tensor& tensor) {
+  std::vector<int64_t> within;
+  for (int64_t dim = tensor.dim() > 1 ? 1 : 0; dim < tensor.dim(); ++dim) within.push_back(dim);
+  return at::linalg_vector_norm(tensor.detach().abs().to(at::kDouble), 2, within, /*keepdim=*/true);
+}
+
+}  // namespace
+
+void UnitwiseClipOptions::describe(Schema& schema) {
+  schema
+      .field("clipping", clipping, "The largest ratio of a unit's gradient norm to its weight norm")
+      .above(0);
+  schema.field("eps", eps, "The least that a weight norm counts as, so that zeros can move").min(0);
+  schema.field("exclude", exclude,
+               "Parameters to leave alone, such as fc.*; the paper leaves the last layer");
+}
+
+UnitwiseClip::UnitwiseClip(const Options& options) : options_(checked(options, "UnitwiseClip")) {}
+
+void UnitwiseClip::on_before_optimizer_step(Context& /*context*/, Gradients& gradients) {
+  for (const Gradient& gradient : gradients.entries()) {
+    const auto matches = [&](const std::string& pattern) {
+      return fnmatch(pattern.c_str(), gradient.name.c_str(), 0) == 0;
+    };
+    if (gradient.values.numel() == 0 || std::ranges::any_of(options_.exclude, matches)) continue;
+    const at::Tensor& whole = gradient.parameter.grad();
+    const at::Tensor limits =
+        unit_norms(gradient.parameter).clamp_min(options_.eps).mul(options_.clipping);
+    const at::Tensor norms = unit_norms(whole.to_dense());
+    at::Tensor factors = limits.div(norms).masked_fill(norms.le(limits), 1);
+    if (whole.is_sparse() && whole.dim() > 1) {
+      // One for each stored value, by its row.
+      std::vector<int64_t> shape(gradient.values.dim(), 1);
+      shape.front() = -1;
+      factors = factors.index_select(0, whole._indices()[0]).view(shape);
+    }
+    gradient.values.mul_(factors);
+  }
+}
+
+void detail::LearnedClip::setup(Context& /*context*/, Stage stage) {
+  if (stage == Stage::fit) memories_.clear();
+}
+
+void detail::LearnedClip::on_before_optimizer_step(Context& /*context*/, Gradients& gradients) {
+  if (gradients.step_is_skipped()) return;
+  const auto norm = gradients.norm().item<double>();
+  const double limit = threshold(memories_[gradients.optimizer_index()], norm);
+  if (limit < norm) gradients.clip_by_norm(limit);
+}
+
+State detail::LearnedClip::state_dict() const {
+  State state;
+  for (const auto& [optimizer, memory] : memories_)
+    state.set_tensor(std::to_string(optimizer), at::tensor(memory, at::kDouble));
+  return state;
+}
+
+void detail::LearnedClip::load_state_dict(const State& state) {
+  for (const auto& [optimizer, memory] : state.tensors()) {
+    const auto* first = memory.const_data_ptr<double>();
+    memories_[std::stoul(optimizer)].assign(first, first + memory.numel());
+  }
+}
+
+void AutoClipOptions::describe(Schema& schema) {
+  schema.field("percentile", percentile, "Of the norms so far; 100 never clips").min(0).max(100);
+}
+
+AutoClip::AutoClip(const Options& options) : options_(checked(options, "AutoClip")) {}
+
+// The memory is every norm so far, sorted.
+double AutoClip::threshold(std::vector<double>& memory, double norm) const {
+  memory.insert(std::ranges::upper_bound(memory, norm), norm);
+  // Between two norms it interpolates, as NumPy's percentile does.
+  const double rank = options_.percentile / 100 * static_cast<double>(memory.size() - 1);
+  const auto below = static_cast<size_t>(rank);
+  return std::lerp(memory[below], memory[std::min(below + 1, memory.size() - 1)],
+                   rank - std::floor(rank));
+}
+
+void ZClipOptions::describe(Schema& schema) {
+  schema.field("alpha", alpha, "Decay rate of the norm's moving mean and variance").min(0).below(1);
+  schema.field("z_thresh", z_thresh, "A z-score above this is a spike").above(0);
+  schema.field("eps", eps, "Added to the standard deviation").above(0);
+  schema.field("warmup_steps", warmup_steps, "Unclipped steps that give the first statistics")
+      .min(2);
+}
+
+ZClip::ZClip(const Options& options) : options_(checked(options, "ZClip")) {}
+
+// The memory is the count, the mean and the variance.
+double ZClip::threshold(std::vector<double>& memory, double norm) const {
+  memory.resize(3);
+  const double count = ++memory[0];
+  double& mean = memory[1];
+  double& variance = memory[2];
+  if (count <= static_cast<double>(options_.warmup_steps)) {
+    // Welford's update of the plain mean and variance.
+    const double old_mean = std::exchange(mean, mean + (norm - mean) / count);
+    variance += ((norm - old_mean) * (norm - mean) - variance) / count;
+    return norm;
+  }
+  const double deviation = std::sqrt(variance);
+  const double z = (norm - mean) / (deviation + options_.eps);
+  const double limit =
+      z > options_.z_thresh ? mean + options_.z_thresh * options_.z_thresh / z * deviation : norm;
+  // The clipped norm goes in, so that a spike does not hide the next one.
+  mean = std::lerp(limit, mean, options_.alpha);
+  variance = std::lerp((limit - mean) * (limit - mean), variance, options_.alpha);
+  return limit;
+}
+
+}  // namespace fulmen

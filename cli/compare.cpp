@@ -1,0 +1,186 @@
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+#include <fulmen/cli/compare.h>
+#include <fulmen/cli/loss_chart.h>
+#include <fulmen/cli/overrides.h>
+#include <fulmen/cli/tensor_memory.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/files.h>
+#include <fulmen/core/random.h>
+#include <fulmen/core/text.h>
+#include <fulmen/plugins/precisions.h>
+#include <fulmen/trainer/checkpoint.h>
+
+#include <ranges>
+
+namespace fulmen::detail {
+namespace {
+
+// Fills in a Trial as the fit goes.
+class TrialRecorder : public Callback {
+ public:
+  explicit TrialRecorder(Trial& trial) : trial_(&trial) {}
+
+  void on_train_batch_start(Context& /*context*/, const Batch& /*batch*/,
+                            int64_t /*index*/) override {
+    batch_start_ = std::chrono::steady_clock::now();
+  }
+
+  void on_before_backward(Context& /*context*/, const Loss& loss) override {
+    weighted_loss_ += loss.value.item<double>() * loss.weight;
+    weight_ += loss.weight;
+  }
+
+  void on_train_batch_end(Context& context, const Loss& /*loss*/, const Batch& /*batch*/,
+                          int64_t /*index*/) override {
+    training_time_ += std::chrono::steady_clock::now() - batch_start_;
+    if (context.global_step() == std::ssize(trial_->losses)) return;
+    trial_->losses.push_back(std::exchange(weighted_loss_, 0) / std::exchange(weight_, 0));
+    trial_->skipped_steps = context.skipped_steps();
+    trial_->seconds_per_step = training_time_.count() / static_cast<double>(context.global_step());
+  }
+
+  void on_fit_end(Context& context) override { has_validation_ = context.has_validation(); }
+  bool has_validation() const { return has_validation_; }
+
+ private:
+  Trial* trial_;
+  std::chrono::steady_clock::time_point batch_start_;
+  Duration training_time_{0};
+  double weighted_loss_ = 0;
+  double weight_ = 0;
+  bool has_validation_ = false;
+};
+
+// One batch's loss is mostly noise, so this is the mean over the last tenth of the run.
+double final_training_loss(const std::vector<double>& losses) {
+  double sum = 0;
+  double count = 0;
+  for (const double loss : losses | std::views::drop(losses.size() - (losses.size() + 9) / 10)) {
+    if (!std::isfinite(loss)) continue;
+    sum += loss;
+    ++count;
+  }
+  return sum / count;
+}
+
+// `start` is empty for a seed's first trial, which fills it. Seeding alone would not cover a module
+// that takes its initial weights from elsewhere than LibTorch's generator.
+Trial run_trial(const Config& config, const CompareOptions& compared, State& start) {
+  Trial trial;
+  seed_everything(config.seed);
+  const auto module = config.model->build();
+  const auto data = config.data->build();
+  const State weights = weights_of(*module);
+  if (start.empty()) {
+    for (const auto& [name, tensor] : weights.tensors())
+      start.set_tensor(name, tensor.detach().clone());
+  }
+  load_weights(*module, start, "the first precision's initial weights");
+
+  const TensorMemoryMeter meter;
+  // Counts the weights, which were made before the meter.
+  for (const auto& [name, tensor] : weights.tensors()) tensor.set_data(tensor.detach().clone());
+  TrainerOptions options = config.trainer_options();
+  const auto recorder = std::make_shared<TrialRecorder>(trial);
+  options.callbacks.push_back(recorder);
+  Trainer trainer(options);
+  try {
+    trainer.fit(*module, *data, config.run_options());
+    trial.peak_bytes = TensorMemoryMeter::peak_bytes();
+    if (recorder->has_validation()) trial.final_metrics = trainer.validate(*module, *data);
+    if (compared.metric.value_or("").starts_with("test"))
+      trial.final_metrics.merge(trainer.test(*module, *data));
+    trial.final_metrics["train_loss"] = final_training_loss(trial.losses);
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
+    trial.failure = message_of(error);
+  }
+  if (compared.metric && trial.failure.empty())
+    monitored(trial.final_metrics, *compared.metric, "--metric");
+  return trial;
+}
+
+void refuse_what_cannot_be_compared(const Config& config, const CompareOptions& options) {
+  if (config.ckpt_path)
+    throw OptionError("ckpt_path",
+                      "would resume a run, and compare starts each afresh. Use weights_path.");
+  if (!config.plugins.empty())
+    throw OptionError("trainer.plugins", "fixes the precision, which compare varies. Remove it.");
+  if (!config.trainer.amp.enabled)
+    throw OptionError("amp.enabled", "makes every precision 32-true. Remove it.");
+  // Now, not once the first precisions have trained.
+  for (const std::string& precision : options.precisions)
+    make_precision_plugin(precision, config.trainer.amp);
+}
+
+}  // namespace
+
+CompareOptions take_compare_options(Node& tree) {
+  CompareOptions options;
+  Schema schema;
+  options.describe(schema);
+  Node own = Node::map(tree.where);
+  const auto is_own = [&](const Node& entry) { return has_option(schema, entry.key); };
+  std::ranges::copy_if(tree.children, std::back_inserter(own.children), is_own);
+  std::erase_if(tree.children, is_own);
+  read_options(schema, own, "");
+
+  const Location& where = nearest_node(own, "precisions").where;
+  std::vector<std::string> names;
+  for (std::string listed : options.precisions) {
+    std::erase(listed, ' ');
+    for (const std::string& spelling : split(listed, ',')) {
+      try {
+        names.push_back(policy_of(spelling).name);
+      } catch (const OptionError& error) {
+        where.fail("an entry of option 'precisions' " + error.problem());
+      }
+      if (std::ranges::count(names, names.back()) > 1)
+        where.fail(fmt::format("option 'precisions' lists {} twice. Remove one.", names.back()));
+    }
+  }
+  if (names.size() < 2)
+    where.fail("option 'precisions' needs at least two, as in 32-true,16-mixed.");
+  options.precisions = names;
+  return options;
+}
+
+int compare(const Config& config, const CompareOptions& options) {
+  refuse_what_cannot_be_compared(config, options);
+  const std::filesystem::path folder = create_version_folder(config.trainer.default_root_dir);
+  // A refusal leaves no folder behind; `remove` takes only an empty one.
+  const auto tidy_up = c10::make_scope_exit([&] {
+    std::error_code not_empty;
+    std::filesystem::remove(folder, not_empty);
+  });
+
+  std::vector<Contender> contenders;
+  contenders.reserve(options.precisions.size());
+  for (const std::string& precision : options.precisions) contenders.push_back({precision});
+  for (int64_t seed = 0; seed < options.seeds; ++seed) {
+    State start;
+    for (Contender& contender : contenders) {
+      Config run = config;
+      run.seed += seed;
+      run.trainer.precision = contender.precision;
+      run.trainer.default_root_dir = folder / contender.precision;
+      run.trainer.enable_model_summary = false;
+      // A sample after each run would bury the table.
+      std::erase_if(run.callbacks,
+                    [](const auto& choice) { return choice.class_name == "PrintPrediction"; });
+      note(fmt::format("Training in {}, seed {}", contender.precision, run.seed));
+      contender.trials.push_back(run_trial(run, options, start));
+    }
+  }
+
+  const Judgement judgement = judge(contenders, options);
+  print(judgement.report);
+  write_file_atomically(folder / "comparison.txt", {judgement.report, "\n"});
+  write_file_atomically(folder / "losses.svg", {loss_chart(contenders)});
+  print(fmt::format("Results are in {}; the curves are in losses.svg", folder.string()));
+  return judgement.any_worse ? 1 : 0;
+}
+
+}  // namespace fulmen::detail

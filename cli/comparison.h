@@ -1,0 +1,45 @@
+#pragma once
+
+#include <fulmen/core/schema.h>
+#include <fulmen/trainer/metrics.h>
+
+namespace fulmen::detail {
+
+/// The options of `fulmen compare`.
+struct CompareOptions {
+  std::vector<std::string> precisions = {"32-true", "16-mixed", "bf16-mixed"};
+  int64_t seeds = 1;
+  double tolerance = 0.02;
+  std::optional<std::string> metric;
+  std::optional<std::string> mode;
+
+  void describe(Schema& schema);
+};
+
+/// One precision's run from one seed.
+struct Trial {
+  /// The mean training loss of each window.
+  std::vector<double> losses;
+  Metrics final_metrics;
+  int64_t skipped_steps = 0;
+  double seconds_per_step = 0;
+  size_t peak_bytes = 0;
+  /// Why the run ended early, if it did.
+  std::string failure;
+};
+
+struct Contender {
+  std::string precision;
+  std::vector<Trial> trials;
+};
+
+struct Judgement {
+  std::string report;
+  /// A precision failed, or is worse than the first by more than the tolerance and the spread.
+  bool any_worse = false;
+};
+
+/// Judges each contender against the first.
+Judgement judge(const std::vector<Contender>& contenders, const CompareOptions& options);
+
+}  // namespace fulmen::detail

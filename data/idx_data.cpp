@@ -1,0 +1,172 @@
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/stack.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <fulmen/core/error.h>
+#include <fulmen/core/random.h>
+#include <fulmen/data/idx.h>
+#include <fulmen/data/idx_data.h>
+
+#include <cmath>
+#include <set>
+
+namespace fulmen {
+namespace {
+
+class Images : public TensorDataset {
+ public:
+  struct Treatment {
+    at::Tensor mean;
+    at::Tensor spread;
+    int64_t crop_padding = 0;
+    bool flip = false;
+  };
+
+  Images(Batch tensors, Treatment treatment)
+      : TensorDataset(std::move(tensors)), treatment_(std::move(treatment)) {}
+
+  Batch load(std::span<const int64_t> rows, uint64_t seed) const override {
+    Batch batch = TensorDataset::load(rows, seed);
+    const at::Tensor images =
+        treatment_.crop_padding > 0 || treatment_.flip ? augmented(batch["x"], seed) : batch["x"];
+    batch.set("x", images.to(at::kFloat).sub_(treatment_.mean).div_(treatment_.spread));
+    return batch;
+  }
+
+ private:
+  at::Tensor augmented(const at::Tensor& images, uint64_t seed) const {
+    const int64_t padding = treatment_.crop_padding;
+    const at::Tensor padded = at::constant_pad_nd(images, {padding, padding, padding, padding});
+    uint64_t draws = 0;
+    const auto below = [&](int64_t limit) {
+      return static_cast<int64_t>(detail::mix(seed, draws++) % limit);
+    };
+    std::vector<at::Tensor> crops = padded.unbind();
+    for (at::Tensor& crop : crops) {
+      crop = crop.narrow(1, below(2 * padding + 1), images.size(2));
+      crop = crop.narrow(2, below(2 * padding + 1), images.size(3));
+      if (treatment_.flip && below(2) == 1) crop = crop.flip(2);
+    }
+    return at::stack(crops);
+  }
+
+  Treatment treatment_;
+};
+
+// Such as train-images-idx3-ubyte.gz, train-images.idx3-ubyte or
+// emnist-digits-train-images-idx3-ubyte.
+std::filesystem::path find_idx_file(const std::filesystem::path& folder,
+                                    const std::vector<std::string>& words,
+                                    const std::string& kind) {
+  std::set<std::filesystem::path> found;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
+    const std::string name = entry.path().filename().string();
+    const bool named = std::ranges::any_of(words, [&](const std::string& word) {
+      return name.find(word + "-" + kind) != std::string::npos;
+    });
+    if (named && !name.starts_with('.') && entry.is_regular_file()) found.insert(entry.path());
+  }
+  if (found.empty()) {
+    throw OptionError(
+        "data.path",
+        fmt::format("names '{}', which has no file like {}-{}-idx{}-ubyte.gz. For Fashion-MNIST, "
+                    "run 'sudo apt "
+                    "install dataset-fashion-mnist', or download its four files from "
+                    "https://github.com/zalandoresearch/fashion-mnist and name their folder here.",
+                    folder.string(), words.front(), kind, kind == "images" ? 3 : 1));
+  }
+  // Unpacking often leaves the archive beside the file.
+  const std::filesystem::path first = *found.begin();
+  found.erase(first.string() + ".gz");
+  if (found.size() > 1) {
+    throw OptionError("data.path",
+                      fmt::format("names a folder with both {} and {}. Keep one data set in it.",
+                                  first.filename().string(), found.rbegin()->filename().string()));
+  }
+  return first;
+}
+
+}  // namespace
+
+void IdxDataOptions::describe(Schema& schema) {
+  schema
+      .field("path", path,
+             "The folder with train-images, train-labels, t10k-images and t10k-labels")
+      .required();
+  schema
+      .field("val_fraction", val_fraction,
+             "The share, at the training files' end, kept for validation")
+      .min(0)
+      .below(1);
+  schema.field("crop_padding", crop_padding, "Pad training images by this, and crop them at random")
+      .min(0);
+  schema.field("flip", flip, "Mirror half of the training images");
+  loader.describe(schema);
+}
+
+IdxData::IdxData(const Options& options) : options_(checked(options, "data")) {}
+
+Batch IdxData::read_split(const std::vector<std::string>& words) const {
+  const std::filesystem::path image_file = find_idx_file(options_.path, words, "images");
+  const std::filesystem::path label_file = find_idx_file(options_.path, words, "labels");
+  at::Tensor images = detail::read_idx(image_file);
+  const at::Tensor labels = detail::read_idx(label_file);
+  if (images.dim() != 3 && images.dim() != 4) {
+    throw InputError(fmt::format(
+        "{}: has the shape [{}]. Images need [count, height, width], perhaps with channels.",
+        image_file.string(), fmt::join(images.sizes(), ", ")));
+  }
+  if (labels.dim() != 1 || labels.size(0) != images.size(0)) {
+    throw InputError(
+        fmt::format("{}: has the shape [{}], but needs one label for each of the {} images.",
+                    label_file.string(), fmt::join(labels.sizes(), ", "), images.size(0)));
+  }
+  if (images.dim() == 3) {
+    images = images.unsqueeze(1);
+  } else if (images.size(3) < images.size(1)) {
+    images = images.permute({0, 3, 1, 2}).contiguous();
+  }
+  return {{"x", images}, {"y", labels.to(at::kLong)}};
+}
+
+const Batch& IdxData::training_files() {
+  if (!training_files_.empty()) return training_files_;
+  training_files_ = read_split({"train"});
+  const int64_t size = training_files_.size();
+  train_size_ =
+      std::max<int64_t>(1, size - std::llround(static_cast<double>(size) * options_.val_fraction));
+  // A few thousand images, evenly spread, give these to three digits.
+  const at::Tensor sample =
+      training_files_["x"].slice(0, 0, train_size_, train_size_ / 4096 + 1).to(at::kFloat);
+  mean_ = sample.mean({0, 2, 3}, /*keepdim=*/true);
+  spread_ = sample.sub(mean_).square().mean({0, 2, 3}, /*keepdim=*/true).sqrt().clamp_min(1e-6);
+  return training_files_;
+}
+
+DataLoader IdxData::loader_over(const Batch& split, int64_t begin, int64_t end, bool training) {
+  training_files();
+  const Batch rows{{"x", split["x"].slice(0, begin, end)}, {"y", split["y"].slice(0, begin, end)}};
+  const Images::Treatment treatment{mean_, spread_, training ? options_.crop_padding : 0,
+                                    training && options_.flip};
+  return DataLoader(std::make_shared<Images>(rows, treatment),
+                    training ? options_.loader : detail::for_evaluation(options_.loader));
+}
+
+std::optional<DataLoader> IdxData::train_dataloader() {
+  const Batch& files = training_files();
+  return loader_over(files, 0, train_size_, /*training=*/true);
+}
+
+std::optional<DataLoader> IdxData::val_dataloader() {
+  const Batch& files = training_files();
+  if (train_size_ == files.size()) return std::nullopt;
+  return loader_over(files, train_size_, files.size(), /*training=*/false);
+}
+
+std::optional<DataLoader> IdxData::test_dataloader() {
+  const Batch files = read_split({"t10k", "test"});
+  return loader_over(files, 0, files.size(), /*training=*/false);
+}
+
+}  // namespace fulmen

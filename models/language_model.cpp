@@ -1,0 +1,87 @@
+#include <fmt/format.h>
+#include <fulmen/data/text_data.h>
+#include <fulmen/models/language_model.h>
+#include <fulmen/optim/adam.h>
+
+namespace fulmen {
+
+void SamplingOptions::describe(Schema& schema) {
+  schema.field("max_new_tokens", max_new_tokens, "Tokens to sample in prediction").min(1);
+  schema
+      .field("temperature", temperature, "Higher samples more freely; 0 takes the likeliest token")
+      .min(0);
+  schema.field("top_k", top_k, "Sample only from this many of the likeliest tokens").min(1);
+}
+
+namespace detail {
+
+void LanguageModel::check_vocabulary(const at::Tensor& tokens) const {
+  if (const auto highest = tokens.max().item<int64_t>(); highest >= vocab_size_) {
+    throw OptionError(
+        "model.vocab_size",
+        fmt::format("is {}, but the data holds the token {}. Raise it; bytes need 256.",
+                    vocab_size_, highest));
+  }
+}
+
+at::Tensor LanguageModel::forward(const at::Tensor& tokens) {
+  if (tokens.dim() != 2 || tokens.is_floating_point()) {
+    throw InputError(
+        "a language model takes 'x' as integer tokens of shape [batch, length], as TextData gives "
+        "them.");
+  }
+  check_vocabulary(tokens);
+  return logits(tokens);
+}
+
+Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
+  const at::Tensor targets = batch["y"].flatten();
+  const auto tokens = targets.ne(TextData::kIgnoredTarget).sum().item<int64_t>();
+  if (tokens == 0) return {};
+  check_vocabulary(targets);
+  const at::Tensor loss = at::cross_entropy_loss(forward(batch["x"]).flatten(0, 1), targets);
+  log(name, loss, {.prog_bar = name != "train_loss", .batch_size = tokens});
+  return {loss, tokens};
+}
+
+Loss LanguageModel::training_step(const Batch& batch, int64_t /*index*/) {
+  return logged_loss(batch, "train_loss");
+}
+void LanguageModel::validation_step(const Batch& batch, int64_t /*index*/) {
+  logged_loss(batch, "val_loss");
+}
+void LanguageModel::test_step(const Batch& batch, int64_t /*index*/) {
+  logged_loss(batch, "test_loss");
+}
+
+at::Tensor LanguageModel::sample_next(const at::Tensor& scores) const {
+  if (sampling_.temperature == 0) return scores.argmax(1, /*keepdim=*/true);
+  const auto [likeliest, tokens] =
+      scores.topk(std::min(sampling_.top_k.value_or(scores.size(1)), scores.size(1)));
+  const at::Tensor chances = likeliest.to(at::kDouble).div(sampling_.temperature).softmax(1);
+  return tokens.gather(1, chances.multinomial(1));
+}
+
+Batch LanguageModel::predict_step(const Batch& batch, int64_t /*index*/) {
+  at::Tensor tokens = batch["x"];
+  for (int64_t made = 0; made < sampling_.max_new_tokens; ++made) {
+    const at::Tensor scores = forward(tokens.slice(1, -context_size_)).select(1, -1);
+    tokens = at::cat({tokens, sample_next(scores)}, 1);
+  }
+  return {{"tokens", tokens}};
+}
+
+std::vector<ParameterGroup> LanguageModel::parameter_groups() {
+  std::vector<ParameterGroup> groups = {{}, {.weight_decay = 0}};
+  for (const at::Tensor& parameter : parameters()) {
+    groups[parameter.dim() >= 2 ? 0 : 1].parameters.push_back(parameter);
+  }
+  return groups;
+}
+
+Optimizers LanguageModel::configure_optimizers() {
+  return std::make_unique<AdamW>(parameter_groups());
+}
+
+}  // namespace detail
+}  // namespace fulmen

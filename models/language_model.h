@@ -1,0 +1,53 @@
+#pragma once
+
+#include <fulmen/trainer/module.h>
+
+namespace fulmen {
+
+/// How a language model continues a prompt.
+struct SamplingOptions {
+  int64_t max_new_tokens = 400;
+  double temperature = 0.8;
+  std::optional<int64_t> top_k;
+
+  void describe(Schema& schema);
+};
+
+namespace detail {
+
+/// The steps that the language models share. They log `train_loss`, `val_loss` and `test_loss` in
+/// nats per token, and predict "tokens": the prompt, continued.
+class LanguageModel : public Module {
+ public:
+  /// Logits of shape [batch, length, vocab_size] for tokens of shape [batch, length].
+  at::Tensor forward(const at::Tensor& tokens);
+
+  Loss training_step(const Batch& batch, int64_t index) override;
+  void validation_step(const Batch& batch, int64_t index) override;
+  void test_step(const Batch& batch, int64_t index) override;
+  Batch predict_step(const Batch& batch, int64_t index) override;
+
+  /// Matrices first; then biases and norm gains, which get no weight decay.
+  std::vector<ParameterGroup> parameter_groups() override;
+  Optimizers configure_optimizers() override;
+
+ protected:
+  /// Sampling looks back over `context_size` tokens.
+  LanguageModel(int64_t vocab_size, int64_t context_size, const SamplingOptions& sampling)
+      : vocab_size_(vocab_size), context_size_(context_size), sampling_(sampling) {}
+
+ private:
+  virtual at::Tensor logits(const at::Tensor& tokens) = 0;
+
+  /// Logs the loss as `name`, and returns it with the number of tokens in it.
+  Loss logged_loss(const Batch& batch, const std::string& name);
+  void check_vocabulary(const at::Tensor& tokens) const;
+  at::Tensor sample_next(const at::Tensor& scores) const;
+
+  int64_t vocab_size_;
+  int64_t context_size_;
+  SamplingOptions sampling_;
+};
+
+}  // namespace detail
+}  // namespace fulmen

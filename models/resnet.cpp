@@ -1,0 +1,191 @@
+#include <fmt/format.h>
+#include <fulmen/models/resnet.h>
+#include <fulmen/optim/sgd.h>
+#include <torch/nn/init.h>
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/conv.h>
+#include <torch/nn/modules/linear.h>
+
+namespace fulmen {
+namespace detail {
+
+// A convolution and its batch norm.
+class ConvNorm {
+ public:
+  struct Shape {
+    int64_t in;
+    int64_t out;
+    int64_t kernel;
+    int64_t stride;
+  };
+
+  ConvNorm(torch::nn::Module& owner, const std::string& conv_name, const std::string& norm_name,
+           const Shape& shape)
+      : conv_(owner.register_module(
+            conv_name, torch::nn::Conv2d(torch::nn::Conv2dOptions(shape.in, shape.out, shape.kernel)
+                                             .stride(shape.stride)
+                                             .padding(shape.kernel / 2)
+                                             .bias(false)))),
+        norm_(owner.register_module(norm_name, torch::nn::BatchNorm2d(shape.out))) {
+    torch::nn::init::kaiming_normal_(conv_->weight, 0, torch::kFanOut, torch::kReLU);
+    // The layout that oneDNN's convolutions use without a copy; their results follow it.
+    conv_->weight.set_data(conv_->weight.detach().to(conv_->weight.options(), false, true,
+                                                     at::MemoryFormat::ChannelsLast));
+  }
+
+  at::Tensor forward(const at::Tensor& x) { return norm_->forward(conv_->forward(x)); }
+
+ private:
+  torch::nn::Conv2d conv_;
+  torch::nn::BatchNorm2d norm_;
+};
+
+class ResidualBlock : public torch::nn::Module {
+ public:
+  ResidualBlock(int64_t in, int64_t width, int64_t stride, bool bottleneck)
+      : out_(bottleneck ? 4 * width : width) {
+    using Shapes = std::vector<ConvNorm::Shape>;
+    for (const auto& shape :
+         bottleneck ? Shapes{{in, width, 1, 1}, {width, width, 3, stride}, {width, out_, 1, 1}}
+                    : Shapes{{in, width, 3, stride}, {width, out_, 3, 1}}) {
+      const std::string number = std::to_string(path_.size() + 1);
+      path_.emplace_back(*this, "conv" + number, "bn" + number, shape);
+    }
+    if (stride != 1 || in != out_) {
+      shortcut_.emplace(*register_module("downsample", std::make_shared<torch::nn::Module>()), "0",
+                        "1", ConvNorm::Shape{in, out_, 1, stride});
+    }
+  }
+
+  int64_t out_channels() const { return out_; }
+
+  at::Tensor forward(const at::Tensor& input) {
+    at::Tensor x = path_.front().forward(input);
+    for (size_t index = 1; index < path_.size(); ++index) x = path_[index].forward(x.relu_());
+    return x.add_(shortcut_ ? shortcut_->forward(input) : input).relu_();
+  }
+
+ private:
+  int64_t out_;
+  std::vector<ConvNorm> path_;
+  std::optional<ConvNorm> shortcut_;
+};
+
+struct ResidualStage : torch::nn::Module {};
+
+class ResNetLayers {
+ public:
+  ResNetLayers(torch::nn::Module& owner, const ResNetOptions& options,
+               const std::vector<int64_t>& blocks_per_stage)
+      : width_(options.width.value_or(blocks_per_stage.size() == 4 ? 64 : 16)),
+        pools_(options.stem == "imagenet"),
+        stem_(owner, "conv1", "bn1",
+              {options.in_channels, width_, pools_ ? 7 : 3, pools_ ? 2 : 1}) {
+    int64_t channels = width_;
+    for (size_t stage = 0; stage < blocks_per_stage.size(); ++stage) {
+      const auto list = owner.register_module(fmt::format("layer{}", stage + 1),
+                                              std::make_shared<ResidualStage>());
+      for (int64_t index = 0; index < blocks_per_stage[stage]; ++index) {
+        const int64_t stride = stage > 0 && index == 0 ? 2 : 1;
+        blocks_.push_back(list->register_module(
+            std::to_string(index), std::make_shared<ResidualBlock>(channels, width_ << stage,
+                                                                   stride, options.depth == 50)));
+        channels = blocks_.back()->out_channels();
+      }
+    }
+    classifier_ = owner.register_module("fc", torch::nn::Linear(channels, options.num_classes));
+  }
+
+  at::Tensor logits(const at::Tensor& images) {
+    at::Tensor x = stem_.forward(images).contiguous(at::MemoryFormat::ChannelsLast).relu_();
+    if (pools_) x = at::max_pool2d(x, 3, 2, 1);
+    for (const auto& block : blocks_) x = block->forward(x);
+    return classifier_->forward(at::adaptive_avg_pool2d(x, {1, 1}).flatten(1));
+  }
+
+ private:
+  int64_t width_;
+  bool pools_;
+  ConvNorm stem_;
+  std::vector<std::shared_ptr<ResidualBlock>> blocks_;
+  torch::nn::Linear classifier_{nullptr};
+};
+
+}  // namespace detail
+
+void ResNetOptions::describe(Schema& schema) {
+  schema
+      .field("depth", depth, "18, 34 and 50 have ImageNet's four stages; the others CIFAR's three")
+      .one_of({"8", "14", "18", "20", "26", "32", "34", "38", "44", "50"});
+  schema
+      .field("width", width,
+             "Channels of the first stage; by default 16 with three stages, 64 with four")
+      .min(1);
+  schema.field("in_channels", in_channels, "1 for grey images, 3 for colour").min(1);
+  schema.field("num_classes", num_classes, "Labels run from 0 to one below this").min(2);
+  schema.field("stem", stem, "The first layer keeps the image's size, or divides it by 4")
+      .one_of({"small", "imagenet"});
+  schema
+      .field("label_smoothing", label_smoothing,
+             "Share of each training label spread over all classes")
+      .min(0)
+      .max(1);
+}
+
+ResNet::ResNet(const Options& options) : options_(checked(options, "model")) {
+  std::vector<int64_t> blocks(3, (options_.depth - 2) / 6);
+  if (options_.depth == 18) blocks = {2, 2, 2, 2};
+  if (options_.depth == 34 || options_.depth == 50) blocks = {3, 4, 6, 3};
+  layers_ = std::make_shared<detail::ResNetLayers>(*this, options_, blocks);
+}
+
+at::Tensor ResNet::forward(const at::Tensor& images) {
+  if (images.dim() != 4 || !images.is_floating_point()) {
+    throw InputError(
+        "ResNet takes 'x' as floating-point images of shape [batch, channel, height, width].");
+  }
+  if (images.size(1) != options_.in_channels) {
+    throw OptionError("model.in_channels",
+                      fmt::format("is {}, but the images have {} channels. Make them equal.",
+                                  options_.in_channels, images.size(1)));
+  }
+  return layers_->logits(images);
+}
+
+const at::Tensor& ResNet::labels_of(const Batch& batch) const {
+  if (const auto highest = batch["y"].max().item<int64_t>(); highest >= options_.num_classes) {
+    throw OptionError("model.num_classes",
+                      fmt::format("is {}, but the data holds the label {}. Raise it.",
+                                  options_.num_classes, highest));
+  }
+  return batch["y"];
+}
+
+Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {
+  constexpr int64_t kIgnoredLabel = -100;
+  const at::Tensor loss =
+      at::cross_entropy_loss(forward(batch["x"]), labels_of(batch), {}, at::Reduction::Mean,
+                             kIgnoredLabel, options_.label_smoothing);
+  log("train_loss", loss);
+  return {loss, batch.size()};
+}
+
+void ResNet::evaluate(const Batch& batch, const std::string& split) {
+  const at::Tensor logits = forward(batch["x"]);
+  log(split + "_loss", at::cross_entropy_loss(logits, labels_of(batch)), {.prog_bar = true});
+  log(split + "_acc", logits.argmax(1).eq(batch["y"]).to(at::kDouble).mean(), {.prog_bar = true});
+}
+
+void ResNet::validation_step(const Batch& batch, int64_t /*index*/) { evaluate(batch, "val"); }
+void ResNet::test_step(const Batch& batch, int64_t /*index*/) { evaluate(batch, "test"); }
+
+Batch ResNet::predict_step(const Batch& batch, int64_t /*index*/) {
+  return {{"output", forward(batch["x"]).to(at::kFloat)}};
+}
+
+Optimizers ResNet::configure_optimizers() {
+  return std::make_unique<SGD>(parameter_groups(),
+                               SgdOptions{.lr = 0.1, .momentum = 0.9, .weight_decay = 1e-4});
+}
+
+}  // namespace fulmen

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <fulmen/trainer/module.h>
+
+namespace fulmen {
+
+namespace detail {
+class ResNetLayers;
+}
+
+struct ResNetOptions {
+  int64_t depth = 20;
+  std::optional<int64_t> width;
+  int64_t in_channels = 1;
+  int64_t num_classes = 10;
+  std::string stem = "small";
+  double label_smoothing = 0;
+
+  void describe(Schema& schema);
+};
+
+/// A residual network (He et al. 2016) from images "x" to labels "y", with torchvision's parameter
+/// names. Logs `train_loss`, `val_loss`, `val_acc`, `test_loss` and `test_acc`, and predicts
+/// "output". Its own optimizer is SGD with momentum.
+class ResNet : public Module {
+ public:
+  using Options = ResNetOptions;
+  explicit ResNet(const Options& options = {});
+
+  /// Logits for images of shape [batch, channel, height, width].
+  at::Tensor forward(const at::Tensor& images);
+
+  Loss training_step(const Batch& batch, int64_t index) override;
+  void validation_step(const Batch& batch, int64_t index) override;
+  void test_step(const Batch& batch, int64_t index) override;
+  Batch predict_step(const Batch& batch, int64_t index) override;
+  Optimizers configure_optimizers() override;
+
+ private:
+  const at::Tensor& labels_of(const Batch& batch) const;
+  void evaluate(const Batch& batch, const std::string& split);
+
+  Options options_;
+  std::shared_ptr<detail::ResNetLayers> layers_;
+};
+
+}  // namespace fulmen

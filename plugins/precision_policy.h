@@ -1,0 +1,51 @@
+#pragma once
+
+#include <fulmen/plugins/amp_options.h>
+#include <fulmen/precision/grad_scaler.h>
+#include <fulmen/precision/master_weights.h>
+
+namespace fulmen {
+
+/// What a precision is, before AmpOptions tune it.
+struct PrecisionPolicy {
+  enum class Scale : uint8_t {
+    /// None, and `loss_scale` is set aside with a note.
+    never,
+    /// None, unless `loss_scale` asks for one.
+    off,
+    dynamic,
+    dynamic_for_float16,
+  };
+
+  std::string name = "32-true";
+  /// The type that the model and floating-point inputs are cast to, if any.
+  std::optional<at::ScalarType> weights;
+  /// The type that forward passes are autocast to, if any.
+  std::optional<at::ScalarType> autocast;
+  bool keep_batchnorm_fp32 = false;
+  bool master_weights = false;
+  Scale scale = Scale::never;
+};
+
+namespace detail {
+
+/// A policy with its options applied.
+struct PrecisionSettings {
+  /// Throws OptionError for a combination that makes no sense, and notes what goes unused.
+  PrecisionSettings(PrecisionPolicy policy, const AmpOptions& options);
+
+  bool has_16_bit_weights() const {
+    return cast.weights && c10::isReducedFloatingType(*cast.weights);
+  }
+  /// The settings in effect, for people.
+  std::string table() const;
+
+  std::string name;
+  std::optional<at::ScalarType> autocast;
+  CastSettings cast;
+  ScalerSettings scaler;
+  int64_t max_consecutive_skips;
+};
+
+}  // namespace detail
+}  // namespace fulmen

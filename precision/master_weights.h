@@ -1,0 +1,80 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace fulmen::detail {
+
+struct CastSettings {
+  /// The type that the model is cast to, if any.
+  std::optional<at::ScalarType> weights;
+  bool keep_batchnorm_fp32 = false;
+  bool master_weights = false;
+  bool stochastic_rounding = false;
+};
+
+/// Casts a model, and keeps the float32 masters of its 16-bit tensors where those are wanted.
+///
+/// A master is not a second parameter. While a Float32View lives, the model's own tensor holds the
+/// master's data. So there is no wrong copy for a hook to clip or for an optimizer to step.
+class MasterWeights {
+ public:
+  explicit MasterWeights(const CastSettings& settings) : settings_(settings) {}
+
+  /// Casts floating-point parameters and buffers; `Module::to` would cast integer ones too.
+  void cast(const torch::nn::Module& model);
+  /// Gives the model its masters back for good, if it has any.
+  void release();
+
+  /// The tensor's master, or else the tensor itself.
+  at::Tensor precise(const at::Tensor& tensor) const;
+
+  /// Whether the tensor is stepped in float32. Without masters that holds for float16, in which
+  /// Adam's squares and epsilon flush to zero, and for stochastic rounding.
+  bool steps_in_float32(const at::Tensor& tensor) const;
+  /// Converts the gradient of such a tensor, so that it is summed and unscaled without loss.
+  void widen_gradient(const at::Tensor& tensor) const;
+
+  const CastSettings& settings() const { return settings_; }
+
+ private:
+  struct Pair {
+    at::Tensor tensor;
+    at::Tensor master;
+  };
+
+  void cast_tensor(const at::Tensor& tensor, at::ScalarType type);
+
+  CastSettings settings_;
+  std::unordered_map<const void*, Pair> pairs_;
+};
+
+/// While it lives, those of the tensors that are stepped in float32 are float32. At its end they
+/// get the rounded values.
+class Float32View {
+ public:
+  Float32View(const MasterWeights& masters, const std::vector<at::Tensor>& tensors);
+  Float32View(const Float32View&) = delete;
+  Float32View& operator=(const Float32View&) = delete;
+  ~Float32View();
+
+  /// Rounds to bfloat16 at random, up or down, so that a small update survives on average.
+  void round_stochastically(uint64_t seed) const;
+
+ private:
+  struct Swap {
+    at::Tensor tensor;
+    at::Tensor narrow;
+  };
+
+  std::vector<Swap> swaps_;
+};
+
+}  // namespace fulmen::detail

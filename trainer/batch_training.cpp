@@ -1,0 +1,157 @@
+#include <fmt/format.h>
+#include <fulmen/trainer/batch_training.h>
+
+#include <cmath>
+
+namespace fulmen {
+
+void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer) {
+  training_->from_manual_step([&] {
+    training_->last_loss_ = loss;
+    training_->run_.backward(loss, [&] { training_->stepper_.manual_backward(loss, optimizer); });
+  });
+}
+
+StepOutcome ManualOptimization::step(size_t optimizer) {
+  StepOutcome outcome;
+  training_->from_manual_step([&] {
+    outcome = training_->stepper_.manual_step(optimizer, [this](Gradients& gradients) {
+      training_->run_.before_optimizer_step(gradients);
+    });
+    training_->after_step(outcome);
+  });
+  return outcome;
+}
+
+void ManualOptimization::zero_grad(size_t optimizer) {
+  training_->from_manual_step([&] {
+    training_->run_.call("on_before_zero_grad", &Hooks::on_before_zero_grad);
+    training_->stepper_.zero_grad(optimizer);
+  });
+}
+
+namespace detail {
+
+BatchTraining::BatchTraining(Run& run, const FitPlan& plan, Optimization& optimization)
+    : run_(run),
+      plan_(plan),
+      optimization_(optimization),
+      stepper_(run.stepper()),
+      manual_(dynamic_cast<ManualModule*>(&run.module())),
+      rates_(optimization.size()) {
+  if (manual_ != nullptr && run.options().accumulate_grad_batches != 1) {
+    throw OptionError(
+        "trainer.accumulate_grad_batches",
+        "must be 1 under manual optimization. To accumulate, step only in every nth manual_step.");
+  }
+}
+
+void BatchTraining::from_manual_step(const std::function<void()>& call) {
+  run_.refuse_altered_gradients();
+  const AutocastGuard hooks_run_without_autocast(c10::kCPU, std::nullopt);
+  call();
+}
+
+std::pair<int64_t, int64_t> BatchTraining::window_of(int64_t index) const {
+  const int64_t size = run_.options().accumulate_grad_batches;
+  const int64_t start = index - index % size;
+  return {start, start + std::min(size, plan_.train_batches - start)};
+}
+
+Loss BatchTraining::run_batch(const Batch& batch, int64_t index) {
+  for (size_t optimizer = 0; optimizer < rates_.size(); ++optimizer)
+    rates_[optimizer] = run_.group_settings(optimizer).front().lr;
+  stepper_.before_forward();
+  if (manual_ == nullptr) {
+    if (stepper_.slot(0).may_use_closure) window_batches_.emplace_back(index, batch);
+    return forward_and_backward(batch, index);
+  }
+  run_.watch(*manual_, "manual_step", [&] {
+    const ForwardScope scope = run_.forward_scope();
+    ManualOptimization optimization(*this);
+    manual_->manual_step(batch, index, optimization);
+  });
+  return std::exchange(last_loss_, {});
+}
+
+Loss BatchTraining::forward_and_backward(const Batch& batch, int64_t index) {
+  Loss loss;
+  run_.watch(run_.module(), "training_step", [&] {
+    const ForwardScope scope = run_.forward_scope();
+    loss = run_.module().training_step(batch, index);
+  });
+  if (!stepper_.window_is_open()) {
+    run_.call("on_before_zero_grad", &Hooks::on_before_zero_grad);
+    stepper_.open_window();
+  }
+  if (loss.is_passed_over()) return loss;
+  const auto [start, end] = window_of(index);
+  const double share = static_cast<double>(plan_.train.samples_in(index, index + 1)) /
+                       static_cast<double>(plan_.train.samples_in(start, end));
+  run_.backward(loss, [&] { stepper_.backward(loss.value, loss.weight, share); });
+  return loss;
+}
+
+std::optional<Metrics> BatchTraining::finish_batch(int64_t index) {
+  if (index + 1 != window_of(index).second) return std::nullopt;
+  const auto replay = [this] {
+    for (const auto& [number, batch] : window_batches_) forward_and_backward(batch, number);
+  };
+  const std::vector<StepOutcome> outcomes =
+      manual_ != nullptr
+          ? stepper_.end_window()
+          : stepper_.step([this](Gradients& gradients) { run_.before_optimizer_step(gradients); },
+                          replay);
+  window_batches_.clear();
+  if (outcomes.empty()) return std::nullopt;
+
+  ++run_.status().global_step;
+  Metrics columns = columns_of(outcomes);
+  for (const auto& [name, value] : columns) run_.status().latest[name] = value;
+  if (manual_ == nullptr) {
+    for (const StepOutcome& outcome : outcomes) after_step(outcome);
+  }
+  return columns;
+}
+
+void BatchTraining::after_step(const StepOutcome& outcome) {
+  run_.call("on_after_optimizer_step", &Hooks::on_after_optimizer_step, outcome);
+  if (outcome.applied()) optimization_.advance_step(outcome.optimizer_index);
+}
+
+Metrics BatchTraining::columns_of(const std::vector<StepOutcome>& outcomes) const {
+  Metrics columns = {{"lr", rates_.front()}, {"loss_scale", outcomes.front().loss_scale}};
+  for (const StepOutcome& outcome : outcomes) {
+    const double skipped = outcome.applied() ? 0 : 1;
+    columns["grad_norm"] = std::hypot(columns["grad_norm"], outcome.grad_norm);
+    columns["step_skipped"] = std::max(columns["step_skipped"], skipped);
+    if (rates_.size() == 1) continue;
+    columns[fmt::format("lr/{}", outcome.optimizer_index)] = rates_[outcome.optimizer_index];
+    columns[fmt::format("grad_norm/{}", outcome.optimizer_index)] = outcome.grad_norm;
+    columns[fmt::format("step_skipped/{}", outcome.optimizer_index)] = skipped;
+  }
+  return columns;
+}
+
+State BatchTraining::state_dict() const {
+  State state;
+  for (size_t position = 0; position < window_batches_.size(); ++position) {
+    const auto& [index, batch] = window_batches_[position];
+    state.set_integer(fmt::format("{}.index", position), index);
+    for (const auto& [name, tensor] : batch)
+      state.set_tensor(fmt::format("{}.batch.{}", position, name), tensor);
+  }
+  return state;
+}
+
+void BatchTraining::load_state_dict(const State& state) {
+  for (State saved = state.part("0"); !saved.empty();
+       saved = state.part(std::to_string(window_batches_.size()))) {
+    Batch& batch = window_batches_.emplace_back(saved.integer("index"), Batch()).second;
+    const State tensors = saved.part("batch");
+    for (const auto& [name, tensor] : tensors.tensors()) batch.set(name, tensor);
+  }
+}
+
+}  // namespace detail
+}  // namespace fulmen

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <fulmen/trainer/fit_plan.h>
+#include <fulmen/trainer/manual_module.h>
+#include <fulmen/trainer/run.h>
+
+namespace fulmen::detail {
+
+/// Takes a training batch through the stepper, automatically or manually, and calls the hooks on
+/// the way.
+class BatchTraining : public Stateful {
+ public:
+  BatchTraining(Run& run, const FitPlan& plan, Optimization& optimization);
+
+  /// Stages 1 and 2; under manual optimization, whatever the module does.
+  Loss run_batch(const Batch& batch, int64_t index);
+  /// Ends the window if this batch is its last, and then returns the trainer's own columns.
+  std::optional<Metrics> finish_batch(int64_t index);
+
+  /// The open window's batches, where an optimizer may ask for them again.
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+
+ private:
+  friend class fulmen::ManualOptimization;
+
+  /// The first batch of the window that holds batch `index`, and the one after its last.
+  std::pair<int64_t, int64_t> window_of(int64_t index) const;
+  Loss forward_and_backward(const Batch& batch, int64_t index);
+  void after_step(const StepOutcome& outcome);
+  Metrics columns_of(const std::vector<StepOutcome>& outcomes) const;
+  /// Runs a call that the module makes from inside its `manual_step`.
+  void from_manual_step(const std::function<void()>& call);
+
+  Run& run_;
+  const FitPlan& plan_;
+  Optimization& optimization_;
+  Stepper& stepper_;
+  ManualModule* manual_;
+  /// Each optimizer's rate in this window, from before its schedule moves on.
+  std::vector<double> rates_;
+  std::vector<std::pair<int64_t, Batch>> window_batches_;
+  /// Under manual optimization: the batch's last loss, for the progress bar.
+  Loss last_loss_;
+};
+
+}  // namespace fulmen::detail
