@@ -1,4 +1,3 @@
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/loss_chart.h>
@@ -11,7 +10,8 @@
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/checkpoint.h>
 
-#include <ranges>
+#include <algorithm>
+#include <cmath>
 
 namespace fulmen::detail {
 namespace {
@@ -52,21 +52,54 @@ class TrialRecorder : public Callback {
   bool has_validation_ = false;
 };
 
-// One batch's loss is mostly noise, so this is the mean over the last tenth of the run.
-double final_training_loss(const std::vector<double>& losses) {
+// One batch's loss is mostly noise, so this is the mean over the last tenth of the run. A step is
+// left out only if the reference has no finite loss there either: to overflow on the hard batches
+// must not count as an improvement.
+double final_training_loss(const std::vector<double>& losses,
+                           const std::vector<double>& reference) {
   double sum = 0;
   double count = 0;
-  for (const double loss : losses | std::views::drop(losses.size() - (losses.size() + 9) / 10)) {
-    if (!std::isfinite(loss)) continue;
-    sum += loss;
+  for (size_t step = losses.size() - (losses.size() + 9) / 10; step < losses.size(); ++step) {
+    if (!std::isfinite(losses[step]) && step < reference.size() && !std::isfinite(reference[step]))
+      continue;
+    sum += losses[step];
     ++count;
   }
   return sum / count;
 }
 
+// The options that shape a cast model go only to the precisions that they mean something to.
+AmpOptions amp_for(const std::string& precision, AmpOptions amp) {
+  const PrecisionPolicy policy = policy_of(precision);
+  if (!policy.weights || !c10::isReducedFloatingType(*policy.weights)) {
+    amp.master_weights.reset();
+    amp.keep_batchnorm_fp32.reset();
+    amp.stochastic_rounding = false;
+  }
+  return amp;
+}
+
+std::string contender_name(const std::string& precision, const AmpOptions& amp) {
+  const PrecisionPolicy policy = policy_of(precision);
+  const at::ScalarType own = policy.autocast.value_or(policy.weights.value_or(at::kFloat));
+  const bool changed = amp.dtype && own == (amp.dtype == "float16" ? at::kBFloat16 : at::kHalf);
+  return changed ? precision + ":" + *amp.dtype : precision;
+}
+
+Config trial_config(Config config, const std::string& precision) {
+  config.trainer.precision = precision;
+  config.trainer.amp = amp_for(precision, config.trainer.amp);
+  config.trainer.enable_model_summary = false;
+  // A sample after each run would bury the table.
+  std::erase_if(config.callbacks,
+                [](const auto& choice) { return choice.class_name == "PrintPrediction"; });
+  return config;
+}
+
 // `start` is empty for a seed's first trial, which fills it. Seeding alone would not cover a module
 // that takes its initial weights from elsewhere than LibTorch's generator.
-Trial run_trial(const Config& config, const CompareOptions& compared, State& start) {
+Trial run_trial(const Config& config, const CompareOptions& compared, State& start,
+                const Trial* reference) {
   Trial trial;
   seed_everything(config.seed);
   const auto module = config.model->build();
@@ -87,18 +120,19 @@ Trial run_trial(const Config& config, const CompareOptions& compared, State& sta
   Trainer trainer(options);
   try {
     trainer.fit(*module, *data, config.run_options());
+    if (trial.losses.empty())
+      throw OptionError("trainer", "allows no training step, so there is nothing to compare.");
     trial.peak_bytes = TensorMemoryMeter::peak_bytes();
     if (recorder->has_validation()) trial.final_metrics = trainer.validate(*module, *data);
     if (compared.metric.value_or("").starts_with("test"))
       trial.final_metrics.merge(trainer.test(*module, *data));
-    trial.final_metrics["train_loss"] = final_training_loss(trial.losses);
+    trial.final_metrics["train_loss"] =
+        final_training_loss(trial.losses, (reference != nullptr ? *reference : trial).losses);
   } catch (const InputError&) {
     throw;
   } catch (const std::exception& error) {
     trial.failure = message_of(error);
   }
-  if (compared.metric && trial.failure.empty())
-    monitored(trial.final_metrics, *compared.metric, "--metric");
   return trial;
 }
 
@@ -110,9 +144,33 @@ void refuse_what_cannot_be_compared(const Config& config, const CompareOptions& 
     throw OptionError("trainer.plugins", "fixes the precision, which compare varies. Remove it.");
   if (!config.trainer.amp.enabled)
     throw OptionError("amp.enabled", "makes every precision 32-true. Remove it.");
-  // Now, not once the first precisions have trained.
+  if (config.trainer.max_time) {
+    throw OptionError("trainer.max_time",
+                      "would give the faster precisions more steps. Use max_steps instead.");
+  }
+  // Now, not once the first precisions have trained. An option that none of them can use is
+  // refused.
+  const AmpOptions& amp = config.trainer.amp;
+  const bool used = std::ranges::any_of(options.precisions, [&](const std::string& precision) {
+    return amp_for(precision, amp) == amp;
+  });
   for (const std::string& precision : options.precisions)
-    make_precision_plugin(precision, config.trainer.amp);
+    make_precision_plugin(precision, used ? amp_for(precision, amp) : amp);
+}
+
+// One batch of each loop finds mistakes early, and takes the process's warm-up off the first trial.
+void rehearse(const Config& config, const CompareOptions& options) {
+  Config rehearsal = trial_config(config, options.precisions.front());
+  rehearsal.trainer.fast_dev_run = 1;
+  State start;
+  const Trial trial = run_trial(rehearsal, options, start, nullptr);
+  if (!options.metric || !trial.failure.empty() || trial.final_metrics.contains(*options.metric))
+    return;
+  std::vector<std::string> names;
+  for (const auto& entry : trial.final_metrics) names.push_back(entry.first);
+  throw OptionError("metric",
+                    fmt::format("must be train_loss or a validation or test metric, not '{}'. {}",
+                                *options.metric, suggest(*options.metric, names)));
 }
 
 }  // namespace
@@ -149,29 +207,22 @@ CompareOptions take_compare_options(Node& tree) {
 
 int compare(const Config& config, const CompareOptions& options) {
   refuse_what_cannot_be_compared(config, options);
+  rehearse(config, options);
   const std::filesystem::path folder = create_version_folder(config.trainer.default_root_dir);
-  // A refusal leaves no folder behind; `remove` takes only an empty one.
-  const auto tidy_up = c10::make_scope_exit([&] {
-    std::error_code not_empty;
-    std::filesystem::remove(folder, not_empty);
-  });
 
   std::vector<Contender> contenders;
   contenders.reserve(options.precisions.size());
-  for (const std::string& precision : options.precisions) contenders.push_back({precision});
+  for (const std::string& precision : options.precisions)
+    contenders.push_back({contender_name(precision, config.trainer.amp)});
   for (int64_t seed = 0; seed < options.seeds; ++seed) {
     State start;
-    for (Contender& contender : contenders) {
-      Config run = config;
+    for (size_t index = 0; index < contenders.size(); ++index) {
+      Config run = trial_config(config, options.precisions[index]);
       run.seed += seed;
-      run.trainer.precision = contender.precision;
-      run.trainer.default_root_dir = folder / contender.precision;
-      run.trainer.enable_model_summary = false;
-      // A sample after each run would bury the table.
-      std::erase_if(run.callbacks,
-                    [](const auto& choice) { return choice.class_name == "PrintPrediction"; });
-      note(fmt::format("Training in {}, seed {}", contender.precision, run.seed));
-      contender.trials.push_back(run_trial(run, options, start));
+      run.trainer.default_root_dir = folder / options.precisions[index];
+      note(fmt::format("Training in {}, seed {}", contenders[index].name, run.seed));
+      const Trial* reference = index > 0 ? &contenders.front().trials.back() : nullptr;
+      contenders[index].trials.push_back(run_trial(run, options, start, reference));
     }
   }
 

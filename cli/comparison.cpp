@@ -10,9 +10,11 @@ namespace fulmen::detail {
 namespace {
 
 struct OverSeeds {
+  double spread() const { return highest - lowest; }
+
   double mean = 0;
-  /// From the lowest to the highest.
-  double spread = 0;
+  double lowest = NAN;
+  double highest = NAN;
 };
 
 OverSeeds over_seeds(const Contender& contender,
@@ -23,8 +25,10 @@ OverSeeds over_seeds(const Contender& contender,
     values.push_back(value_of(trial));
     result.mean += values.back() / static_cast<double>(contender.trials.size());
   }
-  result.spread =
-      std::isfinite(result.mean) ? std::ranges::max(values) - std::ranges::min(values) : NAN;
+  if (std::isfinite(result.mean)) {
+    result.lowest = std::ranges::min(values);
+    result.highest = std::ranges::max(values);
+  }
   return result;
 }
 
@@ -78,7 +82,11 @@ class Judge {
     if (!std::isfinite(reference_.mean)) return "no reference";
     const double loss = (value.mean - reference_.mean) * (higher_is_better_ ? -1 : 1);
     if (std::abs(loss) <= options_.tolerance * std::abs(reference_.mean)) return "same";
-    if (std::abs(loss) <= std::max(value.spread, reference_.spread)) return "within the spread";
+    // A precision's own spread excuses it only if some seed of it does as well as one of the
+    // reference's.
+    const bool overlap = value.lowest <= reference_.highest && reference_.lowest <= value.highest;
+    if (std::abs(loss) <= std::max(overlap ? value.spread() : 0, reference_.spread()))
+      return "within the spread";
     return loss > 0 ? "WORSE" : "better";
   }
 
@@ -128,23 +136,26 @@ Judgement judge(const std::vector<Contender>& contenders, const CompareOptions& 
                         [&](const Trial& trial) { return static_cast<double>(trial.*field); })
           .mean;
     };
-    std::vector<std::string>& row = rows.emplace_back(1, contender.precision);
+    std::vector<std::string>& row = rows.emplace_back(1, contender.name);
     for (const auto& entry : available)
       row.push_back(fmt::format("{:.5g}", metric_over_seeds(contender, entry.first).mean));
     const OverSeeds value = metric_over_seeds(contender, referee.metric());
     const std::string verdict = referee.verdict(contender, is_first);
     row.insert(row.end(),
                {is_first ? "-" : referee.distance(value),
-                options.seeds > 1 ? fmt::format("{:.2g}", value.spread) : "-",
+                options.seeds > 1 ? fmt::format("{:.2g}", value.spread()) : "-",
                 fmt::format("{:.6g}", std::round(10 * mean_of(&Trial::skipped_steps)) / 10),
                 fmt::format("{:.2f}", 1e3 * mean_of(&Trial::seconds_per_step)),
                 fmt::format("{:.1f}", mean_of(&Trial::peak_bytes) / 1e6), verdict});
     judgement.any_worse = judgement.any_worse || verdict == "WORSE" || verdict == "FAILED";
-    if (const Trial* failed = failed_trial(contender))
-      failures += fmt::format("\n{} failed: {}", contender.precision, failed->failure);
+    if (verdict != "FAILED") continue;
+    const Trial* failed = failed_trial(contender);
+    failures +=
+        fmt::format("\n{} failed: {}", contender.name,
+                    failed != nullptr ? failed->failure : referee.metric() + " is not finite.");
   }
   judgement.report =
-      table(rows) + "\n" + printable(referee.rule(contenders.front().precision) + failures);
+      table(rows) + "\n" + printable(referee.rule(contenders.front().name) + failures);
   return judgement;
 }
 

@@ -29,7 +29,8 @@ struct Trial {
 };
 
 struct Contender {
-  std::string precision;
+  /// The precision, and its 16-bit type if `amp.dtype` has changed that.
+  std::string name;
   std::vector<Trial> trials;
 };
 

@@ -7,9 +7,9 @@
 namespace fulmen::detail {
 namespace {
 
-constexpr double kChartWidth = 760;
+constexpr double kChartWidth = 800;
 constexpr double kLeft = 70;
-constexpr double kRight = kChartWidth - 130;
+constexpr double kRight = kChartWidth - 170;
 constexpr size_t kMostPoints = 200;
 
 // One value for each stretch of steps; NaN where there is none.
@@ -136,7 +136,7 @@ std::string loss_chart(const std::vector<Contender>& contenders) {
   for (const Contender& contender : contenders) {
     const double y = 44 + 20 * static_cast<double>(losses.size());
     legend += fmt::format("<path d=\"M{} {}h28\" {}/>\n", kRight + 14, y, stroke(losses.size()));
-    legend += label(kRight + 48, y + 4, contender.precision, "start");
+    legend += label(kRight + 48, y + 4, contender.name, "start");
     losses.push_back(averaged(contender, steps, stretch));
     std::ranges::transform(losses.back(), losses.front(),
                            std::back_inserter(distances.emplace_back()), std::minus());
@@ -154,7 +154,7 @@ std::string loss_chart(const std::vector<Contender>& contenders) {
              kChartWidth) +
          Panel(losses, 34, 230, /*may_be_logarithmic=*/true).draw(title, last, width) +
          Panel(distances, 320, 136, /*may_be_logarithmic=*/false)
-             .draw("Distance from " + contenders.front().precision, last, width) +
+             .draw("Distance from " + contenders.front().name, last, width) +
          label((kLeft + kRight) / 2, 492, "step", "middle") + legend + "</svg>\n";
 }
 

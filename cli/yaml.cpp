@@ -15,13 +15,37 @@ namespace {
 constexpr int kMaxDepth = 64;
 constexpr int kMaxValues = 100'000;
 
+// YAML ends a line at a lone carriage return too, but yaml-cpp does not.
+std::string with_line_feeds(std::string text) {
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  return text;
+}
+
+// yaml-cpp's own messages do not name these causes, and an editor does not show them.
+std::string advice_on(const std::string& text) {
+  int number = 0;
+  for (const std::string& line : split(text, '\n')) {
+    ++number;
+    if (line.substr(0, line.find_first_not_of(" \t")).find('\t') != std::string::npos) {
+      return fmt::format("Line {} is indented with a tab: use spaces.", number);
+    }
+    if (line.substr(0, line.find('#')).find("\xC2\xA0") != std::string::npos) {
+      return fmt::format(
+          "Line {} holds a non-breaking space, as text copied from a page may: retype it.", number);
+    }
+    if (line.starts_with("```"))
+      return fmt::format("Line {} is a Markdown fence: remove it.", number);
+  }
+  return "Check the indentation, brackets and quotes here and just above.";
+}
+
 class Reader {
  public:
   Reader(Location source, bool with_lines) : source_(std::move(source)), with_lines_(with_lines) {}
 
   Node read(const std::string& text) {
     try {
-      std::vector<YAML::Node> documents = YAML::LoadAll(text);
+      std::vector<YAML::Node> documents = YAML::LoadAll(with_line_feeds(text));
       while (!documents.empty() && documents.back().IsNull()) documents.pop_back();
       if (documents.size() > 1) {
         at(documents[1].Mark())
@@ -32,9 +56,7 @@ class Reader {
       return documents.empty() ? Node{.where = source_} : convert(documents.front(), 0);
     } catch (const YAML::Exception& error) {
       at(error.mark)
-          .fail(fmt::format("this is not valid YAML: {}. Check the indentation, brackets and "
-                            "quotes here and just above.",
-                            error.msg));
+          .fail(fmt::format("this is not valid YAML: {}. {}", error.msg, advice_on(text)));
     }
   }
 

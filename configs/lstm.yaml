@@ -1,5 +1,6 @@
 # A recurrent language model on fulmen's own docs and source. For other text: --data.path FILE
-# At this learning rate it needs the clip: with --trainer.gradient_clip_val 0 it diverges.
+# To see what the clip is for, pass --optimizer.lr 100: that trains, but diverges once you add
+# --trainer.gradient_clip_val 0.
 seed_everything: 1337
 trainer:
   precision: 16-mixed

@@ -58,7 +58,8 @@ at::Tensor Mlp::loss_of(const at::Tensor& output, const at::Tensor& target) cons
           fmt::format("ends with {}, but each sample of 'y' holds {} values. Make them equal.",
                       output.size(1), target.numel() / target.size(0)));
     }
-    return at::mse_loss(output, target.reshape_as(output).to(layers_.back()->weight.scalar_type()));
+    return at::mse_loss(
+        output, target.reshape_as(output).to(c10::promoteTypes(output.scalar_type(), at::kFloat)));
   }
   // Otherwise the targets are class probabilities.
   const bool labels = target.numel() == output.size(0);

@@ -15,7 +15,7 @@ OptimizerSlot::OptimizerSlot(const torch::nn::Module& model, torch::optim::Optim
     : optimizer(&owner),
       index(number),
       may_use_closure(!is_first_order(owner)),
-      parameters(trained_parameters(model, owner)) {}
+      parameters(trained_parameters(model, owner, number)) {}
 
 void OptimizerSlot::drop_gradients() {
   for (const NamedParameter& parameter : parameters) parameter.tensor.mutable_grad().reset();

@@ -28,7 +28,7 @@ class PrecisionPlugin : public Stateful {
   virtual std::optional<at::ScalarType> autocast_dtype() const;
 
   /// Applied to each tensor of a batch before the module sees it. By default, floating-point
-  /// tensors take the type that the model was cast to.
+  /// tensors take the type that the model was cast to. With 16-bit weights, "y" is left out.
   virtual at::Tensor convert_input(const at::Tensor& input) const;
 
   /// 1 without a scaler.

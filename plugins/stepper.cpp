@@ -266,6 +266,18 @@ std::vector<StepOutcome> Stepper::end_window() {
   return std::exchange(outcomes_, {});
 }
 
+std::string Stepper::non_finite_weight() const {
+  const std::vector<double> norms = scale_and_measure(tensors_of(parameters_), 1);
+  for (size_t index = 0; index < norms.size(); ++index) {
+    if (std::isfinite(norms[index])) continue;
+    return fmt::format(
+        "The weight '{}' is not finite{}. Lower the learning rate, or clip.",
+        parameters_[index].name,
+        parameters_[index].tensor.scalar_type() == at::kHalf ? "; float16 ends at 65504" : "");
+  }
+  return "";
+}
+
 void Stepper::check_progress() const {
   const auto stuck = std::ranges::find_if(slots_, [this](const OptimizerSlot& slot) {
     return slot.consecutive_skips >= settings_.max_consecutive_skips;
@@ -276,6 +288,8 @@ void Stepper::check_progress() const {
       "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
   if (outcome.kind == Kind::vetoed) {
     advice = "If that is intended, raise amp.max_consecutive_skips.";
+  } else if (const std::string weight = non_finite_weight(); !weight.empty()) {
+    advice = weight;
   } else if (scaler_.is_active() && outcome.loss_scale > 1) {
     advice = fmt::format("The loss scale was still {:g}, which may be too high: lower amp.{}.",
                          outcome.loss_scale,

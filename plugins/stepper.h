@@ -62,6 +62,9 @@ class Stepper : public Stateful {
   /// Throws once too many steps in a row have been skipped.
   void check_progress() const;
 
+  /// A sentence on the first weight that is not finite, or "".
+  std::string non_finite_weight() const;
+
   bool window_is_open() const { return window_open_; }
   /// Seals scaled gradients again, to another depth. A backward pass seals them as `sampled`.
   void seal(Seal::Depth depth);

@@ -84,7 +84,7 @@ void Stepper::list_parameters() {
 void Stepper::refresh_parameters() {
   for (OptimizerSlot& slot : slots_) {
     if (trains_exactly(*slot.optimizer, slot.parameters)) continue;
-    slot.parameters = trained_parameters(*model_, *slot.optimizer);
+    slot.parameters = trained_parameters(*model_, *slot.optimizer, slot.index);
     list_parameters();
   }
 }

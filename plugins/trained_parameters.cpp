@@ -9,7 +9,8 @@
 namespace fulmen::detail {
 
 std::vector<NamedParameter> trained_parameters(const torch::nn::Module& model,
-                                               torch::optim::Optimizer& optimizer) {
+                                               torch::optim::Optimizer& optimizer,
+                                               size_t optimizer_index) {
   std::unordered_map<const void*, std::string> names;
   for (const auto& [name, tensor] : parameters_of(model))
     names.emplace(tensor.unsafeGetTensorImpl(), name);
@@ -21,7 +22,8 @@ std::vector<NamedParameter> trained_parameters(const torch::nn::Module& model,
     for (const at::Tensor& tensor : group.params()) {
       const void* identity = tensor.unsafeGetTensorImpl();
       const std::string& name =
-          names.try_emplace(identity, fmt::format("#{}", parameters.size())).first->second;
+          names.try_emplace(identity, fmt::format("#{}-{}", optimizer_index, parameters.size()))
+              .first->second;
       const auto [owner, is_new] = group_of.emplace(identity, &group);
       if (owner->second != &group) {
         throw Error(fmt::format(

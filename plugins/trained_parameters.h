@@ -15,7 +15,8 @@ namespace fulmen::detail {
 /// A tensor that a group lists twice is removed from it, since it would be stepped twice:
 /// LibTorch's `parameters()` repeats a shared tensor.
 std::vector<NamedParameter> trained_parameters(const torch::nn::Module& model,
-                                               torch::optim::Optimizer& optimizer);
+                                               torch::optim::Optimizer& optimizer,
+                                               size_t optimizer_index);
 
 /// Whether the optimizer still holds exactly these tensors.
 bool trains_exactly(const torch::optim::Optimizer& optimizer,

@@ -21,6 +21,9 @@ namespace detail {
 class Stepper;
 
 struct NamedParameter {
+  /// A tensor that only an optimizer holds has no name of its own, and goes by its position.
+  bool is_outside_model() const { return name.starts_with('#'); }
+
   std::string name;
   at::Tensor tensor;
 };

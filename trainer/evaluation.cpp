@@ -113,7 +113,13 @@ Source prepare(Run& run, std::optional<DataLoader> loader, const std::string& sp
                                           split));
   }
   const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
-  if (const auto checkpoint = run.load_start()) run.restore_listeners(*checkpoint);
+  if (const auto checkpoint = run.load_start()) {
+    run.restore_listeners(*checkpoint);
+    if (const State progress = checkpoint->part("progress"); !progress.empty()) {
+      run.status().epoch = progress.integer("epoch");
+      run.status().global_step = progress.integer("global_step");
+    }
+  }
   run.open_output();
   return {*loader, batches};
 }

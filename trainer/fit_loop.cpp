@@ -95,6 +95,11 @@ void FitLoop::run(std::optional<State> checkpoint) {
   run_.open_output();
   if (options_.enable_model_summary || options_.enable_progress_bar)
     note(stepper_.settings().table());
+  if (options_.detect_anomaly && stepper_.settings().scaler.dynamic) {
+    warn(
+        "detect_anomaly also stops at the overflows that a dynamic loss scale causes by design. "
+        "Set amp.loss_scale to 1 to see only real ones.");
+  }
   run_.call("on_fit_start", &Hooks::on_fit_start);
   check_time();
   if (!checkpoint) sanity_check();
@@ -135,6 +140,7 @@ void FitLoop::train() {
   while (!done()) run_epoch();
   status_.loop_metrics = nullptr;
   run_.call("on_train_end", &Hooks::on_train_end);
+  if (const std::string weight = stepper_.non_finite_weight(); !weight.empty()) warn(weight);
   if (const int64_t skipped = stepper_.skipped_windows(); 2 * skipped > status_.global_step) {
     warn(fmt::format("{} of {} steps were skipped.", skipped, status_.global_step));
   }

@@ -108,6 +108,10 @@ State Optimization::state_dict() const {
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
     State state = save_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters);
+    for (const NamedParameter& parameter : stepper_.slot(index).parameters) {
+      if (parameter.is_outside_model())
+        state.set_tensor("weights." + parameter.name, parameter.tensor);
+    }
     if (entry.config.lr_scheduler) {
       state.set_integer("schedule.count", entry.count);
       state.set_integer("schedule.observation_due", entry.observation_due ? 1 : 0);
@@ -125,6 +129,10 @@ void Optimization::load_state_dict(const State& state) {
     Entry& entry = entries_[index];
     const State saved = state.part(std::to_string(index));
     load_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters, saved);
+    for (const NamedParameter& parameter : stepper_.slot(index).parameters) {
+      if (parameter.is_outside_model())
+        parameter.tensor.detach().copy_(saved.tensor("weights." + parameter.name));
+    }
     if (!entry.config.lr_scheduler || !saved.contains("schedule.count")) continue;
     LrScheduler& schedule = *entry.config.lr_scheduler;
     entry.count = saved.integer("schedule.count");

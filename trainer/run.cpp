@@ -53,9 +53,16 @@ Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
   listeners_.push_back(&module);
   equipment.output.begin(/*new_folder=*/stage == Stage::fit, options.config);
   module.context_ = this;
+  if (stage == Stage::fit) return;
+  status_.epoch = equipment.last_epoch;
+  status_.global_step = equipment.last_global_step;
 }
 
 Run::~Run() {
+  if (stage_ == Stage::fit) {
+    equipment_.last_epoch = status_.epoch;
+    equipment_.last_global_step = status_.global_step;
+  }
   if (attached_) stepper().detach();
   module_.context_ = nullptr;
 }
@@ -131,7 +138,7 @@ void Run::refuse_altered_gradients() {
   throw Error(fmt::format(
       "{} altered the gradient of '{}' while it was multiplied by the loss scale ({:g}). Clip or "
       "change gradients in on_before_optimizer_step, where they are true.",
-      std::exchange(culprit_, {}).text(), *parameter, loss_scale()));
+      culprit_.text(), *parameter, loss_scale()));
 }
 
 ForwardScope Run::forward_scope() const {
@@ -141,7 +148,11 @@ ForwardScope Run::forward_scope() const {
 
 Batch Run::converted(const Batch& batch) const {
   Batch result;
-  for (const auto& [name, tensor] : batch) result.set(name, precision().convert_input(tensor));
+  // Targets meet only the float32 loss, and rounding them would change the task.
+  const bool keeps_targets = stepper().settings().has_16_bit_weights();
+  for (const auto& [name, tensor] : batch) {
+    result.set(name, keeps_targets && name == "y" ? tensor : precision().convert_input(tensor));
+  }
   return result;
 }
 

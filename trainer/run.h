@@ -18,6 +18,9 @@ struct Equipment {
   std::vector<std::shared_ptr<Callback>> callbacks;
   std::shared_ptr<PrecisionPlugin> precision;
   RunOutput output;
+  /// Where the last fit ended, which later evaluations are logged at.
+  int64_t last_epoch = 0;
+  int64_t last_global_step = 0;
 };
 
 /// What the loops tell the hooks, through Context.

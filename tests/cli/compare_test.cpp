@@ -14,10 +14,15 @@ struct Faint : Module {
     // Added to val_loss in 16 bits, and for each seed in every precision.
     double penalty = 0;
     double per_seed = 0;
+    // Added for each seed, in 16 bits only.
+    double erratic = 0;
+    double hard_batch = 1;
     void describe(Schema& schema) {
       schema.field("size", size, "");
       schema.field("penalty", penalty, "");
       schema.field("per_seed", per_seed, "");
+      schema.field("erratic", erratic, "");
+      schema.field("hard_batch", hard_batch, "");
     }
   };
   explicit Faint(const Options& chosen) : options(chosen) {
@@ -29,13 +34,14 @@ struct Faint : Module {
   at::Tensor error_on(const Batch& batch) {
     return at::mse_loss(linear->forward(batch["x"]), batch["x"].sum(1, true));
   }
-  Loss training_step(const Batch& batch, int64_t /*index*/) override {
-    return error_on(batch) * options.size;
+  Loss training_step(const Batch& batch, int64_t index) override {
+    return error_on({{"x", batch["x"] * (index == 7 ? options.hard_batch : 1)}}) * options.size;
   }
   void validation_step(const Batch& batch, int64_t /*index*/) override {
+    const auto seed = static_cast<double>(at::detail::getDefaultCPUGenerator().current_seed());
+    const bool in_16_bits = context().options().precision != "32-true";
     const double extra =
-        (context().options().precision == "32-true" ? 0 : options.penalty) +
-        options.per_seed * static_cast<double>(at::detail::getDefaultCPUGenerator().current_seed());
+        options.per_seed * seed + (in_16_bits ? options.penalty + options.erratic * seed : 0);
     log("val_loss", 1 + error_on(batch) + extra);
     log("val_acc", 1 + extra);
   }
@@ -114,6 +120,27 @@ TEST_F(Compare, WeighsADifferenceAgainstTheToleranceAndTheSpread) {
   EXPECT_THAT(noisy.out, verdict("bf16-mixed", "within the spread"));
 }
 
+TEST_F(Compare, DoesNotLetAnErraticPrecisionExcuseItself) {
+  EXPECT_THAT(
+      compare({"--precisions=32,bf16", "--seeds=3", "--model.penalty=1", "--model.erratic=5"}).out,
+      verdict("bf16-mixed", "WORSE"));
+}
+
+TEST_F(Compare, GivesAmpOptionsToThePrecisionsThatCanUseThem) {
+  const Result result = compare({"--precisions=32,O2", "--amp.master_weights=false",
+                                 "--amp.dtype=bfloat16", "--amp.stochastic_rounding=true"});
+  EXPECT_THAT(result.out, verdict("O2:bfloat16", "same"));
+  EXPECT_EQ(rows_with(folder / "version_0/O2/version_0/metrics.csv", "val_loss").back().at("step"),
+            39);
+}
+
+TEST_F(Compare, DoesNotCountOverflowingOnHardBatchesAsAGain) {
+  const Result result = compare({"--precisions=32,16", "--model.hard_batch=1e6",
+                                 "--metric=train_loss", "--trainer.gradient_clip_val=1"});
+  EXPECT_THAT(result.out,
+              AllOf(verdict("16-mixed", "FAILED"), HasSubstr("train_loss is not finite")));
+}
+
 TEST_F(Compare, GoesOnAfterARunThatFails) {
   const Result result = compare(
       {"--precisions=32,16-true,bf16", "--model.size=1e9", "--amp.max_consecutive_skips=3"});
@@ -127,6 +154,9 @@ TEST_F(Compare, RefusesMistakesBeforeItTrains) {
       {"--precisions=32,16-mxed", "Did you mean '16-mixed'?"},
       {"--precisions=16,fp16", "lists 16-mixed twice"},
       {"--precisions=O2", "at least two"},
+      {"--metric=val_los", "Did you mean 'val_loss'?"},
+      {"--metric=test_loss", "has nothing for 'test'"},
+      {"--trainer.max_time=00:00:01:00", "Use max_steps"},
       {"--seeds=0", "must be at least 1"},
       {"--ckpt_path=last", "Use weights_path"},
       {"--model.size=x", "must be a number"},

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "support/program.h"
+#include "support/training.h"
 
 namespace fulmen::test {
 namespace {
@@ -103,6 +104,8 @@ TEST_F(Config, MistakesInAFileGetItsLineAndAdviceBeforeAnyFolderIsMade) {
       {"seed_everything: 7", "lr_scheduler: {class_path: LinearLR, interval: batch}",
        "Choose from: epoch, step"},
       {"[49, 10]", "[49, 10", "this is not valid YAML"},
+      {"  gradient", "\tgradient", "Line 4 is indented with a tab"},
+      {"trainer:", "trainer:\u00A0", "Line 2 holds a non-breaking space"},
       {"model:", "---\nmodel:", "run.yaml:6:1: a second document"},
       {kConfig, "# nothing\n", "run.yaml: the config is empty"}};
   for (const auto& [from, to, message] : mistakes)
@@ -159,6 +162,9 @@ TEST_F(Config, OtherSpellingsMeanTheSame) {
       {"seed", "\xEF\xBB\xBF---\r\nseed"},
       {"max_epochs: 1", "<<: {max_epochs: 1, gradient_clip_val: 9}"},
       {"max_epochs: 1", "max_epochs: 1\n  max_steps:\n  precision: FP32\n  fast_dev_run: off"}};
+  std::string old_mac = kConfig;
+  std::ranges::replace(old_mac, '\n', '\r');
+  EXPECT_EQ(printed({}, edited(kConfig, old_mac)), plain);
   for (const auto& [from, to] : spellings) EXPECT_EQ(printed({}, edited(from, to)), plain) << to;
 }
 
@@ -176,16 +182,19 @@ TEST_F(Config, ThatARunSavesRepeatsItFromAnywhere) {
             read_text(folder / "version_0/metrics.csv"));
 }
 
-TEST_F(Config, AFusedOptimizerClipsLikeAnyOther) {
-  for (const char* fused : {"true", "false"}) {
-    ASSERT_TRUE(
-        succeeded(run_in(folder, "fit", edited(),
-                         {"--optimizer=AdamW", "--optimizer.fused", fused,
-                          "--trainer.precision=16-mixed", "--trainer.log_every_n_steps=1"})));
+TEST_F(Config, AFusedOptimizerClipsLikeAnyOtherInEveryPrecision) {
+  for (const std::string& precision : precisions()) {
+    const auto losses = [&](const char* fused, const char* clip) {
+      const TempDir runs;
+      EXPECT_TRUE(succeeded(
+          run_in(runs, "fit", edited(),
+                 {"--optimizer=AdamW", "--optimizer.fused", fused, "--trainer.precision", precision,
+                  "--trainer.gradient_clip_val", clip, "--trainer.log_every_n_steps=1"})));
+      return column_of(rows_with(runs / "version_0/metrics.csv", "train_loss"), "train_loss");
+    };
+    EXPECT_EQ(losses("true", "0.1"), losses("false", "0.1")) << precision;
+    EXPECT_NE(losses("true", "0.1"), losses("true", "0")) << precision;
   }
-  EXPECT_EQ(read_text(folder / "version_0/metrics.csv"),
-            read_text(folder / "version_1/metrics.csv"));
-  EXPECT_GT(rows_with(folder / "version_0/metrics.csv", "grad_norm").front().at("grad_norm"), 0.5);
 }
 
 TEST_F(Config, APluginTakesThePlaceOfThePrecision) {

@@ -72,6 +72,25 @@ TEST(Precisions, ComputeInTheTypesOfTheirTable) {
   }
 }
 
+TEST(Precisions, LeaveTargetsUnrounded) {
+  Probe probe;
+  probe.step = [&](const Batch& batch, int64_t /*index*/) {
+    const at::Tensor loss = at::l1_loss(probe.w, batch["y"]);
+    probe.log("loss", loss);
+    return loss;
+  };
+  EXPECT_EQ(
+      fit(probe, DataLoader({{"y", at::tensor({1001.0F})}}), {.precision = "bf16-true"}).at("loss"),
+      1001);
+}
+
+TEST(Precisions, NameAWeightThatOutgrewFloat16) {
+  Probe probe;
+  EXPECT_THAT(
+      stderr_of([&] { fit(probe, gradients_of({60000, 60000}), {.precision = "16-true"}); }),
+      HasSubstr("The weight 'w' is not finite; float16 ends at 65504"));
+}
+
 TEST(Precisions, AreShownAtStartUp) {
   Probe probe;
   const std::string shown = stderr_of([&] {

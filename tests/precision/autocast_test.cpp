@@ -27,11 +27,12 @@ TEST(Autocast, LetsAConvolutionLearnEvenAfterANoGradPass) {
     seed_everything(0);
     Probe probe;
     auto conv = probe.register_module("conv", torch::nn::Conv2d(2, 2, 3));
-    const at::Tensor x = at::randn({8, 2, 6, 6});
+    const at::Tensor images = at::randn({8, 2, 6, 6});
     probe.optimizers = [&] {
       return std::make_unique<SGD>(probe.parameters(), SgdOptions{.lr = 0.05});
     };
     probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
+      const at::Tensor x = images.to(conv->weight.scalar_type());
       {
         const at::NoGradGuard no_grad;
         conv->forward(x);
@@ -46,8 +47,10 @@ TEST(Autocast, LetsAConvolutionLearnEvenAfterANoGradPass) {
   };
   const double full = last_loss("32-true");
   EXPECT_LT(full, 0.15);
-  EXPECT_NEAR(last_loss("16-mixed"), full, 0.01 * full);
-  EXPECT_NEAR(last_loss("bf16-mixed"), full, 0.05 * full);
+  for (const std::string& precision : precisions()) {
+    EXPECT_NEAR(last_loss(precision), full, (precision.starts_with("bf16") ? 0.05 : 0.01) * full)
+        << precision;
+  }
 }
 
 using Tensors = std::vector<at::Tensor>;
@@ -117,18 +120,22 @@ TEST(Widening, IsInertOutsideAGuard) {
   EXPECT_FALSE(attend(x).equal(attend(wide)));
 }
 
-TEST(GradientNorm, OfAHundredMillionValuesMatchesADoubleSum) {
+// One precision for each type that gradients are measured in.
+class LargeNorm : public InEveryPrecision {};
+INSTANTIATE_TEST_SUITE_P(In, LargeNorm, testing::Values("16-mixed", "bf16-true", "64-true"));
+
+TEST_P(LargeNorm, OfAHundredMillionValuesMatchesADoubleSum) {
   seed_everything(0);
-  Probe probe(100'000'000);
-  const at::Tensor gradient = at::randn_like(probe.w);
-  probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
-    return at::dot(probe.w, gradient);
+  Probe large(100'000'000);
+  // Values that every type holds exactly.
+  const at::Tensor gradient = at::randn_like(large.w).to(at::kBFloat16);
+  large.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
+    return at::dot(large.w, gradient.to(large.w.scalar_type()));
   };
   double squares = 0;
   for (const at::Tensor& part : gradient.chunk(100))
     squares += part.to(at::kDouble).square().sum().item<double>();
-  const double norm = fit(probe, gradients_of({0}), {.precision = "16-mixed"}).at("grad_norm");
-  EXPECT_NEAR(norm / std::sqrt(squares), 1, 1e-6);
+  EXPECT_NEAR(fit(large, gradients_of({0}), tuned()).at("grad_norm") / std::sqrt(squares), 1, 1e-6);
 }
 
 TEST(GradientNorm, CoversEveryTypeAndLayout) {

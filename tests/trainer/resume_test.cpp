@@ -101,6 +101,23 @@ TEST_P(Resume, FromLastGoesOnAfterMaxSteps) {
       train({.default_root_dir = folder.path()}, {.ckpt_path = "last"}, 3).first.equal(unbroken));
 }
 
+TEST(Weights, OutsideTheModuleAreResumedToo) {
+  const TempDir folder;
+  const auto train = [&](int64_t steps) {
+    Probe probe;
+    const at::Tensor outside = at::zeros({1}).requires_grad_();
+    probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) { return probe.w + outside; };
+    probe.optimizers = [&] {
+      return std::make_unique<SGD>(std::vector{probe.w, outside}, SgdOptions{.lr = 1});
+    };
+    Trainer({.max_steps = steps, .default_root_dir = folder.path()})
+        .fit(probe, gradients_of({0}), {}, {.ckpt_path = "last"});
+    return outside.item<double>();
+  };
+  train(2);
+  EXPECT_EQ(train(3), -3);
+}
+
 TEST(Weights, ThatDoNotFitAreRefusedByName) {
   const TempDir folder;
   State file;
