@@ -21,6 +21,9 @@ class TrialRecorder : public Callback {
  public:
   explicit TrialRecorder(Trial& trial) : trial_(&trial) {}
 
+  // Reading the data may take more memory than training does, and would hide every difference.
+  void on_train_start(Context& /*context*/) override { TensorMemoryMeter::restart_peak(); }
+
   void on_train_batch_start(Context& /*context*/, const Batch& /*batch*/,
                             int64_t /*index*/) override {
     batch_start_ = std::chrono::steady_clock::now();

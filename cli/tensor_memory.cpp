@@ -54,6 +54,12 @@ TensorMemoryMeter::TensorMemoryMeter() : previous_(c10::GetCPUAllocator()) {
 
 TensorMemoryMeter::~TensorMemoryMeter() { c10::SetCPUAllocator(previous_); }
 
+void TensorMemoryMeter::restart_peak() {
+  CountingAllocator& counter = CountingAllocator::instance();
+  const std::scoped_lock lock(counter.mutex);
+  counter.peak = counter.in_use;
+}
+
 size_t TensorMemoryMeter::peak_bytes() {
   CountingAllocator& counter = CountingAllocator::instance();
   const std::scoped_lock lock(counter.mutex);

@@ -19,6 +19,8 @@ class TensorMemoryMeter {
   ~TensorMemoryMeter();
 
   static size_t peak_bytes();
+  /// Forgets the peak so far; what is in use still counts.
+  static void restart_peak();
 
  private:
   c10::Allocator* previous_;

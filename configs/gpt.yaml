@@ -3,7 +3,7 @@
 seed_everything: 1337
 trainer:
   precision: 16-mixed # or bf16-mixed, or 32-true
-  max_steps: 1200
+  max_steps: 1600
   gradient_clip_val: 1.0
   val_check_interval: 200
   check_val_every_n_epoch: null

@@ -75,7 +75,7 @@ TEST(Precisions, ComputeInTheTypesOfTheirTable) {
 TEST(Precisions, LeaveTargetsUnrounded) {
   Probe probe;
   probe.step = [&](const Batch& batch, int64_t /*index*/) {
-    const at::Tensor loss = at::l1_loss(probe.w, batch["y"]);
+    at::Tensor loss = at::l1_loss(probe.w, batch["y"]);
     probe.log("loss", loss);
     return loss;
   };
