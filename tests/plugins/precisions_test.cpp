@@ -319,7 +319,7 @@ double recurrent_loss(const std::string& precision) {
     return std::make_unique<Adam>(probe.parameters(), AdamOptions{.lr = 0.03});
   };
   probe.step = [&](const Batch& batch, int64_t /*index*/) {
-    const at::Tensor loss =
+    at::Tensor loss =
         at::mse_loss(std::get<0>(net->forward(batch["x"])).narrow(2, 0, 3), batch["x"].roll(1, 1));
     probe.log("loss", loss);
     return loss;
