@@ -9,10 +9,9 @@ namespace fulmen::detail {
 namespace {
 
 [[noreturn]] void refuse(const std::string& part) {
-  throw OptionError("filename",
-                    fmt::format("has the malformed part '{}'. Write parts like {{epoch}}, "
-                                "{{step:06d}} or {{val_loss:.2f}}.",
-                                part));
+  throw OptionError("filename", fmt::format("has the malformed part '{}'. Write parts like "
+                                            "{{epoch}}, {{step:06d}} or {{val_loss:.2f}}.",
+                                            part));
 }
 
 std::string fill(const std::string& field, const Metrics& metrics, bool with_name) {

@@ -51,8 +51,8 @@ ModelCheckpoint::ModelCheckpoint(const Options& options)
   }
   if (!options_.monitor && options_.save_top_k > 1) {
     throw OptionError("save_top_k",
-                      "needs a metric to rank by. Set 'monitor', to 'step' with mode "
-                      "'max' if you want the newest.");
+                      "needs a metric to rank by. Set 'monitor', to 'step' with mode 'max' if you "
+                      "want the newest.");
   }
   detail::checkpoint_name(options_.filename, {}, /*with_metric_names=*/false);
 }

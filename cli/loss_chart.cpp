@@ -148,9 +148,8 @@ std::string loss_chart(const std::vector<Contender>& contenders) {
   const auto width = static_cast<double>(stretch);
   return fmt::format(
              "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0}\" height=\"500\" viewBox=\"0 0 "
-             "{0} 500\" "
-             "font-family=\"sans-serif\" font-size=\"12\">\n<rect width=\"100%\" height=\"100%\" "
-             "fill=\"white\"/>\n",
+             "{0} 500\" font-family=\"sans-serif\" font-size=\"12\">\n<rect width=\"100%\" "
+             "height=\"100%\" fill=\"white\"/>\n",
              kChartWidth) +
          Panel(losses, 34, 230, /*may_be_logarithmic=*/true).draw(title, last, width) +
          Panel(distances, 320, 136, /*may_be_logarithmic=*/false)

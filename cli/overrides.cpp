@@ -118,8 +118,8 @@ void set_option(Node& config, std::string name, Node value) {
   } else if (in_list && path.size() > 2) {
     if (objects == nullptr || objects->children.empty()) {
       value.where.fail(
-          fmt::format("'--{0}' sets an option of the last class in trainer.{1}, and there is "
-                      "none. Put --trainer.{1}+=CLASS before it.",
+          fmt::format("'--{0}' sets an option of the last class in trainer.{1}, and there is none. "
+                      "Put --trainer.{1}+=CLASS before it.",
                       name, path[1]));
     }
     merge(objects->children.back(),

@@ -50,8 +50,8 @@ class Reader {
       if (documents.size() > 1) {
         at(documents[1].Mark())
             .fail(
-                "a second document starts here. Remove the '---' before it, or "
-                "move it to a file of its own and pass --config twice.");
+                "a second document starts here. Remove the '---' before it, or move it to a file "
+                "of its own and pass --config twice.");
       }
       return documents.empty() ? Node{.where = source_} : convert(documents.front(), 0);
     } catch (const YAML::Exception& error) {

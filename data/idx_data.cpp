@@ -71,8 +71,7 @@ std::filesystem::path find_idx_file(const std::filesystem::path& folder,
     throw OptionError(
         "data.path",
         fmt::format("names '{}', which has no file like {}-{}-idx{}-ubyte.gz. For Fashion-MNIST, "
-                    "run 'sudo apt "
-                    "install dataset-fashion-mnist', or download its four files from "
+                    "run 'sudo apt install dataset-fashion-mnist', or download its four files from "
                     "https://github.com/zalandoresearch/fashion-mnist and name their folder here.",
                     folder.string(), words.front(), kind, kind == "images" ? 3 : 1));
   }

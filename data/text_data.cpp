@@ -110,8 +110,8 @@ void TextData::read_text() {
   if (train_size_ <= options_.block_size) {
     throw OptionError(
         "data.path",
-        fmt::format("names '{}', whose {} bytes of text leave {} to train on, and a "
-                    "block needs {}. Use more text, or a smaller block_size.",
+        fmt::format("names '{}', whose {} bytes of text leave {} to train on, and a block needs "
+                    "{}. Use more text, or a smaller block_size.",
                     options_.path.string(), size, train_size_, options_.block_size + 1));
   }
   corpus_ = std::move(corpus);

@@ -30,8 +30,8 @@ Gpt::Gpt(const Options& options)
 at::Tensor Gpt::logits(const at::Tensor& tokens) {
   if (tokens.size(1) > options_.block_size) {
     throw OptionError("model.block_size",
-                      fmt::format("is {}, but the data's blocks hold {} tokens. Raise it, or "
-                                  "lower the data's block_size.",
+                      fmt::format("is {}, but the data's blocks hold {} tokens. Raise it, or lower "
+                                  "the data's block_size.",
                                   options_.block_size, tokens.size(1)));
   }
   return transformer_->logits(tokens, is_training() ? options_.dropout : 0);

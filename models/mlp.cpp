@@ -65,8 +65,8 @@ at::Tensor Mlp::loss_of(const at::Tensor& output, const at::Tensor& target) cons
   const bool labels = target.numel() == output.size(0);
   if (labels && output.size(1) == 1) {
     throw OptionError("model.sizes",
-                      "ends with 1, and one class leaves nothing to learn. End it with the "
-                      "number of classes, or set loss to mse.");
+                      "ends with 1, and one class leaves nothing to learn. End it with the number "
+                      "of classes, or set loss to mse.");
   }
   return at::cross_entropy_loss(output, labels ? target.flatten().to(at::kLong) : target);
 }

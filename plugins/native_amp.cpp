@@ -20,24 +20,24 @@ NativeAmp::NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& op
 
 detail::Stepper& NativeAmp::checked_stepper(std::string_view call) {
   if (!own_loop_device_) {
-    throw Error(fmt::format(
-        "{} was called on a NativeAmp made for a Trainer, which makes that call itself. For your "
-        "own loop, construct it from a model and an optimizer.",
-        call));
+    throw Error(
+        fmt::format("{} was called on a NativeAmp made for a Trainer, which makes that call "
+                    "itself. For your own loop, construct it from a model and an optimizer.",
+                    call));
   }
   detail::Stepper& stepper = detail::stepper_of(*this);
   if (const std::string* name = stepper.altered_gradient()) {
-    throw Error(fmt::format(
-        "before {}, the gradient of '{}' was altered while it was still multiplied by the loss "
-        "scale. Clip with this plugin's clip_grad_norm() or in the hook of its step(), and call "
-        "zero_grad() only after step().",
-        call, *name));
+    throw Error(
+        fmt::format("before {}, the gradient of '{}' was altered while it was still multiplied by "
+                    "the loss scale. Clip with this plugin's clip_grad_norm() or in the hook of "
+                    "its step(), and call zero_grad() only after step().",
+                    call, *name));
   }
   if (stepper.window_is_open() && weights_ && weights_->first_altered() != nullptr) {
-    throw Error(fmt::format(
-        "before {}, the weights changed between backward() and step(). Expected this plugin's "
-        "step() in place of optimizer.step().",
-        call));
+    throw Error(
+        fmt::format("before {}, the weights changed between backward() and step(). Expected this "
+                    "plugin's step() in place of optimizer.step().",
+                    call));
   }
   return stepper;
 }

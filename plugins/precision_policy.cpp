@@ -16,10 +16,10 @@ std::optional<double> fixed_scale(const AmpOptions& options, bool dynamic_by_def
   if (lowercase(*options.loss_scale) == "dynamic") return std::nullopt;
   const auto scale = Node::scalar(*options.loss_scale).as_number();
   if (scale && *scale >= kSmallestScale && *scale <= kLargestScale) return scale;
-  throw OptionError("amp.loss_scale",
-                    fmt::format("must be 'dynamic' or a positive number that float32 can hold, "
-                                "not '{}'.",
-                                *options.loss_scale));
+  throw OptionError(
+      "amp.loss_scale",
+      fmt::format("must be 'dynamic' or a positive number that float32 can hold, not '{}'.",
+                  *options.loss_scale));
 }
 
 ScalerSettings scaler_settings(const AmpOptions& options, bool dynamic_by_default) {
@@ -44,9 +44,11 @@ ScalerSettings scaler_settings(const AmpOptions& options, bool dynamic_by_defaul
   }
   const double allowed = std::clamp(settings.init_scale, settings.min_scale, settings.max_scale);
   if (allowed != settings.init_scale && settings.init_scale != ScalerSettings().init_scale) {
-    throw OptionError("amp.init_scale", fmt::format("must lie between min_scale ({}) and max_scale "
-                                                    "({}). Change it, or move that limit.",
-                                                    settings.min_scale, settings.max_scale));
+    throw OptionError(
+        "amp.init_scale",
+        fmt::format(
+            "must lie between min_scale ({}) and max_scale ({}). Change it, or move that limit.",
+            settings.min_scale, settings.max_scale));
   }
   settings.init_scale = allowed;
   return settings;

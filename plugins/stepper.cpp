@@ -32,8 +32,8 @@ void check_loss(const at::Tensor& loss) {
   }
   if (!loss.requires_grad()) {
     throw Error(
-        "the loss depends on no parameter. Check that it is not detached, that it is not "
-        "computed under NoGradGuard, and that some parameter is not frozen.");
+        "the loss depends on no parameter. Check that it is not detached, that it is not computed "
+        "under NoGradGuard, and that some parameter is not frozen.");
   }
 }
 
@@ -116,8 +116,7 @@ void Stepper::run_backward(const at::Tensor& loss, double factor,
       continue;
     warn(
         fmt::format("'{}' gets gradients, but no optimizer trains it. Freeze it, or give it to an "
-                    "optimizer from "
-                    "the start: frozen parameters may be listed too.",
+                    "optimizer from the start: frozen parameters may be listed too.",
                     name));
   }
 }
@@ -234,8 +233,7 @@ void Stepper::evaluate_again(OptimizerSlot& slot, const Hook& before_step, const
   if (!replay) {
     throw Error(
         "the optimizer evaluates the loss again inside its step. That works only under a Trainer, "
-        "with "
-        "automatic optimization and no second optimizer.");
+        "with automatic optimization and no second optimizer.");
   }
   const double first_norm = slot.outcome.grad_norm;
   const c10::AutoGradMode with_grad(true);
@@ -296,8 +294,8 @@ void Stepper::check_progress() const {
                          scaler_.settings().dynamic ? "init_scale or amp.min_scale" : "loss_scale");
   } else if (scaler_.is_active()) {
     advice = fmt::format(
-        "The loss scale is down to {:g}, so scaling is not the cause. {} If "
-        "activations outgrow float16, use bf16-mixed.",
+        "The loss scale is down to {:g}, so scaling is not the cause. {} If activations outgrow "
+        "float16, use bf16-mixed.",
         outcome.loss_scale, advice);
   }
   throw Error(fmt::format("{} steps in a row were skipped: {}. {}", stuck->consecutive_skips,

@@ -66,10 +66,10 @@ void Stepper::list_parameters() {
       if (seen.insert(parameter.tensor.unsafeGetTensorImpl()).second) {
         parameters_.push_back(parameter);
       } else if (mode_ != Mode::manual) {
-        throw Error(fmt::format(
-            "the parameter '{}' is in two optimizers, so one gradient would step it twice. "
-            "Keep it in one, or optimize manually.",
-            parameter.name));
+        throw Error(
+            fmt::format("the parameter '{}' is in two optimizers, so one gradient would step it "
+                        "twice. Keep it in one, or optimize manually.",
+                        parameter.name));
       }
     }
   }
@@ -101,17 +101,17 @@ void Stepper::refuse_unsupported_closure(const OptimizerSlot& slot) const {
   };
   if (!settings_.cast.master_weights && std::ranges::any_of(slot.parameters, is_16_bit)) {
     throw OptionError("trainer.precision",
-                      "rounds each trial step of LBFGS to 16 bits, which corrupts its history. "
-                      "Use a mixed precision, or set amp.master_weights.");
+                      "rounds each trial step of LBFGS to 16 bits, which corrupts its history. Use "
+                      "a mixed precision, or set amp.master_weights.");
   }
 }
 
 const OptimizerSlot& Stepper::slot(size_t optimizer) const {
   if (optimizer < slots_.size()) return slots_[optimizer];
-  throw Error(fmt::format(
-      "there is no optimizer {}: this run has {}, numbered from 0. A config's 'optimizer' "
-      "section replaces all of the module's own.",
-      optimizer, slots_.size()));
+  throw Error(
+      fmt::format("there is no optimizer {}: this run has {}, numbered from 0. A config's "
+                  "'optimizer' section replaces all of the module's own.",
+                  optimizer, slots_.size()));
 }
 
 State Stepper::state_dict() const {

@@ -108,9 +108,11 @@ struct Source {
 Source prepare(Run& run, std::optional<DataLoader> loader, const std::string& split,
                const BatchCount& limit) {
   if (!loader) {
-    throw OptionError("data", fmt::format("has nothing for '{0}'. Set that option of the data, or "
-                                          "override {0}_dataloader.",
-                                          split));
+    throw OptionError(
+        "data",
+        fmt::format(
+            "has nothing for '{0}'. Set that option of the data, or override {0}_dataloader.",
+            split));
   }
   const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
   if (const auto checkpoint = run.load_start()) {

@@ -24,9 +24,11 @@ DataLoader training_loader(const TrainerOptions& options, DataModule& data) {
         "data", "has nothing to train on. Set its 'train' option, or override train_dataloader.");
   }
   if (loader->size() == 0) {
-    throw OptionError("data", fmt::format("has {} samples to train on, which make no batch. Add "
-                                          "samples, or lower batch_size.",
-                                          loader->dataset()->size()));
+    throw OptionError(
+        "data",
+        fmt::format(
+            "has {} samples to train on, which make no batch. Add samples, or lower batch_size.",
+            loader->dataset()->size()));
   }
   return in_order_if_overfitting(*loader, options);
 }

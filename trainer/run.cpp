@@ -276,10 +276,10 @@ std::optional<State> Run::load_start() {
       return checkpoint;
     }
     if (stage_ != Stage::fit) {
-      throw OptionError("ckpt_path",
-                        fmt::format("is 'last', but {} holds no checkpoint. Fit first, "
-                                    "or name a file.",
-                                    root.string()));
+      throw OptionError(
+          "ckpt_path",
+          fmt::format("is 'last', but {} holds no checkpoint. Fit first, or name a file.",
+                      root.string()));
     }
     note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.",
                      root.string()));

@@ -163,10 +163,11 @@ TrainerOptions in_effect(TrainerOptions options) {
 int64_t limited_batches(const BatchCount& limit, int64_t total, const std::string& option) {
   const int64_t batches = std::min(total, limit.of(total));
   if (batches == 0 && total > 0 && limit.value() > 0) {
-    throw OptionError("trainer." + option,
-                      fmt::format("leaves none of the {} batches at {}. Raise it, or give a whole "
-                                  "number of batches.",
-                                  total, limit.value()));
+    throw OptionError(
+        "trainer." + option,
+        fmt::format(
+            "leaves none of the {} batches at {}. Raise it, or give a whole number of batches.",
+            total, limit.value()));
   }
   return batches;
 }
