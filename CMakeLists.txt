@@ -5,11 +5,24 @@ option(FULMEN_BUILD_TESTS "Build the tests, examples and benchmarks (needs Googl
 # Most of a file's compile time goes to LibTorch's headers, which a unity build parses far less often.
 option(FULMEN_UNITY_BUILD "Compile each folder as one file" ON)
 option(FULMEN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+option(FULMEN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(FULMEN_FUZZ "Build the libFuzzer targets (needs Clang and FULMEN_SANITIZE)" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+if(FULMEN_SANITIZE)
+  # LibTorch does not export the type information that the vptr check needs.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+if(FULMEN_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+  add_link_options(-fsanitize=fuzzer-no-link)
+endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
@@ -23,4 +36,7 @@ if(FULMEN_BUILD_TESTS)
   add_subdirectory(benchmarks)
   add_subdirectory(examples)
   add_subdirectory(tests)
+endif()
+if(FULMEN_BUILD_TESTS OR FULMEN_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()

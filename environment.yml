@@ -13,5 +13,8 @@ dependencies:
   - fmt
   - nlohmann_json
   - zlib
+  - libiconv
   - gtest
   - gmock
+  - rapidcheck
+  - python

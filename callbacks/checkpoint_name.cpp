@@ -21,9 +21,14 @@ std::string fill(const std::string& field, const Metrics& metrics, bool with_nam
   const double value = metrics.contains(name) ? metrics.at(name) : 0;
   const bool as_integer = format.ends_with("d}") || ((name == "epoch" || name == "step") &&
                                                      format.find('.') == std::string::npos);
-  if (name.empty()) refuse("{" + field + "}");
+  // No file name has room for a width of four digits, and one of ten would fill the memory.
+  const auto is_digit = [](char letter, bool /*wanted*/) { return letter >= '0' && letter <= '9'; };
+  if (name.empty() || !std::ranges::search_n(format, 4, true, is_digit).empty())
+    refuse("{" + field + "}");
   // "val/loss" is a common name, and must not turn into a folder.
-  std::ranges::replace(name, '/', '_');
+  std::ranges::replace_if(
+      name, [](unsigned char letter) { return letter == '/' || letter == '\\' || letter < ' '; },
+      '_');
   try {
     return (with_name ? name + "=" : "") +
            (as_integer ? fmt::format(fmt::runtime(format), std::llround(value))

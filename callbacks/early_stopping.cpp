@@ -8,7 +8,7 @@ namespace fulmen {
 
 void EarlyStoppingOptions::describe(Schema& schema) {
   schema.field("monitor", monitor, "The logged metric to watch").required();
-  schema.field("min_delta", min_delta, "A smaller gain than this is no improvement");
+  schema.field("min_delta", min_delta, "A smaller gain than this is no improvement").min(0);
   schema.field("patience", patience, "Stop after this many checks without improvement").min(0);
   schema.field("verbose", verbose, "Report each improvement");
   schema.field("mode", mode, "Whether lower or higher is better").one_of({"min", "max"});
@@ -30,6 +30,13 @@ void EarlyStopping::setup(Context& /*context*/, Stage stage) {
   if (stage != Stage::fit) return;
   best_.reset();
   checks_without_gain_ = 0;
+  stop_.reset();
+}
+
+void EarlyStopping::on_fit_start(Context& context) {
+  // The run that this one resumes had come to its end. That stands, unless the options have
+  // changed.
+  if (stop_) stop_if_due(context, *std::exchange(stop_, std::nullopt));
 }
 
 bool EarlyStopping::checks_at_epoch_end(const Context& context) const {
@@ -56,47 +63,71 @@ void EarlyStopping::check(Context& context) {
     return;
   }
   const double value = monitored(context.metrics(), options_.monitor, "EarlyStopping");
-  if (const auto reason = reason_to_stop(value)) {
-    note(fmt::format("EarlyStopping: {} is {:.5g} and {}.", options_.monitor, value, *reason));
-    context.request_stop();
-  }
+  const bool counts = !reason_to_stop({value, 0});
+  if (counts) count(value);
+  stop_if_due(context, {value, counts ? checks_without_gain_ : 0});
 }
 
-std::optional<std::string> EarlyStopping::reason_to_stop(double value) {
-  const double sign = options_.mode == "min" ? -1 : 1;
-  const auto beats = [sign](double a, double b) { return sign * a > sign * b; };
-  if (options_.check_finite && !std::isfinite(value)) return "so not finite";
-  if (options_.stopping_threshold && beats(value, *options_.stopping_threshold)) {
+bool EarlyStopping::beats(double a, double b) const {
+  return options_.mode == "min" ? a < b : a > b;
+}
+
+double EarlyStopping::best() const {
+  return best_.value_or((options_.mode == "min" ? 1 : -1) *
+                        std::numeric_limits<double>::infinity());
+}
+
+void EarlyStopping::count(double value) {
+  if (!beats(value + (options_.mode == "min" ? 1 : -1) * options_.min_delta, best())) {
+    ++checks_without_gain_;
+    return;
+  }
+  best_ = value;
+  checks_without_gain_ = 0;
+  if (options_.verbose)
+    note(fmt::format("EarlyStopping: {} improved to {:.5g}.", options_.monitor, value));
+}
+
+std::optional<std::string> EarlyStopping::reason_to_stop(const Reading& reading) const {
+  if (options_.check_finite && !std::isfinite(reading.value)) return "so not finite";
+  if (options_.stopping_threshold && beats(reading.value, *options_.stopping_threshold)) {
     return "has passed stopping_threshold";
   }
-  if (options_.divergence_threshold && beats(*options_.divergence_threshold, value)) {
+  if (options_.divergence_threshold && beats(*options_.divergence_threshold, reading.value)) {
     return "has passed divergence_threshold";
   }
-  const double worst = -sign * std::numeric_limits<double>::infinity();
-  if (beats(value - sign * options_.min_delta, best_.value_or(worst))) {
-    best_ = value;
-    checks_without_gain_ = 0;
-    if (options_.verbose)
-      note(fmt::format("EarlyStopping: {} improved to {:.5g}.", options_.monitor, value));
-    return std::nullopt;
-  }
-  if (++checks_without_gain_ < options_.patience) return std::nullopt;
-  return fmt::format("has not improved on {:.5g} in {} checks", best_.value_or(worst),
-                     checks_without_gain_);
+  if (reading.checks_without_gain < std::max<int64_t>(options_.patience, 1)) return std::nullopt;
+  return fmt::format("has not improved on {:.5g} in {} checks", best(),
+                     reading.checks_without_gain);
+}
+
+void EarlyStopping::stop_if_due(Context& context, const Reading& reading) {
+  const auto reason = reason_to_stop(reading);
+  if (!reason) return;
+  note(
+      fmt::format("EarlyStopping: {} is {:.5g} and {}.", options_.monitor, reading.value, *reason));
+  stop_ = reading;
+  context.request_stop();
 }
 
 State EarlyStopping::state_dict() const {
   State state;
-  state.set_text("monitor", options_.monitor);
+  state.set_text("watches", options_.monitor + " " + options_.mode);
   if (best_) state.set_number("best", *best_);
   state.set_integer("checks_without_gain", checks_without_gain_);
+  if (stop_) {
+    state.set_number("stop.value", stop_->value);
+    state.set_integer("stop.checks_without_gain", stop_->checks_without_gain);
+  }
   return state;
 }
 
 void EarlyStopping::load_state_dict(const State& state) {
-  if (state.text("monitor") != options_.monitor) return;
+  if (state.text("watches") != options_.monitor + " " + options_.mode) return;
   if (state.contains("best")) best_ = state.number("best");
   checks_without_gain_ = state.integer("checks_without_gain");
+  if (state.contains("stop.value"))
+    stop_ = {state.number("stop.value"), state.integer("stop.checks_without_gain")};
 }
 
 }  // namespace fulmen

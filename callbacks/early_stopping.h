@@ -27,6 +27,7 @@ class EarlyStopping : public Callback {
 
   Role role() const override { return Role::monitor; }
   void setup(Context& context, Stage stage) override;
+  void on_fit_start(Context& context) override;
   void on_train_epoch_end(Context& context) override;
   void on_validation_end(Context& context) override;
 
@@ -34,13 +35,24 @@ class EarlyStopping : public Callback {
   void load_state_dict(const State& state) override;
 
  private:
+  struct Reading {
+    double value;
+    int64_t checks_without_gain;
+  };
+
   bool checks_at_epoch_end(const Context& context) const;
   void check(Context& context);
-  std::optional<std::string> reason_to_stop(double value);
+  bool beats(double a, double b) const;
+  double best() const;
+  void count(double value);
+  std::optional<std::string> reason_to_stop(const Reading& reading) const;
+  void stop_if_due(Context& context, const Reading& reading);
 
   Options options_;
   std::optional<double> best_;
   int64_t checks_without_gain_ = 0;
+  /// What the latest request to stop was based on.
+  std::optional<Reading> stop_;
 };
 
 }  // namespace fulmen

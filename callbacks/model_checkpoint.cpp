@@ -3,6 +3,7 @@
 #include <fulmen/callbacks/model_checkpoint.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/files.h>
 
 #include <algorithm>
 #include <cmath>
@@ -65,8 +66,10 @@ std::optional<double> ModelCheckpoint::best_model_score() const {
   return kept_.empty() || !options_.monitor ? std::nullopt : std::optional(kept_.front().score);
 }
 
-void ModelCheckpoint::setup(Context& /*context*/, Stage stage) {
+void ModelCheckpoint::setup(Context& context, Stage stage) {
   if (stage != Stage::fit) return;
+  if (options_.dirpath && context.options().enable_checkpointing) prepare_folder(*options_.dirpath);
+  last_step_saved_.reset();
   folder_.clear();
   kept_.clear();
   has_validated_ = waiting_for_validation_ = false;
@@ -74,8 +77,8 @@ void ModelCheckpoint::setup(Context& /*context*/, Stage stage) {
 
 void ModelCheckpoint::on_fit_start(Context& context) {
   if (!context.options().enable_checkpointing) return;
-  folder_ = options_.dirpath ? *options_.dirpath : context.run_dir() / "checkpoints";
-  last_step_saved_ = context.global_step();
+  folder_ = fs::absolute(options_.dirpath ? *options_.dirpath : context.run_dir() / "checkpoints");
+  if (!last_step_saved_) last_step_saved_ = context.global_step();
   last_timed_save_ = std::chrono::steady_clock::now();
 }
 
@@ -139,15 +142,14 @@ void ModelCheckpoint::on_train_end(Context& context) {
   if (!folder_.empty()) save_last(context);
 }
 
-void ModelCheckpoint::on_exception(Context& context, const std::exception& /*error*/) {
-  if (!options_.save_on_exception || !is_active(context)) return;
-  // The failure may have come halfway through a step, so there is no state to resume from.
-  const fs::path path = free_path(context, {});
-  context.save_checkpoint(path, /*weights_only=*/true);
-  note(fmt::format("ModelCheckpoint: saved the weights to {}", path.string()));
+void ModelCheckpoint::on_exception(Context& context, const std::exception& error) {
+  if (dynamic_cast<const Interrupted*>(&error) != nullptr && !folder_.empty()) save_last(context);
+  if (options_.save_on_exception && is_active(context))
+    context.save_checkpoint(free_path(context, {}), options_.save_weights_only);
 }
 
 void ModelCheckpoint::save(Context& context) {
+  last_step_saved_ = context.global_step();
   const Metrics metrics = with_position(context);
   const std::string monitor = options_.monitor.value_or("step");
   if (!metrics.contains(monitor) && context.has_validation() && !has_validated_) {
@@ -155,7 +157,6 @@ void ModelCheckpoint::save(Context& context) {
   } else if (options_.save_top_k != 0) {
     keep_if_good(context, monitored(metrics, monitor, "ModelCheckpoint"));
   }
-  last_step_saved_ = context.global_step();
   save_last(context);
 }
 
@@ -204,6 +205,7 @@ fs::path ModelCheckpoint::free_path(const Context& context, const fs::path& repl
 State ModelCheckpoint::state_dict() const {
   State state;
   state.set_text("ranked_by", options_.monitor.value_or("") + " " + options_.mode);
+  if (last_step_saved_) state.set_integer("last_step_saved", *last_step_saved_);
   state.set_integer("has_validated", has_validated_ ? 1 : 0);
   state.set_integer("waiting_for_validation", waiting_for_validation_ ? 1 : 0);
   for (size_t rank = 0; rank < kept_.size(); ++rank) {
@@ -215,6 +217,7 @@ State ModelCheckpoint::state_dict() const {
 
 void ModelCheckpoint::load_state_dict(const State& state) {
   if (state.text("ranked_by") != options_.monitor.value_or("") + " " + options_.mode) return;
+  if (state.contains("last_step_saved")) last_step_saved_ = state.integer("last_step_saved");
   has_validated_ = state.integer("has_validated") != 0;
   waiting_for_validation_ = state.integer("waiting_for_validation") != 0;
   kept_.clear();

@@ -67,7 +67,7 @@ class ModelCheckpoint : public Callback {
   std::filesystem::path folder_;
   /// Best first.
   std::vector<Kept> kept_;
-  int64_t last_step_saved_ = 0;
+  std::optional<int64_t> last_step_saved_;
   bool has_validated_ = false;
   bool waiting_for_validation_ = false;
   std::chrono::steady_clock::time_point last_timed_save_;

@@ -1,6 +1,7 @@
 fulmen_add_room(cli
   SOURCES app.cpp arguments.cpp builtins.cpp commands.cpp compare.cpp comparison.cpp config.cpp
-          help.cpp loss_chart.cpp overrides.cpp tensor_memory.cpp yaml.cpp
+          help.cpp loss_chart.cpp memory_guard.cpp overrides.cpp tensor_memory.cpp yaml.cpp
+          yaml_writer.cpp
   USES callbacks models
   PRIVATE yaml-cpp::yaml-cpp)
 add_library(fulmen::fulmen ALIAS fulmen_cli)

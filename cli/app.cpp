@@ -1,8 +1,10 @@
 #include <fulmen/cli/app.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/help.h>
+#include <fulmen/cli/memory_guard.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>
@@ -14,6 +16,8 @@ int App::run(int argc, const char* const* argv) const {
 }
 
 int App::run(const std::vector<std::string>& arguments) const {
+  const detail::SignalScope signals(detail::SignalScope::Response::exit);
+  const detail::MemoryGuard memory;
   try {
     const detail::Arguments parsed = detail::parse_arguments(arguments);
     if (!parsed.help_topic) return detail::run_command(parsed, catalog_);
@@ -21,12 +25,17 @@ int App::run(const std::vector<std::string>& arguments) const {
     text.pop_back();
     print(text);
     return 0;
+  } catch (const Interrupted& interruption) {
+    note(detail::printable(interruption.what()));
+    return 128 + interruption.signal();
   } catch (const InputError& error) {
     note(detail::printable(error.what()));
     return 2;
   } catch (const std::exception& error) {
     const bool with_trace = std::ranges::count(arguments, "--traceback") > 0;
-    note("error: " + detail::printable(with_trace ? error.what() : detail::message_of(error)));
+    const std::string message =
+        detail::out_of_memory_message(error).value_or(detail::message_of(error));
+    note("error: " + detail::printable(with_trace ? error.what() : message));
     return 1;
   } catch (...) {
     note("error: the run threw something that is not a std::exception.");

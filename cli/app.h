@@ -23,7 +23,7 @@ class App {
     return *this;
   }
 
-  /// Returns the exit status: 0 done, 1 the run failed, 2 bad config or input.
+  /// Returns the exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + a signal.
   int run(int argc, const char* const* argv) const;
   /// The same, from the arguments after the program's name.
   int run(const std::vector<std::string>& arguments) const;

@@ -10,7 +10,7 @@
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precision_plugin.h>
-#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {
@@ -18,25 +18,32 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// With a checkpoint but no model, the config in the checkpoint goes underneath what was given.
-Node with_saved_config(const Node& given) {
+// With a checkpoint but no model, the config in the checkpoint goes underneath what was given. With
+// no seed, its seed does: data that is split at random must be split as before.
+Node completed_from_checkpoint(Node given) {
   const Node* ckpt_path = given.find("ckpt_path");
   const Node* model = given.find("model");
-  if (ckpt_path == nullptr || ckpt_path->text.empty() ||
-      (model != nullptr && model->find("class_path") != nullptr)) {
-    return given;
-  }
+  const bool has_model = model != nullptr && model->find("class_path") != nullptr;
+  const bool has_seed = !draws_seed(given.find("seed_everything"));
+  if (ckpt_path == nullptr || ckpt_path->text.empty() || (has_model && has_seed)) return given;
+
   const Node root = nearest_node(given, "trainer.default_root_dir");
-  const auto path =
-      ckpt_path->text == "last"
-          ? resolve_checkpoint("last", root.is_scalar() ? Codec<fs::path>::read(root) : ".")
-          : Codec<fs::path>::read(*ckpt_path);
-  const State checkpoint = path ? read_checkpoint(*path) : State();
-  if (!path || !checkpoint.contains("config")) return given;
+  const fs::path path = means_last(*ckpt_path) ? "last" : Codec<fs::path>::read(*ckpt_path);
+  std::error_code unreadable;
+  // The check of the config has more to say about a file that is not there.
+  if (path != "last" && !fs::exists(path, unreadable)) return given;
+  const auto found = find_checkpoint(
+      path, root.is_scalar() && !root.text.empty() ? Codec<fs::path>::read(root) : ".");
+  if (!found || !found->state.contains("config")) return given;
+  const Node saved =
+      parse_config(found->state.text("config"),
+                   {"the config in " + found->path.string(), found->path.parent_path()});
+  if (const Node* seed = saved.find("seed_everything"); seed != nullptr && !has_seed)
+    given.set("seed_everything", *seed);
+  if (has_model) return given;
 
   Node config = Node::map(given.where);
-  merge_config(config, parse_config(checkpoint.text("config"),
-                                    {"the config in " + path->string(), path->parent_path()}));
+  merge_config(config, saved);
   set_option(config, "weights_path", {});
   merge_config(config, given);
   return config;
@@ -110,7 +117,7 @@ void run_config(const std::string& command, const Config& config) {
 }  // namespace
 
 int run_command(const Arguments& arguments, const Catalog& catalog) {
-  Node tree = with_saved_config(arguments.config);
+  Node tree = completed_from_checkpoint(arguments.config);
   try {
     const auto compared =
         arguments.command == "compare" ? std::optional(take_compare_options(tree)) : std::nullopt;

@@ -6,9 +6,10 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/random.h>
+#include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/weights.h>
 
 #include <algorithm>
 #include <cmath>
@@ -133,6 +134,9 @@ Trial run_trial(const Config& config, const CompareOptions& compared, State& sta
         final_training_loss(trial.losses, (reference != nullptr ? *reference : trial).losses);
   } catch (const InputError&) {
     throw;
+  } catch (const Interrupted& stop) {
+    throw Interrupted(stop.signal(),
+                      fmt::format("The comparison was stopped by {}.", signal_name(stop.signal())));
   } catch (const std::exception& error) {
     trial.failure = message_of(error);
   }

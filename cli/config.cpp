@@ -4,6 +4,7 @@
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
+#include <fulmen/trainer/settings.h>
 
 #include <random>
 
@@ -11,8 +12,7 @@ namespace fulmen::detail {
 namespace {
 
 uint64_t read_seed(const Node* given) {
-  // Even `false` gets a seed, since the saved config must repeat the run.
-  if (given == nullptr || given->is_null() || given->as_boolean()) return std::random_device()();
+  if (draws_seed(given)) return std::random_device()();
   const auto seed = given->as_integer();
   if (seed && *seed >= 0) return static_cast<uint64_t>(*seed);
   given->where.fail(
@@ -64,12 +64,16 @@ std::optional<Choice<Base, Args...>> choose(const Registry<Base, Args...>& regis
         fmt::format("'{}' needs a 'class_path'. {}", section, suggest("", names_in(registry))));
   }
   const std::string name = class_path->text.substr(class_path->text.rfind('.') + 1);
-  const auto entry = registry.entries().find(name);
+  auto entry = registry.entries().find(name);
+  if (entry == registry.entries().end()) {
+    entry = std::ranges::find(registry.entries(), lowercase(name),
+                              [](const auto& other) { return lowercase(other.first); });
+  }
   if (entry == registry.entries().end()) {
     class_path->where.fail(fmt::format("unknown class '{}' for '{}'. {}", name, section,
                                        suggest(name, names_in(registry))));
   }
-  Choice<Base, Args...> choice{section, name, object, entry->second.blueprint()};
+  Choice<Base, Args...> choice{section, entry->first, object, entry->second.blueprint()};
   const Node* arguments = object.find("init_args");
   read_options(choice.blueprint.schema,
                arguments != nullptr ? *arguments : Node{.where = class_path->where},
@@ -126,6 +130,13 @@ std::string read_interval(const Node& lr_scheduler) {
 
 }  // namespace
 
+// Even `false` gets a seed, since the saved config must repeat the run.
+bool draws_seed(const Node* seed) {
+  return seed == nullptr || seed->is_null() || seed->as_boolean();
+}
+
+bool means_last(const Node& ckpt_path) { return lowercase(ckpt_path.text) == "last"; }
+
 void Sections::describe(Schema& schema) {
   schema.field("seed_everything", seed_everything,
                "A seed, or true to draw one; the saved config holds it");
@@ -141,7 +152,7 @@ void Sections::describe(Schema& schema) {
       .must_exist();
   schema
       .field("weights_path", weights_path,
-             "A checkpoint or a safetensors file to take weights from")
+             "A checkpoint, or a file of safetensors or torch.save, to take weights from")
       .must_exist();
   // Lightning's switch for unpickling; loading here never runs code.
   schema.without_effect("weights_only");
@@ -170,7 +181,7 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   // "last" is a word, not a path.
   Node top = tree;
   const bool from_last = std::erase_if(top.children, [](const Node& entry) {
-                           return entry.key == "ckpt_path" && entry.text == "last";
+                           return entry.key == "ckpt_path" && means_last(entry);
                          }) > 0;
   Sections sections;
   read_section(sections, top, "");
@@ -208,7 +219,10 @@ TrainerOptions Config::trainer_options() const {
 }
 
 RunOptions Config::run_options() const {
-  RunOptions options{.ckpt_path = ckpt_path, .weights_path = weights_path, .config = to_text()};
+  RunOptions options{.ckpt_path = ckpt_path,
+                     .weights_path = weights_path,
+                     .config = to_text(),
+                     .settings = settings_of(to_tree())};
   if (const auto& choice = optimizer) {
     options.optimizer = [choice](const std::vector<ParameterGroup>& groups) {
       return choice->build(groups);
@@ -219,7 +233,9 @@ RunOptions Config::run_options() const {
   return options;
 }
 
-std::string Config::to_text() const {
+std::string Config::to_text() const { return to_yaml(to_tree()) + "\n"; }
+
+Node Config::to_tree() const {
   Node schedule = write_object(lr_scheduler);
   if (lr_scheduler) schedule.set("interval", Node::string(interval));
   const TrainerSection section{
@@ -234,7 +250,7 @@ std::string Config::to_text() const {
                                      .ckpt_path = ckpt_path,
                                      .weights_path = weights_path});
   tree.set("seed_everything", Node::scalar(std::to_string(seed)));
-  return to_yaml(tree) + "\n";
+  return tree;
 }
 
 }  // namespace fulmen::detail

@@ -6,6 +6,10 @@
 
 namespace fulmen::detail {
 
+/// Whether `seed_everything`, which may be absent, leaves the seed to chance.
+bool draws_seed(const Node* seed);
+bool means_last(const Node& ckpt_path);
+
 /// The top level of a config.
 struct Sections {
   std::string seed_everything = "true";
@@ -53,6 +57,7 @@ struct Config {
 
   /// Every option with its value: what `--print_config` prints and `config.yaml` holds.
   std::string to_text() const;
+  Node to_tree() const;
 
   /// These build fresh callbacks, loggers, plugins and a fresh schedule.
   TrainerOptions trainer_options() const;

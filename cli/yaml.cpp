@@ -1,32 +1,35 @@
 #include <fmt/format.h>
 #include <fulmen/cli/yaml.h>
+#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
-#include <cctype>
+#include <map>
+#include <sstream>
 
 namespace fulmen::detail {
 namespace {
 
-// Far above real use. An alias can refer to itself, or multiply a small file beyond any memory.
-constexpr int kMaxDepth = 64;
-constexpr int kMaxValues = 100'000;
+// Far above real use. Aliases can multiply a small file beyond any memory.
+constexpr size_t kMaxBytes = size_t{1} << 20U;
+constexpr size_t kMaxDepth = 64;
+constexpr size_t kMaxValues = 20'000;
 
-// YAML ends a line at a lone carriage return too, but yaml-cpp does not.
-std::string with_line_feeds(std::string text) {
-  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
-  return text;
+bool is_indented_with_tab(const std::string& line) {
+  const size_t start = line.find_first_not_of(" \t");
+  return start != std::string::npos && line[start] != '#' && line.find('\t') < start;
 }
 
 // yaml-cpp's own messages do not name these causes, and an editor does not show them.
-std::string advice_on(const std::string& text) {
+std::string advice_on(const std::vector<std::string>& lines) {
   int number = 0;
-  for (const std::string& line : split(text, '\n')) {
+  for (const std::string& line : lines) {
     ++number;
-    if (line.substr(0, line.find_first_not_of(" \t")).find('\t') != std::string::npos) {
+    if (is_indented_with_tab(line)) {
       return fmt::format("Line {} is indented with a tab: use spaces.", number);
     }
     if (line.substr(0, line.find('#')).find("\xC2\xA0") != std::string::npos) {
@@ -39,125 +42,187 @@ std::string advice_on(const std::string& text) {
   return "Check the indentation, brackets and quotes here and just above.";
 }
 
-class Reader {
+// YAML allows UTF-16 without a byte-order mark, and tells it by the first character.
+std::string missing_mark(const std::string& text) {
+  if (text.size() < 4 || is_wide_text(text)) return "";
+  if (text[0] == '\0') return "\xFE\xFF";
+  return text[1] == '\0' ? "\xFF\xFE" : "";
+}
+
+// Builds the tree event by event, so that a limit is met before memory is.
+class Reader final : public YAML::EventHandler {
  public:
   Reader(Location source, bool with_lines) : source_(std::move(source)), with_lines_(with_lines) {}
 
   Node read(const std::string& text) {
+    lines_ = split(text, '\n');
+    std::istringstream stream(text);
     try {
-      std::vector<YAML::Node> documents = YAML::LoadAll(with_line_feeds(text));
-      while (!documents.empty() && documents.back().IsNull()) documents.pop_back();
-      if (documents.size() > 1) {
-        at(documents[1].Mark())
-            .fail(
-                "a second document starts here. Remove the '---' before it, or move it to a file "
-                "of its own and pass --config twice.");
+      for (YAML::Parser parser(stream); parser.HandleNextDocument(*this);) {
       }
-      return documents.empty() ? Node{.where = source_} : convert(documents.front(), 0);
     } catch (const YAML::Exception& error) {
       at(error.mark)
-          .fail(fmt::format("this is not valid YAML: {}. {}", error.msg, advice_on(text)));
+          .fail(fmt::format("this is not valid YAML: {}. {}", error.msg, advice_on(lines_)));
     }
+    return root_.value_or(Node{.where = source_});
   }
 
  private:
+  /// A list or a map that is being read.
+  struct Open {
+    Node node;
+    YAML::anchor_t anchor;
+    bool is_flow;
+    std::optional<Node> key;
+    std::vector<Node> merged;
+  };
+
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    // yaml-cpp starts documents without end at a token that it cannot place, such as a comma.
+    if (std::exchange(document_start_, mark.pos) == mark.pos)
+      throw YAML::ParserException(mark, "unexpected text");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    count(mark, 0);
+    close({.where = at(mark)}, anchor);
+  }
+  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                const std::string& text) override {
+    count(mark, text.size());
+    refuse_tab_before(mark);
+    close(Node::scalar(text, at(mark)), anchor);
+  }
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    if (!anchors_.contains(anchor))
+      at(mark).fail("this alias refers to a section that it is part of. Remove it.");
+    count_again(anchors_.at(anchor), mark, open_.size());
+    close(anchors_.at(anchor), YAML::NullAnchor);
+  }
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value style) override {
+    open(Node::list(at(mark)), mark, anchor, style);
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value style) override {
+    open(Node::map(at(mark)), mark, anchor, style);
+  }
+  void OnSequenceEnd() override { OnMapEnd(); }
+  void OnMapEnd() override {
+    Open done = std::move(open_.back());
+    open_.pop_back();
+    for (const Node& source : done.merged) {
+      if (!source.is_map())
+        source.where.fail("'<<' merges sections only. Point it at one, as in '<<: *defaults'.");
+      for (const Node& entry : source.children) {
+        if (done.node.find(entry.key) == nullptr) done.node.children.push_back(entry);
+      }
+    }
+    close(std::move(done.node), done.anchor);
+  }
+
   Location at(const YAML::Mark& mark) const {
     if (!with_lines_ || mark.is_null()) return source_;
     return {fmt::format("{}:{}:{}", source_.label, mark.line + 1, mark.column + 1), source_.folder};
   }
 
-  Node convert(const YAML::Node& yaml, int depth) {
-    const Location where = at(yaml.Mark());
-    if (depth > kMaxDepth || ++values_ > kMaxValues) {
-      where.fail(fmt::format(
-          "the config nests deeper than {} levels, or holds over {} values. Check its aliases.",
-          kMaxDepth, kMaxValues));
+  void count(const YAML::Mark& mark, size_t bytes, size_t depth = 0) {
+    if (std::max(depth, open_.size()) > kMaxDepth)
+      at(mark).fail(fmt::format(
+          "the config nests deeper than the limit of {} levels. Check its brackets and aliases.",
+          kMaxDepth));
+    bytes_ += bytes;
+    if (++values_ > kMaxValues || bytes_ > kMaxBytes) {
+      at(mark).fail(
+          fmt::format("with its aliases expanded, the config is over the limit of {} values or {} "
+                      "bytes. Make it smaller.",
+                      kMaxValues, kMaxBytes));
     }
-    if (yaml.IsScalar()) return Node::scalar(yaml.Scalar(), where);
-    if (yaml.IsMap()) return convert_map(yaml, where, depth);
-    if (!yaml.IsSequence()) return {.where = where};
-    Node list = Node::list(where);
-    for (const YAML::Node& item : yaml) list.children.push_back(convert(item, depth + 1));
-    return list;
+  }
+  void count_again(const Node& node, const YAML::Mark& mark, size_t depth) {
+    count(mark, node.key.size() + node.text.size(), depth);
+    for (const Node& child : node.children) count_again(child, mark, depth + 1);
   }
 
-  Node convert_map(const YAML::Node& yaml, const Location& where, int depth) {
-    Node map = Node::map(where);
-    std::vector<Node> merged;
-    for (const auto& entry : yaml) {
-      const Location key_where = at(entry.first.Mark());
-      if (!entry.first.IsScalar()) {
-        key_where.fail(
-            "an option's name must be plain text. Put a value that holds braces in quotes.");
+  // yaml-cpp lets some tabs pass, and counts each as one space, which an editor does not.
+  void refuse_tab_before(const YAML::Mark& mark) const {
+    const bool is_key =
+        !open_.empty() && !open_.back().is_flow && open_.back().node.is_map() && !open_.back().key;
+    if (is_key && mark.line < std::ssize(lines_) && is_indented_with_tab(lines_[mark.line]))
+      at(mark).fail("this line is indented with a tab: use spaces.");
+  }
+
+  void open(Node node, const YAML::Mark& mark, YAML::anchor_t anchor,
+            YAML::EmitterStyle::value style) {
+    count(mark, 0);
+    open_.push_back({std::move(node), anchor, style == YAML::EmitterStyle::Flow});
+  }
+
+  void close(Node node, YAML::anchor_t anchor) {
+    if (anchor != YAML::NullAnchor) anchors_[anchor] = node;
+    if (open_.empty()) {
+      if (node.is_null()) return;
+      if (root_) {
+        node.where.fail(
+            "a second document starts here. Remove the '---' before it, or move it to a file of "
+            "its own and pass --config twice.");
       }
-      const std::string key = entry.first.Scalar();
-      Node value = convert(entry.second, depth + 1);
-      if (key == "<<") {
-        const std::vector<Node> sources = value.is_list() ? value.children : std::vector{value};
-        merged.insert(merged.end(), sources.begin(), sources.end());
-        continue;
-      }
-      if (const Node* earlier = map.find(key)) {
-        key_where.fail(fmt::format("'{}' is given twice; the first is at {}. Merge the two.", key,
-                                   earlier->key_where.label));
-      }
-      // yaml-cpp places an empty value at whatever follows it.
-      if (value.is_null()) value.where = key_where;
-      value.key_where = key_where;
-      map.set(key, std::move(value));
+      root_ = std::move(node);
+    } else if (Open& parent = open_.back(); parent.node.is_list()) {
+      parent.node.children.push_back(std::move(node));
+    } else if (parent.key) {
+      add_entry(parent, *std::exchange(parent.key, std::nullopt), std::move(node));
+    } else if (node.is_scalar()) {
+      parent.key = std::move(node);
+    } else {
+      node.where.fail(
+          "an option's name must be plain text. Put a value that holds braces in quotes.");
     }
-    for (const Node& source : merged) {
-      if (!source.is_map())
-        source.where.fail("'<<' merges sections only. Point it at one, as in '<<: *defaults'.");
-      for (const Node& entry : source.children) {
-        if (map.find(entry.key) == nullptr) map.children.push_back(entry);
-      }
+  }
+
+  static void add_entry(Open& map, const Node& key, Node value) {
+    if (key.text == "<<") {
+      const std::vector<Node> sources = value.is_list() ? value.children : std::vector{value};
+      map.merged.insert(map.merged.end(), sources.begin(), sources.end());
+      return;
     }
-    return map;
+    if (const Node* earlier = map.node.find(key.text)) {
+      key.where.fail(fmt::format("'{}' is given twice; the first is at {}. Merge the two.",
+                                 key.text, earlier->key_where.label));
+    }
+    if (map.is_flow && value.is_null() && key.as_number() && !map.node.children.empty()) {
+      key.where.fail(
+          fmt::format("'{0},{1}' reads as two entries. Write the number with a point: {0}.{1}",
+                      map.node.children.back().brief(), key.text));
+    }
+    // yaml-cpp places an empty value at whatever follows it.
+    if (value.is_null()) value.where = key.where;
+    value.key_where = key.where;
+    value.key = key.text;
+    map.node.children.push_back(std::move(value));
   }
 
   Location source_;
   bool with_lines_;
-  int values_ = 0;
+  std::vector<std::string> lines_;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, Node> anchors_;
+  std::optional<Node> root_;
+  int document_start_ = -1;
+  size_t values_ = 0;
+  size_t bytes_ = 0;
 };
-
-// Whether every YAML reader, Python's included, takes the text for a string without quotes.
-bool is_plain_word(const Node& node) {
-  const auto is_safe = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 ||
-           std::string_view("_-./").find(static_cast<char>(letter)) != std::string_view::npos;
-  };
-  const bool could_be_date = node.text.find_first_not_of("0123456789-") == std::string::npos;
-  return std::ranges::all_of(node.text, is_safe) && !could_be_date && !node.as_number() &&
-         !node.as_boolean() && lowercase(node.text) != "null";
-}
-
-void emit(YAML::Emitter& out, const Node& node) {
-  if (node.is_map()) {
-    if (node.children.empty()) out << YAML::Flow;
-    out << YAML::BeginMap;
-    for (const Node& entry : node.children) {
-      out << YAML::Key << entry.key << YAML::Value;
-      emit(out, entry);
-    }
-    out << YAML::EndMap;
-  } else if (node.is_list()) {
-    if (std::ranges::none_of(node.children, &Node::is_map)) out << YAML::Flow;
-    out << YAML::BeginSeq;
-    for (const Node& item : node.children) emit(out, item);
-    out << YAML::EndSeq;
-  } else if (node.is_null()) {
-    out << YAML::Null;
-  } else {
-    if (node.is_string && !is_plain_word(node)) out << YAML::DoubleQuoted;
-    out << node.text;
-  }
-}
 
 }  // namespace
 
 Node parse_config(const std::string& text, const Location& source) {
-  Node config = Reader(source, /*with_lines=*/true).read(text);
+  if (text.size() > kMaxBytes)
+    source.fail(fmt::format(
+        "the config is too large: the limit is {} bytes. Is this the right file?", kMaxBytes));
+  const std::string decoded = decoded_text(missing_mark(text) + text, source.label);
+  if (decoded.find('\0') != std::string::npos)
+    source.fail("the config is not text. Is this the right file?");
+  Node config = Reader(source, /*with_lines=*/true).read(decoded);
   if (config.is_null())
     source.fail("the config is empty. It needs a 'model' and a 'data' section at least.");
   if (!config.is_map()) {
@@ -168,7 +233,7 @@ Node parse_config(const std::string& text, const Location& source) {
 }
 
 Node read_config(const std::filesystem::path& path) {
-  return parse_config(read_file(path),
+  return parse_config(read_file(path, kMaxBytes + 1),
                       {path.string(), std::filesystem::absolute(path).parent_path()});
 }
 
@@ -181,13 +246,6 @@ Node parse_value(const std::string& text, const Location& where) {
   if (is_map || text.find_first_of("[\"'") == 0)
     return Reader(where, /*with_lines=*/false).read(text);
   return Node::scalar(text, where);
-}
-
-std::string to_yaml(const Node& node) {
-  YAML::Emitter out;
-  out.SetNullFormat(YAML::LowerNull);
-  emit(out, node);
-  return out.c_str();
 }
 
 }  // namespace fulmen::detail

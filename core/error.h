@@ -35,4 +35,15 @@ class OptionError : public InputError {
   std::string problem_;
 };
 
+/// A signal has ended a fit, whose state is saved. The program exits with status 128 + the signal.
+class Interrupted : public Error {
+ public:
+  Interrupted(int signal, const std::string& message) : Error(message), signal_(signal) {}
+
+  int signal() const { return signal_; }
+
+ private:
+  int signal_;
+};
+
 }  // namespace fulmen

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/descriptor.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 
@@ -8,6 +9,8 @@
 #include <fcntl.h>
 #include <functional>
 #include <map>
+#include <random>
+#include <sys/file.h>
 #include <unistd.h>
 
 namespace fulmen::detail {
@@ -16,40 +19,49 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kVersionPrefix = "version_";
+constexpr std::string_view kTemporaryPrefix = ".fulmen-";
+constexpr std::string_view kTemporarySuffix = ".tmp";
 
-class Descriptor {
+// Locked while it lives. A kill releases the lock, which is how another process, on any machine,
+// tells an abandoned file from one that is being written.
+class TemporaryFile {
  public:
-  Descriptor(const fs::path& path, int flags) : fd_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (is_open()) close(fd_);
+  explicit TemporaryFile(const fs::path& folder) {
+    std::random_device random;
+    // Again if a cleaner has taken the file in the moment before it was locked.
+    do {
+      path_ = folder / fmt::format("{}{:08x}{:08x}{}", kTemporaryPrefix, random(), random(),
+                                   kTemporarySuffix);
+      file_ = Descriptor(path_, O_WRONLY | O_CREAT | O_EXCL);
+      if (!file_.is_open()) return;
+      flock(file_.get(), LOCK_EX);
+    } while (access(path_.c_str(), F_OK) != 0 && errno == ENOENT);
+  }
+  TemporaryFile(const TemporaryFile&) = delete;
+  TemporaryFile& operator=(const TemporaryFile&) = delete;
+  ~TemporaryFile() {
+    if (file_.is_open()) unlink(path_.c_str());
   }
 
-  bool is_open() const { return fd_ >= 0; }
-  bool sync() const { return is_open() && fsync(fd_) == 0; }
-
-  bool write_all(std::string_view bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t count = write(fd_, bytes.data(), bytes.size());
-      if (count < 0 && errno != EINTR) return false;
-      if (count > 0) bytes.remove_prefix(count);
-    }
-    return true;
-  }
-
-  bool read_all(std::string& bytes) const {
-    std::string block(size_t{1} << 16U, '\0');
-    while (const ssize_t count = read(fd_, block.data(), block.size())) {
-      if (count < 0 && errno != EINTR) return false;
-      if (count > 0) bytes.append(block, 0, count);
-    }
-    return true;
-  }
+  const Descriptor& file() const { return file_; }
+  bool rename_to(const fs::path& path) const { return rename(path_.c_str(), path.c_str()) == 0; }
 
  private:
-  int fd_;
+  fs::path path_;
+  Descriptor file_;
 };
+
+void remove_if_abandoned(const fs::path& path) {
+  const std::string name = path.filename().string();
+  if (!name.starts_with(kTemporaryPrefix) || !name.ends_with(kTemporarySuffix)) return;
+  const Descriptor file(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK);
+  if (file.is_open() && flock(file.get(), LOCK_EX | LOCK_NB) == 0) unlink(path.c_str());
+}
+
+// Makes a new name survive a power cut. Some file systems cannot sync a folder, which is no error.
+void sync_folder_of(const fs::path& path) {
+  Descriptor(path.has_parent_path() ? path.parent_path() : ".", O_RDONLY | O_DIRECTORY).sync();
+}
 
 std::map<int64_t, fs::path, std::greater<>> versions_by_number(const fs::path& root) {
   std::map<int64_t, fs::path, std::greater<>> found;
@@ -73,42 +85,47 @@ std::map<int64_t, fs::path, std::greater<>> versions_by_number(const fs::path& r
 
 }  // namespace
 
-std::string read_file(const fs::path& path) {
+std::string read_file(const fs::path& path, size_t limit) {
   std::string bytes;
   std::error_code unknown;
-  if (const auto size = fs::file_size(path, unknown); !unknown) bytes.reserve(size);
+  if (const size_t size = fs::file_size(path, unknown); !unknown)
+    bytes.reserve(std::min(size, limit));
   const Descriptor file(path, O_RDONLY);
-  if (!file.is_open() || !file.read_all(bytes)) {
-    const std::string cause = std::strerror(errno);
-    throw InputError(
-        fmt::format("{}: cannot read this file: {}. Check the path and its permissions.",
-                    path.string(), cause));
-  }
-  return bytes;
+  if (file.is_open() && file.read_all(bytes, limit)) return bytes;
+  const int cause = errno;
+  throw InputError(
+      cause == EISDIR
+          ? fmt::format("{}: is a folder. Name a file in it.", path.string())
+          : fmt::format("{}: cannot read this file: {}. Check the path and its permissions.",
+                        path.string(), std::strerror(cause)));
 }
 
 void write_file_atomically(const fs::path& path, const std::vector<std::string_view>& parts) {
-  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-  const fs::path temporary = folder / fmt::format(".{}.{}.tmp", path.filename().string(), getpid());
-  const Descriptor file(temporary, O_WRONLY | O_CREAT | O_TRUNC);
-  bool written = file.is_open();
-  for (const std::string_view part : parts) written = written && file.write_all(part);
-  if (!written || !file.sync() || rename(temporary.c_str(), path.c_str()) != 0) {
+  const TemporaryFile temporary(path.parent_path());
+  bool written = temporary.file().is_open();
+  for (const std::string_view part : parts) written = written && temporary.file().write_all(part);
+  if (!written || !temporary.file().sync() || !temporary.rename_to(path)) {
     const std::string cause = std::strerror(errno);
-    unlink(temporary.c_str());
     throw Error(fmt::format(
         "{}: cannot write this file: {}. An earlier version of it is untouched. Check the folder's "
         "space and permissions.",
         path.string(), cause));
   }
-  // Makes the rename survive a power cut. Some file systems cannot sync a folder, which is no
-  // error.
-  Descriptor(folder, O_RDONLY | O_DIRECTORY).sync();
+  sync_folder_of(path);
+}
+
+void remove_abandoned_files(const fs::path& folder, bool below) {
+  std::error_code unreadable;
+  for (fs::recursive_directory_iterator entry(folder, unreadable), end; entry != end;
+       entry.increment(unreadable)) {
+    if (!below) entry.disable_recursion_pending();
+    remove_if_abandoned(entry->path());
+  }
 }
 
 void create_folder(const fs::path& folder) {
   std::error_code cause;
-  if (!folder.empty()) fs::create_directories(folder, cause);
+  if (!folder.empty() && fs::create_directories(folder, cause)) sync_folder_of(folder);
   if (cause) refuse_folder(folder, cause);
 }
 
@@ -124,9 +141,23 @@ fs::path create_version_folder(const fs::path& root) {
   for (int64_t number = existing.empty() ? 0 : existing.begin()->first + 1;; ++number) {
     fs::path folder = root / fmt::format("{}{}", kVersionPrefix, number);
     std::error_code cause;
-    if (fs::create_directory(folder, cause)) return folder;
+    if (fs::create_directory(folder, cause)) {
+      sync_folder_of(folder);
+      return folder;
+    }
     if (cause && cause != std::errc::file_exists) refuse_folder(folder, cause);
   }
 }
 
 }  // namespace fulmen::detail
+
+void fulmen::prepare_folder(const std::filesystem::path& folder) {
+  detail::create_folder(folder);
+  detail::remove_abandoned_files(folder, /*below=*/false);
+  const detail::TemporaryFile trial(folder);
+  if (trial.file().is_open()) return;
+  const std::string cause = std::strerror(errno);
+  throw InputError(
+      fmt::format("{}: cannot write to this folder: {}. Choose one that you can write to.",
+                  folder.string(), cause));
+}

@@ -5,14 +5,24 @@
 #include <string_view>
 #include <vector>
 
-namespace fulmen::detail {
+namespace fulmen {
 
-/// Throws InputError when the file cannot be read.
-std::string read_file(const std::filesystem::path& path);
+/// Gets a folder ready for checkpoints: creates it, and removes what killed writes have left in it.
+/// Throws InputError unless it can be written to. Call it in `setup`, to fail before training.
+void prepare_folder(const std::filesystem::path& folder);
+
+namespace detail {
+
+/// The file's bytes, or its first `limit`. Throws InputError when it cannot be read.
+std::string read_file(const std::filesystem::path& path, size_t limit = std::string::npos);
 
 /// Writes the parts end to end. Whatever happens, `path` holds the old file or the new one, whole.
 void write_file_atomically(const std::filesystem::path& path,
                            const std::vector<std::string_view>& parts);
+
+/// Removes the temporary files that killed processes have left in a folder or below it. Those of
+/// writes that are under way stay.
+void remove_abandoned_files(const std::filesystem::path& folder, bool below);
 
 /// Throws InputError when the folder cannot be made.
 void create_folder(const std::filesystem::path& folder);
@@ -23,4 +33,5 @@ std::vector<std::filesystem::path> version_folders(const std::filesystem::path& 
 /// Creates the next `version_N` under `root`. Processes that race get different folders.
 std::filesystem::path create_version_folder(const std::filesystem::path& root);
 
-}  // namespace fulmen::detail
+}  // namespace detail
+}  // namespace fulmen

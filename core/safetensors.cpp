@@ -1,8 +1,11 @@
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/mapped_file.h>
 #include <fulmen/core/safetensors.h>
+#include <fulmen/core/safetensors_header.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -14,109 +17,104 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
-using Json = nlohmann::json;
-using DtypeName = std::pair<std::string_view, at::ScalarType>;
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-constexpr const char* kMetadata = "__metadata__";
 constexpr size_t kLengthBytes = sizeof(uint64_t);
-constexpr DtypeName kDtypes[] = {
-    {"F64", at::kDouble}, {"F32", at::kFloat},       {"F16", at::kHalf},   {"BF16", at::kBFloat16},
-    {"I64", at::kLong},   {"I32", at::kInt},         {"I16", at::kShort},  {"I8", at::kChar},
-    {"U64", at::kUInt64}, {"U32", at::kUInt32},      {"U16", at::kUInt16}, {"U8", at::kByte},
-    {"BOOL", at::kBool},  {"C64", at::kComplexFloat}};
 
-at::Tensor read_tensor(const std::string& name, const Json& entry, std::string_view body) {
-  const auto dtype_name = entry.at("dtype").get<std::string>();
-  const auto* dtype = std::ranges::find(kDtypes, dtype_name, &DtypeName::first);
-  if (dtype == std::end(kDtypes)) {
-    throw InputError(fmt::format("'{}' has the unsupported type {}", name, dtype_name));
+detail::SafetensorsHeader header_of(const detail::MappedFile& file,
+                                    const std::filesystem::path& path) {
+  try {
+    return detail::SafetensorsHeader(file.bytes());
+  } catch (const InputError& cause) {
+    throw InputError(
+        fmt::format("{}: cannot be read as safetensors: {}. Copy it again, or write it anew.",
+                    path.string(), cause.what()));
   }
-  const auto shape = entry.at("shape").get<std::vector<int64_t>>();
-  const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
-  if (begin > end || end > body.size()) {
-    throw InputError(fmt::format("it ends before the data of '{}'", name));
-  }
-  uint64_t bytes = c10::elementSize(dtype->second);
-  bool valid = true;
-  for (const int64_t size : shape) {
-    valid = valid && size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
-  }
-  if (!valid || bytes != end - begin) {
-    throw InputError(fmt::format("the shape of '{}' does not fit its data", name));
-  }
-  at::Tensor tensor = at::empty(shape, dtype->second);
-  if (bytes > 0) std::memcpy(tensor.data_ptr(), body.data() + begin, bytes);
-  return tensor;
 }
 
-State parse(std::string_view bytes) {
-  uint64_t header_size = 0;
-  if (bytes.size() <= kLengthBytes) throw InputError("it is empty, or nearly so");
-  std::memcpy(&header_size, bytes.data(), kLengthBytes);
-  bytes.remove_prefix(kLengthBytes);
-  if (bytes.front() != '{') throw InputError("it is in another format");
-  if (header_size > bytes.size()) throw InputError("it ends inside its header");
-
+State metadata_in(const detail::SafetensorsHeader& header) {
   State state;
-  const Json header = Json::parse(bytes.substr(0, header_size));
-  for (const auto& [name, entry] : header.items()) {
-    if (name != kMetadata) {
-      state.set_tensor(name, read_tensor(name, entry, bytes.substr(header_size)));
-      continue;
-    }
-    for (const auto& [key, text] : entry.items()) state.set_text(key, text.get<std::string>());
-  }
+  for (const auto& [key, text] : header.metadata) state.set_text(key, text);
   return state;
+}
+
+std::string header_text(const NamedTensors& tensors, const State& state,
+                        const std::filesystem::path& path) {
+  const auto refuse = [&](const std::string& what) {
+    throw Error(fmt::format("{}: safetensors cannot hold {}.", path.string(), what));
+  };
+  nlohmann::json header = nlohmann::json::object();
+  if (!state.texts().empty()) header[std::string(detail::kMetadataKey)] = state.texts();
+  size_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const auto dtype = detail::safetensors_name_of(tensor.scalar_type());
+    if (!dtype)
+      refuse(fmt::format("'{}', of type {}. Convert it first", name,
+                         c10::toString(tensor.scalar_type())));
+    if (name == detail::kMetadataKey) refuse(fmt::format("a tensor called {}. Rename it", name));
+    header[name] = {{"dtype", *dtype},
+                    {"shape", tensor.sizes().vec()},
+                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
+    offset += tensor.nbytes();
+  }
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const nlohmann::json::type_error&) {
+    refuse("a name or a text that is not UTF-8. Keep such bytes in a tensor");
+  }
+  text.append((kLengthBytes - text.size() % kLengthBytes) % kLengthBytes, ' ');
+  if (text.size() > detail::kMaxHeaderBytes)
+    refuse(fmt::format("{} bytes of names and text. Keep long texts in tensors", text.size()));
+  return text;
 }
 
 }  // namespace
 
-State read_safetensors(const std::filesystem::path& path) {
-  const std::string bytes = detail::read_file(path);
-  std::string cause;
-  try {
-    return parse(bytes);
-  } catch (const Json::exception&) {
-    cause = "its header is damaged";
-  } catch (const InputError& error) {
-    cause = error.what();
+State detail::read_safetensors_metadata(const std::filesystem::path& path) {
+  return metadata_in(header_of(MappedFile(path), path));
+}
+
+State detail::map_safetensors(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  const SafetensorsHeader header = header_of(*file, path);
+  State state = metadata_in(header);
+  for (const auto& [name, entry] : header.tensors) {
+    const auto keep_mapped = [file](void* /*data*/) {};
+    state.set_tensor(name, at::from_blob(const_cast<char*>(entry.data.data()), entry.shape,
+                                         keep_mapped, entry.dtype));
   }
-  throw InputError(
-      fmt::format("{}: cannot be read as safetensors: {}. Copy it again, or write it with Python's "
-                  "safetensors.torch.save_file.",
-                  path.string(), cause));
+  return state;
+}
+
+at::Tensor detail::as_stored(const at::Tensor& tensor) {
+  return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous();
+}
+
+State read_safetensors(const std::filesystem::path& path) {
+  const detail::MappedFile file(path);
+  const detail::SafetensorsHeader header = header_of(file, path);
+  State state = metadata_in(header);
+  for (const auto& [name, entry] : header.tensors) {
+    const at::Tensor tensor = at::empty(entry.shape, entry.dtype);
+    if (!entry.data.empty()) std::memcpy(tensor.data_ptr(), entry.data.data(), entry.data.size());
+    state.set_tensor(name, tensor);
+  }
+  return state;
 }
 
 void write_safetensors(const std::filesystem::path& path, const State& state) {
+  NamedTensors tensors;
+  for (const auto& [name, tensor] : state.tensors())
+    tensors.emplace_back(name, detail::as_stored(tensor));
   // Widest elements first, so that every tensor is aligned for readers that map the file.
-  std::vector<std::pair<std::string, at::Tensor>> tensors(state.tensors().begin(),
-                                                          state.tensors().end());
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const auto& entry) { return entry.second.element_size(); });
 
-  Json header = Json::object();
-  if (!state.texts().empty()) header[kMetadata] = state.texts();
-  std::vector<std::string_view> parts(2);
-  size_t offset = 0;
-  for (auto& [name, tensor] : tensors) {
-    const auto* dtype = std::ranges::find(kDtypes, tensor.scalar_type(), &DtypeName::second);
-    if (dtype == std::end(kDtypes)) {
-      throw Error(fmt::format("{}: safetensors cannot hold '{}', of type {}. Convert it first.",
-                              path.string(), name, c10::toString(tensor.scalar_type())));
-    }
-    tensor = tensor.detach().to_dense().cpu().resolve_conj().contiguous();
-    header[name] = {{"dtype", dtype->first},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    parts.emplace_back(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
-    offset += tensor.nbytes();
-  }
-
-  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
-  text.append((kLengthBytes - text.size() % kLengthBytes) % kLengthBytes, ' ');
-  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
-  parts[0] = {length.data(), length.size()};
-  parts[1] = text;
+  const std::string header = header_text(tensors, state, path);
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{header.size()});
+  std::vector<std::string_view> parts = {{length.data(), length.size()}, header};
+  for (const auto& [name, tensor] : tensors) parts.push_back(detail::bytes_of(tensor));
   detail::write_file_atomically(path, parts);
 }
 

@@ -9,7 +9,24 @@ namespace fulmen {
 /// Reads a safetensors file; its metadata becomes the state's text. Throws InputError.
 State read_safetensors(const std::filesystem::path& path);
 
-/// Writes a safetensors file. If that fails, an earlier file at `path` is left whole.
+/// Writes a safetensors file, whose names and text must be UTF-8. If that fails, an earlier file at
+/// `path` is left whole.
 void write_safetensors(const std::filesystem::path& path, const State& state);
 
+namespace detail {
+
+/// The metadata alone, which is quick for a file of any size.
+State read_safetensors_metadata(const std::filesystem::path& path);
+
+/// The tensors are read-only views of the file, which must keep each of them aligned.
+State map_safetensors(const std::filesystem::path& path);
+
+/// The tensor with its values laid out as in a file.
+at::Tensor as_stored(const at::Tensor& tensor);
+/// Of a tensor that is laid out so.
+inline std::string_view bytes_of(const at::Tensor& stored) {
+  return {static_cast<const char*>(stored.const_data_ptr()), stored.nbytes()};
+}
+
+}  // namespace detail
 }  // namespace fulmen

@@ -35,6 +35,11 @@ void State::set_text(const std::string& name, std::string value) {
   texts_[name] = std::move(value);
 }
 
+void State::erase(const std::string& name) {
+  tensors_.erase(name);
+  texts_.erase(name);
+}
+
 bool State::contains(const std::string& name) const {
   return tensors_.contains(name) || texts_.contains(name);
 }
@@ -50,6 +55,11 @@ double State::number(const std::string& name) const { return tensor(name).item<d
 const std::string& State::text(const std::string& name) const {
   if (!texts_.contains(name)) refuse_missing(name);
   return texts_.at(name);
+}
+
+void State::merge(const State& other) {
+  for (const auto& [name, value] : other.tensors_) tensors_[name] = value;
+  for (const auto& [name, value] : other.texts_) texts_[name] = value;
 }
 
 void State::set_part(const std::string& prefix, const State& part) {

@@ -15,6 +15,7 @@ class State {
   void set_integer(const std::string& name, int64_t value);
   void set_number(const std::string& name, double value);
   void set_text(const std::string& name, std::string value);
+  void erase(const std::string& name);
 
   bool contains(const std::string& name) const;
   bool empty() const { return tensors_.empty() && texts_.empty(); }
@@ -23,6 +24,8 @@ class State {
   double number(const std::string& name) const;
   const std::string& text(const std::string& name) const;
 
+  /// Adds each entry of `other`, or replaces the one of its name.
+  void merge(const State& other);
   /// Adds each entry of `part` as `prefix.name`.
   void set_part(const std::string& prefix, const State& part);
   /// The entries that `set_part` added under `prefix`.

@@ -1,10 +1,10 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fulmen/core/encoding.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>
-#include <bit>
 #include <cctype>
 
 namespace fulmen::detail {
@@ -31,20 +31,9 @@ size_t edit_distance(const std::string& a, const std::string& b) {
 
 // The bytes in the printable character that starts `text`, or 0.
 size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return std::isprint(lead) != 0 || lead == '\n' || lead == '\t' ? 1 : 0;
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  unsigned code = lead & (0x7FU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    const auto byte = static_cast<unsigned char>(next);
-    if ((byte & 0xC0U) != 0x80U) return 0;
-    code = code << 6U | (byte & 0x3FU);
-  }
-  // The lowest two-byte codes are control characters.
-  constexpr unsigned kLowest[] = {0xA0, 0x800, 0x10000};
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return code >= kLowest[length - 2] && code <= 0x10FFFF && !surrogate ? length : 0;
+  const auto [code, length] = first_character(text);
+  const bool is_control = code < ' ' || (code >= 0x7F && code < 0xA0);
+  return is_control && code != '\n' && code != '\t' ? 0 : length;
 }
 
 }  // namespace

@@ -5,7 +5,8 @@
 
 namespace fulmen {
 
-TensorDataset::TensorDataset(Batch tensors) : tensors_(std::move(tensors)) {
+TensorDataset::TensorDataset(Batch tensors, std::string source)
+    : tensors_(std::move(tensors)), source_(std::move(source)) {
   for (const auto& [name, tensor] : tensors_) {
     if (!tensor.defined() || tensor.dim() == 0) {
       throw InputError(fmt::format("'{}' has no rows. Give it one for each sample.", name));

@@ -17,19 +17,24 @@ class Dataset {
   /// randomness from `seed`, which the run's seed, the epoch and the batch's number fix, and not
   /// from LibTorch's global generator.
   virtual Batch load(std::span<const int64_t> rows, uint64_t seed) const = 0;
+
+  /// The file or folder that the samples are from, for an error to name.
+  virtual std::string source() const { return ""; }
 };
 
 /// The rows of tensors that are in memory.
 class TensorDataset : public Dataset {
  public:
   /// Throws InputError unless all have the same number of rows.
-  explicit TensorDataset(Batch tensors);
+  explicit TensorDataset(Batch tensors, std::string source = "");
 
   int64_t size() const override { return tensors_.size(); }
   Batch load(std::span<const int64_t> rows, uint64_t seed) const override;
+  std::string source() const override { return source_; }
 
  private:
   Batch tensors_;
+  std::string source_;
 };
 
 }  // namespace fulmen

@@ -26,14 +26,16 @@ class IdxFile {
 
   std::vector<uint8_t> read(uint64_t count) const {
     std::vector<uint8_t> bytes = read_up_to(count);
-    if (bytes.size() < count) refuse("it ends too soon");
+    if (bytes.size() < count) refuse("it is empty or cut off");
     return bytes;
   }
 
   std::vector<uint8_t> read_rest(uint64_t count) const {
     // Asking for one byte more makes zlib go on to the checksum.
     std::vector<uint8_t> bytes = read_up_to(count + 1);
-    if (bytes.size() != count) refuse("it does not hold as much data as its header says");
+    if (bytes.size() != count)
+      refuse(bytes.size() < count ? "it is cut off before the end of its data"
+                                  : "it holds more data than its header says");
     return bytes;
   }
 

@@ -22,8 +22,8 @@ class Images : public TensorDataset {
     bool flip = false;
   };
 
-  Images(Batch tensors, Treatment treatment)
-      : TensorDataset(std::move(tensors)), treatment_(std::move(treatment)) {}
+  Images(Batch tensors, std::string source, Treatment treatment)
+      : TensorDataset(std::move(tensors), std::move(source)), treatment_(std::move(treatment)) {}
 
   Batch load(std::span<const int64_t> rows, uint64_t seed) const override {
     Batch batch = TensorDataset::load(rows, seed);
@@ -106,7 +106,7 @@ void IdxDataOptions::describe(Schema& schema) {
 
 IdxData::IdxData(const Options& options) : options_(checked(options, "data")) {}
 
-Batch IdxData::read_split(const std::vector<std::string>& words) const {
+IdxData::Split IdxData::read_split(const std::vector<std::string>& words) const {
   const std::filesystem::path image_file = find_idx_file(options_.path, words, "images");
   const std::filesystem::path label_file = find_idx_file(options_.path, words, "labels");
   at::Tensor images = detail::read_idx(image_file);
@@ -126,45 +126,47 @@ Batch IdxData::read_split(const std::vector<std::string>& words) const {
   } else if (images.size(3) < images.size(1)) {
     images = images.permute({0, 3, 1, 2}).contiguous();
   }
-  return {{"x", images}, {"y", labels.to(at::kLong)}};
+  return {images, labels.to(at::kLong),
+          fmt::format("{} and {}", image_file.string(), label_file.filename().string())};
 }
 
-const Batch& IdxData::training_files() {
-  if (!training_files_.empty()) return training_files_;
+const IdxData::Split& IdxData::training_files() {
+  if (training_files_.images.defined()) return training_files_;
   training_files_ = read_split({"train"});
   const int64_t size = training_files_.size();
   train_size_ =
       std::max<int64_t>(1, size - std::llround(static_cast<double>(size) * options_.val_fraction));
   // A few thousand images, evenly spread, give these to three digits.
   const at::Tensor sample =
-      training_files_["x"].slice(0, 0, train_size_, train_size_ / 4096 + 1).to(at::kFloat);
+      training_files_.images.slice(0, 0, train_size_, train_size_ / 4096 + 1).to(at::kFloat);
   mean_ = sample.mean({0, 2, 3}, /*keepdim=*/true);
   spread_ = sample.sub(mean_).square().mean({0, 2, 3}, /*keepdim=*/true).sqrt().clamp_min(1e-6);
   return training_files_;
 }
 
-DataLoader IdxData::loader_over(const Batch& split, int64_t begin, int64_t end, bool training) {
+DataLoader IdxData::loader_over(const Split& split, int64_t begin, int64_t end, bool training) {
   training_files();
-  const Batch rows{{"x", split["x"].slice(0, begin, end)}, {"y", split["y"].slice(0, begin, end)}};
+  const Batch rows{{"x", split.images.slice(0, begin, end)},
+                   {"y", split.labels.slice(0, begin, end)}};
   const Images::Treatment treatment{mean_, spread_, training ? options_.crop_padding : 0,
                                     training && options_.flip};
-  return DataLoader(std::make_shared<Images>(rows, treatment),
+  return DataLoader(std::make_shared<Images>(rows, split.source, treatment),
                     training ? options_.loader : detail::for_evaluation(options_.loader));
 }
 
 std::optional<DataLoader> IdxData::train_dataloader() {
-  const Batch& files = training_files();
+  const Split& files = training_files();
   return loader_over(files, 0, train_size_, /*training=*/true);
 }
 
 std::optional<DataLoader> IdxData::val_dataloader() {
-  const Batch& files = training_files();
+  const Split& files = training_files();
   if (train_size_ == files.size()) return std::nullopt;
   return loader_over(files, train_size_, files.size(), /*training=*/false);
 }
 
 std::optional<DataLoader> IdxData::test_dataloader() {
-  const Batch files = read_split({"t10k", "test"});
+  const Split files = read_split({"t10k", "test"});
   return loader_over(files, 0, files.size(), /*training=*/false);
 }
 

@@ -28,14 +28,22 @@ class IdxData : public DataModule {
   std::optional<DataLoader> predict_dataloader() override { return test_dataloader(); }
 
  private:
+  struct Split {
+    int64_t size() const { return labels.size(0); }
+
+    at::Tensor images;
+    at::Tensor labels;
+    std::string source;
+  };
+
   /// The images and labels whose file names hold one of these words.
-  Batch read_split(const std::vector<std::string>& words) const;
+  Split read_split(const std::vector<std::string>& words) const;
   /// The training files, of which the first `train_size_` rows are trained on.
-  const Batch& training_files();
-  DataLoader loader_over(const Batch& split, int64_t begin, int64_t end, bool training);
+  const Split& training_files();
+  DataLoader loader_over(const Split& split, int64_t begin, int64_t end, bool training);
 
   Options options_;
-  Batch training_files_;
+  Split training_files_;
   int64_t train_size_ = 0;
   at::Tensor mean_;
   at::Tensor spread_;

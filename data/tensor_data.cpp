@@ -25,7 +25,7 @@ std::optional<DataLoader> open(const std::optional<std::filesystem::path>& path,
       if (name != "x") tensors.set(name, in_usual_type(tensor));
     }
     if (tensors["x"].numel() == 0) throw InputError("'x' is empty. Save at least one sample.");
-    return DataLoader(std::move(tensors), options);
+    return DataLoader(std::make_shared<TensorDataset>(std::move(tensors), path->string()), options);
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: {}", path->string(), error.what()));
   }

@@ -1,25 +1,55 @@
 #pragma once
 
-#include <filesystem>
+#include <fulmen/core/mapped_file.h>
+
+#include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
 namespace fulmen::detail {
 
-/// The bytes of one file, or of the text files under a folder, end to end in order of their paths.
+/// The text of one file, or of the text files under a folder, end to end in order of their paths,
+/// as UTF-8 with line feeds. Beyond the first few megabytes, files are mapped and not read.
 class TextCorpus {
  public:
   /// In a folder, hidden and binary files are left out, as is whatever matches a pattern in
   /// `exclude` by its name or by its path from the folder.
   TextCorpus(const std::filesystem::path& path, const std::vector<std::string>& exclude);
 
-  int64_t size() const { return std::ssize(bytes_); }
+  const std::filesystem::path& path() const { return path_; }
+  int64_t size() const { return size_; }
   /// Fills `tokens` with the bytes from `offset` on.
   void read(int64_t offset, std::span<int64_t> tokens) const;
 
  private:
-  std::string bytes_;
+  struct Piece {
+    enum class Place : uint8_t { memory, converted, own_file };
+
+    Place place;
+    /// In the corpus, and in the place.
+    int64_t start;
+    size_t offset;
+    size_t size;
+    std::string path;
+    /// Null once the process's share of mappings is used up; the file is then mapped for each read.
+    std::unique_ptr<MappedFile> mapping;
+  };
+
+  void add(const std::filesystem::path& file, bool even_if_binary);
+  void add_converted(const std::filesystem::path& file);
+  void add_piece(Piece::Place place, size_t offset, size_t size, const std::filesystem::path& file);
+  std::string_view bytes_in(const Piece& piece, std::unique_ptr<MappedFile>& temporary) const;
+
+  std::filesystem::path path_;
+  std::vector<Piece> pieces_;
+  int64_t size_ = 0;
+  size_t mappings_ = 0;
+  /// Small files, which may then be edited while the run goes on.
+  std::string memory_;
+  /// A nameless temporary file, with the text of the large files that had to be decoded.
+  Descriptor converted_file_;
+  size_t converted_size_ = 0;
+  std::unique_ptr<MappedFile> converted_;
 };
 
 }  // namespace fulmen::detail

@@ -39,16 +39,20 @@ class Blocks : public Dataset {
   Batch load(std::span<const int64_t> rows, uint64_t seed) const override {
     const at::Tensor x = at::full({std::ssize(rows), block_size_}, 0, at::kLong);
     const at::Tensor y = at::full(x.sizes(), TextData::kIgnoredTarget, at::kLong);
+    std::vector<int64_t> tokens;
     int64_t filled = 0;
     for (const int64_t row : rows) {
       const int64_t start = start_of(row, seed);
-      const auto length = static_cast<size_t>(std::min(block_size_, targets_ - start));
-      corpus_->read(begin_ + start, {x.data_ptr<int64_t>() + filled, length});
-      corpus_->read(begin_ + start + 1, {y.data_ptr<int64_t>() + filled, length});
+      tokens.resize(std::min(block_size_, targets_ - start) + 1);
+      corpus_->read(begin_ + start, tokens);
+      std::copy(tokens.begin(), tokens.end() - 1, x.data_ptr<int64_t>() + filled);
+      std::copy(tokens.begin() + 1, tokens.end(), y.data_ptr<int64_t>() + filled);
       filled += block_size_;
     }
     return {{"x", x}, {"y", y}};
   }
+
+  std::string source() const override { return corpus_->path().string(); }
 
  private:
   int64_t start_of(int64_t row, uint64_t seed) const {
@@ -106,6 +110,12 @@ void TextData::read_text() {
   if (corpus_) return;
   auto corpus = std::make_shared<const detail::TextCorpus>(options_.path, options_.exclude);
   const int64_t size = corpus->size();
+  if (size == 0) {
+    throw OptionError(
+        "data.path",
+        fmt::format("names '{}', which is empty of text. Name a text file, or a folder of them.",
+                    options_.path.string()));
+  }
   train_size_ = size - std::llround(static_cast<double>(size) * options_.val_fraction);
   if (train_size_ <= options_.block_size) {
     throw OptionError(

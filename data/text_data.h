@@ -19,8 +19,8 @@ struct TextDataOptions {
   void describe(Schema& schema);
 };
 
-/// Text for a language model, with each byte as a token. In a batch, "x" holds blocks of tokens
-/// and "y" the token that follows each.
+/// Text for a language model, with each byte of its UTF-8 as a token. In a batch, "x" holds blocks
+/// of tokens and "y" the token that follows each.
 ///
 /// Validation and test cover every token of the last `val_fraction` once; the targets that pad the
 /// last block are `kIgnoredTarget`. Prediction has one batch for each prompt.

@@ -16,11 +16,15 @@ void SamplingOptions::describe(Schema& schema) {
 namespace detail {
 
 void LanguageModel::check_vocabulary(const at::Tensor& tokens) const {
-  if (const auto highest = tokens.max().item<int64_t>(); highest >= vocab_size_) {
+  const auto [lowest, highest] = tokens.aminmax();
+  if (lowest.item<int64_t>() < 0)
+    throw InputError(
+        fmt::format("the data holds the token {}. Number tokens from 0.", lowest.item<int64_t>()));
+  if (highest.item<int64_t>() >= vocab_size_) {
     throw OptionError(
         "model.vocab_size",
         fmt::format("is {}, but the data holds the token {}. Raise it; bytes need 256.",
-                    vocab_size_, highest));
+                    vocab_size_, highest.item<int64_t>()));
   }
 }
 
@@ -38,7 +42,9 @@ Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
   const at::Tensor targets = batch["y"].flatten();
   const auto tokens = targets.ne(TextData::kIgnoredTarget).sum().item<int64_t>();
   if (tokens == 0) return {};
-  check_vocabulary(targets);
+  check_vocabulary(targets.masked_fill(targets.eq(TextData::kIgnoredTarget), 0));
+  if (targets.numel() != batch["x"].numel() || targets.is_floating_point())
+    throw InputError("a language model takes 'y' as one integer token for each in 'x'.");
   const at::Tensor loss = at::cross_entropy_loss(forward(batch["x"]).flatten(0, 1), targets);
   log(name, loss, {.prog_bar = name != "train_loss", .batch_size = tokens});
   return {loss, tokens};

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/models/labels.h>
 #include <fulmen/models/mlp.h>
 #include <fulmen/optim/adam.h>
 
@@ -50,17 +51,16 @@ at::Tensor Mlp::forward(const at::Tensor& input) {
 }
 
 at::Tensor Mlp::loss_of(const at::Tensor& output, const at::Tensor& target) const {
-  const bool one_per_output = target.numel() == output.numel();
-  if (options_.loss == "mse") {
-    if (!one_per_output) {
+  const auto real_targets = [&] {
+    if (target.numel() != output.numel()) {
       throw OptionError(
           "model.sizes",
           fmt::format("ends with {}, but each sample of 'y' holds {} values. Make them equal.",
                       output.size(1), target.numel() / target.size(0)));
     }
-    return at::mse_loss(
-        output, target.reshape_as(output).to(c10::promoteTypes(output.scalar_type(), at::kFloat)));
-  }
+    return target.reshape_as(output).to(c10::promoteTypes(output.scalar_type(), at::kFloat));
+  };
+  if (options_.loss == "mse") return at::mse_loss(output, real_targets());
   // Otherwise the targets are class probabilities.
   const bool labels = target.numel() == output.size(0);
   if (labels && output.size(1) == 1) {
@@ -68,7 +68,10 @@ at::Tensor Mlp::loss_of(const at::Tensor& output, const at::Tensor& target) cons
                       "ends with 1, and one class leaves nothing to learn. End it with the number "
                       "of classes, or set loss to mse.");
   }
-  return at::cross_entropy_loss(output, labels ? target.flatten().to(at::kLong) : target);
+  if (labels)
+    return at::cross_entropy_loss(
+        output, detail::checked_labels(target.flatten(), output.size(1), "model.sizes"));
+  return at::cross_entropy_loss(output, real_targets());
 }
 
 Loss Mlp::training_step(const Batch& batch, int64_t /*index*/) {

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/models/labels.h>
 #include <fulmen/models/resnet.h>
 #include <fulmen/optim/sgd.h>
 #include <torch/nn/init.h>
@@ -33,7 +34,16 @@ class ConvNorm {
                                                      at::MemoryFormat::ChannelsLast));
   }
 
-  at::Tensor forward(const at::Tensor& x) { return norm_->forward(conv_->forward(x)); }
+  at::Tensor forward(const at::Tensor& x) {
+    const int64_t stride = conv_->options.stride()->front();
+    // oneDNN's strided 1 x 1 kernel corrupts memory in its backward pass when the channels do not
+    // fill a vector register. Picking the pixels out first is the same convolution.
+    if (stride > 1 && conv_->weight.size(2) == 1 && x.size(1) % 16 != 0) {
+      return norm_->forward(
+          at::conv2d(x.slice(2, 0, {}, stride).slice(3, 0, {}, stride), conv_->weight));
+    }
+    return norm_->forward(conv_->forward(x));
+  }
 
  private:
   torch::nn::Conv2d conv_;
@@ -96,6 +106,8 @@ class ResNetLayers {
     classifier_ = owner.register_module("fc", torch::nn::Linear(channels, options.num_classes));
   }
 
+  at::ScalarType dtype() const { return classifier_->weight.scalar_type(); }
+
   at::Tensor logits(const at::Tensor& images) {
     at::Tensor x = stem_.forward(images).contiguous(at::MemoryFormat::ChannelsLast).relu_();
     if (pools_) x = at::max_pool2d(x, 3, 2, 1);
@@ -140,25 +152,21 @@ ResNet::ResNet(const Options& options) : options_(checked(options, "model")) {
 }
 
 at::Tensor ResNet::forward(const at::Tensor& images) {
-  if (images.dim() != 4 || !images.is_floating_point()) {
-    throw InputError(
-        "ResNet takes 'x' as floating-point images of shape [batch, channel, height, width].");
+  if (images.dim() != 4) {
+    throw InputError("ResNet takes 'x' as images of shape [batch, channel, height, width].");
   }
   if (images.size(1) != options_.in_channels) {
     throw OptionError("model.in_channels",
                       fmt::format("is {}, but the images have {} channels. Make them equal.",
                                   options_.in_channels, images.size(1)));
   }
-  return layers_->logits(images);
+  return layers_->logits(images.is_floating_point() ? images : images.to(layers_->dtype()));
 }
 
-const at::Tensor& ResNet::labels_of(const Batch& batch) const {
-  if (const auto highest = batch["y"].max().item<int64_t>(); highest >= options_.num_classes) {
-    throw OptionError("model.num_classes",
-                      fmt::format("is {}, but the data holds the label {}. Raise it.",
-                                  options_.num_classes, highest));
-  }
-  return batch["y"];
+at::Tensor ResNet::labels_of(const Batch& batch) const {
+  if (batch["y"].numel() != batch.size())
+    throw InputError("ResNet takes 'y' as one class label for each image.");
+  return detail::checked_labels(batch["y"].flatten(), options_.num_classes, "model.num_classes");
 }
 
 Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {
@@ -173,7 +181,8 @@ Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {
 void ResNet::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor logits = forward(batch["x"]);
   log(split + "_loss", at::cross_entropy_loss(logits, labels_of(batch)), {.prog_bar = true});
-  log(split + "_acc", logits.argmax(1).eq(batch["y"]).to(at::kDouble).mean(), {.prog_bar = true});
+  log(split + "_acc", logits.argmax(1).eq(batch["y"].flatten()).to(at::kDouble).mean(),
+      {.prog_bar = true});
 }
 
 void ResNet::validation_step(const Batch& batch, int64_t /*index*/) { evaluate(batch, "val"); }

@@ -37,7 +37,7 @@ class ResNet : public Module {
   Optimizers configure_optimizers() override;
 
  private:
-  const at::Tensor& labels_of(const Batch& batch) const;
+  at::Tensor labels_of(const Batch& batch) const;
   void evaluate(const Batch& batch, const std::string& split);
 
   Options options_;

@@ -6,7 +6,7 @@ namespace fulmen {
 void SgdOptions::describe(Schema& schema) {
   schema.field("lr", lr, "Learning rate").min(0);
   schema.field("momentum", momentum, "Share of the last update that carries over").min(0);
-  schema.field("dampening", dampening, "Share of the gradient kept out of the momentum");
+  schema.field("dampening", dampening, "Share of the gradient kept out of the momentum").min(0);
   schema.field("weight_decay", weight_decay, "L2 penalty").min(0);
   schema.field("nesterov", nesterov, "Use Nesterov momentum");
   detail::describe_common_options(schema, maximize);

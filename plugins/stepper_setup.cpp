@@ -3,6 +3,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/plugins/stepper.h>
+#include <torch/nn/module.h>
 
 #include <algorithm>
 #include <unordered_set>
@@ -125,6 +126,11 @@ State Stepper::state_dict() const {
   if (std::ranges::count(slots_, Phase::scaled, &OptimizerSlot::phase) > 0) {
     state.set_part("window", window_.save(scaler_.scale(), parameters_));
   }
+  if (!buffers_taken_) return state;
+  for (const auto& buffer : model_->named_buffers()) {
+    if (const at::Tensor copy = buffers_.copy_of(buffer.value()); copy.defined())
+      state.set_tensor("buffers_before_window." + buffer.key(), copy);
+  }
   return state;
 }
 
@@ -133,11 +139,23 @@ void Stepper::load_state_dict(const State& state) {
   skipped_windows_ = state.integer("skipped_windows");
   window_open_ = state.integer("window_open") != 0;
   scaler_.load_state_dict(state.part("scaler"));
-  for (OptimizerSlot& slot : slots_) slot.load_state_dict(state.part(std::to_string(slot.index)));
+  for (OptimizerSlot& slot : slots_) {
+    // An optimizer may have been added since.
+    if (const State own = state.part(std::to_string(slot.index)); !own.empty())
+      slot.load_state_dict(own);
+    if (window_open_ && mode_ != Mode::manual) slot.phase = Phase::scaled;
+  }
   if (const State window = state.part("window"); !window.empty()) {
     const Float32View view(masters_, tensors_of(parameters_));
     window_.load(window, scaler_.scale(), parameters_);
     seal(Seal::Depth::sampled);
+  }
+  const State copies = state.part("buffers_before_window");
+  if (copies.empty()) return;
+  before_forward();
+  for (const auto& buffer : model_->named_buffers()) {
+    const at::Tensor copy = buffers_.copy_of(buffer.value());
+    if (copy.defined() && copies.contains(buffer.key())) copy.copy_(copies.tensor(buffer.key()));
   }
 }
 

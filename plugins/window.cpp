@@ -1,3 +1,6 @@
+#include <ATen/ops/_validate_sparse_coo_tensor_args.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/sparse_coo_tensor.h>
 #include <fulmen/plugins/window.h>
 #include <fulmen/precision/kernels.h>
 
@@ -23,7 +26,10 @@ State Window::save(double scale, const std::vector<NamedParameter>& parameters) 
   state.set_number("total_weight", total_weight_);
   state.set_number("weighted_loss", weighted_loss_);
   for (const auto& [name, parameter] : parameters) {
-    if (parameter.grad().defined()) state.set_tensor("gradient." + name, parameter.grad());
+    const at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined()) continue;
+    state.set_tensor("gradient." + name, gradient.is_sparse() ? gradient._values() : gradient);
+    if (gradient.is_sparse()) state.set_tensor("indices." + name, gradient._indices());
   }
   return state;
 }
@@ -36,8 +42,18 @@ void Window::load(const State& state, double scale, const std::vector<NamedParam
     const std::string key = "gradient." + name;
     if (!state.contains(key)) continue;
     // The run may resume in a precision with another scale.
-    parameter.mutable_grad() =
-        state.tensor(key).to(parameter.options()).mul(scale / state.number("scale"));
+    const at::Tensor values =
+        state.tensor(key)
+            .to(parameter.device(), c10::promoteTypes(parameter.scalar_type(), at::kFloat))
+            .mul(scale / state.number("scale"));
+    if (!state.contains("indices." + name)) {
+      // In the layout that it had, on which the order of later sums depends.
+      parameter.mutable_grad() = at::empty_like(parameter).copy_(values);
+      continue;
+    }
+    const at::Tensor indices = state.tensor("indices." + name).to(parameter.device());
+    at::_validate_sparse_coo_tensor_args(indices, values, parameter.sizes());
+    parameter.mutable_grad() = at::sparse_coo_tensor(indices, values, parameter.sizes());
   }
 }
 

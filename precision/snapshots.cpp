@@ -48,6 +48,12 @@ void BufferSnapshot::repair() {
   buffers_.clear();
 }
 
+at::Tensor BufferSnapshot::copy_of(const at::Tensor& buffer) const {
+  const auto found =
+      std::ranges::find_if(buffers_, [&](const at::Tensor& own) { return own.is_same(buffer); });
+  return found != buffers_.end() ? copies_[found - buffers_.begin()] : at::Tensor();
+}
+
 WeightCopy::WeightCopy(std::vector<at::Tensor> weights) : weights_(std::move(weights)) {
   copies_.reserve(weights_.size());
   for (const at::Tensor& weight : weights_) copies_.push_back(weight.detach().clone());

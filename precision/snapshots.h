@@ -15,6 +15,9 @@ class BufferSnapshot {
   /// If a buffer has turned non-finite, restores all of them, since they belong together.
   void repair();
 
+  /// The copy of this buffer, to save or to overwrite. Undefined if there is none.
+  at::Tensor copy_of(const at::Tensor& buffer) const;
+
  private:
   std::vector<at::Tensor> buffers_;
   std::vector<at::Tensor> copies_;

@@ -1,4 +1,6 @@
 find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+find_package(Python3 REQUIRED)
 include(GoogleTest)
 
 add_executable(fulmen_tests
@@ -6,7 +8,11 @@ add_executable(fulmen_tests
   callbacks/clipping_test.cpp
   cli/compare_test.cpp
   cli/config_test.cpp
+  cli/data_input_test.cpp
+  cli/limits_test.cpp
   cli/reference_test.cpp
+  cli/resume_every_class_test.cpp
+  cli/round_trip_test.cpp
   core/safetensors_test.cpp
   data/data_test.cpp
   models/gpt_test.cpp
@@ -17,26 +23,36 @@ add_executable(fulmen_tests
   plugins/precisions_test.cpp
   precision/autocast_test.cpp
   support/files.cpp
+  trainer/checkpoint_test.cpp
   trainer/hook_order_test.cpp
+  trainer/interruption_test.cpp
   trainer/logging_test.cpp
   trainer/loop_test.cpp
   trainer/optimizers_test.cpp
+  trainer/resume_changed_test.cpp
   trainer/resume_test.cpp
   trainer/step_property_test.cpp
-  trainer/step_test.cpp)
+  trainer/step_test.cpp
+  trainer/weights_test.cpp)
 target_include_directories(fulmen_tests PRIVATE .)
-target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+  FULMEN_PROGRAM="$<TARGET_FILE:fulmen_program>")
+add_dependencies(fulmen_tests fulmen_program)
 # The time goes to compiling the tests, not to running their own code.
 target_compile_options(fulmen_tests PRIVATE -O0)
 target_link_libraries(fulmen_tests PRIVATE
-  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json rapidcheck ZLIB::ZLIB)
 set_target_properties(fulmen_tests PROPERTIES
-  UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 6)
+  UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 8)
 fulmen_enable_warnings(fulmen_tests)
 # Tests run side by side, and OpenMP threads that spin while they wait would starve one another.
 set(environment ENVIRONMENT OMP_WAIT_POLICY=PASSIVE)
 gtest_discover_tests(fulmen_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   PROPERTIES ${environment})
+
+add_test(NAME KilledRun.ResumesToTheSameWeights COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/kill_and_resume.py $<TARGET_FILE:fulmen_program> --kills 12 --seed 1)
+set_tests_properties(KilledRun.ResumesToTheSameWeights PROPERTIES ${environment})
 
 # Misuse that must not compile. The file as it stands must, or the failures would prove nothing.
 add_library(misuse OBJECT plugins/misuse.cpp)

@@ -17,6 +17,9 @@ class BatchTraining : public Stateful {
   /// Ends the window if this batch is its last, and then returns the trainer's own columns.
   std::optional<Metrics> finish_batch(int64_t index);
 
+  /// Under manual optimization a window has no set end to wait for.
+  bool is_inside_window() const { return manual_ == nullptr && stepper_.window_is_open(); }
+
   /// The open window's batches, where an optimizer may ask for them again.
   State state_dict() const override;
   void load_state_dict(const State& state) override;

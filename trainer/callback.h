@@ -15,7 +15,8 @@ class Callback : public Hooks {
     model_summary,
     /// Acts on an epoch's metrics, so its `on_train_epoch_end` follows the module's.
     monitor,
-    /// A monitor that also follows every other callback, so that it saves their newest state.
+    /// Follows the other callbacks and the module in every hook, so that it saves their newest
+    /// state.
     checkpoint,
   };
 

@@ -1,103 +1,134 @@
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-#include <fulmen/core/error.h>
-#include <fulmen/core/files.h>
+#include <fulmen/core/encoding.h>
 #include <fulmen/core/node.h>
 #include <fulmen/core/safetensors.h>
+#include <fulmen/core/safetensors_header.h>
 #include <fulmen/trainer/checkpoint.h>
-#include <torch/nn/module.h>
 
-#include <unordered_set>
+#include <zlib.h>
 
 namespace fulmen::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<std::string> misfits(const State& wanted, const State& given) {
-  std::vector<std::string> problems;
-  // A tied weight needs to be in the file under only one of its names.
-  std::unordered_set<const void*> supplied;
-  for (const auto& [name, tensor] : given.tensors()) {
-    if (!wanted.contains(name)) {
-      problems.push_back(fmt::format("the model has no '{}'", name));
-      continue;
-    }
-    const at::Tensor& own = wanted.tensor(name);
-    supplied.insert(own.unsafeGetTensorImpl());
-    if (own.sizes() != tensor.sizes()) {
-      problems.push_back(fmt::format("'{}' is [{}] in the file but [{}] in the model", name,
-                                     fmt::join(tensor.sizes(), ", "),
-                                     fmt::join(own.sizes(), ", ")));
-    }
+constexpr const char* kEarlierValues = "resume";
+constexpr const char* kLaterNames = "resume_without";
+
+// Of the content, not of the file's bytes, so that it outlasts a rewrite by another library.
+std::string checksum_of(const State& stored) {
+  uLong crc = 0;
+  const auto add = [&crc](std::string_view field) {
+    const uint64_t size = field.size();
+    crc = crc32_z(crc, reinterpret_cast<const Bytef*>(&size), sizeof size);
+    if (size > 0) crc = crc32_z(crc, reinterpret_cast<const Bytef*>(field.data()), size);
+  };
+  for (const auto& [name, text] : stored.texts()) {
+    if (name == kChecksumKey) continue;
+    add(name);
+    add(text);
   }
-  for (const auto& [name, tensor] : wanted.tensors()) {
-    if (!supplied.contains(tensor.unsafeGetTensorImpl())) {
-      problems.push_back(fmt::format("the file lacks '{}'", name));
-    }
+  for (const auto& [name, tensor] : stored.tensors()) {
+    add(name);
+    add(safetensors_name_of(tensor.scalar_type()).value_or(""));
+    add({reinterpret_cast<const char*>(tensor.sizes().data()), tensor.dim() * sizeof(int64_t)});
+    add(bytes_of(tensor));
   }
-  return problems;
+  return fmt::format("{:08x}", crc);
+}
+
+State respelled(const State& state, std::string (*respell)(std::string_view)) {
+  State result;
+  for (const auto& [name, text] : state.texts()) result.set_text(respell(name), respell(text));
+  for (const auto& [name, tensor] : state.tensors())
+    result.set_tensor(respell(name), as_stored(tensor));
+  return result;
+}
+
+State without_framing(State stored) {
+  stored.erase(kFormatVersionKey);
+  stored.erase(kChecksumKey);
+  return respelled(stored, restore_stray_bytes);
+}
+
+bool same_bits(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.sizes() == b.sizes() &&
+         bytes_of(as_stored(a)) == bytes_of(as_stored(b));
 }
 
 }  // namespace
 
-fs::path last_checkpoint_in(const fs::path& run_dir) {
-  return run_dir / "checkpoints" / "last.safetensors";
+std::string write_checkpoint(const fs::path& path, const State& state) {
+  State stored = respelled(state, escape_stray_bytes);
+  stored.set_text(kFormatVersionKey, std::to_string(kFormatVersion));
+  stored.set_text(kChecksumKey, checksum_of(stored));
+  write_safetensors(path, stored);
+  return stored.text(kChecksumKey);
 }
 
-std::optional<fs::path> resolve_checkpoint(const fs::path& ckpt_path, const fs::path& root) {
-  if (ckpt_path != "last") return ckpt_path;
-  for (const fs::path& folder : version_folders(root)) {
-    if (fs::exists(last_checkpoint_in(folder))) return last_checkpoint_in(folder);
-  }
-  return std::nullopt;
+bool is_checkpoint(const State& file) {
+  return file.texts().contains(kFormatVersionKey) || file.texts().contains(kChecksumKey);
 }
 
-void write_checkpoint(const fs::path& path, State state) {
-  state.set_text(kFormatVersionKey, std::to_string(kFormatVersion));
-  create_folder(path.parent_path());
-  write_safetensors(path, state);
-}
-
-State read_checkpoint(const fs::path& path) {
-  State state = read_safetensors(path);
-  if (!state.texts().contains(kFormatVersionKey)) {
+State verified_checkpoint(State file, const fs::path& path) {
+  if (!is_checkpoint(file)) {
     throw InputError(fmt::format(
         "{}: is not a fulmen checkpoint. To start from the weights in it, pass it as weights_path.",
         path.string()));
   }
-  const std::string& version = state.text(kFormatVersionKey);
-  if (Node::scalar(version).as_integer().value_or(kFormatVersion + 1) > kFormatVersion) {
-    throw InputError(
+  const auto text = [&](const char* key) {
+    return file.texts().contains(key) ? file.text(key) : "";
+  };
+  // First, since a newer format may have another checksum.
+  if (Node::scalar(text(kFormatVersionKey)).as_number().value_or(0) > kFormatVersion) {
+    throw NewerFormat(
         fmt::format("{}: has format version {}, and this fulmen reads up to {}. Upgrade fulmen.",
-                    path.string(), version, kFormatVersion));
+                    path.string(), text(kFormatVersionKey), kFormatVersion));
   }
-  return state;
-}
-
-State weights_of(const torch::nn::Module& module) {
-  State state;
-  for (const auto& tensors : {module.named_parameters(), module.named_buffers()}) {
-    for (const auto& item : tensors) state.set_tensor(item.key(), item.value());
-  }
-  return state;
-}
-
-void load_weights(const torch::nn::Module& module, const State& file, const fs::path& path) {
-  const State own = weights_of(module);
-  const State given = file.texts().contains(kFormatVersionKey) ? file.part("model") : file;
-  if (std::vector<std::string> problems = misfits(own, given); !problems.empty()) {
-    constexpr size_t kShown = 4;
-    if (const size_t count = problems.size(); count > kShown) {
-      problems.resize(kShown);
-      problems.push_back(fmt::format("and {} more", count - kShown));
-    }
+  if (text(kChecksumKey) != checksum_of(file)) {
     throw InputError(
-        fmt::format("{}: does not fit the model: {}. Use the model options that it was made with.",
-                    path.string(), fmt::join(problems, "; ")));
+        fmt::format("{}: is damaged: its content does not match its checksum. Use another "
+                    "checkpoint, or copy this one again.",
+                    path.string()));
   }
-  const c10::AutoGradMode no_grad(false);
-  for (const auto& [name, tensor] : given.tensors()) own.tensor(name).copy_(tensor);
+  return without_framing(std::move(file));
+}
+
+State read_checkpoint(const fs::path& path) {
+  return verified_checkpoint(read_safetensors(path), path);
+}
+
+State map_checkpoint(const fs::path& path) { return without_framing(map_safetensors(path)); }
+
+void add_resume_point(State& newest, const State& earlier,
+                      const std::function<bool(const std::string&)>& stays) {
+  State earlier_values;
+  for (const auto& [name, text] : earlier.texts()) {
+    if (!stays(name) && (!newest.texts().contains(name) || newest.text(name) != text))
+      earlier_values.set_text(name, text);
+  }
+  for (const auto& [name, tensor] : earlier.tensors()) {
+    if (!stays(name) &&
+        (!newest.tensors().contains(name) || !same_bits(newest.tensor(name), tensor)))
+      earlier_values.set_tensor(name, tensor);
+  }
+  State later_names;
+  const auto note_later_names = [&](const auto& entries) {
+    for (const auto& [name, value] : entries) {
+      if (!stays(name) && !earlier.contains(name)) later_names.set_text(name, "");
+    }
+  };
+  note_later_names(newest.texts());
+  note_later_names(newest.tensors());
+  newest.set_part(kEarlierValues, earlier_values);
+  newest.set_part(kLaterNames, later_names);
+}
+
+State at_resume_point(State checkpoint) {
+  const State later_names = checkpoint.part(kLaterNames);
+  for (const auto& [name, blank] : later_names.texts()) checkpoint.erase(name);
+  checkpoint.merge(checkpoint.part(kEarlierValues));
+  return checkpoint;
 }
 
 }  // namespace fulmen::detail

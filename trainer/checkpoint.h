@@ -1,34 +1,43 @@
 #pragma once
 
+#include <fulmen/core/error.h>
 #include <fulmen/core/state.h>
 
 #include <filesystem>
-#include <optional>
+#include <functional>
 
-namespace torch::nn {
-class Module;
-}
-
+// The checkpoint file, as docs/checkpoints.md describes it.
 namespace fulmen::detail {
 
 constexpr const char* kFormatVersionKey = "fulmen_format_version";
+constexpr const char* kChecksumKey = "fulmen_checksum";
+/// Training batches so far. Only a checkpoint that can be resumed has it.
+constexpr const char* kBatchesKey = "fulmen_batches";
 constexpr int64_t kFormatVersion = 1;
 
-/// Where a run keeps its newest state.
-std::filesystem::path last_checkpoint_in(const std::filesystem::path& run_dir);
+/// The file may well be whole, so an older one must not be taken in its place.
+class NewerFormat : public InputError {
+ public:
+  using InputError::InputError;
+};
 
-/// The file that `ckpt_path` stands for: itself, or for "last" the newest under `root`, if any.
-std::optional<std::filesystem::path> resolve_checkpoint(const std::filesystem::path& ckpt_path,
-                                                        const std::filesystem::path& root);
+/// Returns the checksum.
+std::string write_checkpoint(const std::filesystem::path& path, const State& state);
 
-void write_checkpoint(const std::filesystem::path& path, State state);
-/// Throws InputError for a file that is no checkpoint, or is one of a newer format.
+/// Throws InputError for a file that is damaged, is no checkpoint, or is one of a newer format.
 State read_checkpoint(const std::filesystem::path& path);
+/// One that this process has just written. The tensors are read-only views of the file.
+State map_checkpoint(const std::filesystem::path& path);
 
-/// Parameters and buffers by name.
-State weights_of(const torch::nn::Module& module);
-/// Takes them from a checkpoint or a plain state. Changes nothing unless all names and shapes fit.
-void load_weights(const torch::nn::Module& module, const State& file,
-                  const std::filesystem::path& path);
+/// Whether a safetensors file's content claims to be a checkpoint.
+bool is_checkpoint(const State& file);
+/// The checks of `read_checkpoint`, on a file that has been read.
+State verified_checkpoint(State file, const std::filesystem::path& path);
+
+/// Adds to `newest` what it takes to get `earlier` back, apart from the entries that `stays`.
+void add_resume_point(State& newest, const State& earlier,
+                      const std::function<bool(const std::string&)>& stays);
+/// The state that training goes on from.
+State at_resume_point(State checkpoint);
 
 }  // namespace fulmen::detail

@@ -59,6 +59,8 @@ class Context {
   virtual void request_stop() = 0;
   /// This run's `version_N` folder. It is created when first needed.
   virtual const std::filesystem::path& run_dir() = 0;
+  /// Asked for in the middle of a training batch or a validation, the whole state is written at its
+  /// end. After a failure, only the weights are written, and never over another file.
   virtual void save_checkpoint(const std::filesystem::path& path, bool weights_only) = 0;
   /// Runs `predict_step` as `Trainer::predict` would, without its hooks.
   virtual Batch predict(const Batch& batch) = 0;

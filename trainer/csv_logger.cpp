@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <fcntl.h>
 
 namespace fulmen {
 namespace {
@@ -68,7 +69,8 @@ void CsvLogger::add_columns(const std::vector<std::string>& names) {
     text += letter;
   }
   detail::write_file_atomically(path_, {text});
-  file_ = std::ofstream(path_, std::ios::app | std::ios::binary);
+  file_ = detail::Descriptor(path_, O_WRONLY | O_APPEND);
+  size_ = text.size();
 }
 
 void CsvLogger::log_metrics(const Metrics& metrics, int64_t step) {
@@ -87,11 +89,16 @@ void CsvLogger::log_metrics(const Metrics& metrics, int64_t step) {
     }
   }
   // One write for each line, so that a kill leaves whole lines.
-  if (!(file_ << line << '\n' << std::flush)) {
+  line += '\n';
+  if (!file_.write_all(line)) {
     const std::string cause = std::strerror(errno);
+    // A full disk may have taken half of it.
+    std::error_code ignored;
+    fs::resize_file(path_, size_, ignored);
     throw Error(
         fmt::format("{}: cannot add a row: {}. Check the disk's space.", path_.string(), cause));
   }
+  size_ += line.size();
 }
 
 }  // namespace fulmen

@@ -1,9 +1,8 @@
 #pragma once
 
+#include <fulmen/core/descriptor.h>
 #include <fulmen/core/schema.h>
 #include <fulmen/trainer/logger.h>
-
-#include <fstream>
 
 namespace fulmen {
 
@@ -32,10 +31,11 @@ class CsvLogger : public Logger {
 
   Options options_;
   std::filesystem::path path_;
-  std::ofstream file_;
+  detail::Descriptor file_;
   /// All but "step", which comes first.
   std::vector<std::string> columns_;
   size_t header_size_ = 0;
+  size_t size_ = 0;
 };
 
 }  // namespace fulmen

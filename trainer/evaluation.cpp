@@ -62,7 +62,7 @@ bool evaluate_batch(Run& run, const EvaluationHooks& hooks, const Batch& batch, 
 }
 
 bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader, int64_t batches,
-                     const std::function<void()>& before_end) {
+                     const PassEvents& events) {
   Status& status = run.status();
   LoopMetrics metrics;
   const auto back_to_outer_loop =
@@ -81,10 +81,11 @@ bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader,
   loader.seek(0, 0, batches);
   bool has_step = true;
   for (int64_t index = 0; has_step; ++index) {
-    const std::optional<Batch> loaded = loader.next();
+    const std::optional<Batch> loaded = run.next_batch(loader);
     if (!loaded) break;
+    events.before_batch();
     metrics.set_batch(loaded->size());
-    has_step = evaluate_batch(run, hooks, run.converted(*loaded), index);
+    has_step = evaluate_batch(run, hooks, *loaded, index);
     metrics.set_batch(std::nullopt);
     run.write_row(metrics.take_step_row(), status.evaluated_batches);
     if (!status.sanity_checking) ++status.evaluated_batches;
@@ -94,7 +95,7 @@ bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader,
   run.write_row(metrics.publish_epoch(status.latest), run.row_step());
 
   status.loop_metrics = nullptr;
-  if (before_end) before_end();
+  events.before_end();
   run.call(hooks.end.name, hooks.end.function);
   return has_step;
 }
@@ -115,8 +116,8 @@ Source prepare(Run& run, std::optional<DataLoader> loader, const std::string& sp
             split));
   }
   const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
-  if (const auto checkpoint = run.load_start()) {
-    run.restore_listeners(*checkpoint);
+  if (const auto checkpoint = run.state().load_start()) {
+    run.state().restore_listeners(*checkpoint);
     if (const State progress = checkpoint->part("progress"); !progress.empty()) {
       run.status().epoch = progress.integer("epoch");
       run.status().global_step = progress.integer("global_step");
@@ -145,9 +146,8 @@ EvaluationMode::~EvaluationMode() {
   }
 }
 
-bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches,
-                     const std::function<void()>& before_end) {
-  return evaluation_pass(run, kValidation, loader, batches, before_end);
+bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches, const PassEvents& events) {
+  return evaluation_pass(run, kValidation, loader, batches, events);
 }
 
 void evaluate(Run& run) {
@@ -172,8 +172,8 @@ std::vector<Batch> predict(Run& run) {
   run.call("on_predict_start", &Hooks::on_predict_start);
   run.call("on_predict_epoch_start", &Hooks::on_predict_epoch_start);
   source.loader.seek(0, 0, source.batches);
-  while (const std::optional<Batch> loaded = source.loader.next()) {
-    const Batch batch = run.converted(*loaded);
+  while (const std::optional<Batch> loaded = run.next_batch(source.loader)) {
+    const Batch& batch = *loaded;
     const int64_t index = std::ssize(predictions);
     run.call("on_predict_batch_start", &Hooks::on_predict_batch_start, batch, index);
     run.watch(run.module(), "predict_step", [&] {

@@ -20,10 +20,16 @@ class EvaluationMode {
   std::vector<std::pair<torch::nn::Module*, bool>> modes_;
 };
 
-/// One validation pass inside a fit, over the first `batches`. `before_end` runs just ahead of
-/// `on_validation_end`. Returns false if the module turns out to have no validation_step.
-bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches,
-                     const std::function<void()>& before_end);
+/// The fit's part in a validation pass.
+struct PassEvents {
+  std::function<void()> before_batch = [] {};
+  /// Just ahead of `on_validation_end`.
+  std::function<void()> before_end = [] {};
+};
+
+/// One validation pass inside a fit, over the first `batches`. Returns false if the module turns
+/// out to have no validation_step.
+bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches, const PassEvents& events);
 
 /// The body of Trainer::validate and Trainer::test.
 void evaluate(Run& run);

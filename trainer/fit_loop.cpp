@@ -1,28 +1,39 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
+#include <fulmen/core/signals.h>
 #include <fulmen/trainer/batch_training.h>
 #include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/fit_loop.h>
 #include <fulmen/trainer/fit_plan.h>
+#include <fulmen/trainer/module_flags.h>
 
 namespace fulmen::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// A signal waits for a validation that is quicker than this.
+constexpr Duration kLongValidation(1);
+
 class FitLoop : public Stateful {
  public:
   FitLoop(Run& run, const FitPlan& plan)
       : run_(run),
         status_(run.status()),
+        state_(run.state()),
         options_(run.options()),
         stepper_(run.stepper()),
         plan_(plan),
-        optimization_(run.module(), run.run_options(), stepper_,
-                      {plan.planned_epochs, plan.planned_steps}),
-        training_(run, plan_, optimization_) {
+        optimization_(run.blame(run.module(), "configure_optimizers",
+                                [&] {
+                                  return Optimization(run.module(), run.run_options(), stepper_,
+                                                      {plan.planned_epochs, plan.planned_steps});
+                                })),
+        training_(run, plan_, optimization_),
+        flags_(run.module()) {
     status_.optimization = &optimization_;
     status_.fit_state = this;
   }
@@ -56,27 +67,38 @@ class FitLoop : public Stateful {
   void train_batch(const Batch& batch);
   void log_window(const Metrics& columns);
   void finish_batch();
+  void validate();
   void finish_epoch();
   void call_epoch_end(bool monitors);
-  void save_last();
   void check_time();
+  void stop_if_signalled();
+  [[noreturn]] void interrupt() const;
 
   bool stopping_early() const;
   bool must_stop() const;
   bool done() const {
     return must_stop() || (plan_.max_epochs && status_.epoch >= *plan_.max_epochs);
   }
+  bool validates_in_this_epoch() const;
   bool validation_is_due() const;
+  int64_t resumed_batch(const State& progress) const;
   Duration elapsed() const { return Clock::now() - started_ + earlier_runs_; }
 
   Run& run_;
   Status& status_;
+  RunState& state_;
   const TrainerOptions& options_;
   Stepper& stepper_;
   FitPlan plan_;
   Optimization optimization_;
   BatchTraining training_;
+  ModuleFlags flags_;
   LoopMetrics metrics_;
+  SignalScope signals_{SignalScope::Response::defer};
+  // A checkpoint takes these in place of the live values, until training has begun and while it
+  // validates.
+  std::optional<State> random_to_restore_;
+  std::optional<State> training_flags_;
 
   Next next_ = Next::epoch_start;
   int64_t batch_ = 0;
@@ -85,13 +107,16 @@ class FitLoop : public Stateful {
   Clock::time_point started_ = Clock::now();
   Clock::time_point last_validation_ = started_;
   Duration earlier_runs_{0};
+  Duration validation_time_ = Duration::max();
 };
 
 void FitLoop::run(std::optional<State> checkpoint) {
   if (checkpoint) {
     load_state_dict(*checkpoint);
-    run_.restore_listeners(*checkpoint);
+    state_.restore_listeners(*checkpoint);
   }
+  const bool resumes = checkpoint.has_value();
+  checkpoint.reset();
   run_.open_output();
   if (options_.enable_model_summary || options_.enable_progress_bar)
     note(stepper_.settings().table());
@@ -102,20 +127,16 @@ void FitLoop::run(std::optional<State> checkpoint) {
   }
   run_.call("on_fit_start", &Hooks::on_fit_start);
   check_time();
-  if (!checkpoint) sanity_check();
-  if (plan_.train_batches > 0 && !done()) {
-    status_.loop_metrics = &metrics_;
-    status_.in_training = true;
-    run_.call("on_train_start", &Hooks::on_train_start);
-    // Only now, since the start-up hooks drew their random numbers in the first run already.
-    if (checkpoint) restore_random_state(checkpoint->part("random"));
-    checkpoint.reset();
-    train();
-  } else {
-    note("There is nothing to train: the run is at its limit of epochs, steps, batches or time.");
-  }
-  save_last();
+  if (!resumes) sanity_check();
+  if (plan_.train_batches == 0 || done())
+    note(
+        "There is nothing to train: the run has stopped, or is at its limit of epochs, steps, "
+        "batches or time.");
+  // A resumed run may still owe the hooks that end it.
+  if (plan_.train_batches > 0 && (resumes || !done())) train();
+  state_.save_last();
   run_.call("on_fit_end", &Hooks::on_fit_end);
+  if (SignalScope::received() != 0) interrupt();
 }
 
 void FitLoop::sanity_check() {
@@ -136,8 +157,19 @@ void FitLoop::sanity_check() {
 }
 
 void FitLoop::train() {
+  status_.loop_metrics = &metrics_;
+  status_.in_training = true;
+  run_.call("on_train_start", &Hooks::on_train_start);
+  flags_.begin();
+  // Only now, since the start-up hooks have had their effect on these in the first run already.
+  if (const auto saved = std::exchange(random_to_restore_, std::nullopt))
+    restore_random_state(*saved);
+  if (const auto saved = std::exchange(training_flags_, std::nullopt))
+    flags_.load_state_dict(*saved);
   started_ = last_validation_ = Clock::now();
+  if (next_ != Next::epoch_start) run_epoch();
   while (!done()) run_epoch();
+  state_.mark_resume_point();
   status_.loop_metrics = nullptr;
   run_.call("on_train_end", &Hooks::on_train_end);
   if (const std::string weight = stepper_.non_finite_weight(); !weight.empty()) warn(weight);
@@ -154,10 +186,9 @@ void FitLoop::run_epoch() {
   const bool same_batches = options_.overfit_batches.value() > 0;
   plan_.train.seek(same_batches ? 0 : status_.epoch, batch_, plan_.train_batches);
   if (next_ == Next::validation || next_ == Next::after_validation) finish_batch();
-  while (next_ == Next::batch && !must_stop()) {
-    const std::optional<Batch> batch = plan_.train.next();
-    if (!batch) break;
-    train_batch(run_.converted(*batch));
+  while (next_ == Next::batch && batch_ < plan_.train_batches && !done()) {
+    stop_if_signalled();
+    train_batch(run_.next_batch(plan_.train).value());
     finish_batch();
   }
   finish_epoch();
@@ -166,6 +197,7 @@ void FitLoop::run_epoch() {
 void FitLoop::train_batch(const Batch& batch) {
   const int64_t index = batch_;
   metrics_.set_batch(batch.size());
+  state_.hold_requests(true);
   run_.call("on_train_batch_start", &Hooks::on_train_batch_start, batch, index);
   Loss loss = training_.run_batch(batch, index);
   ++batch_;
@@ -175,12 +207,13 @@ void FitLoop::train_batch(const Batch& batch) {
   if (batch_ == plan_.train_batches) optimization_.advance_epoch();
   check_time();
 
+  state_.hold_requests(false);
   if (loss.value.defined()) loss.value = loss.value.detach();
   run_.call("on_train_batch_end", &Hooks::on_train_batch_end, loss, batch, index);
   metrics_.set_batch(std::nullopt);
-  if (!columns) return;
-  log_window(*columns);
-  stepper_.check_progress();
+  if (columns) log_window(*columns);
+  state_.serve_requests();
+  if (columns) stepper_.check_progress();
 }
 
 void FitLoop::log_window(const Metrics& columns) {
@@ -192,23 +225,46 @@ void FitLoop::log_window(const Metrics& columns) {
 }
 
 void FitLoop::finish_batch() {
-  const bool validates = next_ == Next::validation && validation_is_due();
-  if (validates && plan_.val) {
-    status_.has_validation = validate_in_fit(run_, *plan_.val, plan_.val_batches, [this] {
-      next_ = Next::after_validation;
-      has_validated_ = true;
-    });
-    last_validation_ = Clock::now();
+  const bool may_validate = next_ == Next::validation && validates_in_this_epoch();
+  const bool due = may_validate && validation_is_due();
+  if (due || (may_validate && stopping_early())) {
+    if (!due) state_.mark_resume_point();
+    validate();
   }
   optimization_.observe(Interval::step, status_.latest, status_.has_validation && !has_validated_);
   next_ = Next::batch;
   const bool epoch_end_saves = batch_ >= plan_.train_batches || must_stop();
-  if ((validates || status_.checkpoint_written) && !epoch_end_saves) save_last();
+  if ((due || state_.last_is_behind()) && !epoch_end_saves) state_.save_last();
+}
+
+void FitLoop::validate() {
+  stop_if_signalled();
+  // With the state safe beforehand, a signal need not wait, and a failure loses nothing.
+  const bool may_be_long = validation_time_ >= kLongValidation;
+  if (may_be_long) state_.save_last();
+  const Clock::time_point start = Clock::now();
+  training_flags_ = flags_.state_dict();
+  state_.hold_requests(true);
+  const auto leave_if_signalled = [&] {
+    if (may_be_long && SignalScope::received() != 0 && !training_.is_inside_window()) interrupt();
+  };
+  const auto note_end = [&] {
+    next_ = Next::after_validation;
+    has_validated_ = true;
+    state_.hold_requests(false);
+    validation_time_ = Clock::now() - start;
+  };
+  status_.has_validation =
+      validate_in_fit(run_, plan_.val.value(), plan_.val_batches, {leave_if_signalled, note_end});
+  training_flags_.reset();
+  state_.serve_requests();
+  last_validation_ = Clock::now();
 }
 
 void FitLoop::finish_epoch() {
   // An epoch that a limit cuts short stays open, so that a resumed run can complete it.
   const bool complete = batch_ >= plan_.train_batches;
+  if (!complete) state_.mark_resume_point();
   if (next_ != Next::after_epoch) {
     metrics_.publish_epoch(status_.latest);
     call_epoch_end(/*monitors=*/false);
@@ -224,7 +280,9 @@ void FitLoop::finish_epoch() {
   ++status_.epoch;
   batch_ = 0;
   next_ = Next::epoch_start;
-  if (!done()) save_last();
+  if (done()) return;
+  state_.save_last();
+  if (SignalScope::received() != 0) interrupt();
 }
 
 void FitLoop::call_epoch_end(bool monitors) {
@@ -236,11 +294,21 @@ void FitLoop::call_epoch_end(bool monitors) {
   }
 }
 
-void FitLoop::save_last() {
-  if (options_.enable_checkpointing) {
-    run_.save_checkpoint(last_checkpoint_in(run_.run_dir()), /*weights_only=*/false);
-  }
-  status_.checkpoint_written = false;
+void FitLoop::stop_if_signalled() {
+  if (SignalScope::received() == 0 || training_.is_inside_window()) return;
+  state_.save_last();
+  interrupt();
+}
+
+void FitLoop::interrupt() const {
+  const int signal = SignalScope::received();
+  const std::string outcome =
+      options_.enable_checkpointing
+          ? fmt::format("The state is in {}; to go on, set ckpt_path to last.",
+                        last_checkpoint_in(run_.run_dir()).string())
+          : "Nothing was saved, since enable_checkpointing is false.";
+  throw Interrupted(signal, fmt::format("Stopped by {} at step {}. {}", signal_name(signal),
+                                        status_.global_step, outcome));
 }
 
 void FitLoop::check_time() {
@@ -257,15 +325,16 @@ bool FitLoop::must_stop() const {
   return stopping_early() || (plan_.max_steps && status_.global_step >= *plan_.max_steps);
 }
 
+bool FitLoop::validates_in_this_epoch() const {
+  return status_.has_validation &&
+         (status_.epoch + 1) % options_.check_val_every_n_epoch.value_or(1) == 0;
+}
+
 bool FitLoop::validation_is_due() const {
-  const std::optional<int64_t>& every_n_epochs = options_.check_val_every_n_epoch;
-  if (!status_.has_validation || (status_.epoch + 1) % every_n_epochs.value_or(1) != 0)
-    return false;
-  if (stopping_early()) return true;
   if (const auto* interval = std::get_if<Duration>(&options_.val_check_interval)) {
     return Clock::now() - last_validation_ >= *interval;
   }
-  return (every_n_epochs ? batch_ : total_batches_) % plan_.val_interval == 0;
+  return (options_.check_val_every_n_epoch ? batch_ : total_batches_) % plan_.val_interval == 0;
 }
 
 State FitLoop::state_dict() const {
@@ -276,43 +345,71 @@ State FitLoop::state_dict() const {
   state.set_integer("progress.global_step", status_.global_step);
   state.set_integer("progress.evaluated_batches", status_.evaluated_batches);
   state.set_integer("progress.next", static_cast<int64_t>(next_));
-  state.set_number("progress.seconds", elapsed().count());
+  state.set_integer("progress.epoch_batches", plan_.train_batches);
+  state.set_integer("progress.batch_size", plan_.train.options().batch_size);
+  state.set_text(kBatchesKey, std::to_string(total_batches_));
+  // As text, so that equal runs have equal tensors.
+  state.set_text("seconds", fmt::format("{}", elapsed().count()));
   state.set_part("optimizer", optimization_.state_dict());
   state.set_part("precision", run_.precision().state_dict());
-  state.set_part("loader", plan_.train.state_dict());
+  // The loaders' positions follow from the progress.
+  state.set_tensor("loader.train.seed", plan_.train.state_dict().tensor("seed"));
+  if (plan_.val) state.set_tensor("loader.val.seed", plan_.val->state_dict().tensor("seed"));
   state.set_part("metrics.latest", to_state(status_.latest));
   state.set_part("metrics.train", metrics_.state_dict());
-  state.set_part("random", random_state());
+  state.set_part("random", random_to_restore_ ? *random_to_restore_ : random_state());
+  state.set_part("flags", training_flags_ ? *training_flags_ : flags_.state_dict());
   state.set_part("replay", training_.state_dict());
   return state;
 }
 
+// The batch size or the data may have changed. The epoch then goes on from the same sample.
+int64_t FitLoop::resumed_batch(const State& progress) const {
+  const int64_t batch = progress.integer("batch");
+  if (batch > 0 && batch >= progress.integer("epoch_batches")) return plan_.train_batches;
+  const int64_t samples = batch * progress.integer("batch_size");
+  return std::max<int64_t>(
+      0, std::min(samples / plan_.train.options().batch_size, plan_.train_batches - 1));
+}
+
+void restore_seed(DataLoader& loader, const State& saved) {
+  State state = loader.state_dict();
+  state.merge(saved);
+  loader.load_state_dict(state);
+}
+
 void FitLoop::load_state_dict(const State& state) {
   status_.epoch = state.integer("progress.epoch");
-  batch_ = state.integer("progress.batch");
+  batch_ = resumed_batch(state.part("progress"));
   total_batches_ = state.integer("progress.total_batches");
   status_.global_step = state.integer("progress.global_step");
   status_.evaluated_batches = state.integer("progress.evaluated_batches");
   has_validated_ = status_.evaluated_batches > 0;
   next_ = static_cast<Next>(state.integer("progress.next"));
-  earlier_runs_ = Duration(state.number("progress.seconds"));
+  earlier_runs_ = Duration(Node::scalar(state.text("seconds")).as_number().value_or(0));
   optimization_.load_state_dict(state.part("optimizer"));
   run_.precision().load_state_dict(state.part("precision"));
-  plan_.train.load_state_dict(state.part("loader"));
+  restore_seed(plan_.train, state.part("loader.train"));
+  if (plan_.val) restore_seed(*plan_.val, state.part("loader.val"));
+  random_to_restore_ = state.part("random");
+  training_flags_ = state.part("flags");
   status_.latest = to_metrics(state.part("metrics.latest"));
   metrics_.load_state_dict(state.part("metrics.train"));
+  // A finished window's row was the first run's to write.
+  if (!stepper_.window_is_open()) metrics_.take_step_row();
   training_.load_state_dict(state.part("replay"));
 }
 
 }  // namespace
 
 void fit(Run& run) {
-  const FitPlan plan(run.options(), run.data());
+  const FitPlan plan = run.blame(run.data(), "train_dataloader or val_dataloader",
+                                 [&] { return FitPlan(run.options(), run.data()); });
   run.status().num_batches = plan.train_batches;
   run.status().planned_steps = plan.planned_steps;
   run.status().has_validation = plan.val_batches > 0;
   // Weights first: configure_optimizers may look at them.
-  std::optional<State> checkpoint = run.load_start();
+  std::optional<State> checkpoint = run.state().load_start();
   FitLoop(run, plan).run(std::move(checkpoint));
 }
 

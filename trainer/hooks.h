@@ -35,7 +35,7 @@ class Hooks : public Stateful {
  public:
   virtual void setup(Context& /*context*/, Stage /*stage*/) {}
   virtual void teardown(Context& /*context*/, Stage /*stage*/) {}
-  /// The run is failing; `teardown` follows.
+  /// The run is failing, or a signal has Interrupted it; `teardown` follows.
   virtual void on_exception(Context& /*context*/, const std::exception& /*error*/) {}
 
   virtual void on_fit_start(Context& /*context*/) {}

@@ -1,6 +1,8 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
+#include <fulmen/optim/optimizer_state.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/optimization.h>
 
@@ -41,6 +43,7 @@ Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepp
     }
     optimizers.push_back(config.optimizer.get());
     Entry& entry = entries_.emplace_back(Entry{std::move(config)});
+    entry.first_options = archived_options(*optimizers.back());
     entry.planned_count = entry.config.interval == Interval::step ? plan.steps : plan.epochs;
     for (const GroupSettings& group : group_settings(*optimizers.back()))
       entry.base_rates.push_back(group.lr);
@@ -107,7 +110,8 @@ State Optimization::state_dict() const {
   State all;
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
-    State state = save_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters);
+    State state = save_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters,
+                                 entry.first_options);
     for (const NamedParameter& parameter : stepper_.slot(index).parameters) {
       if (parameter.is_outside_model())
         state.set_tensor("weights." + parameter.name, parameter.tensor);
@@ -128,7 +132,12 @@ void Optimization::load_state_dict(const State& state) {
   for (size_t index = 0; index < entries_.size(); ++index) {
     Entry& entry = entries_[index];
     const State saved = state.part(std::to_string(index));
-    load_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters, saved);
+    if (saved.empty()) {
+      warn(fmt::format("the checkpoint has no optimizer {}, so that one starts afresh.", index));
+      continue;
+    }
+    load_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters, saved,
+                   entry.first_options);
     for (const NamedParameter& parameter : stepper_.slot(index).parameters) {
       if (parameter.is_outside_model())
         parameter.tensor.detach().copy_(saved.tensor("weights." + parameter.name));

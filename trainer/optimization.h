@@ -40,6 +40,7 @@ class Optimization : public Stateful {
     std::string schedule_key() const;
 
     OptimizerConfig config;
+    State first_options;
     std::vector<double> base_rates;
     std::optional<int64_t> planned_count;
     int64_t count = 0;

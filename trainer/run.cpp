@@ -2,10 +2,10 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
-#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/run.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
@@ -50,7 +50,10 @@ Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
     throw Error("a Trainer was called on a module that is in the middle of another Trainer call.");
   }
   for (const auto& callback : equipment.callbacks) listeners_.push_back(callback.get());
-  listeners_.push_back(&module);
+  // Ahead of the callbacks that save, or a checkpoint would miss what the module does in that hook.
+  const auto savers =
+      std::ranges::count(equipment.callbacks, Callback::Role::checkpoint, &Callback::role);
+  listeners_.insert(listeners_.end() - savers, &module);
   equipment.output.begin(/*new_folder=*/stage == Stage::fit, options.config);
   module.context_ = this;
   if (stage == Stage::fit) return;
@@ -74,26 +77,59 @@ void Run::execute(const std::function<void()>& loop) {
   // Fitting from inside a NoGradGuard would otherwise fail at the first backward pass.
   const c10::AutoGradMode with_grad(true);
 
-  data_.setup(stage_);
   try {
-    call("setup", &Hooks::setup, stage_);
-    // After `setup`, in which a module may still build layers.
-    stepper().attach(module_);
-    attached_ = true;
-    loop();
+    set_up_and_run(loop);
   } catch (const std::exception& error) {
+    const std::string source = source_of_failed_batch();
     wind_down_after(error);
+    if (source.empty()) throw;
+    // A model can tell that a batch does not fit it, but not where the batch came from.
+    const std::string origin = fmt::format(" The data is from {}.", source);
+    if (const auto* misfit = dynamic_cast<const OptionError*>(&error))
+      throw OptionError(misfit->option(), misfit->problem() + origin);
+    if (typeid(error) == typeid(InputError)) throw InputError(error.what() + origin);
+    throw;
+  } catch (...) {
+    wind_down_after(Error("something that is not a std::exception was thrown."));
     throw;
   }
-  data_.teardown(stage_);
-  call("teardown", &Hooks::teardown, stage_);
-  equipment_.output.flush();
+}
+
+void Run::set_up_and_run(const std::function<void()>& loop) {
+  blame(data_, "setup", [&] { data_.setup(stage_); });
+  call("setup", &Hooks::setup, stage_);
+  // After `setup`, in which a module may still build layers.
+  stepper().attach(module_);
+  attached_ = true;
+  loop();
+  while (close_next_part()) {
+  }
+}
+
+bool Run::close_next_part() {
+  const size_t part = closed_parts_++;
+  if (part == 0) {
+    blame(data_, "teardown", [&] { data_.teardown(stage_); });
+  } else if (part <= listeners_.size()) {
+    Hooks& listener = *listeners_[part - 1];
+    blame(listener, "teardown", [&] { listener.teardown(*this, stage_); });
+  } else if (part == listeners_.size() + 1) {
+    equipment_.output.flush();
+  }
+  return part <= listeners_.size();
+}
+
+std::string Run::source_of_failed_batch() const {
+  const bool in_step = culprit_.hook.ends_with("_step") && !culprit_.hook.starts_with("on_");
+  return in_step ? status_.source : "";
 }
 
 void Run::wind_down_after(const std::exception& error) {
+  state_.note_failure(error);
   if (culprit_.owner != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
-    note(fmt::format("{} failed at step {} of epoch {}.", culprit_.text(), global_step(),
-                     current_epoch()));
+    const std::string source = source_of_failed_batch();
+    note(fmt::format("{} failed at step {} of epoch {}{}.", culprit_.text(), global_step(),
+                     current_epoch(), source.empty() ? "" : ", on data from " + source));
   }
   // A second failure must not hide the first, or keep the others from cleaning up.
   const auto attempt = [](const auto& action) {
@@ -101,17 +137,15 @@ void Run::wind_down_after(const std::exception& error) {
       action();
     } catch (const std::exception& second) {
       warn(fmt::format("while winding down: {}", message_of(second)));
+    } catch (...) {
+      warn("while winding down: something that is not a std::exception was thrown.");
     }
   };
   for (Hooks* listener : listeners_) attempt([&] { listener->on_exception(*this, error); });
-  attempt([&] { data_.teardown(stage_); });
-  for (Hooks* listener : listeners_) attempt([&] { listener->teardown(*this, stage_); });
-  attempt([&] { equipment_.output.flush(); });
+  for (bool more = true; more;) attempt([&] { more = close_next_part(); });
 }
 
-std::string Run::Culprit::text() const {
-  return fmt::format("{}::{}", class_name(typeid(*owner)), hook);
-}
+std::string Run::Culprit::text() const { return fmt::format("{}::{}", class_name(*owner), hook); }
 
 void Run::before_optimizer_step(Gradients& gradients) {
   call("on_before_optimizer_step", &Hooks::on_before_optimizer_step, gradients);
@@ -156,6 +190,13 @@ Batch Run::converted(const Batch& batch) const {
   return result;
 }
 
+std::optional<Batch> Run::next_batch(DataLoader& loader) {
+  const Dataset& dataset = *loader.dataset();
+  status_.source = dataset.source();
+  const std::optional<Batch> batch = blame(dataset, "load", [&] { return loader.next(); });
+  return batch ? std::optional(converted(*batch)) : std::nullopt;
+}
+
 Batch Run::predict(const Batch& batch) {
   const EvaluationMode mode(module_);
   const ForwardScope scope = forward_scope();
@@ -189,6 +230,12 @@ Metrics Run::progress_bar_metrics() const {
 void Run::open_output() {
   const bool saves = stage_ == Stage::fit && options().enable_checkpointing;
   if (saves || options().logger || !options().loggers.empty()) run_dir();
+  if (!saves) return;
+  prepare_folder(last_checkpoint_in(run_dir()).parent_path());
+  for (const std::filesystem::path& earlier : version_folders(options().default_root_dir)) {
+    remove_abandoned_files(earlier, /*below=*/false);
+    remove_abandoned_files(last_checkpoint_in(earlier).parent_path(), /*below=*/true);
+  }
 }
 
 void Run::write_row(Metrics row, int64_t step) {
@@ -223,70 +270,6 @@ double Run::gradient_clip_val(size_t optimizer) const {
   const std::optional<double> own =
       status_.optimization->gradient_clip_val(stepper().slot(optimizer).index);
   return own.value_or(options().gradient_clip_val.value_or(0));
-}
-
-std::vector<std::pair<std::string, Stateful*>> Run::stateful_parts() const {
-  std::vector<std::pair<std::string, Stateful*>> parts = {{"module", &module_}, {"data", &data_}};
-  if (stage_ != Stage::fit) return parts;
-  std::map<std::string, int> seen;
-  for (const auto& callback : callbacks()) {
-    const Callback& object = *callback;
-    const std::string name = class_name(typeid(object));
-    parts.emplace_back(fmt::format("callbacks.{}.{}", name, seen[name]++), callback.get());
-  }
-  return parts;
-}
-
-void Run::save_checkpoint(const std::filesystem::path& path, bool weights_only) {
-  State state;
-  if (!weights_only) {
-    if (status_.fit_state != nullptr) state = status_.fit_state->state_dict();
-    for (const auto& [name, part] : stateful_parts()) state.set_part(name, part->state_dict());
-  }
-  const State weights = weights_of(module_);
-  for (const auto& [name, tensor] : weights.tensors())
-    state.set_tensor("model." + name, stepper().masters().precise(tensor));
-  if (!run_options_.config.empty()) state.set_text("config", run_options_.config);
-  write_checkpoint(path, std::move(state));
-  status_.checkpoint_written = true;
-}
-
-void Run::restore_listeners(const State& checkpoint) {
-  for (const auto& [name, part] : stateful_parts()) {
-    if (const State own = checkpoint.part(name); !own.empty()) part->load_state_dict(own);
-  }
-}
-
-std::optional<State> Run::load_start() {
-  if (!run_options_.ckpt_path && !run_options_.weights_path) return std::nullopt;
-  std::vector<at::Tensor> tensors = module_.parameters();
-  for (const at::Tensor& buffer : module_.buffers()) tensors.push_back(buffer);
-  const Float32View into_the_masters(stepper().masters(), tensors);
-  if (run_options_.ckpt_path) {
-    const auto& root = options().default_root_dir;
-    if (const auto path = resolve_checkpoint(*run_options_.ckpt_path, root)) {
-      State checkpoint = read_checkpoint(*path);
-      if (stage_ == Stage::fit && checkpoint.part("progress").empty()) {
-        throw InputError(
-            fmt::format("{}: holds no training state to resume from. Pass it as weights_path.",
-                        path->string()));
-      }
-      load_weights(module_, checkpoint, *path);
-      note(fmt::format("Loaded {}", path->string()));
-      return checkpoint;
-    }
-    if (stage_ != Stage::fit) {
-      throw OptionError(
-          "ckpt_path",
-          fmt::format("is 'last', but {} holds no checkpoint. Fit first, or name a file.",
-                      root.string()));
-    }
-    note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.",
-                     root.string()));
-  }
-  if (const auto& path = run_options_.weights_path)
-    load_weights(module_, read_safetensors(*path), *path);
-  return std::nullopt;
 }
 
 }  // namespace detail

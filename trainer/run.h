@@ -1,11 +1,13 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/float32_losses.h>
 #include <fulmen/trainer/loop_metrics.h>
 #include <fulmen/trainer/optimization.h>
 #include <fulmen/trainer/run_output.h>
+#include <fulmen/trainer/run_state.h>
 #include <fulmen/trainer/trainer.h>
 
 #include <set>
@@ -34,12 +36,13 @@ struct Status {
   bool sanity_checking = false;
   bool has_validation = false;
   bool stop_requested = false;
-  bool checkpoint_written = false;
   Metrics latest;
 
   /// Where `log` goes. With none, a value gets a row of its own.
   LoopMetrics* loop_metrics = nullptr;
   bool in_training = false;
+  /// The file that the latest batch came from, if any.
+  std::string source;
   // Set during a fit.
   const Optimization* optimization = nullptr;
   const Stateful* fit_state = nullptr;
@@ -61,7 +64,7 @@ class Run final : public Context {
   /// Calls `loop` between `setup` and `teardown`.
   void execute(const std::function<void()>& loop);
 
-  /// Calls a hook on the callbacks, then on the module.
+  /// Calls a hook on the callbacks, then on the module, then on the callbacks that save.
   template <class... Parameters, class... Arguments>
   void call(std::string_view name, void (Hooks::*hook)(Context&, Parameters...),
             Arguments&&... arguments) {
@@ -74,25 +77,29 @@ class Run final : public Context {
   /// Stage 5.
   void before_optimizer_step(Gradients& gradients);
 
-  /// Runs user code. Notes whose it is in case it throws, and refuses a change to scaled gradients.
+  /// Runs user code, and notes whose it is in case it throws.
+  decltype(auto) blame(const auto& owner, std::string_view name, const auto& code) {
+    const auto acquit =
+        c10::make_scope_exit([this, outer = std::exchange(culprit_, {&typeid(owner), name}),
+                              failures = std::uncaught_exceptions()] {
+          if (std::uncaught_exceptions() == failures) culprit_ = outer;
+        });
+    return code();
+  }
+  /// The same, and refuses a change to scaled gradients.
   void watch(const Hooks& owner, std::string_view name, const auto& code) {
-    const Culprit outer = std::exchange(culprit_, {&owner, name});
-    code();
-    refuse_altered_gradients();
-    culprit_ = outer;
+    blame(owner, name, [&] {
+      code();
+      refuse_altered_gradients();
+    });
   }
 
   /// Throws if the code that is being watched has changed scaled gradients.
   void refuse_altered_gradients();
 
   ForwardScope forward_scope() const;
-  /// The batch as the module is to see it.
-  Batch converted(const Batch& batch) const;
-
-  /// Loads `ckpt_path` or `weights_path` into the module. Returns the checkpoint in the first case.
-  std::optional<State> load_start();
-  /// Gives the module, the data and the callbacks their own state back.
-  void restore_listeners(const State& checkpoint);
+  /// The loader's next batch, as the module is to see it.
+  std::optional<Batch> next_batch(DataLoader& loader);
 
   /// Makes the run folder now if the run is to write to it, so that it fails now if it cannot.
   void open_output();
@@ -101,6 +108,7 @@ class Run final : public Context {
   int64_t row_step() const;
 
   Status& status() { return status_; }
+  RunState& state() { return state_; }
   Stepper& stepper() const { return stepper_of(*equipment_.precision); }
   PrecisionPlugin& precision() const { return *equipment_.precision; }
   const RunOptions& run_options() const { return run_options_; }
@@ -127,20 +135,26 @@ class Run final : public Context {
   Metrics progress_bar_metrics() const override;
   void request_stop() override { status_.stop_requested = true; }
   const std::filesystem::path& run_dir() override { return equipment_.output.folder(); }
-  void save_checkpoint(const std::filesystem::path& path, bool weights_only) override;
+  void save_checkpoint(const std::filesystem::path& path, bool weights_only) override {
+    state_.save(path, weights_only);
+  }
   Batch predict(const Batch& batch) override;
 
  private:
   struct Culprit {
-    const Hooks* owner = nullptr;
+    const std::type_info* owner = nullptr;
     std::string_view hook;
     std::string text() const;
   };
 
   void record(const std::string& name, double value, const LogOptions& options) override;
+  Batch converted(const Batch& batch) const;
+  void set_up_and_run(const std::function<void()>& loop);
+  /// Tears down the data or one listener, or flushes the logs. False once all of that is done.
+  bool close_next_part();
   void wind_down_after(const std::exception& error);
-  /// Everything of the user's that has state, by its name in a checkpoint.
-  std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
+  /// The file of the batch that a step has failed on, or "".
+  std::string source_of_failed_batch() const;
 
   Equipment& equipment_;
   Module& module_;
@@ -149,7 +163,9 @@ class Run final : public Context {
   const RunOptions& run_options_;
   std::vector<Hooks*> listeners_;
   Status status_;
+  RunState state_{*this};
   Culprit culprit_;
+  size_t closed_parts_ = 0;
   bool attached_ = false;
   std::set<std::string> progress_bar_names_;
   std::set<std::string> refused_names_;

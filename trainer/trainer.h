@@ -14,10 +14,10 @@ struct Equipment;
 
 /// What one Trainer call starts from.
 struct RunOptions {
-  /// Resumes everything in `fit`; elsewhere, gives the weights. "last" is the newest checkpoint
-  /// under `default_root_dir`.
+  /// Resumes everything in `fit`; elsewhere, gives the weights. "last" is the newest whole
+  /// checkpoint under `default_root_dir`.
   std::optional<std::filesystem::path> ckpt_path;
-  /// Starts from the weights in a checkpoint or a plain safetensors file.
+  /// Starts from the weights in a checkpoint, a safetensors file or a file of `torch.save`.
   std::optional<std::filesystem::path> weights_path;
   /// Builds the optimizer, in place of the module's `configure_optimizers`.
   std::function<std::unique_ptr<torch::optim::Optimizer>(const std::vector<ParameterGroup>&)>
@@ -27,6 +27,8 @@ struct RunOptions {
   Interval interval = Interval::epoch;
   /// Kept as the run's `config.yaml`, and in its checkpoints.
   std::string config;
+  /// Options by name, beside the Trainer's own. A resumed run reports those that have changed.
+  std::map<std::string, std::string> settings;
 };
 
 /// Runs a module's steps and hooks over its data.
@@ -39,7 +41,8 @@ class Trainer {
   ~Trainer();
 
   /// Each fit counts from step 0, unless it resumes, and gets a run folder of its own.
-  /// Returns the latest value of every metric.
+  /// Returns the latest value of every metric. On SIGTERM, SIGINT or SIGUSR1 it finishes the
+  /// window, saves, and throws Interrupted.
   Metrics fit(Module& module, DataModule& data, const RunOptions& run = {});
   Metrics fit(Module& module, const DataLoader& train, const std::optional<DataLoader>& val = {},
               const RunOptions& run = {});

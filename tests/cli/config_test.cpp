@@ -1,7 +1,5 @@
 #include <fulmen/core/safetensors.h>
 
-#include <sstream>
-
 #include "support/program.h"
 #include "support/training.h"
 
@@ -85,7 +83,7 @@ TEST_F(Config, MistakesInAFileGetItsLineAndAdviceBeforeAnyFolderIsMade) {
        "run.yaml:3:13: option 'trainer.max_time' must be a duration: DD:HH:MM:SS"},
       {"max_epochs: 1", "callbacks: [EarlyStopping]",
        "run.yaml:3:15: option 'trainer.callbacks.init_args.monitor' is required"},
-      {"Mlp", "MLP", "run.yaml:6:15: unknown class 'MLP' for 'model'. Did you mean 'Mlp'?"},
+      {"Mlp", "Mpl", "run.yaml:6:15: unknown class 'Mpl' for 'model'. Did you mean 'Mlp'?"},
       {"[49, 10]", "[49, 0]", "run.yaml:8:17: option 'model.init_args.sizes' must be at least 1"},
       {"[49, 10]", "[49]",
        "run.yaml:8:5: option 'model.sizes' needs the input's width and the output's"},
@@ -107,6 +105,15 @@ TEST_F(Config, MistakesInAFileGetItsLineAndAdviceBeforeAnyFolderIsMade) {
       {"  gradient", "\tgradient", "Line 4 is indented with a tab"},
       {"trainer:", "trainer:\u00A0", "Line 2 holds a non-breaking space"},
       {"model:", "---\nmodel:", "run.yaml:6:1: a second document"},
+      {"trainer:\n  max_epochs: 1\n  gradient_clip_val: 0.5", "trainer: {gradient_clip_val: 0,5}",
+       "run.yaml:2:32: '0,5' reads as two entries"},
+      {"  max_epochs: 1\n  gradient", " \tmax_epochs: 1\n \tgradient", "indented with a tab"},
+      {"model:", "trainer:\n  max_steps: 3\nmodel:",
+       "run.yaml:5:1: 'trainer' is given twice; the first is at"},
+      {"[49, 10]", "&a [49, *a]",
+       "run.yaml:8:20: this alias refers to a section that it is part of"},
+      {kConfig, ",", "this is not valid YAML"},
+      {kConfig, "", "run.yaml: the config is empty"},
       {kConfig, "# nothing\n", "run.yaml: the config is empty"}};
   for (const auto& [from, to, message] : mistakes)
     expect_refusal(run_in(folder, "fit", edited(from, to)), message);
@@ -124,6 +131,7 @@ TEST_F(Config, MistakesOnTheCommandLineGetAdvice) {
   expect_refusal(run_in(folder, "fit", edited(), {"--trainer.max_steps"}), "needs a value");
   expect_refusal(run_in(folder, "fit", edited(), {"--print-config"}),
                  "Did you mean '--print_config'?");
+  expect_refusal(run({"fit", "--config", folder.path()}), folder.path().string() + ": is a folder");
   expect_refusal(run_in(folder, "validate", edited()), "has nothing for 'val'");
 }
 
@@ -159,6 +167,12 @@ TEST_F(Config, OtherSpellingsMeanTheSame) {
       {"lr: 0.1", "lr: '1e-1'"},
       {"size: 32", "size: 0_32"},
       {"shuffle: true", "shuffle: Yes"},
+      {"Mlp", "MLP"},
+      {"size: 32", "size: 032 # thirty-two"},
+      {"[49, 10]", "[\"49\", 010]\n    activation: ReLU"},
+      {"0.5\nmodel:\n  class_path: Mlp\n  init_args:\n    sizes: [49, 10]",
+       "&half 0.5\nmodel: {class_path: Mlp,\n\t init_args: {sizes: [49, 10]}}\namp: "
+       "{backoff_factor: *half}"},
       {"seed", "\xEF\xBB\xBF---\r\nseed"},
       {"max_epochs: 1", "<<: {max_epochs: 1, gradient_clip_val: 9}"},
       {"max_epochs: 1", "max_epochs: 1\n  max_steps:\n  precision: FP32\n  fast_dev_run: off"}};
@@ -220,25 +234,57 @@ TEST_F(Config, EvaluationCommandsUseTheCheckpoint) {
               tested.at("test_acc"), 1e-12);
 }
 
+TEST_F(Config, InAnyEncodingMeansTheSame) {
+  const std::string text = std::string(kConfig) + "# Comment\n";
+  std::string windows;
+  for (const char letter : text) windows += letter == '\n' ? "\r\n" : std::string(1, letter);
+  std::string little;
+  std::string big;
+  for (const char letter : windows) {
+    little += {letter, 0};
+    big += {0, letter};
+  }
+  const std::string plain = printed();
+  for (const std::string& bytes : {windows, "\xFF\xFE" + little, "\xFE\xFF" + big, little, big}) {
+    EXPECT_EQ(printed({}, folder.write("run.yaml", bytes)), plain);
+  }
+  expect_refusal(run_in(folder, "fit", folder.write("run.yaml", "\xFF\xFE" + little + "x")),
+                 "run.yaml: starts as UTF-16LE, but is cut");
+}
+
+TEST_F(Config, FindsPathsWithSpacesOtherLettersAndATilde) {
+  const fs::path moved = folder.write("mes donn\u00E9es/\u6570 1.safetensors", read_text(data));
+  const std::string home = std::getenv("HOME") != nullptr ? std::getenv("HOME") : "";
+  setenv("HOME", folder.path().c_str(), 1);
+  for (const std::string start : {"", "~/"}) {
+    const fs::path config =
+        edited("data.safetensors", start + moved.lexically_relative(folder.path()).string());
+    EXPECT_THAT(printed({}, config), HasSubstr(moved.string()));
+    EXPECT_TRUE(succeeded(run_in(folder, "fit", config)));
+  }
+  setenv("HOME", home.c_str(), 1);
+}
+
 TEST_F(Config, AFailureShowsNoStackTraceUnlessAsked) {
-  const Result plain = run_in(folder, "fit", edited("[49, 10]", "[49, 2]"));
+  struct Failing : Probe {
+    Loss training_step(const Batch& batch, int64_t /*index*/) override {
+      return batch["x"].mm(w.view({1, 1}));
+    }
+  };
+  const App app = App().add<Failing>("Failing");
+  const Result plain = run_in(folder, "fit", edited(), {"--model=Failing"}, app);
   EXPECT_EQ(plain.status, 1);
-  EXPECT_THAT(plain.err, AllOf(HasSubstr("out of bounds"), Not(HasSubstr("frame #"))));
-  EXPECT_THAT(run_in(folder, "fit", edited("[49, 10]", "[49, 2]"), {"--traceback"}).err,
+  EXPECT_THAT(plain.err,
+              AllOf(HasSubstr("cannot be multiplied"), HasSubstr("on data from " + data.string()),
+                    Not(HasSubstr("frame #"))));
+  EXPECT_THAT(run_in(folder, "fit", edited(), {"--model=Failing", "--traceback"}, app).err,
               HasSubstr("frame #"));
 }
 
 TEST(Help, DescribesEveryClassThatItLists) {
-  const std::string overview = run({"--help"}).out;
-  std::istringstream lines(overview.substr(overview.find("Classes for")));
-  int classes = 0;
-  for (std::string line; std::getline(lines, line);) {
-    if (!line.starts_with("  ")) continue;
-    const std::string name = line.substr(2, line.find(' ', 2) - 2);
+  for (const std::string& name : registered_classes())
     EXPECT_THAT(run({"--help", name}).out, testing::StartsWith(name + ", for "));
-    ++classes;
-  }
-  EXPECT_GT(classes, 25);
+  EXPECT_GT(registered_classes().size(), 25);
   EXPECT_THAT(run({"fit", "--model.help", "Gpt"}).out,
               HasSubstr("n_layer (integer, at least 1, default 4)"));
   EXPECT_THAT(run({"--help", "trainer"}).out,

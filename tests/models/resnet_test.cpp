@@ -3,19 +3,12 @@
 
 #include <zlib.h>
 
+#include "support/data_files.h"
 #include "support/program.h"
 #include "support/training.h"
 
 namespace fulmen::test {
 namespace {
-
-std::string idx_bytes(const at::Tensor& tensor, char type = 0x08) {
-  std::string bytes = {0, 0, type, static_cast<char>(tensor.dim())};
-  for (const int64_t size : tensor.sizes())
-    bytes += {0, 0, static_cast<char>(size / 256), static_cast<char>(size % 256)};
-  const at::Tensor big_endian = tensor.reshape({-1, 1}).view(at::kByte).flip(1);
-  return bytes.append(static_cast<const char*>(big_endian.const_data_ptr()), big_endian.nbytes());
-}
 
 // 8 x 8 images: of class 0 with a bright top half, of class 1 with a bright bottom half.
 class ImageFolder : public testing::Test {

@@ -2,6 +2,8 @@
 
 #include <fulmen/cli/app.h>
 
+#include <sstream>
+
 #include "support/errors.h"
 #include "support/files.h"
 
@@ -29,6 +31,20 @@ inline Result run_in(const TempDir& folder, const std::string& command, const fs
   arguments.insert(arguments.end(), more.begin(), more.end());
   return run(arguments, app);
 }
+
+/// Every class that `--help` lists.
+inline std::vector<std::string> registered_classes() {
+  const std::string overview = run({"--help"}).out;
+  std::istringstream lines(overview.substr(overview.find("Classes for")));
+  std::vector<std::string> names;
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("  ")) names.push_back(line.substr(2, line.find(' ', 2) - 2));
+  }
+  return names;
+}
+
+/// A reference case's config: an Mlp on its own data and first weights.
+inline fs::path mlp_config() { return source_path("tests/reference/cases/fp32_sgd/config.yaml"); }
 
 inline testing::AssertionResult succeeded(const Result& result) {
   if (result.status == 0) return testing::AssertionSuccess();

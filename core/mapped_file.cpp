@@ -1,0 +1,40 @@
+#include <fmt/format.h>
+#include <fulmen/core/error.h>
+#include <fulmen/core/files.h>
+#include <fulmen/core/mapped_file.h>
+
+#include <cstring>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+namespace fulmen::detail {
+
+MappedFile::MappedFile(const std::filesystem::path& path, Access access) {
+  std::error_code absent;
+  // A pipe can be opened only once.
+  const bool is_regular = std::filesystem::is_regular_file(path, absent);
+  if (!is_regular || !map(Descriptor(path, O_RDONLY), access)) copy_ = read_file(path);
+}
+
+MappedFile::MappedFile(const Descriptor& file, Access access) {
+  if (!map(file, access) && size_ > 0)
+    throw Error(fmt::format("cannot map a file of {} bytes: {}.", size_, std::strerror(errno)));
+}
+
+MappedFile::~MappedFile() {
+  if (address_ != nullptr) munmap(address_, size_);
+}
+
+bool MappedFile::map(const Descriptor& file, Access access) {
+  const off_t end = lseek(file.get(), 0, SEEK_END);
+  if (end <= 0) return false;
+  size_ = static_cast<size_t>(end);
+  void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.get(), 0);
+  if (address == MAP_FAILED) return false;
+  address_ = address;
+  if (access == Access::scattered) madvise(address_, size_, MADV_RANDOM);
+  return true;
+}
+
+}  // namespace fulmen::detail

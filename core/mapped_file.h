@@ -1,0 +1,34 @@
+#pragma once
+
+#include <fulmen/core/descriptor.h>
+
+namespace fulmen::detail {
+
+/// A file's bytes, which the system reads as they are touched and may drop again. What cannot be
+/// mapped, such as a pipe, is read whole.
+class MappedFile {
+ public:
+  enum class Access : uint8_t { in_order, scattered };
+
+  /// Throws InputError when the file cannot be read.
+  explicit MappedFile(const std::filesystem::path& path, Access access = Access::in_order);
+  /// Throws Error when the file cannot be mapped.
+  MappedFile(const Descriptor& file, Access access);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::string_view bytes() const {
+    return address_ != nullptr ? std::string_view(static_cast<const char*>(address_), size_)
+                               : copy_;
+  }
+
+ private:
+  bool map(const Descriptor& file, Access access);
+
+  void* address_ = nullptr;
+  size_t size_ = 0;
+  std::string copy_;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace fulmen::detail {
+
+/// Handles SIGTERM, SIGINT and SIGUSR1 while it lives, then puts the earlier handlers back. A write
+/// past the limit on file sizes fails meanwhile, as on a full disk, instead of ending the process.
+class SignalScope {
+ public:
+  enum class Response : uint8_t {
+    /// Exit with 128 + the signal.
+    exit,
+    /// Note it for `received`. A second SIGINT still exits.
+    defer,
+  };
+
+  explicit SignalScope(Response response);
+  SignalScope(const SignalScope&) = delete;
+  SignalScope& operator=(const SignalScope&) = delete;
+  ~SignalScope();
+
+  /// The first signal that was deferred, or 0.
+  static int received();
+
+ private:
+  Response response_;
+};
+
+std::string_view signal_name(int signal);
+
+}  // namespace fulmen::detail

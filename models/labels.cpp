@@ -1,0 +1,30 @@
+#include <fmt/format.h>
+#include <fulmen/core/error.h>
+#include <fulmen/models/labels.h>
+
+#include <span>
+
+namespace fulmen::detail {
+
+at::Tensor checked_labels(const at::Tensor& labels, int64_t classes, const std::string& option) {
+  constexpr int64_t kIgnored = -100;
+  const at::Tensor whole = labels.to(at::kLong);
+  if (labels.is_floating_point() && !whole.to(labels.scalar_type()).equal(labels)) {
+    throw InputError(fmt::format("'y' holds the label {}. Class labels must be whole numbers.",
+                                 labels.masked_select(labels.ne(whole))[0].item<double>()));
+  }
+  const at::Tensor flat = whole.cpu().contiguous();
+  for (const int64_t label : std::span(flat.const_data_ptr<int64_t>(), flat.numel())) {
+    if (label >= classes) {
+      throw OptionError(option, fmt::format("allows labels from 0 to {}, but the data holds the "
+                                            "label {}. Raise it, or correct the data.",
+                                            classes - 1, label));
+    }
+    if (label < 0 && label != kIgnored)
+      throw InputError(fmt::format(
+          "'y' holds the label {}, which is out of range. Number the classes from 0.", label));
+  }
+  return whole;
+}
+
+}  // namespace fulmen::detail

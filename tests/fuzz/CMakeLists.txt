@@ -1,0 +1,12 @@
+foreach(name checkpoint config idx text torch_file)
+  # Without libFuzzer they are only compiled, so that they keep up with the code.
+  if(FULMEN_FUZZ)
+    add_executable(fuzz_${name} ${name}.cpp)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.cpp)
+    target_compile_options(fuzz_${name} PRIVATE -O0)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE fulmen::fulmen)
+  fulmen_enable_warnings(fuzz_${name})
+endforeach()

@@ -1,0 +1,14 @@
+#include <fulmen/core/safetensors.h>
+#include <fulmen/trainer/checkpoint.h>
+
+#include "target.h"
+
+void fulmen::fuzz::try_input(const std::string& bytes) {
+  const State file = read_safetensors(as_file(bytes));
+  size_t total = 0;
+  for (const auto& [name, tensor] : file.tensors()) total += tensor.nbytes();
+  require(total < bytes.size());
+  // Ahead of the checksum, which few inputs would get past.
+  detail::at_resume_point(file);
+  detail::verified_checkpoint(file, "input");
+}

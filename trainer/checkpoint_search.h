@@ -1,0 +1,29 @@
+#pragma once
+
+#include <fulmen/core/state.h>
+
+#include <filesystem>
+#include <optional>
+
+namespace fulmen::detail {
+
+/// Where a run keeps its newest state.
+std::filesystem::path last_checkpoint_in(const std::filesystem::path& run_dir);
+
+/// Lets the search find a checkpoint that the run has saved outside its own `checkpoints` folder.
+void remember_checkpoint(const std::filesystem::path& run_dir, const std::filesystem::path& path,
+                         const std::string& checksum);
+
+struct FoundCheckpoint {
+  std::filesystem::path path;
+  State state;
+  /// What is wrong with each newer one.
+  std::vector<std::string> passed_over;
+};
+
+/// The checkpoint that `ckpt_path` stands for: the file itself, or for "last" the newest whole one
+/// under `root`. Nothing if `root` has none at all; InputError if it has only damaged ones.
+std::optional<FoundCheckpoint> find_checkpoint(const std::filesystem::path& ckpt_path,
+                                               const std::filesystem::path& root);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <fulmen/core/state.h>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace fulmen::detail {
+
+/// Which parameters are frozen, and which submodules are in eval mode. A hook may have set those in
+/// an epoch that a resumed run does not start again. Only changes since `begin` are state, so a
+/// module that is now built with other flags keeps them.
+class ModuleFlags : public Stateful {
+ public:
+  explicit ModuleFlags(torch::nn::Module& module) : module_(module) {}
+
+  void begin() { at_start_ = present(); }
+
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+
+ private:
+  std::map<std::string, bool> present() const;
+
+  torch::nn::Module& module_;
+  std::map<std::string, bool> at_start_;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,168 @@
+#include <fmt/format.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/files.h>
+#include <fulmen/core/text.h>
+#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/run.h>
+#include <fulmen/trainer/weights.h>
+
+namespace fulmen::detail {
+
+namespace fs = std::filesystem;
+
+std::vector<std::pair<std::string, Stateful*>> RunState::stateful_parts() const {
+  std::vector<std::pair<std::string, Stateful*>> parts = {{"module", &run_.module()},
+                                                          {"data", &run_.data()}};
+  std::map<std::string, int> seen;
+  for (const auto& callback : run_.callbacks()) {
+    const Callback& object = *callback;
+    const std::string name = class_name(typeid(object));
+    parts.emplace_back(fmt::format("callbacks.{}.{}", name, seen[name]++), callback.get());
+  }
+  return parts;
+}
+
+Settings RunState::settings() const {
+  Settings all = run_.run_options().settings;
+  all.merge(settings_of(run_.options()));
+  return all;
+}
+
+std::optional<State> RunState::load_start() {
+  const RunOptions& options = run_.run_options();
+  if (!options.ckpt_path && !options.weights_path) return std::nullopt;
+  const Module& module = run_.module();
+  std::vector<at::Tensor> tensors = module.parameters();
+  for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
+  const Float32View into_the_masters(run_.stepper().masters(), tensors);
+
+  const bool resumes = run_.stage() == Stage::fit;
+  const fs::path& root = run_.options().default_root_dir;
+  auto found = options.ckpt_path ? find_checkpoint(*options.ckpt_path, root) : std::nullopt;
+  if (!found) {
+    if (options.ckpt_path && !resumes) {
+      throw OptionError(
+          "ckpt_path",
+          fmt::format("is 'last', but {} holds no checkpoint. Fit first, or name a file.",
+                      root.string()));
+    }
+    if (options.ckpt_path)
+      note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.",
+                       root.string()));
+    if (const auto& path = options.weights_path) load_weights(module, read_weights(*path), *path);
+    return std::nullopt;
+  }
+
+  const std::string path = found->path.string();
+  for (const std::string& problem : found->passed_over) warn(printable(problem));
+  if (!found->passed_over.empty())
+    warn(fmt::format("falling back to the newest whole checkpoint, {}", path));
+  if (resumes && !found->state.contains(kBatchesKey)) {
+    throw InputError(
+        fmt::format("{}: holds no training state to resume from. Pass it as weights_path.", path));
+  }
+  State checkpoint = resumes ? at_resume_point(std::move(found->state)) : std::move(found->state);
+  load_weights(module, checkpoint.part("model"), path);
+  note(resumes ? fmt::format("Resuming from {} at step {}", path,
+                             checkpoint.integer("progress.global_step"))
+               : fmt::format("Loaded {}", path));
+  if (resumes) report_changes(checkpoint.part("settings").texts(), settings());
+  return checkpoint;
+}
+
+void RunState::restore_listeners(const State& checkpoint) {
+  for (const auto& entry : stateful_parts()) {
+    const State own = checkpoint.part(entry.first);
+    if (!own.empty())
+      run_.blame(*entry.second, "load_state_dict", [&] { entry.second->load_state_dict(own); });
+  }
+}
+
+State RunState::weights() const {
+  State state;
+  const State own = weights_of(run_.module());
+  for (const auto& [name, tensor] : own.tensors())
+    state.set_tensor("model." + name, run_.stepper().masters().precise(tensor));
+  if (const std::string& config = run_.run_options().config; !config.empty())
+    state.set_text("config", config);
+  return state;
+}
+
+State RunState::everything() const {
+  State state = weights();
+  if (const Stateful* fit = run_.status().fit_state) state.merge(fit->state_dict());
+  std::vector<std::string> lasting = {"seconds"};
+  for (const auto& entry : stateful_parts()) {
+    const Stateful& part = *entry.second;
+    state.set_part(entry.first, run_.blame(part, "state_dict", [&] { return part.state_dict(); }));
+    // Such a callback's state describes files, which going back does not bring back.
+    const auto* callback = dynamic_cast<const Callback*>(&part);
+    if (callback != nullptr && callback->role() == Callback::Role::checkpoint)
+      lasting.push_back(entry.first + ".");
+  }
+  for (const auto& [name, value] : settings()) state.set_text("settings." + name, value);
+  if (resume_point_ && run_.status().fit_state != nullptr) {
+    add_resume_point(state, *resume_point_, [&](const std::string& name) {
+      return std::ranges::any_of(lasting,
+                                 [&](const std::string& start) { return name.starts_with(start); });
+    });
+  }
+  return state;
+}
+
+void RunState::write(const fs::path& path, const State& state) {
+  if (prepared_folders_.insert(path.parent_path()).second)
+    prepare_folder(fs::absolute(path).parent_path());
+  const std::string checksum = write_checkpoint(path, state);
+  last_is_behind_ = true;
+  if (state.contains(kBatchesKey) && run_.options().enable_checkpointing)
+    remember_checkpoint(run_.run_dir(), path, checksum);
+}
+
+void RunState::save(const fs::path& path, bool weights_only) {
+  if (health_ == Health::failed ||
+      (health_ == Health::interrupted && !run_.options().enable_checkpointing)) {
+    save_after_failure(path);
+  } else if (weights_only) {
+    write(path, weights());
+  } else if (health_ == Health::interrupted) {
+    write(path, map_checkpoint(last_checkpoint_in(run_.run_dir())));
+  } else if (holds_requests_) {
+    requests_.insert(path);
+  } else {
+    write(path, everything());
+  }
+}
+
+// The failure may have come halfway through a step: there is nothing to resume from, and any file
+// that is there already is worth more than these weights.
+void RunState::save_after_failure(fs::path path) {
+  while (fs::exists(path))
+    path.replace_filename(path.stem().string() + "-after-error" + path.extension().string());
+  write(path, weights());
+  note(fmt::format("The weights as they stand, with no training state, are in {}", path.string()));
+}
+
+void RunState::serve_requests() {
+  for (const fs::path& path : std::exchange(requests_, {})) write(path, everything());
+}
+
+void RunState::save_last() {
+  if (run_.options().enable_checkpointing) write(last_checkpoint_in(run_.run_dir()), everything());
+  last_is_behind_ = false;
+}
+
+void RunState::mark_resume_point() {
+  if (resume_point_ || !run_.options().enable_checkpointing) return;
+  // In a file, it takes no memory, and it outlasts a hook that fails.
+  save_last();
+  resume_point_ = map_checkpoint(last_checkpoint_in(run_.run_dir()));
+}
+
+void RunState::note_failure(const std::exception& error) {
+  health_ =
+      dynamic_cast<const Interrupted*>(&error) != nullptr ? Health::interrupted : Health::failed;
+}
+
+}  // namespace fulmen::detail

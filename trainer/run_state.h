@@ -1,0 +1,59 @@
+#pragma once
+
+#include <fulmen/trainer/settings.h>
+
+#include <set>
+
+namespace fulmen::detail {
+
+class Run;
+
+/// Gathers a run's state into checkpoints, at moments from which it can be resumed, and hands a
+/// checkpoint's parts back to their owners.
+class RunState {
+ public:
+  explicit RunState(Run& run) : run_(run) {}
+
+  /// Loads `ckpt_path` or `weights_path` into the module. Returns the checkpoint in the first case.
+  std::optional<State> load_start();
+  /// Gives the module, the data and the callbacks their own state back.
+  void restore_listeners(const State& checkpoint);
+
+  void save(const std::filesystem::path& path, bool weights_only);
+  /// Writes `checkpoints/last.safetensors`, unless checkpointing is off.
+  void save_last();
+  /// Whether another checkpoint is newer than that one.
+  bool last_is_behind() const { return last_is_behind_; }
+
+  /// Half a batch or half a validation cannot be resumed, so meanwhile a request has to wait.
+  void hold_requests(bool hold) { holds_requests_ = hold; }
+  void serve_requests();
+
+  /// The fit is ending, and calls hooks from here on that a longer one would not call now. Later
+  /// checkpoints hold the newest state, but resume from this one.
+  void mark_resume_point();
+
+  /// From here on, the state in memory is not to be trusted.
+  void note_failure(const std::exception& error);
+
+ private:
+  enum class Health : uint8_t { sound, interrupted, failed };
+
+  /// Everything of the user's that has state, by its name in a checkpoint.
+  std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
+  Settings settings() const;
+  State weights() const;
+  State everything() const;
+  void write(const std::filesystem::path& path, const State& state);
+  void save_after_failure(std::filesystem::path path);
+
+  Run& run_;
+  Health health_ = Health::sound;
+  bool last_is_behind_ = false;
+  bool holds_requests_ = false;
+  std::set<std::filesystem::path> requests_;
+  std::set<std::filesystem::path> prepared_folders_;
+  std::optional<State> resume_point_;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <fulmen/core/node.h>
+#include <fulmen/trainer/trainer_options.h>
+
+#include <map>
+
+namespace fulmen::detail {
+
+/// A run's options by dotted name, as a checkpoint keeps them.
+using Settings = std::map<std::string, std::string>;
+
+/// An object in a list goes by its class, so that adding one does not rename the others.
+Settings settings_of(const Node& config);
+Settings settings_of(TrainerOptions options);
+
+/// Notes each option that differs from the checkpoint's.
+void report_changes(const Settings& saved, const Settings& present);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <fulmen/core/state.h>
+
+#include <filesystem>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace fulmen::detail {
+
+/// Parameters and buffers by name.
+State weights_of(const torch::nn::Module& module);
+
+/// The weights in a checkpoint, a plain safetensors file or a file of `torch.save`.
+State read_weights(const std::filesystem::path& path);
+
+/// Changes nothing unless all names and shapes fit. `source` is for the message.
+void load_weights(const torch::nn::Module& module, const State& weights,
+                  const std::filesystem::path& source);
+
+}  // namespace fulmen::detail
