@@ -168,20 +168,25 @@ void ModelCheckpoint::keep_if_good(Context& context, double score) {
   const bool limited = options_.save_top_k > 0;
   if (limited && rank >= options_.save_top_k) return;
 
-  fs::path dropped;
-  if (limited && std::ssize(kept_) >= options_.save_top_k) {
-    dropped = kept_.back().path;
-    kept_.pop_back();
-  }
-  const fs::path path = free_path(context, dropped);
+  // A fit that max_steps cuts short may offer the last validation's score again, for other weights.
+  const bool stale = context.planned_steps() == context.global_step() &&
+                     std::ranges::count(kept_, score, &Kept::score) > 0;
+  if (limited && stale) return;
+
+  std::vector<fs::path> dropped;
+  for (; limited && std::ssize(kept_) >= options_.save_top_k; kept_.pop_back())
+    dropped.push_back(kept_.back().path);
+  const fs::path path = free_path(context, dropped.empty() ? "" : dropped.back());
   kept_.insert(kept_.begin() + rank, {path, score});
   context.save_checkpoint(path, options_.save_weights_only);
   if (options_.verbose) note(fmt::format("ModelCheckpoint: saved {}", path.string()));
 
   // Only now that the new one is safe, and never out of the folder of the run that this resumes.
-  const bool still_kept = std::ranges::count(kept_, dropped, &Kept::path) > 0;
-  const fs::path inside = dropped.lexically_relative(folder_);
-  if (!still_kept && !inside.empty() && *inside.begin() != "..") fs::remove(dropped);
+  for (const fs::path& old : dropped) {
+    const bool still_kept = std::ranges::count(kept_, old, &Kept::path) > 0;
+    const fs::path inside = old.lexically_relative(folder_);
+    if (!still_kept && !inside.empty() && *inside.begin() != "..") fs::remove(old);
+  }
 }
 
 void ModelCheckpoint::save_last(Context& context) const {

@@ -32,8 +32,9 @@ Node completed_from_checkpoint(Node given) {
   std::error_code unreadable;
   // The check of the config has more to say about a file that is not there.
   if (path != "last" && !fs::exists(path, unreadable)) return given;
-  const auto found = find_checkpoint(
-      path, root.is_scalar() && !root.text.empty() ? Codec<fs::path>::read(root) : ".");
+  const fs::path folder =
+      root.is_scalar() && !root.text.empty() ? Codec<fs::path>::read(root) : fs::current_path();
+  const auto found = find_checkpoint(path, folder);
   if (!found || !found->state.contains("config")) return given;
   const Node saved =
       parse_config(found->state.text("config"),
@@ -45,6 +46,9 @@ Node completed_from_checkpoint(Node given) {
   Node config = Node::map(given.where);
   merge_config(config, saved);
   set_option(config, "weights_path", {});
+  // The runs may have been moved or copied since.
+  if (path == "last")
+    set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(folder));
   merge_config(config, given);
   return config;
 }

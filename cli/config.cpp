@@ -150,10 +150,10 @@ void Sections::describe(Schema& schema) {
   schema
       .field("ckpt_path", ckpt_path, "A checkpoint to resume or to evaluate; 'last' is the newest")
       .must_exist();
-  schema
-      .field("weights_path", weights_path,
-             "A checkpoint, or a file of safetensors or torch.save, to take weights from")
-      .must_exist();
+  Field weights =
+      schema.field("weights_path", weights_path,
+                   "A checkpoint, or a file of safetensors or torch.save, to take weights from");
+  if (!may_resume) weights.must_exist();
   // Lightning's switch for unpickling; loading here never runs code.
   schema.without_effect("weights_only");
   schema.without_effect("verbose");
@@ -183,7 +183,8 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   const bool from_last = std::erase_if(top.children, [](const Node& entry) {
                            return entry.key == "ckpt_path" && means_last(entry);
                          }) > 0;
-  Sections sections;
+  const Node* given_checkpoint = tree.find("ckpt_path");
+  Sections sections{.may_resume = given_checkpoint != nullptr && !given_checkpoint->is_null()};
   read_section(sections, top, "");
   seed = read_seed(tree.find("seed_everything"));
   ckpt_path = from_last ? "last" : sections.ckpt_path;

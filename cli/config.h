@@ -16,6 +16,8 @@ struct Sections {
   Node trainer, amp, model, data, optimizer, lr_scheduler;
   std::optional<std::filesystem::path> ckpt_path;
   std::optional<std::filesystem::path> weights_path;
+  /// The first weights are then not needed, and may be gone.
+  bool may_resume = false;
 
   void describe(Schema& schema);
 };

@@ -13,7 +13,7 @@ namespace {
 
 using Action = struct sigaction;
 
-constexpr std::array kHandledSignals = {SIGTERM, SIGINT, SIGUSR1, SIGXFSZ};
+constexpr std::array kHandledSignals = {SIGTERM, SIGINT, SIGUSR1, SIGXFSZ, SIGPIPE};
 // `timeout` and other wrappers signal a process and then its group, which is one request.
 constexpr int64_t kEchoNanoseconds = 20'000'000;
 
@@ -43,7 +43,7 @@ bool is_second_interrupt() {
 }
 
 void handle_signal(int signal) {
-  if (signal == SIGXFSZ) return;
+  if (signal == SIGXFSZ || signal == SIGPIPE) return;
   const int interrupted_errno = errno;
   if (signal_state.deferring_scopes == 0 || (signal == SIGINT && is_second_interrupt())) {
     write_from_handler("\nStopped at once by ");

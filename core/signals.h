@@ -5,8 +5,9 @@
 
 namespace fulmen::detail {
 
-/// Handles SIGTERM, SIGINT and SIGUSR1 while it lives, then puts the earlier handlers back. A write
-/// past the limit on file sizes fails meanwhile, as on a full disk, instead of ending the process.
+/// Handles SIGTERM, SIGINT and SIGUSR1 while it lives, then puts the earlier handlers back.
+/// Meanwhile a write past the limit on file sizes, or to a `tee` that Ctrl-C has ended, fails
+/// instead of killing.
 class SignalScope {
  public:
   enum class Response : uint8_t {

@@ -32,11 +32,18 @@ bool is_left_out(const fs::path& relative, const std::vector<std::string>& exclu
          });
 }
 
+// Or a run would train on its own logs when it resumes.
+bool is_run_folder(const fs::path& path) {
+  return path.filename().string().starts_with("version_") &&
+         (fs::exists(path / "metrics.csv") || fs::exists(path / "config.yaml"));
+}
+
 std::vector<fs::path> files_under(const fs::path& folder,
                                   const std::vector<std::string>& exclude) try {
   std::vector<fs::path> files;
   for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
-    if (is_left_out(entry->path().lexically_relative(folder), exclude)) {
+    if (is_left_out(entry->path().lexically_relative(folder), exclude) ||
+        is_run_folder(entry->path())) {
       entry.disable_recursion_pending();
     } else if (entry->is_regular_file()) {
       files.push_back(entry->path());

@@ -12,8 +12,8 @@ namespace fulmen::detail {
 /// as UTF-8 with line feeds. Beyond the first few megabytes, files are mapped and not read.
 class TextCorpus {
  public:
-  /// In a folder, hidden and binary files are left out, as is whatever matches a pattern in
-  /// `exclude` by its name or by its path from the folder.
+  /// In a folder, hidden files, binary files and run folders are left out, as is whatever matches a
+  /// pattern in `exclude` by its name or by its path from the folder.
   TextCorpus(const std::filesystem::path& path, const std::vector<std::string>& exclude);
 
   const std::filesystem::path& path() const { return path_; }

@@ -8,7 +8,7 @@ namespace fulmen::detail {
 
 at::Tensor checked_labels(const at::Tensor& labels, int64_t classes, const std::string& option) {
   constexpr int64_t kIgnored = -100;
-  const at::Tensor whole = labels.to(at::kLong);
+  at::Tensor whole = labels.to(at::kLong);
   if (labels.is_floating_point() && !whole.to(labels.scalar_type()).equal(labels)) {
     throw InputError(fmt::format("'y' holds the label {}. Class labels must be whole numbers.",
                                  labels.masked_select(labels.ne(whole))[0].item<double>()));

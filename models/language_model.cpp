@@ -14,6 +14,18 @@ void SamplingOptions::describe(Schema& schema) {
 }
 
 namespace detail {
+namespace {
+
+at::Tensor as_integers(const at::Tensor& tokens) {
+  at::Tensor whole = tokens.to(at::kLong);
+  // 16 bits may have rounded one token to another.
+  if (tokens.is_floating_point() &&
+      (tokens.element_size() == 2 || tokens.ne(whole).any().item<bool>()))
+    throw InputError("a language model's tokens must be whole numbers. Save them as integers.");
+  return whole;
+}
+
+}  // namespace
 
 void LanguageModel::check_vocabulary(const at::Tensor& tokens) const {
   const auto [lowest, highest] = tokens.aminmax();
@@ -29,22 +41,20 @@ void LanguageModel::check_vocabulary(const at::Tensor& tokens) const {
 }
 
 at::Tensor LanguageModel::forward(const at::Tensor& tokens) {
-  if (tokens.dim() != 2 || tokens.is_floating_point()) {
+  if (tokens.dim() != 2)
     throw InputError(
-        "a language model takes 'x' as integer tokens of shape [batch, length], as TextData gives "
-        "them.");
-  }
+        "a language model takes 'x' as tokens of shape [batch, length], as TextData gives them.");
   check_vocabulary(tokens);
-  return logits(tokens);
+  return logits(as_integers(tokens));
 }
 
 Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
-  const at::Tensor targets = batch["y"].flatten();
+  const at::Tensor targets = as_integers(batch["y"].flatten());
   const auto tokens = targets.ne(TextData::kIgnoredTarget).sum().item<int64_t>();
   if (tokens == 0) return {};
   check_vocabulary(targets.masked_fill(targets.eq(TextData::kIgnoredTarget), 0));
-  if (targets.numel() != batch["x"].numel() || targets.is_floating_point())
-    throw InputError("a language model takes 'y' as one integer token for each in 'x'.");
+  if (targets.numel() != batch["x"].numel())
+    throw InputError("a language model takes 'y' as one token for each in 'x'.");
   const at::Tensor loss = at::cross_entropy_loss(forward(batch["x"]).flatten(0, 1), targets);
   log(name, loss, {.prog_bar = name != "train_loss", .batch_size = tokens});
   return {loss, tokens};

@@ -54,6 +54,7 @@ void ReduceLROnPlateau::observe(double metric) {
 
 State ReduceLROnPlateau::state_dict() const {
   State state;
+  state.set_text("watches", options().monitor + " " + options().mode);
   if (best_) state.set_number("best", *best_);
   state.set_integer("checks_without_gain", checks_without_gain_);
   state.set_integer("cooldown_left", cooldown_left_);
@@ -62,10 +63,11 @@ State ReduceLROnPlateau::state_dict() const {
 }
 
 void ReduceLROnPlateau::load_state_dict(const State& state) {
+  reductions_ = state.integer("reductions");
+  if (state.text("watches") != options().monitor + " " + options().mode) return;
   best_ = state.contains("best") ? std::optional(state.number("best")) : std::nullopt;
   checks_without_gain_ = state.integer("checks_without_gain");
   cooldown_left_ = state.integer("cooldown_left");
-  reductions_ = state.integer("reductions");
 }
 
 }  // namespace fulmen

@@ -80,10 +80,16 @@ State verified_checkpoint(State file, const fs::path& path) {
     return file.texts().contains(key) ? file.text(key) : "";
   };
   // First, since a newer format may have another checksum.
-  if (Node::scalar(text(kFormatVersionKey)).as_number().value_or(0) > kFormatVersion) {
-    throw NewerFormat(
-        fmt::format("{}: has format version {}, and this fulmen reads up to {}. Upgrade fulmen.",
-                    path.string(), text(kFormatVersionKey), kFormatVersion));
+  if (const std::string version = text(kFormatVersionKey);
+      Node::scalar(version).as_number().value_or(0) > kFormatVersion) {
+    const std::string problem =
+        fmt::format("{}: has format version {}, and this fulmen reads up to {}.", path.string(),
+                    version, kFormatVersion);
+    file.set_text(kFormatVersionKey, std::to_string(kFormatVersion));
+    if (text(kChecksumKey) != checksum_of(file)) throw NewerFormat(problem + " Upgrade fulmen.");
+    throw InputError(problem +
+                     " Its checksum shows that the number was altered, so it is damaged rather "
+                     "than newer. Use another checkpoint.");
   }
   if (text(kChecksumKey) != checksum_of(file)) {
     throw InputError(

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/trainer/csv_logger.h>
@@ -29,11 +30,13 @@ fs::path folder_for(const CsvLoggerOptions& options, const fs::path& run_dir) {
   const bool is_number = detail::Node::scalar(*options.version).as_integer().has_value();
   const fs::path folder = root / ((is_number ? "version_" : "") + *options.version);
   detail::create_folder(folder);
-  if (fs::exists(folder / "metrics.csv")) {
-    throw InputError(
-        fmt::format("{}: holds an earlier run's metrics.csv. Give CSVLogger another version.",
-                    folder.string()));
-  }
+  if (!fs::exists(folder / "metrics.csv")) return folder;
+  // A resumed run comes here again.
+  fs::path aside = folder / "metrics-1.csv";
+  for (int number = 2; fs::exists(aside); ++number)
+    aside.replace_filename(fmt::format("metrics-{}.csv", number));
+  fs::rename(folder / "metrics.csv", aside);
+  note(fmt::format("CSVLogger: an earlier run's metrics.csv is now {}", aside.string()));
   return folder;
 }
 

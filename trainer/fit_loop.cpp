@@ -347,6 +347,7 @@ State FitLoop::state_dict() const {
   state.set_integer("progress.next", static_cast<int64_t>(next_));
   state.set_integer("progress.epoch_batches", plan_.train_batches);
   state.set_integer("progress.batch_size", plan_.train.options().batch_size);
+  state.set_integer("progress.samples", plan_.train.dataset()->size());
   state.set_text(kBatchesKey, std::to_string(total_batches_));
   // As text, so that equal runs have equal tensors.
   state.set_text("seconds", fmt::format("{}", elapsed().count()));
@@ -387,8 +388,16 @@ void FitLoop::load_state_dict(const State& state) {
   has_validated_ = status_.evaluated_batches > 0;
   next_ = static_cast<Next>(state.integer("progress.next"));
   earlier_runs_ = Duration(Node::scalar(state.text("seconds")).as_number().value_or(0));
-  optimization_.load_state_dict(state.part("optimizer"));
+  if (const int64_t samples = state.integer("progress.samples");
+      samples != plan_.train.dataset()->size()) {
+    warn(
+        fmt::format("the training data had {} samples, and now has {}. The rest of this epoch may "
+                    "repeat or miss some.",
+                    samples, plan_.train.dataset()->size()));
+  }
   run_.precision().load_state_dict(state.part("precision"));
+  optimization_.resume(state.part("optimizer"),
+                       status_.epoch + (batch_ >= plan_.train_batches ? 1 : 0));
   restore_seed(plan_.train, state.part("loader.train"));
   if (plan_.val) restore_seed(*plan_.val, state.part("loader.val"));
   random_to_restore_ = state.part("random");

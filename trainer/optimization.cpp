@@ -117,7 +117,7 @@ State Optimization::state_dict() const {
         state.set_tensor("weights." + parameter.name, parameter.tensor);
     }
     if (entry.config.lr_scheduler) {
-      state.set_integer("schedule.count", entry.count);
+      state.set_integer(entry.count_key(), entry.count);
       state.set_integer("schedule.observation_due", entry.observation_due ? 1 : 0);
       state.set_part(entry.schedule_key(), entry.config.lr_scheduler->state_dict());
     }
@@ -126,7 +126,7 @@ State Optimization::state_dict() const {
   return all;
 }
 
-void Optimization::load_state_dict(const State& state) {
+void Optimization::resume(const State& state, int64_t epochs) {
   // An optimizer's state takes the type in which its parameters are stepped.
   const Float32View masters(stepper_.masters(), tensors_of(stepper_.parameters()));
   for (size_t index = 0; index < entries_.size(); ++index) {
@@ -142,10 +142,15 @@ void Optimization::load_state_dict(const State& state) {
       if (parameter.is_outside_model())
         parameter.tensor.detach().copy_(saved.tensor("weights." + parameter.name));
     }
-    if (!entry.config.lr_scheduler || !saved.contains("schedule.count")) continue;
+    if (!entry.config.lr_scheduler) continue;
     LrScheduler& schedule = *entry.config.lr_scheduler;
-    entry.count = saved.integer("schedule.count");
-    entry.observation_due = saved.integer("schedule.observation_due") != 0 && schedule.monitor();
+    // A schedule that is new, or has another interval, stands where it would have come to by now.
+    entry.count =
+        entry.config.interval == Interval::step ? stepper_.slot(index).applied_steps : epochs;
+    if (saved.contains(entry.count_key())) {
+      entry.count = saved.integer(entry.count_key());
+      entry.observation_due = saved.integer("schedule.observation_due") != 0 && schedule.monitor();
+    }
     if (const State own = saved.part(entry.schedule_key()); !own.empty())
       schedule.load_state_dict(own);
     entry.apply_schedule();

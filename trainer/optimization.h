@@ -6,7 +6,7 @@
 namespace fulmen::detail {
 
 /// A fit's optimizers, which the stepper has for as long as this lives, and their schedules.
-class Optimization : public Stateful {
+class Optimization {
  public:
   /// Where the fit is planned to end, if it has a limit.
   struct Plan {
@@ -17,7 +17,7 @@ class Optimization : public Stateful {
   Optimization(Module& module, const RunOptions& run, Stepper& stepper, const Plan& plan);
   Optimization(const Optimization&) = delete;
   Optimization& operator=(const Optimization&) = delete;
-  ~Optimization() override;
+  ~Optimization();
 
   size_t size() const { return entries_.size(); }
   std::optional<double> gradient_clip_val(size_t optimizer) const {
@@ -30,14 +30,18 @@ class Optimization : public Stateful {
   /// With `may_be_missing`, a metric that is not there yet is no error.
   void observe(Interval interval, const Metrics& metrics, bool may_be_missing);
 
-  State state_dict() const override;
-  void load_state_dict(const State& state) override;
+  State state_dict() const;
+  /// After the stepper has resumed. `epochs` are those whose batches are all done.
+  void resume(const State& state, int64_t epochs);
 
  private:
   struct Entry {
     void advance(Interval interval);
     void apply_schedule() const;
     std::string schedule_key() const;
+    std::string count_key() const {
+      return config.interval == Interval::step ? "schedule.steps" : "schedule.epochs";
+    }
 
     OptimizerConfig config;
     State first_options;

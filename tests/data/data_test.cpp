@@ -163,7 +163,7 @@ TEST(TextData, ReadsTheTextFilesOfAFolderInOrder) {
   folder.write("b/2.txt", "cd");
   folder.write("a.md", "ab");
   folder.write("c.txt", "e");
-  for (const char* left_out : {".git/config", "build/x.txt", "b/run.log"})
+  for (const char* left_out : {".git/config", "build/x.txt", "b/run.log", "version_0/metrics.csv"})
     folder.write(left_out, "NO");
   folder.write("binary", std::string("N\0O", 3));
   TextData data(

@@ -2,6 +2,10 @@
 
 #include "target.h"
 
+// LibTorch's zip reader leaks its index when it refuses a file.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): LeakSanitizer looks for this name.
+extern "C" const char* __lsan_default_suppressions() { return "leak:mz_zip_reader_"; }
+
 void fulmen::fuzz::try_input(const std::string& bytes) {
   const State weights = detail::read_torch_file(as_file(bytes));
   for (const auto& [name, tensor] : weights.tensors()) {

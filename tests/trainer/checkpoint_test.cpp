@@ -112,6 +112,10 @@ TEST_F(Checkpoint, OfANewerFormatIsRefusedByNameAndNotPassedOver) {
   State file = read_safetensors(last_of(root, 1));
   file.set_text("fulmen_format_version", "12");
   write_safetensors(last_of(root, 1), file);
+  EXPECT_THAT(fit_to(3, {"--trainer.fast_dev_run=1"}).err,
+              AllOf(HasSubstr("damaged rather than newer"), HasSubstr("falling back")));
+  file.set_text("fulmen_checksum", "of another kind");
+  write_safetensors(last_of(root, 1), file);
   const Result result = fit_to(3);
   EXPECT_EQ(result.status, 2);
   EXPECT_THAT(result.err, HasSubstr("has format version 12, and this fulmen reads up to 1"));

@@ -40,6 +40,8 @@ class Ending : public testing::Test {
   }
   void raise_in_batch(int signal, int64_t batch) {
     probe.step = [this, signal, batch](const Batch& /*batch*/, int64_t index) {
+      // Ctrl-C also ends a `tee` that the output goes to.
+      if (index == batch) std::raise(SIGPIPE);
       if (index == batch) std::raise(signal);
       return probe.w * 1;
     };

@@ -87,6 +87,55 @@ TEST_F(Changed, EarlyStoppingStaysStoppedUntilItsPatienceIsRaised) {
   EXPECT_THAT(logged(2, "epoch"), AllOf(Not(IsEmpty()), testing::Each(2)));
 }
 
+TEST_F(Changed, ScheduleStandsWhereItWouldHaveComeTo) {
+  const auto halving = [](const char* interval) {
+    return std::vector<std::string>{"--optimizer.lr=1e-3",      "--lr_scheduler=ExponentialLR",
+                                    "--lr_scheduler.gamma=0.5", "--trainer.limit_train_batches=2",
+                                    "--lr_scheduler.interval",  interval};
+  };
+  fit_to(4, halving("step"));
+  fit_to(5, halving("epoch"));
+  EXPECT_THAT(logged(1, "lr"), ElementsAre(1e-3 / 4));
+}
+
+TEST_F(Changed, PlateauForgetsTheBestOfAnotherMetric) {
+  const auto watching = [](const char* metric) {
+    return std::vector<std::string>{
+        "--optimizer.lr=0.01",
+        "--lr_scheduler={class_path: ReduceLROnPlateau, interval: step, init_args: {patience: 0}}",
+        "--lr_scheduler.monitor", metric};
+  };
+  fit_to(1, watching("step_skipped"));
+  fit_to(3, watching("loss_scale"));
+  EXPECT_THAT(logged(1, "lr"), ElementsAre(0.01, 0.01));
+}
+
+TEST_F(Changed, FewerCheckpointsAreKeptAndAFixedLogFolderIsReused) {
+  for (const auto& [steps, kept] : {std::pair(3, "-1"), std::pair(4, "1")}) {
+    fit_to(steps,
+           {"--trainer.callbacks=ModelCheckpoint", "--trainer.callbacks.every_n_train_steps=1",
+            "--trainer.callbacks.dirpath", root / "kept", "--trainer.callbacks.save_top_k", kept,
+            "--trainer.logger=CSVLogger", "--trainer.logger.save_dir", root.path(),
+            "--trainer.logger.version=fixed"});
+  }
+  EXPECT_EQ(std::distance(fs::directory_iterator(root / "kept"), {}), 1);
+  EXPECT_EQ(rows_with(root / "lightning_logs/fixed/metrics-1.csv", "lr").size(), 3);
+  EXPECT_EQ(rows_with(root / "lightning_logs/fixed/metrics.csv", "lr").size(), 1);
+}
+
+TEST_F(Changed, PlaceOfTheRunsIsFollowedAndTheFirstWeightsMayBeGone) {
+  fit_to(2);
+  const TempDir copy;
+  fs::copy(root.path(), copy.path(), fs::copy_options::recursive);
+  const fs::path before = fs::current_path();
+  fs::current_path(copy.path());
+  const Result result =
+      run({"fit", "--ckpt_path=last", "--weights_path=gone", "--trainer.max_steps=3"});
+  fs::current_path(before);
+  EXPECT_THAT(result.err, HasSubstr("Resuming from " + last_of(copy).string()));
+  EXPECT_TRUE(fs::exists(last_of(copy, 1)));
+}
+
 struct Pair : Module {
   Pair(const std::vector<std::string>& names, int64_t size) {
     for (const std::string& name : names) register_parameter(name, at::zeros({size}));
