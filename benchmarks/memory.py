@@ -1,4 +1,4 @@
-"""Measures the program's memory over 100,000 steps, and its start on large text: memory.py FULMEN"""
+"""Measures memory over 100,000 steps, and its start on large text: memory.py FULMEN"""
 
 import statistics
 import subprocess

@@ -1,6 +1,6 @@
 fulmen_add_room(cli
   SOURCES app.cpp arguments.cpp builtins.cpp commands.cpp compare.cpp comparison.cpp config.cpp
-          help.cpp loss_chart.cpp memory_guard.cpp overrides.cpp tensor_memory.cpp yaml.cpp
+          heap.cpp help.cpp loss_chart.cpp memory_guard.cpp overrides.cpp tensor_memory.cpp yaml.cpp
           yaml_writer.cpp
   USES callbacks models
   PRIVATE yaml-cpp::yaml-cpp)

@@ -1,5 +1,6 @@
 #include <fulmen/cli/app.h>
 #include <fulmen/cli/commands.h>
+#include <fulmen/cli/heap.h>
 #include <fulmen/cli/help.h>
 #include <fulmen/cli/memory_guard.h>
 #include <fulmen/core/console.h>
@@ -18,6 +19,7 @@ int App::run(int argc, const char* const* argv) const {
 int App::run(const std::vector<std::string>& arguments) const {
   const detail::SignalScope signals(detail::SignalScope::Response::exit);
   const detail::MemoryGuard memory;
+  detail::keep_freed_memory();
   try {
     const detail::Arguments parsed = detail::parse_arguments(arguments);
     if (!parsed.help_topic) return detail::run_command(parsed, catalog_);

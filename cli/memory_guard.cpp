@@ -1,5 +1,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <fmt/format.h>
+#include <fulmen/cli/heap.h>
 #include <fulmen/cli/memory_guard.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
@@ -47,19 +48,28 @@ double container_limit() {
   return limit;
 }
 
-void refuse_if_it_cannot_fit(size_t bytes) {
+// What is needed and what can be had, if the first is more.
+std::optional<std::pair<double, double>> shortfall(size_t bytes) {
   const auto system = [](std::string_view key) { return 1024 * number_in("/proc/meminfo", key); };
   static const double kTotal = system("MemTotal:");
   static const double kContainer = container_limit() + system("SwapTotal:");
   const double used = 1024 * number_in("/proc/self/status", "RssAnon:");
   const double wanted = used + static_cast<double>(bytes);
   // Memory that others hold may be given back, so a modest process is never refused.
-  if (kTotal == 0 || wanted < std::min(kTotal, kContainer) / 2) return;
+  if (kTotal == 0 || wanted < std::min(kTotal, kContainer) / 2) return std::nullopt;
   const double limit = std::min(kContainer, used + system("MemAvailable:") + system("SwapFree:"));
-  if (wanted + 2 * kBytesPerCheck < limit) return;
-  throw Error(
-      fmt::format("out of memory: the run needs at least {:.1f} GB, and can have {:.1f} GB. {}",
-                  (wanted + 2 * kBytesPerCheck) / 1e9, limit / 1e9, kMemoryAdvice));
+  const double needed = wanted + 2 * kBytesPerCheck;
+  return needed < limit ? std::nullopt : std::optional(std::pair(needed, limit));
+}
+
+void refuse_if_it_cannot_fit(size_t bytes) {
+  if (!shortfall(bytes)) return;
+  release_freed_memory();
+  if (const auto missing = shortfall(bytes)) {
+    throw Error(
+        fmt::format("out of memory: the run needs at least {:.1f} GB, and can have {:.1f} GB. {}",
+                    missing->first / 1e9, missing->second / 1e9, kMemoryAdvice));
+  }
 }
 
 struct GuardedAllocator final : c10::Allocator {

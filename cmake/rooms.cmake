@@ -7,6 +7,14 @@ function(fulmen_enable_warnings target)
     COMPILE_WARNING_AS_ERROR ${FULMEN_WARNINGS_AS_ERRORS} CXX_EXTENSIONS OFF)
 endfunction()
 
+# Lets the compiler turn the target's loops into vector code. With `contraction` off, it fuses no
+# multiplication with an addition, and every instruction set gives the same bits.
+function(fulmen_has_kernels target contraction)
+  target_compile_options(${target} PRIVATE
+    -fno-math-errno -fno-trapping-math -ffp-contract=${contraction})
+  target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
+endfunction()
+
 # Makes the current folder the library fulmen_<room>. Its headers are reached as
 # <fulmen/<room>/name.h> through an include directory of its own, so that including a room which
 # is not listed under USES does not compile.

@@ -7,6 +7,10 @@
 namespace fulmen {
 namespace {
 
+// A quicker load costs less than waking a thread, which also takes a core from the step.
+constexpr std::chrono::microseconds kSlowLoad(250);
+constexpr int kSlowLoadsForAThread = 3;
+
 int64_t samples_of(const Dataset* dataset) {
   if (dataset == nullptr) throw Error("a DataLoader was given a null data set.");
   return dataset->size();
@@ -80,13 +84,22 @@ Batch DataLoader::load(int64_t index) const {
   return dataset_->load(rows, detail::mix(epoch_seed, index + 1));
 }
 
+// Only copying may go by the clock. Arithmetic can give other bits on the loader's one thread.
+bool DataLoader::wants_thread() const {
+  const Dataset& source = *dataset_;
+  return typeid(source) != typeid(TensorDataset) || slow_loads_ >= kSlowLoadsForAThread;
+}
+
 std::optional<Batch> DataLoader::next() {
   if (position_ >= end_) return std::nullopt;
-  if (!prefetcher_ && options_.prefetch > 0 && end_ - position_ > 1) {
+  if (!prefetcher_ && options_.prefetch > 0 && wants_thread() && end_ - position_ > 1) {
     prefetcher_ = std::make_unique<detail::Prefetcher>(
         [this](int64_t index) { return load(index); }, position_, end_, options_.prefetch);
   }
+  const auto start = std::chrono::steady_clock::now();
   Batch batch = prefetcher_ ? prefetcher_->take() : load(position_);
+  if (!prefetcher_)
+    slow_loads_ = std::chrono::steady_clock::now() - start > kSlowLoad ? slow_loads_ + 1 : 0;
   ++position_;
   return batch;
 }

@@ -16,7 +16,8 @@ struct DataLoaderOptions {
   int64_t batch_size = 1;
   bool shuffle = false;
   bool drop_last = false;
-  /// Batches to load ahead on a thread. With 0, each is loaded when it is asked for.
+  /// Batches to load ahead on a thread. With 0, each is loaded when it is asked for, as small
+  /// batches of tensors always are.
   int64_t prefetch = 2;
   /// Unset, it is the seed of `seed_everything`.
   std::optional<uint64_t> seed;
@@ -56,6 +57,7 @@ class DataLoader : public Stateful {
 
  private:
   Batch load(int64_t index) const;
+  bool wants_thread() const;
 
   std::shared_ptr<const Dataset> dataset_;
   Options options_;
@@ -64,6 +66,8 @@ class DataLoader : public Stateful {
   int64_t epoch_ = 0;
   int64_t position_ = 0;
   int64_t end_;
+  /// In a row.
+  int slow_loads_ = 0;
   // Last, so that its thread ends before what it reads.
   std::unique_ptr<detail::Prefetcher> prefetcher_;
 };

@@ -13,9 +13,9 @@ class Dataset {
 
   virtual int64_t size() const = 0;
 
-  /// The samples at `rows`, stacked. This runs on the loader's thread, ahead of training: take any
-  /// randomness from `seed`, which the run's seed, the epoch and the batch's number fix, and not
-  /// from LibTorch's global generator.
+  /// The samples at `rows`, stacked. This may run on the loader's thread, ahead of training: take
+  /// any randomness from `seed`, which the run's seed, the epoch and the batch's number fix, and
+  /// not from LibTorch's global generator.
   virtual Batch load(std::span<const int64_t> rows, uint64_t seed) const = 0;
 
   /// The file or folder that the samples are from, for an error to name.

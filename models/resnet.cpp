@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/models/fused_batch_norm.h>
 #include <fulmen/models/labels.h>
 #include <fulmen/models/resnet.h>
 #include <fulmen/optim/sgd.h>
@@ -34,18 +35,21 @@ class ConvNorm {
                                                      at::MemoryFormat::ChannelsLast));
   }
 
-  at::Tensor forward(const at::Tensor& x) {
-    const int64_t stride = conv_->options.stride()->front();
-    // oneDNN's strided 1 x 1 kernel corrupts memory in its backward pass when the channels do not
-    // fill a vector register. Picking the pixels out first is the same convolution.
-    if (stride > 1 && conv_->weight.size(2) == 1 && x.size(1) % 16 != 0) {
-      return norm_->forward(
-          at::conv2d(x.slice(2, 0, {}, stride).slice(3, 0, {}, stride), conv_->weight));
-    }
-    return norm_->forward(conv_->forward(x));
+  at::Tensor forward(const at::Tensor& x, bool with_relu, const at::Tensor& shortcut = {}) {
+    return fused_batch_norm(*norm_, convolve(x).contiguous(at::MemoryFormat::ChannelsLast),
+                            shortcut, with_relu);
   }
 
  private:
+  at::Tensor convolve(const at::Tensor& x) {
+    const int64_t stride = conv_->options.stride()->front();
+    // oneDNN's strided 1 x 1 kernel corrupts memory in its backward pass when the channels do not
+    // fill a vector register. Picking the pixels out first is the same convolution.
+    if (stride > 1 && conv_->weight.size(2) == 1 && x.size(1) % 16 != 0)
+      return at::conv2d(x.slice(2, 0, {}, stride).slice(3, 0, {}, stride), conv_->weight);
+    return conv_->forward(x);
+  }
+
   torch::nn::Conv2d conv_;
   torch::nn::BatchNorm2d norm_;
 };
@@ -70,9 +74,11 @@ class ResidualBlock : public torch::nn::Module {
   int64_t out_channels() const { return out_; }
 
   at::Tensor forward(const at::Tensor& input) {
-    at::Tensor x = path_.front().forward(input);
-    for (size_t index = 1; index < path_.size(); ++index) x = path_[index].forward(x.relu_());
-    return x.add_(shortcut_ ? shortcut_->forward(input) : input).relu_();
+    at::Tensor x = input;
+    for (size_t index = 0; index + 1 < path_.size(); ++index)
+      x = path_[index].forward(x, /*with_relu=*/true);
+    return path_.back().forward(x, /*with_relu=*/true,
+                                shortcut_ ? shortcut_->forward(input, /*with_relu=*/false) : input);
   }
 
  private:
@@ -109,7 +115,7 @@ class ResNetLayers {
   at::ScalarType dtype() const { return classifier_->weight.scalar_type(); }
 
   at::Tensor logits(const at::Tensor& images) {
-    at::Tensor x = stem_.forward(images).contiguous(at::MemoryFormat::ChannelsLast).relu_();
+    at::Tensor x = stem_.forward(images, /*with_relu=*/true);
     if (pools_) x = at::max_pool2d(x, 3, 2, 1);
     for (const auto& block : blocks_) x = block->forward(x);
     return classifier_->forward(at::adaptive_avg_pool2d(x, {1, 1}).flatten(1));

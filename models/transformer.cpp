@@ -1,3 +1,5 @@
+#include <fulmen/models/fused_attention.h>
+#include <fulmen/models/fused_gelu.h>
 #include <fulmen/models/transformer.h>
 
 #include <cmath>
@@ -49,7 +51,7 @@ class Block : public torch::nn::Module {
   explicit Block(const GptOptions& options)
       : heads_(options.n_head),
         dropout_(options.dropout),
-        gelu_form_(options.activation == "gelu" ? "none" : "tanh") {
+        gelu_with_tanh_(options.activation != "gelu") {
     const int64_t width = options.n_embd;
     // Each layer adds twice to the residual stream, whose variance should not grow with depth.
     const double residual_spread =
@@ -70,24 +72,20 @@ class Block : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& input) const {
     const at::Tensor x = input + dropped(attend(attention_norm_->forward(input)));
     return x + dropped(mlp_out_->forward(
-                   at::gelu(mlp_in_->forward(mlp_norm_->forward(x)), gelu_form_)));
+                   fused_gelu(mlp_in_->forward(mlp_norm_->forward(x)), gelu_with_tanh_)));
   }
 
  private:
   at::Tensor dropped(const at::Tensor& x) const { return at::dropout(x, dropout_, is_training()); }
 
   at::Tensor attend(const at::Tensor& x) const {
-    // Queries, keys and values, each [batch, head, position, channel].
-    const auto parts = attention_in_->forward(x).unflatten(2, {3 * heads_, -1}).chunk(3, 2);
-    const at::Tensor mixed = at::scaled_dot_product_attention(
-        parts[0].transpose(1, 2), parts[1].transpose(1, 2), parts[2].transpose(1, 2), std::nullopt,
-        is_training() ? dropout_ : 0, /*is_causal=*/true);
-    return attention_out_->forward(mixed.transpose(1, 2).flatten(2));
+    return attention_out_->forward(
+        causal_attention(attention_in_->forward(x), heads_, is_training() ? dropout_ : 0));
   }
 
   int64_t heads_;
   double dropout_;
-  std::string gelu_form_;
+  bool gelu_with_tanh_;
   std::shared_ptr<LayerNorm> attention_norm_, mlp_norm_;
   std::shared_ptr<Linear> attention_in_, attention_out_, mlp_in_, mlp_out_;
 };

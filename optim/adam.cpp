@@ -1,4 +1,5 @@
 #include <fulmen/optim/adam.h>
+#include <fulmen/optim/update_kernel.h>
 
 #include <cmath>
 
@@ -37,6 +38,38 @@ void adam_update(const Options& options, bool decoupled, const at::Tensor& param
   parameter.addcdiv_(mean, denominator, -options.lr / (1 - std::pow(beta1, step)));
 }
 
+template <bool amsgrad>
+struct AdamRule {
+  AdamRule(const auto& options, bool decoupled, double step)
+      : penalty(options.maximize, decoupled ? 0 : options.weight_decay),
+        shrink(static_cast<float>(decoupled ? 1 - options.lr * options.weight_decay : 1)),
+        mean_share(static_cast<float>(1 - options.betas[0])),
+        beta2(static_cast<float>(options.betas[1])),
+        square_share(static_cast<float>(1 - options.betas[1])),
+        correction(static_cast<float>(1 / std::sqrt(1 - std::pow(options.betas[1], step)))),
+        eps(static_cast<float>(options.eps)),
+        rate(static_cast<float>(options.lr / (1 - std::pow(options.betas[0], step)))) {}
+
+  [[gnu::always_inline]] float operator()(float weight, float raw_gradient,
+                                          const detail::SlotPointers& slots, size_t i) const {
+    const float gradient = penalty(raw_gradient, weight);
+    const float mean = slots[0][i] += mean_share * (gradient - slots[0][i]);
+    float square = slots[1][i] = beta2 * slots[1][i] + square_share * gradient * gradient;
+    if constexpr (amsgrad) square = slots[2][i] = slots[2][i] > square ? slots[2][i] : square;
+    return weight * shrink - rate * mean / (std::sqrt(square) * correction + eps);
+  }
+
+  detail::Penalty penalty;
+  float shrink, mean_share, beta2, square_share, correction, eps, rate;
+};
+
+void adam_kernel(const auto& options, bool decoupled, const detail::UpdateJob& job) {
+  detail::with_constant(options.amsgrad, [&]<class Amsgrad>(Amsgrad) {
+    detail::run_update(job,
+                       AdamRule<Amsgrad::value>(options, decoupled, static_cast<double>(job.step)));
+  });
+}
+
 }  // namespace
 
 void AdamOptions::describe(Schema& schema) {
@@ -51,6 +84,16 @@ void AdamWOptions::describe(Schema& schema) {
 Adam::Adam(const std::vector<ParameterGroup>& groups, const Options& options)
     : OptimizerWith(groups, options, kSlots) {}
 
+std::array<bool, 3> Adam::slots_in_use(const torch::optim::OptimizerOptions& group) const {
+  return {true, true, unpack(group).amsgrad};
+}
+
+void Adam::update_values(const torch::optim::OptimizerOptions& group,
+                         const detail::UpdateJob& job) const {
+  const Options& options = unpack(group);
+  adam_kernel(options, options.decoupled_weight_decay, job);
+}
+
 void Adam::update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
                   const at::Tensor& gradient, detail::ParameterState& state) const {
   const Options& options = unpack(group);
@@ -59,6 +102,15 @@ void Adam::update(const torch::optim::OptimizerOptions& group, const at::Tensor&
 
 AdamW::AdamW(const std::vector<ParameterGroup>& groups, const Options& options)
     : OptimizerWith(groups, options, kSlots) {}
+
+std::array<bool, 3> AdamW::slots_in_use(const torch::optim::OptimizerOptions& group) const {
+  return {true, true, unpack(group).amsgrad};
+}
+
+void AdamW::update_values(const torch::optim::OptimizerOptions& group,
+                          const detail::UpdateJob& job) const {
+  adam_kernel(unpack(group), /*decoupled=*/true, job);
+}
 
 void AdamW::update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
                    const at::Tensor& gradient, detail::ParameterState& state) const {

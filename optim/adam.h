@@ -35,6 +35,9 @@ class Adam final : public detail::OptimizerWith<AdamOptions> {
       : Adam({ParameterGroup{parameters}}, options) {}
 
  private:
+  std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& group) const override;
+  void update_values(const torch::optim::OptimizerOptions& group,
+                     const detail::UpdateJob& job) const override;
   void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
               const at::Tensor& gradient, detail::ParameterState& state) const override;
 };
@@ -47,6 +50,9 @@ class AdamW final : public detail::OptimizerWith<AdamWOptions> {
       : AdamW({ParameterGroup{parameters}}, options) {}
 
  private:
+  std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& group) const override;
+  void update_values(const torch::optim::OptimizerOptions& group,
+                     const detail::UpdateJob& job) const override;
   void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
               const at::Tensor& gradient, detail::ParameterState& state) const override;
 };

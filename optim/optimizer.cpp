@@ -1,14 +1,9 @@
-#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
 #include <fulmen/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
 namespace fulmen::detail {
 namespace {
-
-at::Tensor as_real(const at::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
-}
 
 std::string archive_key(size_t group, size_t index, const std::string& name) {
   return std::to_string(group) + "/" + std::to_string(index) + "/" + name;
@@ -24,24 +19,6 @@ at::Tensor& ParameterState::slot(size_t index, const at::Tensor& parameter) {
 BuiltinOptimizer::BuiltinOptimizer(std::unique_ptr<GroupOptions> defaults, SlotNames slot_names)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::move(defaults)),
       slot_names_(slot_names) {}
-
-at::Tensor BuiltinOptimizer::step(LossClosure closure) {
-  at::Tensor loss;
-  if (closure) {
-    const c10::AutoGradMode with_grad(true);
-    loss = closure();
-  }
-  const c10::AutoGradMode no_grad(false);
-  for (const auto& group : param_groups_) {
-    for (const at::Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined()) continue;
-      ParameterState& state = states_[parameter.unsafeGetTensorImpl()];
-      ++state.step;
-      update(group.options(), as_real(parameter), as_real(parameter.grad()), state);
-    }
-  }
-  return loss;
-}
 
 State BuiltinOptimizer::state_of(const at::Tensor& parameter) const {
   State state;

@@ -9,6 +9,13 @@
 
 namespace fulmen::detail {
 
+class MasterWeights;
+struct GradientTreatment;
+struct UpdateJob;
+
+/// A complex tensor as pairs of reals.
+at::Tensor as_real(const at::Tensor& tensor);
+
 /// What an optimizer remembers about one parameter.
 struct ParameterState {
   int64_t step = 0;
@@ -29,6 +36,13 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
  public:
   at::Tensor step(LossClosure closure = nullptr) final;
 
+  /// Whether the kernel can take every parameter that has a gradient.
+  bool can_treat_gradients(const MasterWeights& masters) const;
+  /// The step. With `masters`, which needs the above, it reads the gradients through `treatment`,
+  /// and steps 16-bit parameters in float32 where `masters` says so.
+  void update_all(const MasterWeights* masters, const GradientTreatment& treatment,
+                  bool keeps_gradients);
+
   State state_of(const at::Tensor& parameter) const;
   void load_state_of(const at::Tensor& parameter, const State& state);
 
@@ -39,7 +53,12 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
   using SlotNames = std::array<const char*, 3>;
   BuiltinOptimizer(std::unique_ptr<GroupOptions> defaults, SlotNames slot_names);
 
-  /// `state.step` already counts this update. Complex tensors arrive as pairs of reals.
+  virtual std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& options) const = 0;
+  /// The rule as a kernel. It runs on any thread.
+  virtual void update_values(const torch::optim::OptimizerOptions& options,
+                             const UpdateJob& job) const = 0;
+  /// The rule in ATen's operations, for the other types, layouts and devices. `state.step` already
+  /// counts this update. Complex tensors arrive as pairs of reals.
   virtual void update(const torch::optim::OptimizerOptions& options, const at::Tensor& parameter,
                       const at::Tensor& gradient, ParameterState& state) const = 0;
 

@@ -24,6 +24,9 @@ class RMSprop final : public detail::OptimizerWith<RmspropOptions> {
       : RMSprop({ParameterGroup{parameters}}, options) {}
 
  private:
+  std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& group) const override;
+  void update_values(const torch::optim::OptimizerOptions& group,
+                     const detail::UpdateJob& job) const override;
   void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
               const at::Tensor& raw_gradient, detail::ParameterState& state) const override;
 };

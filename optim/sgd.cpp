@@ -1,7 +1,34 @@
 #include <fulmen/core/error.h>
 #include <fulmen/optim/sgd.h>
+#include <fulmen/optim/update_kernel.h>
 
 namespace fulmen {
+namespace {
+
+template <bool with_momentum>
+struct SgdRule {
+  SgdRule(const SgdOptions& options, bool is_first)
+      : penalty(options.maximize, options.weight_decay),
+        rate(static_cast<float>(options.lr)),
+        momentum(static_cast<float>(options.momentum)),
+        share(static_cast<float>(is_first ? 1 : 1 - options.dampening)),
+        lookahead(options.nesterov ? momentum : 0) {}
+
+  [[gnu::always_inline]] float operator()(float weight, float gradient,
+                                          const detail::SlotPointers& slots, size_t i) const {
+    float direction = penalty(gradient, weight);
+    if constexpr (with_momentum) {
+      const float velocity = slots[0][i] = momentum * slots[0][i] + share * direction;
+      direction = lookahead != 0 ? direction + lookahead * velocity : velocity;
+    }
+    return weight - rate * direction;
+  }
+
+  detail::Penalty penalty;
+  float rate, momentum, share, lookahead;
+};
+
+}  // namespace
 
 void SgdOptions::describe(Schema& schema) {
   schema.field("lr", lr, "Learning rate").min(0);
@@ -20,6 +47,18 @@ void SgdOptions::check() const {
 
 SGD::SGD(const std::vector<ParameterGroup>& groups, const Options& options)
     : OptimizerWith(groups, options, {"momentum_buffer"}) {}
+
+std::array<bool, 3> SGD::slots_in_use(const torch::optim::OptimizerOptions& group) const {
+  return {unpack(group).momentum != 0};
+}
+
+void SGD::update_values(const torch::optim::OptimizerOptions& group,
+                        const detail::UpdateJob& job) const {
+  const Options& options = unpack(group);
+  detail::with_constant(options.momentum != 0, [&]<class Momentum>(Momentum) {
+    detail::run_update(job, SgdRule<Momentum::value>(options, job.slots_are_new));
+  });
+}
 
 void SGD::update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
                  const at::Tensor& gradient, detail::ParameterState& state) const {

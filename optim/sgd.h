@@ -24,6 +24,9 @@ class SGD final : public detail::OptimizerWith<SgdOptions> {
       : SGD({ParameterGroup{parameters}}, options) {}
 
  private:
+  std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& group) const override;
+  void update_values(const torch::optim::OptimizerOptions& group,
+                     const detail::UpdateJob& job) const override;
   void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
               const at::Tensor& gradient, detail::ParameterState& state) const override;
 };

@@ -1,6 +1,9 @@
+#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/profiler.h>
 #include <fulmen/optim/any_optimizer.h>
+#include <fulmen/optim/optimizer.h>
 #include <fulmen/plugins/optimizer_slot.h>
 #include <fulmen/precision/kernels.h>
 
@@ -13,6 +16,7 @@ namespace fulmen::detail {
 OptimizerSlot::OptimizerSlot(const torch::nn::Module& model, torch::optim::Optimizer& owner,
                              size_t number)
     : optimizer(&owner),
+      builtin(dynamic_cast<BuiltinOptimizer*>(&owner)),
       index(number),
       may_use_closure(!is_first_order(owner)),
       parameters(trained_parameters(model, owner, number)) {}
@@ -22,9 +26,40 @@ void OptimizerSlot::drop_gradients() {
   close();
 }
 
-void OptimizerSlot::unscale(const MasterWeights& masters, double factor, double loss_scale) {
+bool OptimizerSlot::can_leave_to_update(const MasterWeights& masters) const {
+  return builtin != nullptr && !masters.settings().stochastic_rounding &&
+         builtin->can_treat_gradients(masters);
+}
+
+void OptimizerSlot::unscale(const MasterWeights& masters, double factor, double loss_scale,
+                            bool seen) {
+  const Span span("unscale and check");
   phase = Phase::unscaled;
   seal.reset();
+  // bfloat16 gradients that stay so are rounded by the unscale, which must not depend on who looks.
+  const bool rounds = factor != 1 && masters.settings().weights == at::kBFloat16;
+  std::vector<double> norms;
+  if (!seen && !rounds && can_leave_to_update(masters)) {
+    pending.unscale = factor;
+    norms = measure_as_scaled(gradient_values(parameters), factor);
+  } else {
+    show_masters(masters);
+    norms = scale_and_measure(gradient_values(parameters), factor);
+  }
+  outcome = {.optimizer_index = index, .grad_norm = combined_norm(norms), .loss_scale = loss_scale};
+  auto norm = norms.begin();
+  for (auto parameter = parameters.begin();
+       !std::isfinite(outcome.grad_norm) && parameter != parameters.end(); ++parameter) {
+    if (!parameter->tensor.grad().defined() || std::isfinite(*norm++)) continue;
+    outcome.kind = StepOutcome::Kind::non_finite;
+    outcome.reason = fmt::format("the gradient of '{}' is not finite", parameter->name);
+    break;
+  }
+}
+
+void OptimizerSlot::show_masters(const MasterWeights& masters) {
+  if (view) return;
+  for (const NamedParameter& parameter : parameters) masters.widen_gradient(parameter.tensor);
   view.emplace(masters, tensors_of(parameters));
   for (const auto& [name, tensor] : parameters) {
     // A sparse gradient was summed in float32 even where its parameter is stepped in bfloat16.
@@ -32,21 +67,44 @@ void OptimizerSlot::unscale(const MasterWeights& masters, double factor, double 
     if (gradient.defined() && gradient.is_sparse())
       gradient = gradient.coalesce().to(tensor.scalar_type());
   }
-  const std::vector<Gradient> gradients = gradients_of(parameters);
-  const std::vector<double> norms = scale_and_measure(values_of(gradients), factor);
-  outcome = {.optimizer_index = index, .grad_norm = combined_norm(norms), .loss_scale = loss_scale};
-  const auto bad = std::ranges::find_if(norms, [](double norm) { return !std::isfinite(norm); });
-  if (bad != norms.end()) {
-    outcome.kind = StepOutcome::Kind::non_finite;
-    outcome.reason =
-        fmt::format("the gradient of '{}' is not finite", gradients[bad - norms.begin()].name);
+}
+
+void OptimizerSlot::plan_clip(bool gradients_may_have_changed) {
+  if (clip.threshold == 0 || !outcome.applied()) return;
+  const Span span("clip");
+  if (clip.by_value) {
+    pending.limit = clip.threshold;
+    return;
   }
+  const double norm = gradients_may_have_changed
+                          ? combined_norm(scale_and_measure(gradient_values(parameters), 1))
+                          : outcome.grad_norm;
+  if (std::isfinite(norm)) {
+    pending.clip = clip_factor(norm, clip.threshold);
+  } else {
+    outcome.kind = StepOutcome::Kind::vetoed;
+    outcome.reason = "a hook made the gradients non-finite";
+  }
+}
+
+void OptimizerSlot::treat_gradients(const MasterWeights& masters) {
+  show_masters(masters);
+  const GradientTreatment treatment = std::exchange(pending, {});
+  if (treatment.is_none()) return;
+  const c10::AutoGradMode no_grad(false);
+  const std::vector<at::Tensor> gradients = gradient_values(parameters);
+  for (const double factor : {treatment.unscale, treatment.clip}) {
+    if (factor != 1) scale_and_measure(gradients, factor);
+  }
+  if (treatment.limit == GradientTreatment::kNoLimit) return;
+  for (const at::Tensor& gradient : gradients) gradient.clamp_(-treatment.limit, treatment.limit);
 }
 
 void OptimizerSlot::close() {
   phase = Phase::empty;
   seal.reset();
   view.reset();
+  pending = {};
 }
 
 void OptimizerSlot::record(int64_t global_step) {

@@ -2,10 +2,20 @@
 
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/plugins/trained_parameters.h>
+#include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>
 #include <fulmen/precision/seal.h>
 
 namespace fulmen::detail {
+
+class BuiltinOptimizer;
+
+/// The clip that ends stage 5, unless a hook does the clipping.
+struct Clip {
+  /// 0 for none.
+  double threshold = 0;
+  bool by_value = false;
+};
 
 /// One optimizer's part in the step: its tensors, and where their gradients stand.
 struct OptimizerSlot : Stateful {
@@ -14,8 +24,14 @@ struct OptimizerSlot : Stateful {
   OptimizerSlot(const torch::nn::Module& model, torch::optim::Optimizer& owner, size_t number);
 
   void drop_gradients();
-  /// Stage 4. From here until `close`, 16-bit tensors show their masters.
-  void unscale(const MasterWeights& masters, double factor, double loss_scale);
+  /// Stage 4. If the gradients are to be `seen`, they are made true in memory, and until `close`
+  /// 16-bit tensors show their masters. If not, all of that may be left to the update.
+  void unscale(const MasterWeights& masters, double factor, double loss_scale, bool seen);
+  /// Works out what `clip` calls for, and leaves that `pending`.
+  void plan_clip(bool gradients_may_have_changed);
+  /// Does what is pending now.
+  void treat_gradients(const MasterWeights& masters);
+  bool can_leave_to_update(const MasterWeights& masters) const;
   void close();
   /// Counts the outcome, and reports a skip.
   void record(int64_t global_step);
@@ -24,19 +40,28 @@ struct OptimizerSlot : Stateful {
   void load_state_dict(const State& state) override;
 
   torch::optim::Optimizer* optimizer;
+  /// The same, if it is one of fulmen's.
+  BuiltinOptimizer* builtin;
   size_t index;
   /// Its step may evaluate the loss again, as LBFGS does.
   bool may_use_closure;
   std::vector<NamedParameter> parameters;
 
+  Clip clip;
+
   Phase phase = Phase::empty;
+  GradientTreatment pending;
   std::optional<Seal> seal;
+  /// Without it, the gradients are as backward left them, and only the update kernel can use them.
   std::optional<Float32View> view;
   StepOutcome outcome;
 
   int64_t applied_steps = 0;
   int64_t skipped_steps = 0;
   int64_t consecutive_skips = 0;
+
+ private:
+  void show_masters(const MasterWeights& masters);
 };
 
 }  // namespace fulmen::detail

@@ -4,7 +4,9 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/profiler.h>
 #include <fulmen/core/random.h>
+#include <fulmen/optim/optimizer.h>
 #include <fulmen/plugins/stepper.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/kernels.h>
@@ -34,6 +36,15 @@ void check_loss(const at::Tensor& loss) {
     throw Error(
         "the loss depends on no parameter. Check that it is not detached, that it is not computed "
         "under NoGradGuard, and that some parameter is not frozen.");
+  }
+}
+
+// Autograd can leave two parameters with one gradient's memory, which would then be unscaled twice.
+void unshare_gradients(const std::vector<NamedParameter>& parameters) {
+  for (const NamedParameter& parameter : parameters) {
+    at::Tensor& gradient = parameter.tensor.mutable_grad();
+    if (gradient.defined() && gradient.has_storage() && gradient.storage().use_count() > 1)
+      gradient = gradient.clone();
   }
 }
 
@@ -75,6 +86,7 @@ void Stepper::backward(const at::Tensor& loss, double weight, double share) {
   if (passed_over) return;
   if (std::ranges::any_of(slots_, &OptimizerSlot::may_use_closure))
     window_.add_loss(loss.item<double>(), weight);
+  widen_gradients();
   run_backward(loss, window_.add(weight, share, scaler_.scale(), parameters_), {});
 }
 
@@ -94,12 +106,20 @@ void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only
   if (std::ranges::any_of(slots_, &OptimizerSlot::may_use_closure))
     window_.add_loss(loss.item<double>(), 1);
   // No targets would mean all of them, so an optimizer that is frozen whole gets no pass.
-  if (!only_for || !targets.empty())
-    run_backward(loss, window_.add(1, 1, scaler_.scale(), parameters_), targets);
+  if (only_for && targets.empty()) return;
+  widen_gradients();
+  run_backward(loss, window_.add(1, 1, scaler_.scale(), parameters_), targets);
+}
+
+// Only when more is to be added to them. The update reads a single batch's 16-bit gradients as they
+// are.
+void Stepper::widen_gradients() {
+  for (const NamedParameter& parameter : parameters_) masters_.widen_gradient(parameter.tensor);
 }
 
 void Stepper::run_backward(const at::Tensor& loss, double factor,
                            const std::vector<at::Tensor>& only_for) {
+  const Span span("backward");
   const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
   const c10::AutoGradMode with_grad(true);
   // A 16-bit loss could not hold its own scaled value.
@@ -107,7 +127,7 @@ void Stepper::run_backward(const at::Tensor& loss, double factor,
       factor == 1 ? loss : loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat)).mul(factor);
   scaled.backward({}, std::nullopt, /*create_graph=*/false,
                   only_for.empty() ? std::nullopt : std::optional<at::TensorList>(only_for));
-  for (const NamedParameter& parameter : parameters_) masters_.widen_gradient(parameter.tensor);
+  unshare_gradients(parameters_);
   seal(Seal::Depth::sampled);
 
   for (const auto& [name, tensor] : untrained_) {
@@ -122,6 +142,8 @@ void Stepper::run_backward(const at::Tensor& loss, double factor,
 }
 
 void Stepper::seal(Seal::Depth depth) {
+  // A hook is about to read them, and may well divide by the scale.
+  if (depth == Seal::Depth::full) widen_gradients();
   for (OptimizerSlot& slot : slots_) {
     if (slot.phase == Phase::scaled && scaler_.is_active())
       slot.seal.emplace(slot.parameters, depth);
@@ -136,35 +158,43 @@ const std::string* Stepper::altered_gradient() const {
 }
 
 // All before any hook, so that whichever gradient a hook reads is true.
-void Stepper::unscale_all() {
+void Stepper::unscale_all(bool seen) {
+  if (mode_ == Mode::own_loop) refresh_parameters();
   const double factor = window_.has_gradients() ? window_.unscale_factor(scaler_.scale()) : 1;
   for (OptimizerSlot& slot : slots_) {
-    slot.unscale(masters_, factor, scaler_.scale());
+    slot.unscale(masters_, factor, scaler_.scale(), seen);
     if (window_.has_gradients()) continue;
     slot.outcome.kind = Kind::vetoed;
     slot.outcome.reason = "every batch in the window was passed over";
   }
-  if (!untrained_.empty()) scale_and_measure(values_of(gradients_of(untrained_)), factor);
+  for (const NamedParameter& parameter : untrained_) masters_.widen_gradient(parameter.tensor);
+  if (!untrained_.empty()) scale_and_measure(gradient_values(untrained_), factor);
 }
 
-void Stepper::call_hook(OptimizerSlot& slot, const Hook& hook) {
-  if (!hook || !slot.outcome.applied()) return;
-  const AutocastGuard no_autocast = without_autocast(slot);
-  in_hook_ = true;
-  const auto leave_hook = c10::make_scope_exit([this] { in_hook_ = false; });
-  Gradients gradients(slot.parameters, slot.index);
-  hook(gradients);
-  if (gradients.veto_) {
-    slot.outcome.kind = Kind::vetoed;
-    slot.outcome.reason = *gradients.veto_;
+void Stepper::stage_five(OptimizerSlot& slot, const Hook& hook) {
+  if (hook && slot.outcome.applied()) {
+    const AutocastGuard no_autocast = without_autocast(slot);
+    in_hook_ = true;
+    const auto leave_hook = c10::make_scope_exit([this] { in_hook_ = false; });
+    Gradients gradients(slot.parameters, slot.index);
+    hook(gradients);
+    if (gradients.veto_) {
+      slot.outcome.kind = Kind::vetoed;
+      slot.outcome.reason = *gradients.veto_;
+    }
   }
+  slot.plan_clip(/*gradients_may_have_changed=*/hook != nullptr);
+  // The next optimizer's hook may read this one's gradients.
+  const bool read_next = hook && slots_.size() > 1;
+  if (!slot.outcome.applied() || read_next || (slot.view && !slot.can_leave_to_update(masters_)))
+    slot.treat_gradients(masters_);
 }
 
 void Stepper::with_gradients(std::string_view call, const Hook& hook) {
   refuse_inside_hook(call);
   if (!window_open_) out_of_order(call, "backward(): there are no new gradients");
-  if (slots_.front().phase == Phase::scaled) unscale_all();
-  for (OptimizerSlot& slot : slots_) call_hook(slot, hook);
+  if (slots_.front().phase == Phase::scaled) unscale_all(/*seen=*/hook != nullptr);
+  for (OptimizerSlot& slot : slots_) stage_five(slot, hook);
 }
 
 std::vector<StepOutcome> Stepper::step(const Hook& before_step, const Replay& replay) {
@@ -189,11 +219,11 @@ StepOutcome Stepper::manual_step(size_t optimizer, const Hook& before_step) {
     out_of_order(fmt::format("step({})", optimizer),
                  "manual_backward(): this optimizer has no new gradients");
   }
-  stepping.unscale(masters_, 1 / scaler_.scale(), scaler_.scale());
+  stepping.unscale(masters_, 1 / scaler_.scale(), scaler_.scale(), /*seen=*/before_step != nullptr);
   for (const NamedParameter& parameter : untrained_) parameter.tensor.mutable_grad().reset();
   // Optimizers may share a parameter here, so the others' seals wait until this one is done.
   for (OptimizerSlot& other : slots_) other.seal.reset();
-  call_hook(stepping, before_step);
+  stage_five(stepping, before_step);
   apply(stepping, before_step, {});
   zero_grad(optimizer);
   return stepping.outcome;
@@ -201,6 +231,7 @@ StepOutcome Stepper::manual_step(size_t optimizer, const Hook& before_step) {
 
 // Stage 6: the only place where an optimizer is stepped.
 void Stepper::apply(OptimizerSlot& slot, const Hook& before_step, const Replay& replay) {
+  const Span span("optimizer step");
   const auto close = c10::make_scope_exit([&] { slot.close(); });
   if (slot.outcome.applied()) {
     const AutocastGuard no_autocast = without_autocast(slot);
@@ -214,8 +245,14 @@ void Stepper::apply(OptimizerSlot& slot, const Hook& before_step, const Replay& 
       return at::scalar_tensor(window_.mean_loss(), at::kDouble);
     };
     try {
-      slot.optimizer->step(slot.may_use_closure ? torch::optim::Optimizer::LossClosure(closure)
-                                                : nullptr);
+      if (slot.view && slot.pending.is_none()) {
+        slot.optimizer->step(slot.may_use_closure ? torch::optim::Optimizer::LossClosure(closure)
+                                                  : nullptr);
+      } else {
+        // In the other modes, the gradients are dropped before anyone could read them.
+        slot.builtin->update_all(&masters_, slot.pending,
+                                 /*keeps_gradients=*/mode_ == Mode::automatic);
+      }
       if (settings_.cast.stochastic_rounding && slot.view)
         slot.view->round_stochastically(mix(slot.applied_steps, slot.index));
     } catch (const StepAbandoned&) {
@@ -258,7 +295,8 @@ std::vector<StepOutcome> Stepper::end_window() {
     scaler_.update(std::ranges::count(outcomes_, Kind::non_finite, &StepOutcome::kind) > 0);
   if (mode_ == Mode::manual && scaler_.scale() != old_scale) {
     // Gradients that are still waiting for their step move to the new scale with it.
-    scale_and_measure(values_of(gradients_of(parameters_)), scaler_.scale() / old_scale);
+    widen_gradients();
+    scale_and_measure(gradient_values(parameters_), scaler_.scale() / old_scale);
     seal(Seal::Depth::sampled);
   }
   return std::exchange(outcomes_, {});

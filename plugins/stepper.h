@@ -35,6 +35,8 @@ class Stepper : public Stateful {
   /// Claims and casts the model, and starts afresh. The model must outlive the attachment.
   void attach(const torch::nn::Module& model);
   void set_optimizers(const std::vector<torch::optim::Optimizer*>& optimizers, Mode mode);
+  /// Has stage 5 end in this clip, which the update then applies on its way.
+  void set_clip(size_t optimizer, const Clip& clip) { slots_.at(optimizer).clip = clip; }
   /// Lets go of the optimizers.
   void clear_optimizers();
   void detach();
@@ -49,7 +51,7 @@ class Stepper : public Stateful {
   void backward(const at::Tensor& loss, double weight, double share);
   /// Stage 4 if it is still due, then `hook` for each optimizer whose step may yet be applied.
   void with_gradients(std::string_view call, const Hook& hook);
-  /// Stages 4 to 7, for every optimizer.
+  /// Stages 4 to 7, for every optimizer. With no hook, that is two passes over memory.
   std::vector<StepOutcome> step(const Hook& before_step, const Replay& replay);
 
   // Manual optimization. Gradients add up until their optimizer steps or drops them.
@@ -92,8 +94,9 @@ class Stepper : public Stateful {
   void refuse_unsupported_closure(const OptimizerSlot& slot) const;
   void refuse_inside_hook(std::string_view call) const;
   void run_backward(const at::Tensor& loss, double factor, const std::vector<at::Tensor>& only_for);
-  void unscale_all();
-  void call_hook(OptimizerSlot& slot, const Hook& hook);
+  void widen_gradients();
+  void unscale_all(bool seen);
+  void stage_five(OptimizerSlot& slot, const Hook& hook);
   void apply(OptimizerSlot& slot, const Hook& before_step, const Replay& replay);
   void evaluate_again(OptimizerSlot& slot, const Hook& before_step, const Replay& replay);
 

@@ -12,7 +12,7 @@ double Window::add(double weight, double share, double scale,
     estimate_ = weight / share;
   } else if (weight > estimate_) {
     // No batch may meet more than the whole scale, so raise the estimate and shrink what is there.
-    scale_and_measure(values_of(gradients_of(parameters)), estimate_ * share / weight);
+    scale_and_measure(gradient_values(parameters), estimate_ * share / weight);
     estimate_ = weight / share;
   }
   total_weight_ += weight;

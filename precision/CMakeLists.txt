@@ -1,5 +1,5 @@
 fulmen_add_room(precision
-  SOURCES autocast.cpp float32_losses.cpp grad_scaler.cpp gradients.cpp kernels.cpp
-          master_weights.cpp seal.cpp snapshots.cpp widening.cpp
-  USES core
-  PRIVATE OpenMP::OpenMP_CXX)
+  SOURCES autocast.cpp chunks.cpp flat_values.cpp float32_losses.cpp grad_scaler.cpp gradients.cpp
+          kernels.cpp master_weights.cpp seal.cpp snapshots.cpp vector_code.cpp widening.cpp
+  USES core)
+fulmen_has_kernels(fulmen_precision off)

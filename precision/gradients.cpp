@@ -15,18 +15,28 @@ void check_threshold(std::string_view function, double threshold) {
   throw Error(fmt::format("{}: the threshold must be 0 or more, not {}.", function, threshold));
 }
 
+// A sparse one is coalesced first: an index that is listed twice would give a wrong norm.
+at::Tensor values_in_gradient(const at::Tensor& parameter) {
+  at::Tensor& gradient = parameter.mutable_grad();
+  if (!gradient.is_sparse()) return gradient;
+  if (!gradient.is_coalesced()) gradient = gradient.coalesce();
+  return gradient._values();
+}
+
 }  // namespace
 
-std::vector<Gradient> detail::gradients_of(const std::vector<NamedParameter>& parameters) {
-  std::vector<Gradient> gradients;
-  gradients.reserve(parameters.size());
+std::vector<at::Tensor> detail::gradient_values(const std::vector<NamedParameter>& parameters) {
+  std::vector<at::Tensor> values;
+  values.reserve(parameters.size());
   for (const auto& [name, parameter] : parameters) {
-    at::Tensor& gradient = parameter.mutable_grad();
-    if (!gradient.defined()) continue;
-    if (gradient.is_sparse() && !gradient.is_coalesced()) gradient = gradient.coalesce();
-    gradients.push_back({name, parameter, gradient.is_sparse() ? gradient._values() : gradient});
+    if (parameter.grad().defined()) values.push_back(values_in_gradient(parameter));
   }
-  return gradients;
+  return values;
+}
+
+double detail::clip_factor(double norm, double max_norm) {
+  // The 1e-6 is PyTorch's.
+  return std::min(1.0, max_norm / (norm + 1e-6));
 }
 
 std::vector<at::Tensor> detail::tensors_of(const std::vector<NamedParameter>& parameters) {
@@ -36,20 +46,21 @@ std::vector<at::Tensor> detail::tensors_of(const std::vector<NamedParameter>& pa
   return tensors;
 }
 
-std::vector<at::Tensor> detail::values_of(const std::vector<Gradient>& gradients) {
-  std::vector<at::Tensor> values;
-  values.reserve(gradients.size());
-  for (const Gradient& gradient : gradients) values.push_back(gradient.values);
-  return values;
-}
-
 // Read afresh each time: a hook may have changed or replaced `parameter.grad()` directly.
-std::vector<Gradient> Gradients::entries() const { return detail::gradients_of(*parameters_); }
+std::vector<Gradient> Gradients::entries() const {
+  std::vector<Gradient> gradients;
+  gradients.reserve(parameters_->size());
+  for (const auto& [name, parameter] : *parameters_) {
+    if (parameter.grad().defined())
+      gradients.push_back({name, parameter, values_in_gradient(parameter)});
+  }
+  return gradients;
+}
 
 at::Tensor Gradients::norm(double p) const {
   if (std::isnan(p) || p <= 0)
     throw Error(fmt::format("Gradients: a norm's p must be above 0, not {}.", p));
-  const std::vector<at::Tensor> values = detail::values_of(entries());
+  const std::vector<at::Tensor> values = detail::gradient_values(*parameters_);
   return at::scalar_tensor(p == 2 ? detail::combined_norm(detail::scale_and_measure(values, 1))
                                   : detail::p_norm(values, p),
                            at::kDouble);
@@ -63,9 +74,8 @@ at::Tensor Gradients::clip_by_norm(double max_norm, double p) {
     skip_step("a hook made the gradients non-finite");
     return before;
   }
-  // The 1e-6 is PyTorch's.
-  const double factor = max_norm / (size + 1e-6);
-  if (factor < 1) detail::scale_and_measure(detail::values_of(entries()), factor);
+  const double factor = detail::clip_factor(size, max_norm);
+  if (factor < 1) detail::scale_and_measure(detail::gradient_values(*parameters_), factor);
   return before;
 }
 

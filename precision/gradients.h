@@ -28,11 +28,12 @@ struct NamedParameter {
   at::Tensor tensor;
 };
 
-/// The gradients that exist at present. Sparse ones are coalesced first: an index that is listed
-/// twice would give a wrong norm.
-std::vector<Gradient> gradients_of(const std::vector<NamedParameter>& parameters);
+/// The gradients that exist at present; of a sparse one, its stored values.
+std::vector<at::Tensor> gradient_values(const std::vector<NamedParameter>& parameters);
 std::vector<at::Tensor> tensors_of(const std::vector<NamedParameter>& parameters);
-std::vector<at::Tensor> values_of(const std::vector<Gradient>& gradients);
+
+/// What a clip multiplies gradients of this norm by.
+double clip_factor(double norm, double max_norm);
 
 }  // namespace detail
 

@@ -1,85 +1,130 @@
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
+#include <fulmen/precision/chunks.h>
+#include <fulmen/precision/flat_values.h>
 #include <fulmen/precision/kernels.h>
+#include <fulmen/precision/vector_code.h>
 
 #include <array>
 #include <cmath>
-#include <span>
+#include <cstring>
+#include <numeric>
 
 namespace fulmen::detail {
 namespace {
 
-constexpr size_t kChunkSize = 16384;
+// Sums of squares in lanes, each of which is added to in the same order on every CPU.
+class SumOfSquares {
+ public:
+  /// Scales the values first. Each call but the last must bring a multiple of 16.
+  template <bool write>
+  void add(float* values, size_t count, float factor) {
+    vectorized([=, lanes = lanes_.data()] {
+      using Floats [[gnu::vector_size(16)]] = float;
+      using Doubles [[gnu::vector_size(32)]] = double;
+      Doubles sums[4];
+      std::memcpy(sums, lanes, sizeof sums);
+      size_t done = 0;
+      for (; done + kLanes <= count; done += kLanes) {
+        // The CPU's own prefetcher stops at the end of each page.
+        __builtin_prefetch(values + std::min(done + 512, count - 1));
+        for (size_t part = 0; part < 4; ++part) {
+          Floats scaled;
+          std::memcpy(&scaled, values + done + 4 * part, sizeof scaled);
+          scaled *= factor;
+          if constexpr (write) std::memcpy(values + done + 4 * part, &scaled, sizeof scaled);
+          const Doubles wide = {scaled[0], scaled[1], scaled[2], scaled[3]};
+          sums[part] += wide * wide;
+        }
+      }
+      std::memcpy(lanes, sums, sizeof sums);
+      for (; done < count; ++done) {
+        const float scaled = values[done] * factor;
+        if constexpr (write) values[done] = scaled;
+        lanes[done % kLanes] += double{scaled} * scaled;
+      }
+    });
+  }
 
-struct Chunk {
-  size_t tensor;
-  std::span<float> values;
-  double sum_of_squares = 0;
+  double total() const { return std::accumulate(lanes_.begin(), lanes_.end(), 0.0); }
+
+ private:
+  static constexpr size_t kLanes = 16;
+  std::array<double, kLanes> lanes_{};
 };
 
-template <bool write>
-double scale_and_sum_squares(std::span<float> values, double factor) {
-  // Separate sums let the compiler use vector instructions without reordering any addition.
-  constexpr size_t kLanes = 16;
-  std::array<double, kLanes> sums{};
-  const auto visit = [&](size_t index, size_t lane) {
-    if constexpr (write) values[index] = static_cast<float>(values[index] * factor);
-    const double value = values[index];
-    sums[lane] += value * value;
-  };
-  size_t start = 0;
-  for (; start + kLanes <= values.size(); start += kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) visit(start + lane, lane);
+double sum_of_squares(FlatValues values, size_t count, float factor, bool write) {
+  SumOfSquares sum;
+  const size_t block_size = values.is_narrow() ? Float32Block::kSize : count;
+  for (size_t start = 0; start < count; start += block_size) {
+    const size_t size = std::min(block_size, count - start);
+    Float32Block block(values.from(start), size);
+    if (write) {
+      sum.add<true>(block.data(), size, factor);
+      block.write_back();
+    } else {
+      sum.add<false>(block.data(), size, factor);
+    }
   }
-  for (; start < values.size(); ++start) visit(start, 0);
-  double total = 0;
-  for (const double sum : sums) total += sum;
-  return total;
+  // What counts is the values as they were rounded.
+  return write && values.is_narrow() ? sum_of_squares(values, count, 1, /*write=*/false)
+                                     : sum.total();
 }
 
-bool is_flat_float(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && !tensor.is_neg() &&
-         tensor.is_non_overlapping_and_dense();
-}
+std::vector<double> norms_of(const std::vector<at::Tensor>& tensors, double factor, bool write) {
+  std::vector<double> norms(tensors.size());
+  std::vector<FlatValues> flat(tensors.size());
+  Chunks chunks;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const at::Tensor& tensor = tensors[index];
+    if (is_flat(tensor)) {
+      flat[index] = FlatValues(tensor);
+      chunks.add(index, tensor.numel());
+      continue;
+    }
+    const c10::AutoGradMode no_grad(false);
+    if (write) tensor.mul_(factor);
+    norms[index] = p_norm({tensor}, 2);
+  }
 
-double scale_and_measure_with_aten(const at::Tensor& tensor, double factor) {
-  if (factor != 1) tensor.mul_(factor);
-  return p_norm({tensor}, 2);
+  std::vector<double> sums(chunks.all().size());
+  chunks.run(Chunks::Order::forward, [&](const Chunks::Chunk& chunk, size_t number) {
+    sums[number] = sum_of_squares(flat[chunk.tensor].from(chunk.start), chunk.count,
+                                  static_cast<float>(factor), write);
+  });
+  for (size_t number = 0; number < sums.size(); ++number)
+    norms[chunks.all()[number].tensor] += sums[number];
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (flat[index].data != nullptr) norms[index] = std::sqrt(norms[index]);
+  }
+  return norms;
 }
 
 }  // namespace
 
 std::vector<double> scale_and_measure(const std::vector<at::Tensor>& tensors, double factor) {
-  const c10::AutoGradMode no_grad(false);
-  std::vector<double> norms(tensors.size());
-  std::vector<Chunk> chunks;
-  size_t elements = 0;
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    const at::Tensor& tensor = tensors[index];
-    if (!is_flat_float(tensor)) continue;
-    const std::span values(tensor.data_ptr<float>(), static_cast<size_t>(tensor.numel()));
-    for (size_t start = 0; start < values.size(); start += kChunkSize) {
-      chunks.push_back({index, values.subspan(start, std::min(kChunkSize, values.size() - start))});
-    }
-    elements += values.size();
-  }
+  return norms_of(tensors, factor, /*write=*/factor != 1);
+}
 
-  const int64_t count = std::ssize(chunks);
-  const int64_t grain = elements > 2 * kChunkSize ? 1 : count;
-  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
-    for (Chunk& chunk : std::span(chunks).subspan(begin, end - begin)) {
-      chunk.sum_of_squares = factor == 1 ? scale_and_sum_squares<false>(chunk.values, factor)
-                                         : scale_and_sum_squares<true>(chunk.values, factor);
+std::vector<double> measure_as_scaled(const std::vector<at::Tensor>& tensors, double factor) {
+  return norms_of(tensors, factor, /*write=*/false);
+}
+
+at::Tensor converted(const at::Tensor& tensor, at::ScalarType type) {
+  if (!is_flat(tensor) || (tensor.scalar_type() == at::kFloat) == (type == at::kFloat))
+    return tensor.to(type);
+  const at::Tensor result = at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), type);
+  const FlatValues from(const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type());
+  const FlatValues to(result);
+  at::parallel_for(0, tensor.numel(), 16384, [&](int64_t begin, int64_t end) {
+    if (from.is_narrow()) {
+      widen_values(from.from(begin), static_cast<float*>(to.data) + begin, end - begin);
+    } else {
+      round_values(static_cast<const float*>(from.data) + begin, to.from(begin), end - begin);
     }
   });
-
-  for (const Chunk& chunk : chunks) norms[chunk.tensor] += chunk.sum_of_squares;
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    norms[index] = is_flat_float(tensors[index])
-                       ? std::sqrt(norms[index])
-                       : scale_and_measure_with_aten(tensors[index], factor);
-  }
-  return norms;
+  return result;
 }
 
 double p_norm(const std::vector<at::Tensor>& tensors, double p) {
@@ -93,12 +138,25 @@ double p_norm(const std::vector<at::Tensor>& tensors, double p) {
   // Dividing by the largest keeps the powers from overflowing.
   double sum = 0;
   for (const at::Tensor& tensor : tensors) {
-    sum += tensor.detach().abs().to(at::kDouble).div_(largest).pow_(p).sum().item<double>();
+    // A running sum keeps its order on any number of threads.
+    if (tensor.numel() > 0)
+      sum += tensor.detach()
+                 .abs()
+                 .to(at::kDouble)
+                 .div_(largest)
+                 .pow_(p)
+                 .flatten()
+                 .cumsum_(0)[-1]
+                 .item<double>();
   }
   return largest * std::pow(sum, 1 / p);
 }
 
 double combined_norm(const std::vector<double>& norms) {
+  double squares = 0;
+  for (const double norm : norms) squares += norm * norm;
+  if (std::isnormal(squares)) return std::sqrt(squares);
+  // Slower, but right for float64 gradients whose squares are out of range.
   double total = 0;
   for (const double norm : norms) total = std::hypot(total, norm);
   return total;

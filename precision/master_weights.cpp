@@ -1,5 +1,8 @@
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <fulmen/core/text.h>
+#include <fulmen/precision/flat_values.h>
+#include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>
 #include <torch/nn/module.h>
 
@@ -41,15 +44,26 @@ void MasterWeights::release() {
   pairs_.clear();
 }
 
-at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
+const at::Tensor* MasterWeights::master_of(const at::Tensor& tensor) const {
+  if (!c10::isReducedFloatingType(tensor.scalar_type())) return nullptr;
   const auto found = pairs_.find(tensor.unsafeGetTensorImpl());
-  if (found == pairs_.end() || !c10::isReducedFloatingType(tensor.scalar_type())) return tensor;
+  return found != pairs_.end() ? &found->second.master : nullptr;
+}
+
+at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
+  if (master_of(tensor) == nullptr) return tensor;
   // What changed the 16-bit values between steps, such as a hook that clamps them, must not be
   // lost.
-  const at::Tensor& master = found->second.master;
+  const at::Tensor& master = *master_of(tensor);
   const at::Tensor narrow = tensor.variable_data();
   if (master.sizes() != narrow.sizes()) {
     master.set_data(narrow.to(at::kFloat));
+  } else if (is_flat(narrow) && same_layout(narrow, master)) {
+    const FlatValues values(narrow);
+    float* masters = master.data_ptr<float>();
+    at::parallel_for(0, narrow.numel(), 32768, [&](int64_t begin, int64_t end) {
+      adopt_changes(values.from(begin), masters + begin, end - begin);
+    });
   } else if (const at::Tensor rounded = master.to(narrow.scalar_type()); !rounded.equal(narrow)) {
     master.copy_(at::where(rounded.eq(narrow), master, narrow));
   }
@@ -67,7 +81,7 @@ void MasterWeights::widen_gradient(const at::Tensor& tensor) const {
   at::Tensor& gradient = tensor.mutable_grad();
   // LibTorch cannot add sparse 16-bit tensors.
   if (gradient.defined() && (steps_in_float32(tensor) || gradient.is_sparse()))
-    gradient = gradient.to(at::kFloat);
+    gradient = converted(gradient, at::kFloat);
 }
 
 Float32View::Float32View(const MasterWeights& masters, const std::vector<at::Tensor>& tensors) {

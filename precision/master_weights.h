@@ -33,7 +33,9 @@ class MasterWeights {
   /// Gives the model its masters back for good, if it has any.
   void release();
 
-  /// The tensor's master, or else the tensor itself.
+  /// Null if it has none. It may lack what a hook has since written to the tensor.
+  const at::Tensor* master_of(const at::Tensor& tensor) const;
+  /// The tensor's master, up to date, or else the tensor itself.
   at::Tensor precise(const at::Tensor& tensor) const;
 
   /// Whether the tensor is stepped in float32. Without masters that holds for float16, in which

@@ -1,6 +1,7 @@
 #include <fulmen/precision/seal.h>
 
 #include <algorithm>
+#include <cstring>
 #include <string_view>
 
 namespace fulmen::detail {
@@ -18,8 +19,14 @@ std::string_view bytes_of(const at::Tensor& tensor) {
 
 // Passes over 0x80 too, the only other byte in a negative zero.
 size_t first_nonzero(std::string_view bytes) {
-  const auto found = std::ranges::find_if(
-      bytes, [](char byte) { return (static_cast<unsigned char>(byte) & 0x7FU) != 0; });
+  size_t start = 0;
+  for (uint64_t word = 0; start + sizeof word <= bytes.size(); start += sizeof word) {
+    std::memcpy(&word, bytes.data() + start, sizeof word);
+    if ((word & 0x7F7F7F7F7F7F7F7FU) != 0) break;
+  }
+  const auto found = std::ranges::find_if(bytes.substr(start), [](char byte) {
+    return (static_cast<unsigned char>(byte) & 0x7FU) != 0;
+  });
   return found == bytes.end() ? 0 : found - bytes.begin();
 }
 

@@ -1,8 +1,14 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <fulmen/precision/kernels.h>
+#include <fulmen/precision/vector_code.h>
 #include <fulmen/precision/widening.h>
 #include <torch/library.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 namespace fulmen::detail {
 namespace {
@@ -14,10 +20,18 @@ thread_local int open_scopes = 0;
 // where the instructions exist, and oneDNN's LSTM throws where they do not.
 enum class Family : uint8_t { product, fused };
 
-bool has_bfloat16_products() {
+// Whether oneDNN has instructions for products and convolutions in this type. AVX-512's own float16
+// arithmetic does not count, since it has no sums in float32.
+bool has_native_products([[maybe_unused]] at::ScalarType type) {
 #if defined(__x86_64__)
-  static const bool kHasInstructions = __builtin_cpu_supports("avx512bf16") != 0;
-  return kHasInstructions && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  // In EAX of CPUID's leaf 7.1, bit 5 is AVX512-BF16 and bit 21 is AMX-FP16.
+  static const unsigned kFeatures = [] {
+    std::array<unsigned, 4> words{};
+    __get_cpuid_count(7, 1, words.data(), &words[1], &words[2], &words[3]);
+    return vector_code() == VectorCode::avx512 && at::hasMKLDNN() ? words[0] : 0;
+  }();
+  return (kFeatures >> (type == at::kHalf ? 21U : 5U) & 1U) != 0 &&
+         at::globalContext().userEnabledMkldnn();
 #else
   return false;
 #endif
@@ -28,9 +42,8 @@ std::optional<at::ScalarType> slow_type(Family family, c10::ArrayRef<c10::IValue
   const at::Tensor& first = arguments.front().toTensor();
   if (!first.defined()) return std::nullopt;
   const at::ScalarType type = first.scalar_type();
-  const bool slow = type == at::kHalf || (type == at::kBFloat16 &&
-                                          (family == Family::fused || !has_bfloat16_products()));
-  if (!slow) return std::nullopt;
+  if (type != at::kHalf && type != at::kBFloat16) return std::nullopt;
+  if (family == Family::product && has_native_products(type)) return std::nullopt;
   for (const c10::IValue& argument : arguments) {
     if (!argument.isTensor() || !argument.toTensor().defined()) continue;
     const at::Tensor& tensor = argument.toTensor();
@@ -43,7 +56,7 @@ std::optional<at::ScalarType> slow_type(Family family, c10::ArrayRef<c10::IValue
 
 void convert(c10::IValue& value, at::ScalarType from, at::ScalarType to) {
   if (value.isTensor() && value.toTensor().defined() && value.toTensor().scalar_type() == from) {
-    value = value.toTensor().to(to);
+    value = converted(value.toTensor(), to);
   }
 }
 

@@ -15,9 +15,11 @@ add_executable(fulmen_tests
   cli/round_trip_test.cpp
   core/safetensors_test.cpp
   data/data_test.cpp
+  models/fused_test.cpp
   models/gpt_test.cpp
   models/lstm_test.cpp
   models/resnet_test.cpp
+  optim/kernels_test.cpp
   optim/numbers_test.cpp
   plugins/native_amp_test.cpp
   plugins/precisions_test.cpp
@@ -29,6 +31,7 @@ add_executable(fulmen_tests
   trainer/logging_test.cpp
   trainer/loop_test.cpp
   trainer/optimizers_test.cpp
+  trainer/profiler_test.cpp
   trainer/resume_changed_test.cpp
   trainer/resume_test.cpp
   trainer/step_property_test.cpp
@@ -49,6 +52,20 @@ fulmen_enable_warnings(fulmen_tests)
 set(environment ENVIRONMENT OMP_WAIT_POLICY=PASSIVE)
 gtest_discover_tests(fulmen_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   PROPERTIES ${environment})
+
+# LibTorch obeys this variable even where the CPU lacks the instructions.
+set(capabilities default)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
+  file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512f LIMIT_COUNT 1)
+  if(has_avx512)
+    list(APPEND capabilities avx2)
+  endif()
+endif()
+foreach(capability IN LISTS capabilities)
+  add_test(NAME Kernels.On.${capability} COMMAND fulmen_tests --gtest_filter=Kernels*)
+  set_tests_properties(Kernels.On.${capability} PROPERTIES
+    ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;ATEN_CPU_CAPABILITY=${capability}")
+endforeach()
 
 add_test(NAME KilledRun.ResumesToTheSameWeights COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/kill_and_resume.py $<TARGET_FILE:fulmen_program> --kills 12 --seed 1)

@@ -129,7 +129,9 @@ def main() -> None:
         last = "checkpoints/last.safetensors"
         final, _ = read_checkpoint(newest_run(root) / last)
         wanted, batches = read_checkpoint(folder / "unbroken/version_0" / last)
-        different = [key for key in wanted.keys() | final.keys() if wanted.get(key) != final.get(key)]
+        different = [
+            key for key in wanted.keys() | final.keys() if wanted.get(key) != final.get(key)
+        ]
         assert not different, f"the runs differ in {different}"
         print(
             f"{arguments.kills} kills, {caught_writing} of them during a write, left the run at "

@@ -15,9 +15,7 @@ void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<s
 StepOutcome ManualOptimization::step(size_t optimizer) {
   StepOutcome outcome;
   training_->from_manual_step([&] {
-    outcome = training_->stepper_.manual_step(optimizer, [this](Gradients& gradients) {
-      training_->run_.before_optimizer_step(gradients);
-    });
+    outcome = training_->stepper_.manual_step(optimizer, training_->stage_five_);
     training_->after_step(outcome);
   });
   return outcome;
@@ -59,8 +57,10 @@ std::pair<int64_t, int64_t> BatchTraining::window_of(int64_t index) const {
 }
 
 Loss BatchTraining::run_batch(const Batch& batch, int64_t index) {
-  for (size_t optimizer = 0; optimizer < rates_.size(); ++optimizer)
-    rates_[optimizer] = run_.group_settings(optimizer).front().lr;
+  if (index + 1 == window_of(index).second) {
+    for (size_t optimizer = 0; optimizer < rates_.size(); ++optimizer)
+      rates_[optimizer] = run_.group_settings(optimizer).front().lr;
+  }
   stepper_.before_forward();
   if (manual_ == nullptr) {
     if (stepper_.slot(0).may_use_closure) window_batches_.emplace_back(index, batch);
@@ -98,10 +98,7 @@ std::optional<Metrics> BatchTraining::finish_batch(int64_t index) {
     for (const auto& [number, batch] : window_batches_) forward_and_backward(batch, number);
   };
   const std::vector<StepOutcome> outcomes =
-      manual_ != nullptr
-          ? stepper_.end_window()
-          : stepper_.step([this](Gradients& gradients) { run_.before_optimizer_step(gradients); },
-                          replay);
+      manual_ != nullptr ? stepper_.end_window() : stepper_.step(stage_five_, replay);
   window_batches_.clear();
   if (outcomes.empty()) return std::nullopt;
 

@@ -12,6 +12,9 @@ class BatchTraining : public Stateful {
  public:
   BatchTraining(Run& run, const FitPlan& plan, Optimization& optimization);
 
+  /// Call once the run has its optimizers.
+  void begin() { stage_five_ = run_.set_up_stage_five(); }
+
   /// Stages 1 and 2; under manual optimization, whatever the module does.
   Loss run_batch(const Batch& batch, int64_t index);
   /// Ends the window if this batch is its last, and then returns the trainer's own columns.
@@ -40,6 +43,7 @@ class BatchTraining : public Stateful {
   Optimization& optimization_;
   Stepper& stepper_;
   ManualModule* manual_;
+  Stepper::Hook stage_five_;
   /// Each optimizer's rate in this window, from before its schedule moves on.
   std::vector<double> rates_;
   std::vector<std::pair<int64_t, Batch>> window_batches_;

@@ -117,6 +117,7 @@ void FitLoop::run(std::optional<State> checkpoint) {
   }
   const bool resumes = checkpoint.has_value();
   checkpoint.reset();
+  training_.begin();
   run_.open_output();
   if (options_.enable_model_summary || options_.enable_progress_bar)
     note(stepper_.settings().table());

@@ -8,10 +8,6 @@
 
 namespace fulmen {
 
-namespace detail {
-class Run;
-}
-
 /// What `training_step` returns: `return loss;`, `return {loss, batch.size()};`, or `return {};`
 /// to pass the batch over. A window's gradient is the mean over its batches, weighted by `weight`.
 struct Loss {
@@ -45,13 +41,8 @@ class Hooks : public Stateful {
                                     int64_t /*index*/) {}
   virtual void on_before_zero_grad(Context& /*context*/) {}
   virtual void on_before_backward(Context& /*context*/, const Loss& /*loss*/) {}
-
- private:
-  /// Gradients are scaled here, and altering them ends the run. Override it like any other hook.
-  /// It is private so that reaching this body proves that there is no override to check on.
-  virtual void on_after_backward(Context& /*context*/) { overrides_after_backward_ = false; }
-
- public:
+  /// Gradients are scaled here, and altering them ends the run.
+  virtual void on_after_backward(Context& /*context*/) {}
   /// The place to read, change and clip gradients. It is not called when they are not finite.
   virtual void on_before_optimizer_step(Context& /*context*/, Gradients& /*gradients*/) {}
   /// Called for every step of every optimizer, skipped or not.
@@ -87,10 +78,6 @@ class Hooks : public Stateful {
                                     const Batch& /*batch*/, int64_t /*index*/) {}
   virtual void on_predict_epoch_end(Context& /*context*/) {}
   virtual void on_predict_end(Context& /*context*/) {}
-
- private:
-  friend class detail::Run;
-  bool overrides_after_backward_ = true;
 };
 
 }  // namespace fulmen

@@ -77,6 +77,9 @@ void Run::execute(const std::function<void()>& loop) {
   // Fitting from inside a NoGradGuard would otherwise fail at the first backward pass.
   const c10::AutoGradMode with_grad(true);
 
+  if (options().profiler) profiler_.emplace();
+  if (options().profiler == "trace") profiler_->keep_trace();
+  const auto report = c10::make_scope_exit([this] { report_profile(); });
   try {
     set_up_and_run(loop);
   } catch (const std::exception& error) {
@@ -104,6 +107,14 @@ void Run::set_up_and_run(const std::function<void()>& loop) {
   loop();
   while (close_next_part()) {
   }
+}
+
+void Run::report_profile() {
+  if (!profiler_) return;
+  if (options().profiler == "simple") print(profiler_->summary());
+  if (const auto path = profiler_->finish_trace(); !path.empty())
+    note(fmt::format("The trace is in {}; Perfetto or chrome://tracing opens it.", path.string()));
+  profiler_.reset();
 }
 
 bool Run::close_next_part() {
@@ -147,11 +158,31 @@ void Run::wind_down_after(const std::exception& error) {
 
 std::string Run::Culprit::text() const { return fmt::format("{}::{}", class_name(*owner), hook); }
 
-void Run::before_optimizer_step(Gradients& gradients) {
-  call("on_before_optimizer_step", &Hooks::on_before_optimizer_step, gradients);
-  if (gradients.step_is_skipped()) return;
-  watch(module_, "configure_gradient_clipping",
-        [&] { module_.configure_gradient_clipping(*this, gradients); });
+Stepper::Hook Run::set_up_stage_five() {
+  struct PlainModule : Module {
+    Loss training_step(const Batch& /*batch*/, int64_t /*index*/) override { return {}; }
+  };
+  const bool by_value = options().gradient_clip_algorithm == "value";
+  const bool module_clips =
+      overrides<Module>(module_, PlainModule(), &Module::configure_gradient_clipping) ||
+      (!by_value && options().gradient_clip_norm_type != 2);
+  for (size_t optimizer = 0; !module_clips && optimizer < optimizer_count(); ++optimizer) {
+    const double threshold = gradient_clip_val(optimizer);
+    if (!(threshold >= 0))
+      throw Error(fmt::format("optimizer {} has the gradient_clip_val {}. Make it 0 or more.",
+                              optimizer, threshold));
+    stepper().set_clip(optimizer, {threshold, by_value});
+  }
+  const auto looks = [this](const Hooks* listener) {
+    return overrides(*listener, plain_hooks_, &Hooks::on_before_optimizer_step);
+  };
+  if (!module_clips && std::ranges::none_of(listeners_, looks)) return {};
+  return [this, module_clips](Gradients& gradients) {
+    call("on_before_optimizer_step", &Hooks::on_before_optimizer_step, gradients);
+    if (!module_clips || gradients.step_is_skipped()) return;
+    watch(module_, "configure_gradient_clipping",
+          [&] { module_.configure_gradient_clipping(*this, gradients); });
+  };
 }
 
 void Run::backward(const Loss& loss, const std::function<void()>& pass) {
@@ -159,7 +190,7 @@ void Run::backward(const Loss& loss, const std::function<void()>& pass) {
   pass();
   bool fully_sealed = false;
   for (Hooks* listener : listeners_) {
-    if (!listener->overrides_after_backward_) continue;
+    if (!overrides(*listener, plain_hooks_, &Hooks::on_after_backward)) continue;
     if (!std::exchange(fully_sealed, true)) stepper().seal(Seal::Depth::full);
     watch(*listener, "on_after_backward", [&] { listener->on_after_backward(*this); });
   }
@@ -193,7 +224,8 @@ Batch Run::converted(const Batch& batch) const {
 std::optional<Batch> Run::next_batch(DataLoader& loader) {
   const Dataset& dataset = *loader.dataset();
   status_.source = dataset.source();
-  const std::optional<Batch> batch = blame(dataset, "load", [&] { return loader.next(); });
+  const Span span("waiting for data");
+  const std::optional<Batch> batch = blame_untimed(dataset, "load", [&] { return loader.next(); });
   return batch ? std::optional(converted(*batch)) : std::nullopt;
 }
 
@@ -230,6 +262,11 @@ Metrics Run::progress_bar_metrics() const {
 void Run::open_output() {
   const bool saves = stage_ == Stage::fit && options().enable_checkpointing;
   if (saves || options().logger || !options().loggers.empty()) run_dir();
+  if (options().profiler == "trace") {
+    constexpr const char* kStages[] = {"fit", "validate", "test", "predict"};
+    profiler_->write_trace(run_dir() /
+                           fmt::format("{}-trace.json", kStages[static_cast<size_t>(stage_)]));
+  }
   if (!saves) return;
   prepare_folder(last_checkpoint_in(run_dir()).parent_path());
   for (const std::filesystem::path& earlier : version_folders(options().default_root_dir)) {
@@ -240,6 +277,7 @@ void Run::open_output() {
 
 void Run::write_row(Metrics row, int64_t step) {
   if (row.empty() || status_.sanity_checking) return;
+  const Span span("writing logs");
   row["epoch"] = static_cast<double>(status_.epoch);
   equipment_.output.write_row(row, step);
 }

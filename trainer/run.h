@@ -1,11 +1,13 @@
 #pragma once
 
 #include <c10/util/ScopeExit.h>
+#include <fulmen/core/profiler.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/float32_losses.h>
 #include <fulmen/trainer/loop_metrics.h>
 #include <fulmen/trainer/optimization.h>
+#include <fulmen/trainer/overrides.h>
 #include <fulmen/trainer/run_output.h>
 #include <fulmen/trainer/run_state.h>
 #include <fulmen/trainer/trainer.h>
@@ -69,16 +71,21 @@ class Run final : public Context {
   void call(std::string_view name, void (Hooks::*hook)(Context&, Parameters...),
             Arguments&&... arguments) {
     for (Hooks* listener : listeners_) {
-      watch(*listener, name, [&] { (listener->*hook)(*this, arguments...); });
+      if (overrides(*listener, plain_hooks_, hook))
+        watch(*listener, name, [&] { (listener->*hook)(*this, arguments...); });
     }
   }
   /// Stage 2, between its hooks.
   void backward(const Loss& loss, const std::function<void()>& pass);
-  /// Stage 5.
-  void before_optimizer_step(Gradients& gradients);
+  /// Gives the stepper the clips that it can apply itself. Returns the rest of stage 5, if any.
+  Stepper::Hook set_up_stage_five();
 
   /// Runs user code, and notes whose it is in case it throws.
   decltype(auto) blame(const auto& owner, std::string_view name, const auto& code) {
+    const Span span(name, typeid(owner));
+    return blame_untimed(owner, name, code);
+  }
+  decltype(auto) blame_untimed(const auto& owner, std::string_view name, const auto& code) {
     const auto acquit =
         c10::make_scope_exit([this, outer = std::exchange(culprit_, {&typeid(owner), name}),
                               failures = std::uncaught_exceptions()] {
@@ -152,6 +159,7 @@ class Run final : public Context {
   void set_up_and_run(const std::function<void()>& loop);
   /// Tears down the data or one listener, or flushes the logs. False once all of that is done.
   bool close_next_part();
+  void report_profile();
   void wind_down_after(const std::exception& error);
   /// The file of the batch that a step has failed on, or "".
   std::string source_of_failed_batch() const;
@@ -162,6 +170,8 @@ class Run final : public Context {
   Stage stage_;
   const RunOptions& run_options_;
   std::vector<Hooks*> listeners_;
+  const Hooks plain_hooks_;
+  std::optional<Profiler> profiler_;
   Status status_;
   RunState state_{*this};
   Culprit culprit_;

@@ -112,6 +112,7 @@ State RunState::everything() const {
 }
 
 void RunState::write(const fs::path& path, const State& state) {
+  const Span span("writing checkpoints");
   if (prepared_folders_.insert(path.parent_path()).second)
     prepare_folder(fs::absolute(path).parent_path());
   const std::string checksum = write_checkpoint(path, state);

@@ -14,7 +14,6 @@ void describe_absent_options(Schema& schema) {
   schema.unsupported("strategy", {"auto"}, kOneCpu);
   schema.unsupported("devices", {"auto", "1"}, kOneCpu);
   schema.unsupported("num_nodes", {"1"}, kOneCpu);
-  schema.unsupported("profiler", {}, "fulmen has no profiler.");
   schema.unsupported("barebones", {"false"}, "Use 'logger' and the 'enable_' options instead.");
   schema.unsupported("reload_dataloaders_every_n_epochs", {"0"}, "Loaders are made once per run.");
   schema.unsupported("model_registry", {}, "Checkpoints are only written to disk.");
@@ -98,6 +97,10 @@ void TrainerOptions::describe(Schema& schema) {
   schema.field("deterministic", deterministic, "Use only deterministic operations");
   schema.field("detect_anomaly", detect_anomaly,
                "Fail at the operation whose backward pass makes a NaN");
+  schema
+      .field("profiler", profiler,
+             "Print where the time goes, or write a Chrome trace into the run folder")
+      .one_of({"simple", "trace"});
   schema.field("enable_checkpointing", enable_checkpointing, "Keep checkpoints/last.safetensors");
   schema.field("enable_progress_bar", enable_progress_bar, "Show progress");
   schema.field("enable_model_summary", enable_model_summary, "List the model's parts at the start");

@@ -44,6 +44,8 @@ struct TrainerOptions {
   BatchCount overfit_batches = 0.0;
   Determinism deterministic = Determinism::allow;
   bool detect_anomaly = false;
+  /// "simple" or "trace".
+  std::optional<std::string> profiler;
 
   bool enable_checkpointing = true;
   bool enable_progress_bar = true;

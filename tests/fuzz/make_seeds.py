@@ -27,7 +27,9 @@ def small_safetensors() -> bytes:
 def seeds(name: str) -> list[bytes]:
     idx = struct.pack(">4B3I", 0, 0, 0x0B, 3, 2, 2, 3) + bytes(24)
     text = "{step:04d}-\u00e9\U0001f600/{val/loss:.2f}\r\n"
-    anchors = b"trainer: &t {max_time: {hours: 1}, callbacks: [ZClip]}\namp: {<<: {hysteresis: 2}}\n"
+    anchors = (
+        b"trainer: &t {max_time: {hours: 1}, callbacks: [ZClip]}\namp: {<<: {hysteresis: 2}}\n"
+    )
     words = b"\1--trainer.callbacks+=AutoClip\1--optimizer.betas\1[0.9, 1e-1]\1--optimizer=Adam"
     return {
         "checkpoint": [small_safetensors(), *files("checkpoints/*.safetensors")],

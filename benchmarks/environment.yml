@@ -1,0 +1,9 @@
+# The peer of `./dev bench`. conda-forge's pytorch runs on the very LibTorch that fulmen is built with.
+name: fulmen-peer
+channels:
+  - conda-forge
+dependencies:
+  - pytorch =2.14.*=cpu*
+  - lightning =2.6
+  - numpy
+  - safetensors

@@ -1,0 +1,150 @@
+// Stages 4 to 6 alone, in three ways, on gradients that are scaled by 65536 and need the clip.
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+#include <fulmen/optim/adam.h>
+#include <fulmen/plugins/precisions.h>
+#include <fulmen/plugins/stepper.h>
+#include <fulmen/precision/vector_code.h>
+#include <torch/nn/module.h>
+
+#include "cases.h"
+
+namespace fulmen::bench {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+constexpr double kScale = 65536;
+constexpr int kUntimedUpdates = 2;
+constexpr int kTimedUpdates = 7;
+
+struct Problem {
+  Problem(int64_t tensors, int64_t size) : scaled(at::linspace(-kScale, kScale, size)) {
+    for (int64_t index = 0; index < tensors; ++index) {
+      weights.push_back(at::ones({size}));
+      gradients.push_back(at::empty({size}));
+    }
+  }
+
+  Tensors zeros() const {
+    Tensors all;
+    for (const at::Tensor& weight : weights) all.push_back(at::zeros_like(weight));
+    return all;
+  }
+
+  // Prints the median, and a weight and a treated gradient by which to check that the ways agree.
+  void time(const std::function<void()>& prepare, const std::function<void()>& update) const {
+    std::vector<double> times;
+    for (int count = -kUntimedUpdates; count < kTimedUpdates; ++count) {
+      prepare();
+      for (const at::Tensor& gradient : gradients) gradient.copy_(scaled);
+      const Clock::time_point start = Clock::now();
+      update();
+      if (count >= 0) times.push_back(seconds_since(start));
+    }
+    std::ranges::sort(times);
+    fmt::print("{{\"seconds\": {}, \"weight\": {}, \"gradient\": {}}}\n", times[times.size() / 2],
+               weights.back()[0].item<double>(), gradients.back()[0].item<double>());
+  }
+
+  at::Tensor scaled;
+  Tensors weights;
+  Tensors gradients;
+};
+
+// The calls that a Trainer makes, in 16-mixed with gradient_clip_val.
+void time_fulmen(const Problem& problem) {
+  torch::nn::Module model;
+  for (size_t index = 0; index < problem.weights.size(); ++index)
+    model.register_parameter(std::to_string(index), problem.weights[index]);
+  AdamW optimizer(problem.weights);
+  detail::Stepper stepper(detail::PrecisionSettings(detail::policy_of("16-mixed"), {}));
+  stepper.attach(model);
+  stepper.set_optimizers({&optimizer}, detail::Stepper::Mode::automatic);
+  stepper.set_clip(0, {.threshold = 1});
+  const auto put_gradients_in_place = [&] {
+    stepper.backward(problem.weights.front()[0], /*weight=*/1, /*share=*/1);
+    for (size_t index = 0; index < problem.weights.size(); ++index)
+      problem.weights[index].mutable_grad() = problem.gradients[index];
+    stepper.seal(detail::Seal::Depth::sampled);
+  };
+  problem.time(put_gradients_in_place, [&] { stepper.step({}, {}); });
+}
+
+// The clip rides along in the optimizer's `grad_scale`. So can the unscale, if the check for
+// overflow is left to the norm of the scaled gradients.
+template <bool unscales_first>
+void time_aten(const Problem& problem) {
+  const Tensors means = problem.zeros();
+  const Tensors squares = problem.zeros();
+  const at::Tensor step = at::zeros({});
+  const Tensors steps(problem.weights.size(), step);
+  problem.time([] {},
+               [&] {
+                 at::Tensor overflowed = at::zeros({});
+                 if (unscales_first)
+                   at::_amp_foreach_non_finite_check_and_unscale_(problem.gradients, overflowed,
+                                                                  at::full({}, 1 / kScale));
+                 const double scale = unscales_first ? 1 : kScale;
+                 const at::Tensor norm =
+                     at::stack(at::_foreach_norm(problem.gradients)).norm() / scale;
+                 overflowed.add_(norm.isfinite().logical_not());
+                 step.add_(1);
+                 at::_fused_adamw_(problem.weights, problem.gradients, means, squares, {}, steps,
+                                   1e-3, 0.9, 0.999, 1e-2, 1e-8, false, false,
+                                   norm.add(1e-6).clamp_min(1) * scale, overflowed);
+               });
+}
+
+// Reads the gradients; then reads and writes them, the weights and both averages.
+void time_bytes(const Problem& problem) {
+  const Tensors means = problem.zeros();
+  const Tensors squares = problem.zeros();
+  const int64_t size = problem.scaled.numel();
+  const auto for_each_tensor = [&](const auto& work) {
+    at::parallel_for(0, std::ssize(means), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) work(index);
+    });
+  };
+  const auto words = [](const at::Tensor& tensor) {
+    return static_cast<uint32_t*>(tensor.data_ptr());
+  };
+  std::vector<uint32_t> sums(means.size());
+  problem.time(
+      [] {},
+      [&] {
+        for_each_tensor([&](int64_t index) {
+          sums[index] = detail::vectorized([size, g = words(problem.gradients[index])] {
+            uint32_t sum = 0;
+            for (int64_t i = 0; i < size; ++i) sum += g[i];
+            return sum;
+          });
+        });
+        for_each_tensor([&](int64_t index) {
+          detail::vectorized([size, mask = sums[index] | 1U, g = words(problem.gradients[index]),
+                              w = words(problem.weights[index]), m = words(means[index]),
+                              v = words(squares[index])] {
+#pragma omp simd
+            for (int64_t i = 0; i < size; ++i) {
+              g[i] ^= mask;
+              w[i] ^= mask & 1U;
+              m[i] ^= mask;
+              v[i] ^= mask;
+            }
+          });
+        });
+      });
+}
+
+}  // namespace
+
+void time_update(const std::string& way, int64_t tensors, int64_t size) {
+  const std::map<std::string, void (*)(const Problem&)> ways = {{"fulmen", time_fulmen},
+                                                                {"aten", time_aten<true>},
+                                                                {"aten_2", time_aten<false>},
+                                                                {"bytes", time_bytes}};
+  ways.at(way)(Problem(tensors, size));
+}
+
+}  // namespace fulmen::bench

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <array>
+
+namespace at {
+class Tensor;
+}
+
+namespace fulmen::detail {
+
+/// Whether the tensor is float32, float16 or bfloat16, and fills one stretch of the CPU's memory.
+bool is_flat(const at::Tensor& tensor);
+/// Whether the same place in both stretches holds the same element.
+bool same_layout(const at::Tensor& a, const at::Tensor& b);
+
+/// The values of such a tensor, in the order of memory.
+struct FlatValues {
+  FlatValues() = default;
+  FlatValues(void* start, c10::ScalarType dtype) : data(start), type(dtype) {}
+  explicit FlatValues(const at::Tensor& tensor);
+
+  bool is_narrow() const { return type != c10::kFloat; }
+  FlatValues from(size_t index) const {
+    return {data != nullptr ? static_cast<char*>(data) + index * (is_narrow() ? 2 : 4) : nullptr,
+            type};
+  }
+
+  void* data = nullptr;
+  c10::ScalarType type = c10::kFloat;
+};
+
+void widen_values(FlatValues narrow, float* wide, size_t count);
+/// Rounds to the nearest, as LibTorch does.
+void round_values(const float* wide, FlatValues narrow, size_t count);
+/// Where a 16-bit value is no longer its master rounded, the master takes that value.
+void adopt_changes(FlatValues narrow, float* master, size_t count);
+
+/// Shows values of any of the types as float32, so that a kernel is written only once. 16-bit ones
+/// pass through a buffer that stays in the first-level cache.
+class Float32Block {
+ public:
+  static constexpr size_t kSize = 512;
+
+  enum class Use : uint8_t { read, write_only };
+
+  /// 16-bit values must number at most kSize.
+  Float32Block(FlatValues values, size_t count, Use use = Use::read)
+      : values_(values), count_(count) {
+    if (values.is_narrow() && use == Use::read) widen_values(values, buffer_.data(), count);
+  }
+
+  float* data() { return values_.is_narrow() ? buffer_.data() : static_cast<float*>(values_.data); }
+  void write_back() const {
+    if (values_.is_narrow()) round_values(buffer_.data(), values_, count_);
+  }
+
+ private:
+  FlatValues values_;
+  size_t count_;
+  alignas(64) std::array<float, kSize> buffer_;
+};
+
+}  // namespace fulmen::detail
