@@ -56,7 +56,7 @@ class Timed(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [{"params": list(self.parameters())}]
+        groups: list[Json] = [{"params": list(self.parameters())}]
         if isinstance(self.net, peer_models.Gpt | peer_models.Lstm):
             matrices, rest = ([p for p in self.parameters() if p.dim() == n] for n in (2, 1))
             groups = [{"params": matrices}, {"params": rest, "weight_decay": 0}]

@@ -78,7 +78,7 @@ def launch(command: list[str], request: str = "") -> Json:
 def take_turns(rounds: int, sides: Mapping[str, Callable[[], Json]]) -> Results:
     results: Results = {name: [] for name in sides}
     for number in range(rounds):
-        for name in reversed(sides) if number % 2 else sides:
+        for name in list(sides)[:: -1 if number % 2 else 1]:
             results[name].append(sides[name]())
     return results
 

@@ -80,7 +80,8 @@ struct GuardedAllocator final : c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
-    if ((unchecked += size + kBytesPerTensor) >= kBytesPerCheck) {
+    unchecked += size + kBytesPerTensor;
+    if (unchecked >= kBytesPerCheck) {
       unchecked = 0;
       refuse_if_it_cannot_fit(size);
     }

@@ -41,6 +41,7 @@ int64_t count_in(const PickledValue* value) {
 std::vector<int64_t> counts_in(const PickledValue* value) {
   if (of_kind(value, PickledKind::sequence).items.size() > 64) refuse_tensor();
   std::vector<int64_t> counts;
+  counts.reserve(value->items.size());
   for (const PickledValue* item : value->items) counts.push_back(count_in(item));
   return counts;
 }
@@ -107,7 +108,8 @@ at::Tensor rebuild_tensor(const PickledValue& call, const StorageReader& read_st
   return bytes.view(id.dtype).as_strided(shape, strides, offset);
 }
 
-const PickledValue& state_dict_in(const PickledValue& root) {
+const PickledValue& state_dict_in(const Pickle& pickle) {
+  const PickledValue& root = pickle.root();
   if (!is_dict(root)) {
     throw InputError(root.kind == PickledKind::call
                          ? fmt::format("it holds a call of {}, not a state dict", callee_of(root))
@@ -122,8 +124,8 @@ const PickledValue& state_dict_in(const PickledValue& root) {
   return root;
 }
 
-State rebuild_tensors(const PickledValue& root, const StorageReader& read_storage) {
-  const auto& items = state_dict_in(root).items;
+State rebuild_tensors(const Pickle& pickle, const StorageReader& read_storage) {
+  const auto& items = state_dict_in(pickle).items;
   State state;
   for (size_t index = 0; index + 1 < items.size(); index += 2) {
     if (items[index]->kind != PickledKind::text || items[index]->text.size() > 4096)
@@ -171,7 +173,7 @@ State read_zip(std::string_view file) {
   if (zip.hasRecord("byteorder") && bytes_of(record("byteorder")) != "little")
     throw InputError("it was saved on a big-endian machine");
   std::string_view pickled = bytes_of(record("data.pkl"));
-  return rebuild_tensors(Pickle(pickled).root(),
+  return rebuild_tensors(Pickle(pickled),
                          [&](const std::string& key) { return record("data/" + key); });
 }
 
@@ -203,7 +205,7 @@ State read_legacy(std::string_view file) {
     const at::Tensor& bytes = storages[key] = at::empty({static_cast<int64_t>(size)}, at::kByte);
     file.remove_prefix(file.copy(static_cast<char*>(bytes.data_ptr()), size));
   }
-  return rebuild_tensors(content.root(), [&](const std::string& key) {
+  return rebuild_tensors(content, [&](const std::string& key) {
     if (!storages.contains(key)) refuse_tensor();
     return storages.at(key);
   });

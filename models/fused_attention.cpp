@@ -43,34 +43,40 @@ enum class Triangle : uint8_t {
 };
 
 template <Triangle triangle>
-void multiply(Matrix& left, Matrix& right, Matrix& result) {
+[[gnu::always_inline]] inline void multiply_tile(Matrix& left, Matrix& right, Matrix& result,
+                                                 size_t row, size_t column) {
   using Eight [[gnu::vector_size(32)]] = float;
   constexpr bool kTransposed = triangle == Triangle::left_transposed;
-  vectorized([a = left.row(0), b = right.row(0), c = result.row(0), rows = result.rows,
-              columns = result.columns, depth = right.rows, stride = left.columns] {
-    for (size_t row = 0; row < rows; row += kTileRows) {
-      const size_t last_column = triangle == Triangle::result ? row + kTileRows : columns;
-      const size_t last_k = triangle == Triangle::left ? row + kTileRows : depth;
-      for (size_t column = 0; column < last_column; column += kTileColumns) {
-        Eight sums[kTileRows][2] = {};
-        for (size_t k = kTransposed ? row : 0; k < last_k; ++k) {
-          Eight low;
-          Eight high;
-          std::memcpy(&low, b + k * columns + column, sizeof low);
-          std::memcpy(&high, b + k * columns + column + 8, sizeof high);
-          for (size_t r = 0; r < kTileRows; ++r) {
-            const float factor = kTransposed ? a[k * stride + row + r] : a[(row + r) * stride + k];
-            sums[r][0] += factor * low;
-            sums[r][1] += factor * high;
-          }
-        }
-        for (size_t r = 0; r < kTileRows; ++r) {
-          const Eight low = sums[r][0];
-          const Eight high = sums[r][1];
-          std::memcpy(c + (row + r) * columns + column, &low, sizeof low);
-          std::memcpy(c + (row + r) * columns + column + 8, &high, sizeof high);
-        }
-      }
+  const size_t last_k = triangle == Triangle::left ? row + kTileRows : right.rows;
+  Eight sums[kTileRows][2] = {};
+  for (size_t k = kTransposed ? row : 0; k < last_k; ++k) {
+    Eight low;
+    Eight high;
+    std::memcpy(&low, right.row(k) + column, sizeof low);
+    std::memcpy(&high, right.row(k) + column + 8, sizeof high);
+    for (size_t r = 0; r < kTileRows; ++r) {
+      const float factor = kTransposed ? left.row(k)[row + r] : left.row(row + r)[k];
+      sums[r][0] += factor * low;
+      sums[r][1] += factor * high;
+    }
+  }
+  float* const corner = result.row(row) + column;
+  const size_t stride = result.columns;
+  for (size_t r = 0; r < kTileRows; ++r) {
+    const Eight low = sums[r][0];
+    const Eight high = sums[r][1];
+    std::memcpy(corner + r * stride, &low, sizeof low);
+    std::memcpy(corner + r * stride + 8, &high, sizeof high);
+  }
+}
+
+template <Triangle triangle>
+void multiply(Matrix& left, Matrix& right, Matrix& result) {
+  vectorized([&] {
+    for (size_t row = 0; row < result.rows; row += kTileRows) {
+      const size_t last_column = triangle == Triangle::result ? row + kTileRows : result.columns;
+      for (size_t column = 0; column < last_column; column += kTileColumns)
+        multiply_tile<triangle>(left, right, result, row, column);
     }
   });
 }

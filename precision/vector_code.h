@@ -21,7 +21,7 @@ std::string_view name_of(VectorCode code);
 }
 #endif
 
-/// Calls `loop`, which should capture by value and call only what can be inlined.
+/// Calls `loop`, which should call only what can be inlined.
 auto vectorized(const auto& loop) {
 #if defined(__x86_64__)
   static const VectorCode kCode = vector_code();

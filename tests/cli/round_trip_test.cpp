@@ -111,8 +111,8 @@ struct AnyOptions {
 
 // Starts from `defaults`, and keeps what it is built with.
 struct Recorder : Callback {
-  inline static AnyOptions defaults;
-  inline static AnyOptions built_with;
+  // NOLINTNEXTLINE(bugprone-throwing-static-initialization): they start empty.
+  inline static AnyOptions defaults, built_with;
   struct Options : AnyOptions {
     Options() : AnyOptions(defaults) {}
   };
