@@ -111,8 +111,7 @@ void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only
   run_backward(loss, window_.add(1, 1, scaler_.scale(), parameters_), targets);
 }
 
-// Only when more is to be added to them. The update reads a single batch's 16-bit gradients as they
-// are.
+// Only before they are added to, rescaled or read: the update takes 16-bit gradients as they are.
 void Stepper::widen_gradients() {
   for (const NamedParameter& parameter : parameters_) masters_.widen_gradient(parameter.tensor);
 }

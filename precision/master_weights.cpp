@@ -51,10 +51,11 @@ const at::Tensor* MasterWeights::master_of(const at::Tensor& tensor) const {
 }
 
 at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
-  if (master_of(tensor) == nullptr) return tensor;
+  const at::Tensor* found = master_of(tensor);
+  if (found == nullptr) return tensor;
   // What changed the 16-bit values between steps, such as a hook that clamps them, must not be
   // lost.
-  const at::Tensor& master = *master_of(tensor);
+  const at::Tensor& master = *found;
   const at::Tensor narrow = tensor.variable_data();
   if (master.sizes() != narrow.sizes()) {
     master.set_data(narrow.to(at::kFloat));

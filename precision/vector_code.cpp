@@ -9,9 +9,4 @@ VectorCode vector_code() {
   return kCapability == "AVX2" ? VectorCode::avx2 : VectorCode::portable;
 }
 
-std::string_view name_of(VectorCode code) {
-  if (code == VectorCode::portable) return "portable";
-  return code == VectorCode::avx2 ? "AVX2" : "AVX-512";
-}
-
 }  // namespace fulmen::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 // One source for every CPU: a plain loop is compiled once for each instruction set, and the choice
 // is made at run time.
@@ -11,7 +10,6 @@ enum class VectorCode : uint8_t { portable, avx2, avx512 };
 
 /// The widest that LibTorch uses on this CPU, which `ATEN_CPU_CAPABILITY` can lower.
 VectorCode vector_code();
-std::string_view name_of(VectorCode code);
 
 #if defined(__x86_64__)
 [[gnu::target("avx2,fma"), gnu::flatten]] auto run_as_avx2(const auto& loop) { return loop(); }
