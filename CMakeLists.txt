@@ -4,6 +4,7 @@ project(fulmen VERSION 0.1.0 LANGUAGES CXX)
 option(FULMEN_BUILD_TESTS "Build the tests, examples and benchmarks (needs GoogleTest)" OFF)
 # Most of a file's compile time goes to LibTorch's headers, which a unity build parses far less often.
 option(FULMEN_UNITY_BUILD "Compile each folder as one file" ON)
+option(FULMEN_CUDA "Train on GPUs too (needs a CUDA build of LibTorch, and the CUDA Toolkit)" OFF)
 option(FULMEN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 option(FULMEN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(FULMEN_FUZZ "Build the libFuzzer targets (needs Clang and FULMEN_SANITIZE)" OFF)
@@ -25,9 +26,14 @@ if(FULMEN_FUZZ)
 endif()
 
 include(cmake/dependencies.cmake)
+if(FULMEN_CUDA)
+  include(cmake/cuda.cmake)
+elseif(EXISTS "${torch_root}/lib/libtorch_cuda.so")
+  message(STATUS "This LibTorch has CUDA. To train on GPUs, pass -DFULMEN_CUDA=ON.")
+endif()
 include(cmake/rooms.cmake)
 
-foreach(room core precision optim data plugins trainer callbacks models cli)
+foreach(room core device precision distributed optim data plugins trainer callbacks models cli)
   add_subdirectory(${room})
 endforeach()
 

@@ -1,5 +1,5 @@
-add_executable(fulmen_bench main.cpp plain_mlp.cpp update.cpp)
-target_link_libraries(fulmen_bench PRIVATE fulmen::fulmen ${FULMEN_FMT})
+add_executable(fulmen_bench device_update.cpp main.cpp plain_mlp.cpp update.cpp)
+target_link_libraries(fulmen_bench PRIVATE fulmen::fulmen ${FULMEN_FMT} ${FULMEN_CUDA_LIBRARIES})
 set_target_properties(fulmen_bench PROPERTIES UNITY_BUILD ${FULMEN_UNITY_BUILD})
 fulmen_has_kernels(fulmen_bench off)
 fulmen_enable_warnings(fulmen_bench)

@@ -16,6 +16,8 @@ inline double seconds_since(Clock::time_point start) {
 void time_update(const std::string& way, int64_t tensors, int64_t size);
 
 /// The Mlp case as a loop in plain LibTorch.
+void time_device_update(const std::string& accelerator, const std::string& kernels, int64_t tensors,
+                        int64_t size);
 void time_plain_mlp(const std::string& data, const std::string& weights, int64_t warm_up,
                     int64_t steps);
 

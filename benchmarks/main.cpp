@@ -1,10 +1,31 @@
 #include <fmt/format.h>
 #include <fulmen/fulmen.h>
 
+#ifdef FULMEN_CUDA
+#include <c10/cuda/CUDAFunctions.h>
+#endif
+
 #include "cases.h"
 
 namespace fulmen::bench {
 namespace {
+
+// Counts the calls that make the host wait for all that a GPU has queued, of which LibTorch can
+// warn.
+struct WaitCounter : c10::WarningHandler {
+  explicit WaitCounter([[maybe_unused]] c10::Device device) {
+#ifdef FULMEN_CUDA
+    if (device.is_cuda())
+      c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN);
+#endif
+  }
+  void process(const c10::Warning& warning) override {
+    if (warning.msg().find("synchronizing") != std::string::npos) ++waits;
+  }
+
+  int64_t waits = 0;
+  c10::WarningUtils::WarningHandlerGuard installed{this};
+};
 
 // Times all that happens after the first steps: loading, logging and the hooks too.
 struct Stopwatch : Callback {
@@ -17,15 +38,22 @@ struct Stopwatch : Callback {
   void on_train_batch_end(Context& context, const Loss& loss, const Batch& /*batch*/,
                           int64_t /*index*/) override {
     const int64_t step = context.global_step();
-    if (step == warm_up) start = Clock::now();
+    if (step != warm_up && step != context.planned_steps()) return;
+    const int64_t waits = counter ? counter->waits : 0;
+    // This also waits for a GPU to catch up.
+    const auto last_loss = loss.value.item<double>();
+    if (step == warm_up) {
+      counter.emplace(context.device());
+      start = Clock::now();
+    }
     if (step != context.planned_steps()) return;
-    print(fmt::format(
-        R"({{"seconds": {}, "loss": {}, "ended": {}}})",
-        seconds_since(start) / static_cast<double>(std::max<int64_t>(1, step - warm_up)),
-        loss.value.item<double>(),
-        Duration(std::chrono::system_clock::now().time_since_epoch()).count()));
+    const auto steps = static_cast<double>(std::max<int64_t>(1, step - warm_up));
+    print(fmt::format(R"({{"seconds": {}, "loss": {}, "waits": {}, "ended": {}}})",
+                      seconds_since(start) / steps, last_loss, static_cast<double>(waits) / steps,
+                      Duration(std::chrono::system_clock::now().time_since_epoch()).count()));
   }
 
+  std::optional<WaitCounter> counter;
   int64_t warm_up;
   Clock::time_point start;
 };
@@ -38,6 +66,8 @@ int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 4 && words[0] == "update") {
     time_update(words[1], std::stol(words[2]), std::stol(words[3]));
+  } else if (words.size() == 5 && words[0] == "device_update") {
+    time_device_update(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
   } else if (words.size() == 5 && words[0] == "plain_mlp") {
     time_plain_mlp(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
   } else {

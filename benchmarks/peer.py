@@ -1,4 +1,7 @@
-"""Lightning's side of each measurement. Answers each line of JSON on stdin with one on stdout."""
+"""Lightning's side of each measurement. Answers each line of JSON with one on stdout.
+
+The lines come as arguments, or else on stdin.
+"""
 
 import json
 import logging
@@ -9,12 +12,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch as pl
 import peer_models
 import torch
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins import MixedPrecision
 from safetensors.torch import load_file, save_file
+
+try:
+    import lightning.pytorch as pl
+except ImportError:
+    import pytorch_lightning as pl
 
 Json = dict[str, Any]
 SCALE = 65536.0
@@ -67,17 +72,21 @@ class Timed(pl.LightningModule):
         return make(groups, **section["init_args"], **{speed: True})
 
     def on_train_batch_end(self, outputs: Json, batch: Any, index: int) -> None:
+        if index + 1 not in (self.warm_up, self.trainer.max_steps):
+            return
+        # Also waits for a GPU to catch up.
+        loss = outputs["loss"].item()
         if index + 1 == self.warm_up:
             self.start = time.perf_counter()
         if index + 1 == self.trainer.max_steps:
             seconds = (time.perf_counter() - self.start) / max(1, index + 1 - self.warm_up)
-            self.result = {"seconds": seconds, "loss": outputs["loss"].item()}
+            self.result = {"seconds": seconds, "loss": loss}
             self.result["ended"] = time.time()
 
 
-def float16_plugin() -> MixedPrecision:
+def float16_plugin() -> pl.plugins.MixedPrecision:
     # Left to itself, Lightning would turn 16-mixed into bfloat16 on a CPU.
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=SCALE))
+    return pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=SCALE))
 
 
 def fit(config: Json) -> Json:
@@ -86,19 +95,26 @@ def fit(config: Json) -> Json:
         "16-mixed": torch.ops.mkldnn._is_mkldnn_fp16_supported(),
         "bf16-mixed": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
     }.get(options["precision"], True)
-    if options["precision"] == "16-mixed":
+    if options["precision"] == "16-mixed" and options["accelerator"] == "cpu":
         del options["precision"]
         options["plugins"] = [float16_plugin()]
     data = config["data"]["init_args"]
     tensors = load_file(data["train"])
     # Batches that are cut beforehand are faster than any DataLoader.
-    batches = list(zip(*(tensors[name].split(data["batch_size"]) for name in "xy"), strict=True))
+    ranks = options["devices"]
+    wholes = zip(*(tensors[name].split(ranks * data["batch_size"]) for name in "xy"), strict=True)
+    batches = [(x[r::ranks].clone(), y[r::ranks].clone()) for x, y in wholes for r in range(ranks)]
+    if options["accelerator"] == "cuda":
+        batches = [(x.pin_memory(), y.pin_memory()) for x, y in batches]
     module = Timed(config)
     # oneDNN's LSTM throws where the CPU lacks the type.
     torch.backends.mkldnn.enabled = has_native_type or not isinstance(module.net, peer_models.Lstm)
-    logger = CSVLogger(options["default_root_dir"])
-    trainer = pl.Trainer(**options, accelerator="cpu", logger=logger)
-    trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
+    logger = pl.loggers.CSVLogger(options["default_root_dir"])
+    trainer = pl.Trainer(**options, logger=logger, use_distributed_sampler=False)
+    sampler = range(trainer.global_rank, len(batches), ranks)
+    trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None, sampler=sampler))
+    if not trainer.is_global_zero:
+        sys.exit()
     return module.result
 
 
@@ -129,9 +145,9 @@ def best_update(tensors: int, size: int) -> Json:
 
 
 if __name__ == "__main__":
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger(pl.__name__).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     tasks: Json = {"prepare": prepare, "fit": fit, "update": best_update}
-    for line in sys.stdin:
+    for line in sys.argv[1:] or sys.stdin:
         task, *arguments = json.loads(line)
         print(json.dumps(tasks[task](*arguments)), flush=True)

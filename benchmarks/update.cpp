@@ -60,16 +60,19 @@ void time_fulmen(const Problem& problem) {
     model.register_parameter(std::to_string(index), problem.weights[index]);
   AdamW optimizer(problem.weights);
   detail::Stepper stepper(detail::PrecisionSettings(detail::policy_of("16-mixed"), {}));
-  stepper.attach(model);
+  stepper.attach(model, {});
   stepper.set_optimizers({&optimizer}, detail::Stepper::Mode::automatic);
   stepper.set_clip(0, {.threshold = 1});
   const auto put_gradients_in_place = [&] {
-    stepper.backward(problem.weights.front()[0], /*weight=*/1, /*share=*/1);
+    stepper.backward(problem.weights.front()[0], /*weight=*/1, {});
     for (size_t index = 0; index < problem.weights.size(); ++index)
       problem.weights[index].mutable_grad() = problem.gradients[index];
-    stepper.seal(detail::Seal::Depth::sampled);
+    stepper.seal();
   };
-  problem.time(put_gradients_in_place, [&] { stepper.step({}, {}); });
+  problem.time(put_gradients_in_place, [&] {
+    stepper.step({}, {});
+    stepper.take_outcomes();
+  });
 }
 
 // The clip rides along in the optimizer's `grad_scale`. So can the unscale, if the check for

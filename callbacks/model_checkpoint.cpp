@@ -1,3 +1,4 @@
+#include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/checkpoint_name.h>
 #include <fulmen/callbacks/model_checkpoint.h>
@@ -68,7 +69,8 @@ std::optional<double> ModelCheckpoint::best_model_score() const {
 
 void ModelCheckpoint::setup(Context& context, Stage stage) {
   if (stage != Stage::fit) return;
-  if (options_.dirpath && context.options().enable_checkpointing) prepare_folder(*options_.dirpath);
+  if (options_.dirpath && context.options().enable_checkpointing && context.is_global_zero())
+    prepare_folder(*options_.dirpath);
   last_step_saved_.reset();
   folder_.clear();
   kept_.clear();
@@ -112,9 +114,12 @@ void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
                                          const Batch& /*batch*/, int64_t /*index*/) {
   const auto now = std::chrono::steady_clock::now();
   const int64_t every = options_.every_n_train_steps.value_or(0);
-  const bool due =
-      (every > 0 && context.global_step() % every == 0) ||
-      (options_.train_time_interval && now - last_timed_save_ >= *options_.train_time_interval);
+  bool due = every > 0 && context.global_step() % every == 0;
+  if (options_.train_time_interval) {
+    // Each rank has a clock of its own.
+    const bool is_time = now - last_timed_save_ >= *options_.train_time_interval;
+    due = context.all_reduce(at::scalar_tensor(is_time ? 1 : 0), Reduce::max).item<bool>();
+  }
   if (!due || !is_active(context)) return;
   last_timed_save_ = now;
   // A validation metric belongs to the weights that it was measured on, so wait for the next one.
@@ -181,6 +186,7 @@ void ModelCheckpoint::keep_if_good(Context& context, double score) {
   context.save_checkpoint(path, options_.save_weights_only);
   if (options_.verbose) note(fmt::format("ModelCheckpoint: saved {}", path.string()));
 
+  if (!context.is_global_zero()) return;
   // Only now that the new one is safe, and never out of the folder of the run that this resumes.
   for (const fs::path& old : dropped) {
     const bool still_kept = std::ranges::count(kept_, old, &Kept::path) > 0;

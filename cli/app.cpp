@@ -7,6 +7,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
+#include <fulmen/distributed/group.h>
 
 #include <algorithm>
 
@@ -31,9 +32,11 @@ int App::run(const std::vector<std::string>& arguments) const {
     note(detail::printable(interruption.what()));
     return 128 + interruption.signal();
   } catch (const InputError& error) {
+    detail::Group::current().report(error);
     note(detail::printable(error.what()));
     return 2;
   } catch (const std::exception& error) {
+    detail::Group::current().report(error);
     const bool with_trace = std::ranges::count(arguments, "--traceback") > 0;
     const std::string message =
         detail::out_of_memory_message(error).value_or(detail::message_of(error));

@@ -27,7 +27,9 @@ std::optional<std::string> help_topic(const std::vector<std::string>& words) {
 void apply_option(Arguments& arguments, const std::string& name, const std::string& value,
                   const Location& where) {
   if (name == "--config" || name == "-c") {
-    Node file = read_config(Codec<std::filesystem::path>::read(Node::scalar(value)));
+    const std::filesystem::path path = Codec<std::filesystem::path>::read(Node::scalar(value));
+    Node file = read_config(path);
+    if (!std::filesystem::is_regular_file(path)) arguments.piped_config = value;
     // Messages about what is missing then name the file.
     if (arguments.config.children.empty()) arguments.config.where = file.where;
     merge_config(arguments.config, std::move(file));

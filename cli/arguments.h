@@ -10,6 +10,8 @@ struct Arguments {
   std::string command;
   /// Files and options, merged in the order given.
   Node config;
+  /// A config that can be read only once.
+  std::optional<std::string> piped_config;
   bool print_config = false;
   /// Set when help was asked for: a class, a section, or "" for the overview.
   std::optional<std::string> help_topic;

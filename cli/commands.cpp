@@ -9,8 +9,10 @@
 #include <fulmen/core/random.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
+#include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {
@@ -85,7 +87,7 @@ void predict(Trainer& trainer, Module& module, DataModule& data, const RunOption
   for (const Batch& prediction : predictions) {
     if (const auto text = data.render(prediction)) print(*text);
   }
-  if (options.fast_dev_run > 0) return;
+  if (options.fast_dev_run > 0 || Group::current().rank() != 0) return;
   const auto folder = trainer.run_dir();
   const fs::path path = (folder ? *folder : create_version_folder(options.default_root_dir)) /
                         "predictions.safetensors";
@@ -94,7 +96,9 @@ void predict(Trainer& trainer, Module& module, DataModule& data, const RunOption
   note(fmt::format("Predictions are in {}", path.string()));
 }
 
-void run_config(const std::string& command, const Config& config) {
+void run_config(const std::string& command, Config config) {
+  // Each rank may have drawn a seed of its own.
+  config.seed = place(config.trainer).group->first("the seed", config.seed);
   seed_everything(config.seed);
   const auto module = config.model->build();
   const auto data = config.data->build();
@@ -138,6 +142,14 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
                       config.model ? "data" : "model"));
     }
     if (compared) return compare(config, *compared);
+    if (const int64_t workers = workers_to_launch(config.trainer); workers > 0) {
+      if (const std::optional<std::string>& pipe = arguments.piped_config) {
+        throw InputError(fmt::format(
+            "{}: is not a file, and each worker has to read it again. Save the config to a file.",
+            *pipe));
+      }
+      return launch_workers(workers);
+    }
     run_config(arguments.command, config);
     return 0;
   } catch (const OptionError& error) {

@@ -8,6 +8,8 @@
 #include <fulmen/core/random.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
+#include <fulmen/device/gpu.h>
+#include <fulmen/distributed/job.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/weights.h>
 
@@ -23,7 +25,10 @@ class TrialRecorder : public Callback {
   explicit TrialRecorder(Trial& trial) : trial_(&trial) {}
 
   // Reading the data may take more memory than training does, and would hide every difference.
-  void on_train_start(Context& /*context*/) override { TensorMemoryMeter::restart_peak(); }
+  void on_train_start(Context& context) override {
+    TensorMemoryMeter::restart_peak();
+    if (context.device().is_cuda()) take_peak_gpu_bytes(context.device());
+  }
 
   void on_train_batch_start(Context& /*context*/, const Batch& /*batch*/,
                             int64_t /*index*/) override {
@@ -44,7 +49,11 @@ class TrialRecorder : public Callback {
     trial_->seconds_per_step = training_time_.count() / static_cast<double>(context.global_step());
   }
 
-  void on_fit_end(Context& context) override { has_validation_ = context.has_validation(); }
+  void on_fit_end(Context& context) override {
+    has_validation_ = context.has_validation();
+    trial_->peak_bytes = context.device().is_cuda() ? take_peak_gpu_bytes(context.device())
+                                                    : TensorMemoryMeter::peak_bytes();
+  }
   bool has_validation() const { return has_validation_; }
 
  private:
@@ -92,6 +101,7 @@ std::string contender_name(const std::string& precision, const AmpOptions& amp) 
 
 Config trial_config(Config config, const std::string& precision) {
   config.trainer.precision = precision;
+  if (!config.trainer.devices.count()) config.trainer.devices = 1;
   config.trainer.amp = amp_for(precision, config.trainer.amp);
   config.trainer.enable_model_summary = false;
   // A sample after each run would bury the table.
@@ -126,7 +136,6 @@ Trial run_trial(const Config& config, const CompareOptions& compared, State& sta
     trainer.fit(*module, *data, config.run_options());
     if (trial.losses.empty())
       throw OptionError("trainer", "allows no training step, so there is nothing to compare.");
-    trial.peak_bytes = TensorMemoryMeter::peak_bytes();
     if (recorder->has_validation()) trial.final_metrics = trainer.validate(*module, *data);
     if (compared.metric.value_or("").starts_with("test"))
       trial.final_metrics.merge(trainer.test(*module, *data));
@@ -149,6 +158,12 @@ void refuse_what_cannot_be_compared(const Config& config, const CompareOptions& 
                       "would resume a run, and compare starts each afresh. Use weights_path.");
   if (!config.plugins.empty())
     throw OptionError("trainer.plugins", "fixes the precision, which compare varies. Remove it.");
+  if (config.trainer.devices.count().value_or(1) != 1 ||
+      Job::from_environment().value_or(Job()).size > 1) {
+    throw OptionError(
+        "trainer.devices",
+        "must be 1 for compare, which runs in one process. Set it to 1, and use no launcher.");
+  }
   if (!config.trainer.amp.enabled)
     throw OptionError("amp.enabled", "makes every precision 32-true. Remove it.");
   if (config.trainer.max_time) {

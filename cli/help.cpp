@@ -23,7 +23,7 @@ Options, of which later ones win:
   --ckpt_path FILE            Resume, or evaluate; with no --config, use the config it holds
   --print_config              Print the config with every option filled in, and exit
   --traceback                 Show LibTorch's stack trace with its errors
-  --help TOPIC                List the options of config, trainer, amp, compare or any class below
+  --help TOPIC                List the options of config, trainer, strategy, amp, compare or a class
 
 Exit status: 0 done; 1 the run failed; 2 bad config or input file.
 )";
@@ -49,13 +49,15 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
   if (topic == "trainer") return section_help<TrainerSection>("Options of trainer");
   if (topic == "compare")
     return section_help<CompareOptions>("Options of compare, as --NAME VALUE, beside those of fit");
+  if (topic == "strategy" || lowercase(topic).ends_with("ddpstrategy"))
+    return section_help<StrategyOptions>("Options of trainer.strategy, under init_args");
   if (topic == "amp") return section_help<AmpOptions>("Options of amp");
 
   const bool overview = topic.empty() || topic == "fit" || topic == "validate" || topic == "test" ||
                         topic == "predict";
   const std::string wanted = lowercase(topic.substr(topic.rfind('.') + 1));
   std::string text(overview ? kUsage : "");
-  std::vector<std::string> topics = {"config", "trainer", "amp", "compare"};
+  std::vector<std::string> topics = {"config", "trainer", "strategy", "amp", "compare"};
   catalog.for_each([&](std::string_view section, const auto& registry) {
     if (overview) text += "\n";
     if (overview || topic == section) text += class_list(section, registry);

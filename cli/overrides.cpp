@@ -95,6 +95,8 @@ void merge_config(Node& config, Node later) {
     if (is_among(section.key, kObjects)) spell_out_object(section);
     if (section.key != "trainer") continue;
     for (Node& option : section.children) {
+      // So that a later `ddp` keeps the options that were given for it.
+      if (option.key == "strategy") spell_out_object(option);
       if (is_among(option.key, kObjectLists)) spell_out_objects(option);
     }
   }
@@ -124,6 +126,10 @@ void set_option(Node& config, std::string name, Node value) {
     }
     merge(objects->children.back(),
           nested(inside_object({path.begin() + 2, path.end()}), std::move(value)));
+  } else if (path.size() > 2 && path[0] == "trainer" && path[1] == "strategy") {
+    merge_config(config,
+                 nested({path[0], path[1]},
+                        nested(inside_object({path.begin() + 2, path.end()}), std::move(value))));
   } else if (is_among(path[0], kObjects)) {
     merge_config(config, nested({path[0]}, nested(inside_object({path.begin() + 1, path.end()}),
                                                   std::move(value))));

@@ -1,8 +1,8 @@
 function(fulmen_enable_warnings target)
   # Options structs are meant to be initialized by naming only some of their fields.
-  target_compile_options(${target} PRIVATE
-    -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wnon-virtual-dtor
-    -Woverloaded-virtual -Wno-missing-field-initializers)
+  set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
+    -Wnon-virtual-dtor -Woverloaded-virtual -Wno-missing-field-initializers)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
   set_target_properties(${target} PROPERTIES
     COMPILE_WARNING_AS_ERROR ${FULMEN_WARNINGS_AS_ERRORS} CXX_EXTENSIONS OFF)
 endfunction()
@@ -10,8 +10,8 @@ endfunction()
 # Lets the compiler turn the target's loops into vector code. With `contraction` off, it fuses no
 # multiplication with an addition, and every instruction set gives the same bits.
 function(fulmen_has_kernels target contraction)
-  target_compile_options(${target} PRIVATE
-    -fno-math-errno -fno-trapping-math -ffp-contract=${contraction})
+  set(options -fno-math-errno -fno-trapping-math -ffp-contract=${contraction})
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${options}>")
   target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
 endfunction()
 

@@ -1,5 +1,6 @@
 #include <fulmen/core/console.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -10,7 +11,10 @@
 namespace fulmen {
 namespace {
 
+std::atomic<bool> console_is_muted = false;
+
 void show(std::FILE* stream, const std::string& text, bool is_status) {
+  if (console_is_muted) return;
   static std::mutex mutex;
   static bool status_on_screen = false;
   const std::scoped_lock lock(mutex);
@@ -30,6 +34,8 @@ size_t terminal_width() {
 void print(std::string_view text) { show(stdout, std::string(text) + '\n', false); }
 void note(std::string_view text) { show(stderr, std::string(text) + '\n', false); }
 void warn(std::string_view text) { note("warning: " + std::string(text)); }
+
+void detail::mute_console(bool muted) { console_is_muted = muted; }
 
 bool detail::stderr_is_terminal() {
   const char* kind = std::getenv("TERM");

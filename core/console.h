@@ -15,6 +15,9 @@ void warn(std::string_view text);
 
 namespace detail {
 
+/// Drops all of the above from here on, so that a job's ranks speak as one.
+void mute_console(bool muted);
+
 bool stderr_is_terminal();
 /// Draws a line on the terminal that the next line replaces. Empty text clears it.
 void show_status(std::string_view text);

@@ -63,19 +63,30 @@ class Profiler {
 /// A stretch of time that a Profiler, if there is one, counts under this name and class.
 class [[nodiscard]] Span {
  public:
+  /// Shows spans to an outside profiler too.
+  struct Marker {
+    void (*begin)(std::string_view name);
+    void (*end)();
+  };
+  static void set_marker(const Marker* marker) { thread_marker_ = marker; }
+
   /// `name` must last for good.
   explicit Span(std::string_view name, const std::type_info& owner = typeid(void))
-      : profiler_(Profiler::current_) {
+      : profiler_(Profiler::current_), marker_(thread_marker_) {
+    if (marker_ != nullptr) marker_->begin(name);
     if (profiler_ != nullptr) profiler_->begin(name, owner);
   }
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;
   ~Span() {
     if (profiler_ != nullptr) profiler_->end();
+    if (marker_ != nullptr) marker_->end();
   }
 
  private:
+  inline static thread_local const Marker* thread_marker_ = nullptr;
   Profiler* profiler_;
+  const Marker* marker_;
 };
 
 }  // namespace fulmen::detail

@@ -12,8 +12,12 @@ void seed_everything(uint64_t seed);
 namespace detail {
 
 uint64_t global_seed();
-State random_state();
-void restore_random_state(const State& state);
+/// Of the CPU's generator, and of the device's.
+State random_state(c10::Device device);
+/// A generator that `state` lacks is left as it is.
+void restore_random_state(const State& state, c10::Device device);
+/// Gives both generators a stream of their own, which follows from the CPU's state and `branch`.
+void branch_random_state(uint64_t branch, c10::Device device);
 
 /// A well-mixed number that depends on both arguments alone, on every platform.
 constexpr uint64_t mix(uint64_t seed, uint64_t value) {

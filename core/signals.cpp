@@ -22,6 +22,7 @@ struct SignalState {
   std::atomic<int> deferring_scopes = 0;
   std::atomic<int> received = 0;
   std::atomic<int64_t> first_interrupt_time = 0;
+  std::atomic<bool> has_launcher = false;
 
   std::mutex mutex;
   int scopes = 0;
@@ -45,13 +46,14 @@ bool is_second_interrupt() {
 void handle_signal(int signal) {
   if (signal == SIGXFSZ || signal == SIGPIPE) return;
   const int interrupted_errno = errno;
-  if (signal_state.deferring_scopes == 0 || (signal == SIGINT && is_second_interrupt())) {
+  const bool is_own_interrupt = signal == SIGINT && !signal_state.has_launcher;
+  if (signal_state.deferring_scopes == 0 || (is_own_interrupt && is_second_interrupt())) {
     write_from_handler("\nStopped at once by ");
     write_from_handler(signal_name(signal));
     write_from_handler(".\n");
     _exit(128 + signal);
   }
-  if (int none = 0; signal_state.received.compare_exchange_strong(none, signal) && signal == SIGINT)
+  if (int none = 0; signal_state.received.compare_exchange_strong(none, signal) && is_own_interrupt)
     write_from_handler("\nFinishing this step. Press Ctrl-C again to stop at once.\n");
   errno = interrupted_errno;
 }
@@ -83,9 +85,17 @@ SignalScope::~SignalScope() {
 
 int SignalScope::received() { return signal_state.received; }
 
+void leave_interrupts_to_launcher() { signal_state.has_launcher = true; }
+
 std::string_view signal_name(int signal) {
-  if (signal == SIGINT) return "SIGINT";
-  return signal == SIGTERM ? "SIGTERM" : "SIGUSR1";
+  constexpr std::pair<int, std::string_view> kNames[] = {
+      {SIGINT, "SIGINT"},   {SIGTERM, "SIGTERM"}, {SIGUSR1, "SIGUSR1"}, {SIGKILL, "SIGKILL"},
+      {SIGSEGV, "SIGSEGV"}, {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGILL, "SIGILL"},
+      {SIGFPE, "SIGFPE"},   {SIGHUP, "SIGHUP"},   {SIGQUIT, "SIGQUIT"}, {SIGXCPU, "SIGXCPU"}};
+  for (const auto& [number, name] : kNames) {
+    if (number == signal) return name;
+  }
+  return "a signal";
 }
 
 }  // namespace fulmen::detail

@@ -29,6 +29,11 @@ class SignalScope {
   Response response_;
 };
 
+/// For a worker, which gets each Ctrl-C twice: from the terminal, and from its launcher. A second
+/// SIGINT no longer ends this process, and neither is announced.
+void leave_interrupts_to_launcher();
+
+/// Safe in a handler.
 std::string_view signal_name(int signal);
 
 }  // namespace fulmen::detail

@@ -40,6 +40,14 @@ void State::erase(const std::string& name) {
   texts_.erase(name);
 }
 
+void State::erase_part(const std::string& prefix) {
+  const auto is_under = [start = prefix + "."](const auto& entry) {
+    return entry.first.starts_with(start);
+  };
+  std::erase_if(tensors_, is_under);
+  std::erase_if(texts_, is_under);
+}
+
 bool State::contains(const std::string& name) const {
   return tensors_.contains(name) || texts_.contains(name);
 }

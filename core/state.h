@@ -16,6 +16,8 @@ class State {
   void set_number(const std::string& name, double value);
   void set_text(const std::string& name, std::string value);
   void erase(const std::string& name);
+  /// Erases the entries that `set_part` added under `prefix`.
+  void erase_part(const std::string& prefix);
 
   bool contains(const std::string& name) const;
   bool empty() const { return tensors_.empty() && texts_.empty(); }

@@ -2,6 +2,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/batch.h>
+#include <fulmen/device/transfer.h>
 
 #include <algorithm>
 
@@ -17,11 +18,17 @@ const at::Tensor& Batch::operator[](std::string_view name) const {
                                name, detail::suggest(name, names)));
 }
 
+at::Tensor Batch::on_host(std::string_view name) const {
+  const auto found = std::ranges::find(originals_, name, &Entry::first);
+  return (found != originals_.end() ? found->second : (*this)[name]).cpu();
+}
+
 bool Batch::contains(std::string_view name) const {
   return std::ranges::find(entries_, name, &Entry::first) != entries_.end();
 }
 
 void Batch::set(std::string name, at::Tensor tensor) {
+  std::erase_if(originals_, [&](const Entry& entry) { return entry.first == name; });
   const auto found = std::ranges::find(entries_, name, &Entry::first);
   if (found != entries_.end()) {
     found->second = std::move(tensor);
@@ -35,6 +42,31 @@ int64_t Batch::size() const {
     if (tensor.defined() && tensor.dim() > 0) return tensor.size(0);
   }
   return empty() ? 0 : 1;
+}
+
+Batch detail::uploaded(const Batch& batch, c10::Device device) {
+  Batch result = batch;
+  if (device.is_cpu()) return result;
+  if (result.originals_.empty()) result.originals_ = batch.entries_;
+  std::vector<at::Tensor> tensors;
+  for (const auto& [name, tensor] : batch) tensors.push_back(tensor);
+  upload(tensors, device);
+  for (size_t index = 0; index < tensors.size(); ++index)
+    result.entries_[index].second = tensors[index];
+  return result;
+}
+
+Batch detail::on_cpu(const Batch& batch) {
+  Batch result;
+  for (const auto& [name, tensor] : batch)
+    result.set(name, tensor.defined() ? tensor.cpu() : tensor);
+  return result;
+}
+
+Batch detail::transformed(
+    Batch batch, c10::function_ref<at::Tensor(const std::string&, const at::Tensor&)> convert) {
+  for (auto& [name, tensor] : batch.entries_) tensor = convert(name, tensor);
+  return batch;
 }
 
 }  // namespace fulmen

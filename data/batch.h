@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <string>
 #include <string_view>
@@ -8,6 +9,17 @@
 #include <vector>
 
 namespace fulmen {
+
+class Batch;
+
+namespace detail {
+/// The batch on the device, remembering where its tensors came from.
+Batch uploaded(const Batch& batch, c10::Device device);
+Batch on_cpu(const Batch& batch);
+/// `convert(name, tensor)` gives each tensor its new form.
+Batch transformed(Batch batch,
+                  c10::function_ref<at::Tensor(const std::string&, const at::Tensor&)> convert);
+}  // namespace detail
 
 /// Named tensors whose first dimension counts samples: `Batch{{"x", x}, {"y", y}}`.
 class Batch {
@@ -19,6 +31,9 @@ class Batch {
 
   /// Throws InputError, with the names that there are, when `name` is not one of them.
   const at::Tensor& operator[](std::string_view name) const;
+  /// The same tensor on the CPU. For a batch that the trainer has moved to a GPU it is the
+  /// original, so counting or checking its values does not wait for the GPU.
+  at::Tensor on_host(std::string_view name) const;
   bool contains(std::string_view name) const;
   void set(std::string name, at::Tensor tensor);
 
@@ -30,7 +45,12 @@ class Batch {
   auto end() const { return entries_.end(); }
 
  private:
+  friend Batch detail::uploaded(const Batch& batch, c10::Device device);
+  friend Batch detail::transformed(
+      Batch batch, c10::function_ref<at::Tensor(const std::string&, const at::Tensor&)> convert);
+
   std::vector<Entry> entries_;
+  std::vector<Entry> originals_;
 };
 
 }  // namespace fulmen

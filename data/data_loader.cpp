@@ -3,6 +3,7 @@
 #include <fulmen/data/data_loader.h>
 #include <fulmen/data/permutation.h>
 #include <fulmen/data/prefetcher.h>
+#include <fulmen/device/transfer.h>
 
 namespace fulmen {
 namespace {
@@ -47,6 +48,7 @@ DataLoader& DataLoader::operator=(const DataLoader& other) {
   prefetcher_.reset();
   dataset_ = other.dataset_;
   options_ = other.options_;
+  feed_ = other.feed_;
   seed_ = other.seed_;
   samples_ = other.samples_;
   seek(other.epoch_, other.position_, other.end_);
@@ -55,13 +57,37 @@ DataLoader& DataLoader::operator=(const DataLoader& other) {
 
 DataLoader::~DataLoader() = default;
 
+void detail::LoaderAccess::feed(DataLoader& loader, const Feed& feed) {
+  loader.prefetcher_.reset();
+  loader.feed_ = feed;
+  loader.seek(loader.epoch_, loader.position_);
+}
+
+Batch detail::without_stand_in(const Batch& batch, const DataLoader& loader, int64_t index) {
+  if (LoaderAccess::own_samples_in(loader, index) > 0) return batch;
+  Batch empty;
+  for (const auto& [name, tensor] : batch)
+    empty.set(name, tensor.defined() && tensor.dim() > 0 ? tensor.narrow_copy(0, 0, 0) : tensor);
+  return empty;
+}
+
+int64_t DataLoader::stride() const {
+  // A batch size may be as large as its type, to mean everything.
+  return std::min(options_.batch_size, std::numeric_limits<int64_t>::max() / feed_.size) *
+         feed_.size;
+}
+
+int64_t DataLoader::own_samples_in(int64_t index) const {
+  return (samples_in(index, index + 1) + feed_.size - 1 - feed_.rank) / feed_.size;
+}
+
 int64_t DataLoader::size() const {
-  const bool short_batch = !options_.drop_last && samples_ % options_.batch_size != 0;
-  return samples_ / options_.batch_size + (short_batch ? 1 : 0);
+  const bool short_batch = !options_.drop_last && samples_ % stride() != 0;
+  return samples_ / stride() + (short_batch ? 1 : 0);
 }
 
 int64_t DataLoader::samples_in(int64_t begin, int64_t end) const {
-  return std::min(samples_, end * options_.batch_size) - begin * options_.batch_size;
+  return std::min(samples_, end * stride()) - begin * stride();
 }
 
 void DataLoader::seek(int64_t epoch, int64_t position, std::optional<int64_t> limit) {
@@ -75,13 +101,18 @@ void DataLoader::seek(int64_t epoch, int64_t position, std::optional<int64_t> li
 Batch DataLoader::load(int64_t index) const {
   const uint64_t epoch_seed = detail::mix(seed_, epoch_);
   const detail::Permutation order(samples_, detail::mix(epoch_seed, 0));
-  std::vector<int64_t> rows(samples_in(index, index + 1));
-  int64_t position = index * options_.batch_size;
+  const int64_t own_samples = own_samples_in(index);
+  std::vector<int64_t> rows(std::max<int64_t>(own_samples, 1));
+  int64_t position = index * stride() + (own_samples > 0 ? feed_.rank : 0);
   for (int64_t& row : rows) {
     row = options_.shuffle ? order[position] : position;
-    ++position;
+    position += feed_.size;
   }
-  return dataset_->load(rows, detail::mix(epoch_seed, index + 1));
+  const uint64_t seed = detail::mix(epoch_seed, index * feed_.size + feed_.rank + 1);
+  return detail::transformed(dataset_->load(rows, seed),
+                             [&](const std::string& /*name*/, const at::Tensor& tensor) {
+                               return detail::pinned_for(tensor, feed_.device);
+                             });
 }
 
 // Only copying may go by the clock. Arithmetic can give other bits on the loader's one thread.

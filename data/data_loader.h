@@ -10,7 +10,16 @@ namespace fulmen {
 
 namespace detail {
 class Prefetcher;
-}
+struct LoaderAccess;
+
+/// Whom a loader's batches are for. Of each `size` batches' worth of samples, rank r gets numbers
+/// r, r + size, ...
+struct Feed {
+  int64_t rank = 0;
+  int64_t size = 1;
+  c10::Device device = c10::kCPU;
+};
+}  // namespace detail
 
 struct DataLoaderOptions {
   int64_t batch_size = 1;
@@ -56,11 +65,17 @@ class DataLoader : public Stateful {
   void load_state_dict(const State& state) override;
 
  private:
+  friend struct detail::LoaderAccess;
+
+  /// The samples that all ranks together take in one batch.
+  int64_t stride() const;
+  int64_t own_samples_in(int64_t index) const;
   Batch load(int64_t index) const;
   bool wants_thread() const;
 
   std::shared_ptr<const Dataset> dataset_;
   Options options_;
+  detail::Feed feed_;
   uint64_t seed_;
   int64_t samples_;
   int64_t epoch_ = 0;
@@ -71,5 +86,22 @@ class DataLoader : public Stateful {
   // Last, so that its thread ends before what it reads.
   std::unique_ptr<detail::Prefetcher> prefetcher_;
 };
+
+/// What the trainer does with a loader, beyond what users may.
+struct detail::LoaderAccess {
+  /// From here on, `size` and `samples_in` count for all ranks together.
+  static void feed(DataLoader& loader, const Feed& feed);
+  static int64_t stride(const DataLoader& loader) { return loader.stride(); }
+  /// This rank's, in one batch. Where the last samples do not go round that is 0, and the loader
+  /// gives a stand-in: rank 0's sample.
+  static int64_t own_samples_in(const DataLoader& loader, int64_t index) {
+    return loader.own_samples_in(index);
+  }
+};
+
+namespace detail {
+/// Batch `index` of the loader as hooks are to see it: without rows, if it is a stand-in.
+Batch without_stand_in(const Batch& batch, const DataLoader& loader, int64_t index);
+}  // namespace detail
 
 }  // namespace fulmen

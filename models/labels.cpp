@@ -6,14 +6,15 @@
 
 namespace fulmen::detail {
 
-at::Tensor checked_labels(const at::Tensor& labels, int64_t classes, const std::string& option) {
+at::Tensor checked_labels(const Batch& batch, int64_t classes, const std::string& option) {
   constexpr int64_t kIgnored = -100;
-  at::Tensor whole = labels.to(at::kLong);
+  const at::Tensor labels = batch.on_host("y").flatten();
+  const at::Tensor whole = labels.to(at::kLong);
   if (labels.is_floating_point() && !whole.to(labels.scalar_type()).equal(labels)) {
     throw InputError(fmt::format("'y' holds the label {}. Class labels must be whole numbers.",
                                  labels.masked_select(labels.ne(whole))[0].item<double>()));
   }
-  const at::Tensor flat = whole.cpu().contiguous();
+  const at::Tensor flat = whole.contiguous();
   for (const int64_t label : std::span(flat.const_data_ptr<int64_t>(), flat.numel())) {
     if (label >= classes) {
       throw OptionError(option, fmt::format("allows labels from 0 to {}, but the data holds the "
@@ -24,7 +25,7 @@ at::Tensor checked_labels(const at::Tensor& labels, int64_t classes, const std::
       throw InputError(fmt::format(
           "'y' holds the label {}, which is out of range. Number the classes from 0.", label));
   }
-  return whole;
+  return batch["y"].flatten().to(at::kLong);
 }
 
 }  // namespace fulmen::detail

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <fulmen/data/batch.h>
 
 namespace fulmen::detail {
 
-/// Class labels of any type as int64, in the same shape. Each must be a whole number below
+/// The class labels in 'y', of any type, as a row of int64. Each must be a whole number below
 /// `classes`, or the -100 that the loss ignores. `option` is the one that sets the number of
 /// classes.
-at::Tensor checked_labels(const at::Tensor& labels, int64_t classes, const std::string& option);
+at::Tensor checked_labels(const Batch& batch, int64_t classes, const std::string& option);
 
 }  // namespace fulmen::detail

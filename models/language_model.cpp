@@ -20,7 +20,7 @@ at::Tensor as_integers(const at::Tensor& tokens) {
   at::Tensor whole = tokens.to(at::kLong);
   // 16 bits may have rounded one token to another.
   if (tokens.is_floating_point() &&
-      (tokens.element_size() == 2 || tokens.ne(whole).any().item<bool>()))
+      (tokens.element_size() == 2 || (tokens.is_cpu() && tokens.ne(whole).any().item<bool>())))
     throw InputError("a language model's tokens must be whole numbers. Save them as integers.");
   return whole;
 }
@@ -40,22 +40,29 @@ void LanguageModel::check_vocabulary(const at::Tensor& tokens) const {
   }
 }
 
+void LanguageModel::check_original_input(const Batch& batch) const {
+  if (!batch["x"].is_cpu()) check_vocabulary(as_integers(batch.on_host("x")));
+}
+
 at::Tensor LanguageModel::forward(const at::Tensor& tokens) {
   if (tokens.dim() != 2)
     throw InputError(
         "a language model takes 'x' as tokens of shape [batch, length], as TextData gives them.");
-  check_vocabulary(tokens);
+  // On a GPU that would be a wait, so the steps check the batch's original instead.
+  if (tokens.is_cpu()) check_vocabulary(tokens);
   return logits(as_integers(tokens));
 }
 
 Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
-  const at::Tensor targets = as_integers(batch["y"].flatten());
+  check_original_input(batch);
+  const at::Tensor targets = as_integers(batch.on_host("y").flatten());
   const auto tokens = targets.ne(TextData::kIgnoredTarget).sum().item<int64_t>();
   if (tokens == 0) return {};
   check_vocabulary(targets.masked_fill(targets.eq(TextData::kIgnoredTarget), 0));
   if (targets.numel() != batch["x"].numel())
     throw InputError("a language model takes 'y' as one token for each in 'x'.");
-  const at::Tensor loss = at::cross_entropy_loss(forward(batch["x"]).flatten(0, 1), targets);
+  const at::Tensor loss =
+      at::cross_entropy_loss(forward(batch["x"]).flatten(0, 1), batch["y"].flatten().to(at::kLong));
   log(name, loss, {.prog_bar = name != "train_loss", .batch_size = tokens});
   return {loss, tokens};
 }
@@ -79,6 +86,7 @@ at::Tensor LanguageModel::sample_next(const at::Tensor& scores) const {
 }
 
 Batch LanguageModel::predict_step(const Batch& batch, int64_t /*index*/) {
+  check_original_input(batch);
   at::Tensor tokens = batch["x"];
   for (int64_t made = 0; made < sampling_.max_new_tokens; ++made) {
     const at::Tensor scores = forward(tokens.slice(1, -context_size_)).select(1, -1);

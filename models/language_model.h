@@ -41,6 +41,7 @@ class LanguageModel : public Module {
 
   /// Logs the loss as `name`, and returns it with the number of tokens in it.
   Loss logged_loss(const Batch& batch, const std::string& name);
+  void check_original_input(const Batch& batch) const;
   void check_vocabulary(const at::Tensor& tokens) const;
   at::Tensor sample_next(const at::Tensor& scores) const;
 

@@ -50,7 +50,8 @@ at::Tensor Mlp::forward(const at::Tensor& input) {
   return layers_.back()->forward(x);
 }
 
-at::Tensor Mlp::loss_of(const at::Tensor& output, const at::Tensor& target) const {
+at::Tensor Mlp::loss_of(const at::Tensor& output, const Batch& batch) const {
+  const at::Tensor& target = batch["y"];
   const auto real_targets = [&] {
     if (target.numel() != output.numel()) {
       throw OptionError(
@@ -69,13 +70,13 @@ at::Tensor Mlp::loss_of(const at::Tensor& output, const at::Tensor& target) cons
                       "of classes, or set loss to mse.");
   }
   if (labels)
-    return at::cross_entropy_loss(
-        output, detail::checked_labels(target.flatten(), output.size(1), "model.sizes"));
+    return at::cross_entropy_loss(output,
+                                  detail::checked_labels(batch, output.size(1), "model.sizes"));
   return at::cross_entropy_loss(output, real_targets());
 }
 
 Loss Mlp::training_step(const Batch& batch, int64_t /*index*/) {
-  const at::Tensor loss = loss_of(forward(batch["x"]), batch["y"]);
+  const at::Tensor loss = loss_of(forward(batch["x"]), batch);
   log("train_loss", loss);
   return {loss, batch.size()};
 }
@@ -83,7 +84,7 @@ Loss Mlp::training_step(const Batch& batch, int64_t /*index*/) {
 void Mlp::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor output = forward(batch["x"]);
   const at::Tensor& target = batch["y"];
-  log(split + "_loss", loss_of(output, target), {.prog_bar = true});
+  log(split + "_loss", loss_of(output, batch), {.prog_bar = true});
   if (options_.loss == "cross_entropy" && target.numel() == batch.size()) {
     log(split + "_acc", output.argmax(1).eq(target.flatten()).to(at::kDouble).mean(),
         {.prog_bar = true});

@@ -29,7 +29,7 @@ class Mlp : public Module {
   Optimizers configure_optimizers() override;
 
  private:
-  at::Tensor loss_of(const at::Tensor& output, const at::Tensor& target) const;
+  at::Tensor loss_of(const at::Tensor& output, const Batch& batch) const;
   void evaluate(const Batch& batch, const std::string& split);
 
   Options options_;

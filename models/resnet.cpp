@@ -172,7 +172,7 @@ at::Tensor ResNet::forward(const at::Tensor& images) {
 at::Tensor ResNet::labels_of(const Batch& batch) const {
   if (batch["y"].numel() != batch.size())
     throw InputError("ResNet takes 'y' as one class label for each image.");
-  return detail::checked_labels(batch["y"].flatten(), options_.num_classes, "model.num_classes");
+  return detail::checked_labels(batch, options_.num_classes, "model.num_classes");
 }
 
 Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {

@@ -1,6 +1,16 @@
 fulmen_add_room(optim
-  SOURCES adam.cpp any_optimizer.cpp archive_state.cpp lr_scheduler.cpp optimizer.cpp
-          optimizer_state.cpp optimizer_step.cpp plateau.cpp rmsprop.cpp schedules.cpp
-          schedules_cyclic.cpp sgd.cpp
-  USES precision)
+  SOURCES adam.cpp any_optimizer.cpp archive_state.cpp aten_step.cpp cuda_step.cpp lr_scheduler.cpp
+          optimizer.cpp optimizer_state.cpp optimizer_step.cpp plateau.cpp rmsprop.cpp schedules.cpp
+          schedules_cyclic.cpp sgd.cpp update_kernel.cpp
+  USES precision
+  PRIVATE ${FULMEN_CUDA_LIBRARIES})
 fulmen_has_kernels(fulmen_optim off)
+
+if(FULMEN_CUDA)
+  target_sources(fulmen_optim PRIVATE cuda_kernels.cu)
+  set_source_files_properties(cuda_kernels.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_compile_features(fulmen_optim PRIVATE cuda_std_20)
+  # Without contraction, the rules give the bits that they give on a CPU.
+  target_compile_options(fulmen_optim PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+endif()

@@ -1,5 +1,8 @@
+#include <ATen/ops/_fused_adam.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/full.h>
 #include <fulmen/optim/adam.h>
-#include <fulmen/optim/update_kernel.h>
+#include <fulmen/optim/update_rules.h>
 
 #include <cmath>
 
@@ -38,36 +41,32 @@ void adam_update(const Options& options, bool decoupled, const at::Tensor& param
   parameter.addcdiv_(mean, denominator, -options.lr / (1 - std::pow(beta1, step)));
 }
 
-template <bool amsgrad>
-struct AdamRule {
-  AdamRule(const auto& options, bool decoupled, double step)
-      : penalty(options.maximize, decoupled ? 0 : options.weight_decay),
-        shrink(static_cast<float>(decoupled ? 1 - options.lr * options.weight_decay : 1)),
-        mean_share(static_cast<float>(1 - options.betas[0])),
-        beta2(static_cast<float>(options.betas[1])),
-        square_share(static_cast<float>(1 - options.betas[1])),
-        correction(static_cast<float>(1 / std::sqrt(1 - std::pow(options.betas[1], step)))),
-        eps(static_cast<float>(options.eps)),
-        rate(static_cast<float>(options.lr / (1 - std::pow(options.betas[0], step)))) {}
+detail::UpdateRule adam_rule(const auto& options, bool decoupled, int64_t count) {
+  const auto [beta1, beta2] = options.betas;
+  const auto step = static_cast<double>(count);
+  return {
+      .kind = detail::UpdateRule::Kind::adam,
+      .adam = {
+          .penalty = detail::Penalty::of(options.maximize, decoupled ? 0 : options.weight_decay),
+          .shrink = static_cast<float>(decoupled ? 1 - options.lr * options.weight_decay : 1),
+          .mean_share = static_cast<float>(1 - beta1),
+          .beta2 = static_cast<float>(beta2),
+          .square_share = static_cast<float>(1 - beta2),
+          .correction = static_cast<float>(1 / std::sqrt(1 - std::pow(beta2, step))),
+          .eps = static_cast<float>(options.eps),
+          .rate = static_cast<float>(options.lr / (1 - std::pow(beta1, step)))}};
+}
 
-  [[gnu::always_inline]] float operator()(float weight, float raw_gradient,
-                                          const detail::SlotPointers& slots, size_t i) const {
-    const float gradient = penalty(raw_gradient, weight);
-    const float mean = slots[0][i] += mean_share * (gradient - slots[0][i]);
-    float square = slots[1][i] = beta2 * slots[1][i] + square_share * gradient * gradient;
-    if constexpr (amsgrad) square = slots[2][i] = slots[2][i] > square ? slots[2][i] : square;
-    return weight * shrink - rate * mean / (std::sqrt(square) * correction + eps);
-  }
-
-  detail::Penalty penalty;
-  float shrink, mean_share, beta2, square_share, correction, eps, rate;
-};
-
-void adam_kernel(const auto& options, bool decoupled, const detail::UpdateJob& job) {
-  detail::with_constant(options.amsgrad, [&]<class Amsgrad>(Amsgrad) {
-    detail::run_update(job,
-                       AdamRule<Amsgrad::value>(options, decoupled, static_cast<double>(job.step)));
-  });
+void adam_fused(const auto& options, bool decoupled, const detail::FusedUpdate& fused) {
+  const std::vector<at::Tensor> steps(
+      fused.weights.size(),
+      at::full({}, fused.step, fused.weights.front().options().dtype(at::kFloat)));
+  const auto call = [&](const auto&... arguments) {
+    decoupled ? at::_fused_adamw_(arguments...) : at::_fused_adam_(arguments...);
+  };
+  call(fused.weights, fused.gradients, fused.slots[0], fused.slots[1], fused.slots[2], steps,
+       options.lr, options.betas[0], options.betas[1], options.weight_decay, options.eps,
+       options.amsgrad, options.maximize, fused.divisor, fused.non_finite);
 }
 
 }  // namespace
@@ -88,10 +87,14 @@ std::array<bool, 3> Adam::slots_in_use(const torch::optim::OptimizerOptions& gro
   return {true, true, unpack(group).amsgrad};
 }
 
-void Adam::update_values(const torch::optim::OptimizerOptions& group,
-                         const detail::UpdateJob& job) const {
-  const Options& options = unpack(group);
-  adam_kernel(options, options.decoupled_weight_decay, job);
+detail::UpdateRule Adam::rule_for(const torch::optim::OptimizerOptions& group, int64_t step,
+                                  bool /*slots_are_new*/) const {
+  return adam_rule(unpack(group), unpack(group).decoupled_weight_decay, step);
+}
+
+void Adam::update_fused(const torch::optim::OptimizerOptions& group,
+                        detail::FusedUpdate& fused) const {
+  adam_fused(unpack(group), unpack(group).decoupled_weight_decay, fused);
 }
 
 void Adam::update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
@@ -107,9 +110,14 @@ std::array<bool, 3> AdamW::slots_in_use(const torch::optim::OptimizerOptions& gr
   return {true, true, unpack(group).amsgrad};
 }
 
-void AdamW::update_values(const torch::optim::OptimizerOptions& group,
-                          const detail::UpdateJob& job) const {
-  adam_kernel(unpack(group), /*decoupled=*/true, job);
+detail::UpdateRule AdamW::rule_for(const torch::optim::OptimizerOptions& group, int64_t step,
+                                   bool /*slots_are_new*/) const {
+  return adam_rule(unpack(group), /*decoupled=*/true, step);
+}
+
+void AdamW::update_fused(const torch::optim::OptimizerOptions& group,
+                         detail::FusedUpdate& fused) const {
+  adam_fused(unpack(group), /*decoupled=*/true, fused);
 }
 
 void AdamW::update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,

@@ -2,6 +2,7 @@
 
 #include <fulmen/core/schema.h>
 #include <fulmen/core/state.h>
+#include <fulmen/optim/device_step.h>
 #include <fulmen/optim/parameter_group.h>
 #include <torch/optim/optimizer.h>
 
@@ -10,8 +11,7 @@
 namespace fulmen::detail {
 
 class MasterWeights;
-struct GradientTreatment;
-struct UpdateJob;
+struct UpdateRule;
 
 /// A complex tensor as pairs of reals.
 at::Tensor as_real(const at::Tensor& tensor);
@@ -20,6 +20,8 @@ at::Tensor as_real(const at::Tensor& tensor);
 struct ParameterState {
   int64_t step = 0;
   std::array<at::Tensor, 3> slots;
+  /// Which of them the last update made.
+  std::array<bool, 3> is_new{};
 
   /// The slot, filled with zeros on first use.
   at::Tensor& slot(size_t index, const at::Tensor& parameter);
@@ -36,12 +38,18 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
  public:
   at::Tensor step(LossClosure closure = nullptr) final;
 
-  /// Whether the kernel can take every parameter that has a gradient.
+  void use_kernels(Kernels kernels) { kernels_ = kernels; }
+  /// Those of device_step.h that will take the gradients as they are now, if any.
+  std::optional<Kernels> device_kernels(const MasterWeights* masters) const;
+  /// Whether a kernel can take every parameter that has a gradient.
   bool can_treat_gradients(const MasterWeights& masters) const;
   /// The step. With `masters`, which needs the above, it reads the gradients through `treatment`,
-  /// and steps 16-bit parameters in float32 where `masters` says so.
+  /// and steps 16-bit parameters in float32 where `masters` says so. A `verdict` needs
+  /// device kernels.
   void update_all(const MasterWeights* masters, const GradientTreatment& treatment,
-                  bool keeps_gradients);
+                  const Verdict* verdict, bool keeps_gradients);
+  /// For an update that its verdict turns out to have skipped.
+  void uncount_update();
 
   State state_of(const at::Tensor& parameter) const;
   void load_state_of(const at::Tensor& parameter, const State& state);
@@ -54,16 +62,25 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
   BuiltinOptimizer(std::unique_ptr<GroupOptions> defaults, SlotNames slot_names);
 
   virtual std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& options) const = 0;
-  /// The rule as a kernel. It runs on any thread.
-  virtual void update_values(const torch::optim::OptimizerOptions& options,
-                             const UpdateJob& job) const = 0;
-  /// The rule in ATen's operations, for the other types, layouts and devices. `state.step` already
+  /// The rule for fulmen's kernels. `step` counts this update.
+  virtual UpdateRule rule_for(const torch::optim::OptimizerOptions& options, int64_t step,
+                              bool slots_are_new) const = 0;
+  /// The rule in ATen's fused and multi-tensor operations.
+  virtual void update_fused(const torch::optim::OptimizerOptions& options,
+                            FusedUpdate& update) const = 0;
+  /// The rule for one tensor of any other type, layout or device. `state.step` already
   /// counts this update. Complex tensors arrive as pairs of reals.
   virtual void update(const torch::optim::OptimizerOptions& options, const at::Tensor& parameter,
                       const at::Tensor& gradient, ParameterState& state) const = 0;
 
  private:
+  std::vector<const at::Tensor*> with_gradients() const;
+  /// Counts the update. Unless a kernel `takes_all`, it does those tensors that none can take.
+  std::vector<UpdateTensors> begin_update(const MasterWeights* masters, bool takes_all);
+
   SlotNames slot_names_;
+  Kernels kernels_ = Kernels::usual;
+  std::vector<const void*> last_updated_;
   std::unordered_map<const void*, ParameterState> states_;
 };
 

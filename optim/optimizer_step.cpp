@@ -1,59 +1,87 @@
-// How a built-in optimizer takes its parameters through the update kernel.
+// How a built-in optimizer takes its parameters through the update kernels.
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
 #include <fulmen/optim/optimizer.h>
-#include <fulmen/optim/update_kernel.h>
-#include <fulmen/precision/chunks.h>
+#include <fulmen/optim/update_job.h>
 #include <fulmen/precision/master_weights.h>
 
 namespace fulmen::detail {
 namespace {
 
-bool suits_kernel(const at::Tensor& parameter, const at::Tensor* master) {
-  const at::Tensor& gradient = parameter.grad();
-  return is_flat(parameter) && is_flat(gradient) && same_layout(parameter, gradient) &&
+// ATen's fused optimizers too go by the order of memory, whatever the strides say.
+bool has_one_layout(const at::Tensor& parameter, const MasterWeights* masters) {
+  const at::Tensor* master = masters != nullptr ? masters->master_of(parameter) : nullptr;
+  return same_layout(parameter, parameter.grad()) &&
          (master == nullptr || same_layout(parameter, *master));
 }
 
+bool suits_cpu_kernel(const at::Tensor& parameter, const MasterWeights* masters) {
+  return is_flat(parameter) && is_flat(parameter.grad()) && has_one_layout(parameter, masters);
+}
+
+bool suits_device(const at::Tensor& parameter, const MasterWeights* masters) {
+  return is_dense_real(parameter) && is_dense_real(parameter.grad()) &&
+         has_one_layout(parameter, masters);
+}
+
 // Two parameters may be views of the same memory, which two threads must not write.
-bool weights_overlap(const std::vector<UpdateJob>& jobs) {
-  std::vector<std::pair<void*, void*>> stretches;
-  stretches.reserve(jobs.size());
-  for (const UpdateJob& job : jobs) {
-    for (const FlatValues& values : {job.weights, job.rounded_copy}) {
-      if (values.data != nullptr) stretches.emplace_back(values.data, values.from(job.count).data);
-    }
+bool overlap(const std::vector<const at::Tensor*>& tensors) {
+  std::vector<std::pair<const char*, const char*>> stretches;
+  stretches.reserve(tensors.size());
+  for (const at::Tensor* tensor : tensors) {
+    const auto* start = static_cast<const char*>(tensor->const_data_ptr());
+    if (tensor->numel() > 0) stretches.emplace_back(start, start + tensor->nbytes());
   }
-  std::ranges::sort(stretches, {}, &std::pair<void*, void*>::first);
+  std::ranges::sort(stretches);
   return std::ranges::adjacent_find(stretches, [](const auto& a, const auto& b) {
            return a.second > b.first;
          }) != stretches.end();
 }
 
-UpdateJob job_for(const at::Tensor& parameter, const MasterWeights* masters, ParameterState& state,
-                  std::array<bool, 3> slots_in_use) {
-  UpdateJob job{.count = static_cast<size_t>(parameter.numel()),
-                .weights = FlatValues(parameter),
-                .gradients = FlatValues(parameter.grad()),
-                .step = state.step};
+UpdateTensors tensors_for(const at::Tensor& parameter, const MasterWeights* masters, size_t group,
+                          ParameterState& state, std::array<bool, 3> slots_in_use) {
   const bool in_float32 = masters != nullptr && masters->steps_in_float32(parameter);
+  UpdateTensors tensors{.parameter = parameter,
+                        .gradient = parameter.grad(),
+                        .type = in_float32 ? at::kFloat : parameter.scalar_type(),
+                        .group = group,
+                        .step = state.step,
+                        .slots_are_new = false};
   if (const at::Tensor* master = in_float32 ? masters->master_of(parameter) : nullptr)
-    job.rounded_copy = std::exchange(job.weights, FlatValues(*master));
-  const at::ScalarType type = in_float32 ? at::kFloat : parameter.scalar_type();
+    tensors.master = *master;
   for (size_t index = 0; index < slots_in_use.size(); ++index) {
     if (!slots_in_use[index]) continue;
     at::Tensor& slot = state.slots[index];
     if (!slot.defined()) {
-      slot = at::zeros_like(parameter, type);
-      job.slots_are_new = true;
-    } else if (slot.scalar_type() != type || !slot.is_cpu() || !same_layout(slot, parameter)) {
-      slot = at::empty_like(parameter, type).copy_(slot);
+      slot = at::zeros_like(parameter, tensors.type);
+      tensors.slots_are_new = state.is_new[index] = true;
+    } else if (slot.scalar_type() != tensors.type || slot.device() != parameter.device() ||
+               !same_layout(slot, parameter)) {
+      slot = at::empty_like(parameter, tensors.type).copy_(slot);
     }
-    job.slots[index] = FlatValues(slot);
+    tensors.slots[index] = slot;
   }
   // Autograd must learn of the write, as it would from any operation in place.
   parameter.unsafeGetTensorImpl()->bump_version();
+  return tensors;
+}
+
+UpdateJob job_for(const UpdateTensors& tensors, bool keeps_treated_gradients) {
+  const at::Tensor& parameter = tensors.parameter;
+  UpdateJob job{.count = static_cast<size_t>(parameter.numel()),
+                .weights = FlatValues(parameter),
+                .gradients = FlatValues(tensors.gradient)};
+  if (tensors.master.defined())
+    job.rounded_copy = std::exchange(job.weights, FlatValues(tensors.master));
+  for (size_t index = 0; index < tensors.slots.size(); ++index) {
+    if (tensors.slots[index].defined()) job.slots[index] = FlatValues(tensors.slots[index]);
+  }
+  if (!keeps_treated_gradients) return job;
+  // True values are often too small for float16.
+  if (job.gradients.is_narrow() && tensors.type == at::kFloat)
+    parameter.mutable_grad() = at::empty_like(parameter, at::kFloat);
+  job.treated_gradients = FlatValues(parameter.grad());
   return job;
 }
 
@@ -63,14 +91,37 @@ at::Tensor as_real(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
 }
 
-bool BuiltinOptimizer::can_treat_gradients(const MasterWeights& masters) const {
+std::vector<const at::Tensor*> BuiltinOptimizer::with_gradients() const {
+  std::vector<const at::Tensor*> parameters;
   for (const auto& group : param_groups_) {
     for (const at::Tensor& parameter : group.params()) {
-      if (parameter.grad().defined() && !suits_kernel(parameter, masters.master_of(parameter)))
-        return false;
+      if (parameter.grad().defined()) parameters.push_back(&parameter);
     }
   }
-  return true;
+  return parameters;
+}
+
+std::optional<Kernels> BuiltinOptimizer::device_kernels(const MasterWeights* masters) const {
+  const auto first = std::ranges::find_if(
+      param_groups_, [](const auto& group) { return !group.params().empty(); });
+  if (first == param_groups_.end()) return std::nullopt;
+  const c10::Device device = first->params().front().device();
+  if (device.is_cpu() ? kernels_ == Kernels::usual : !device.is_cuda()) return std::nullopt;
+  const std::vector<const at::Tensor*> parameters = with_gradients();
+  bool has_float64 = false;
+  for (const at::Tensor* parameter : parameters) {
+    if (parameter->device() != device || !suits_device(*parameter, masters)) return std::nullopt;
+    has_float64 = has_float64 || parameter->scalar_type() == at::kDouble;
+  }
+  if (parameters.empty() || overlap(parameters)) return std::nullopt;
+  return kernels_ == Kernels::cuda && !has_float64 ? Kernels::cuda : Kernels::aten;
+}
+
+bool BuiltinOptimizer::can_treat_gradients(const MasterWeights& masters) const {
+  return device_kernels(&masters) ||
+         std::ranges::all_of(with_gradients(), [&](const at::Tensor* parameter) {
+           return suits_cpu_kernel(*parameter, &masters);
+         });
 }
 
 at::Tensor BuiltinOptimizer::step(LossClosure closure) {
@@ -79,48 +130,75 @@ at::Tensor BuiltinOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_grad(true);
     loss = closure();
   }
-  update_all(nullptr, {}, /*keeps_gradients=*/true);
+  update_all(nullptr, {}, /*verdict=*/nullptr, /*keeps_gradients=*/true);
   return loss;
 }
 
-void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTreatment& treatment,
-                                  bool keeps_gradients) {
-  const c10::AutoGradMode no_grad(false);
-  std::vector<UpdateJob> jobs;
-  jobs.reserve(states_.size());
-  std::vector<const torch::optim::OptimizerOptions*> options;
-  std::vector<at::Tensor> replaced;
-  Chunks chunks;
-  for (const auto& group : param_groups_) {
+std::vector<UpdateTensors> BuiltinOptimizer::begin_update(const MasterWeights* masters,
+                                                          bool takes_all) {
+  std::vector<UpdateTensors> updates;
+  updates.reserve(states_.size());
+  last_updated_.clear();
+  for (size_t number = 0; number < param_groups_.size(); ++number) {
+    const auto& group = param_groups_[number];
     const std::array<bool, 3> slots = slots_in_use(group.options());
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
       ParameterState& state = states_[parameter.unsafeGetTensorImpl()];
       ++state.step;
-      if (masters == nullptr && !suits_kernel(parameter, nullptr)) {
+      state.is_new = {};
+      last_updated_.push_back(parameter.unsafeGetTensorImpl());
+      if (takes_all || suits_cpu_kernel(parameter, nullptr)) {
+        updates.push_back(tensors_for(parameter, masters, number, state, slots));
+      } else {
         update(group.options(), as_real(parameter), as_real(parameter.grad()), state);
-        continue;
       }
-      UpdateJob& job = jobs.emplace_back(job_for(parameter, masters, state, slots));
-      job.treatment = treatment;
-      if (keeps_gradients && !treatment.is_none()) {
-        // True values are often too small for float16.
-        if (job.gradients.is_narrow() && masters != nullptr &&
-            masters->steps_in_float32(parameter)) {
-          replaced.push_back(
-              std::exchange(parameter.mutable_grad(), at::empty_like(parameter, at::kFloat)));
-        }
-        job.treated_gradients = FlatValues(parameter.grad());
-      }
-      chunks.add(options.size(), job.count);
-      options.push_back(&group.options());
     }
   }
-  const auto order =
-      weights_overlap(jobs) ? Chunks::Order::forward_on_one_thread : Chunks::Order::backward;
-  chunks.run(order, [&](const Chunks::Chunk& chunk, size_t /*number*/) {
-    update_values(*options[chunk.tensor], jobs[chunk.tensor].part(chunk.start, chunk.count));
-  });
+  return updates;
+}
+
+void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTreatment& treatment,
+                                  const Verdict* verdict, bool keeps_gradients) {
+  const c10::AutoGradMode no_grad(false);
+  const std::optional<Kernels> on_device = device_kernels(masters);
+  const std::vector<UpdateTensors> updates = begin_update(masters, masters != nullptr || on_device);
+  if (on_device == Kernels::aten) {
+    update_with_aten(updates, treatment, verdict, [&](size_t group, FusedUpdate& fused) {
+      update_fused(param_groups_[group].options(), fused);
+    });
+    return;
+  }
+  std::vector<UpdateJob> jobs;
+  jobs.reserve(updates.size());
+  std::vector<const at::Tensor*> written;
+  const UpdateTensors* last = nullptr;
+  UpdateRule rule{};
+  for (const UpdateTensors& next : updates) {
+    if (last == nullptr || std::tie(last->group, last->step, last->slots_are_new) !=
+                               std::tie(next.group, next.step, next.slots_are_new))
+      rule = rule_for(param_groups_[next.group].options(), next.step, next.slots_are_new);
+    last = &next;
+    jobs.push_back(job_for(next, keeps_gradients && (verdict != nullptr || !treatment.is_none())));
+    jobs.back().rule = rule;
+    written.push_back(&next.parameter);
+    if (next.master.defined()) written.push_back(&next.master);
+  }
+  if (on_device) {
+    update_with_cuda(jobs, treatment, verdict, updates.front().parameter.device());
+  } else {
+    update_on_cpu(jobs, treatment, /*on_one_thread=*/overlap(written));
+  }
+}
+
+void BuiltinOptimizer::uncount_update() {
+  for (const void* parameter : std::exchange(last_updated_, {})) {
+    ParameterState& state = states_.at(parameter);
+    for (size_t index = 0; index < state.slots.size(); ++index) {
+      if (state.is_new[index]) state.slots[index].reset();
+    }
+    if (--state.step == 0) states_.erase(parameter);
+  }
 }
 
 }  // namespace fulmen::detail

@@ -1,39 +1,15 @@
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_addcmul.h>
+#include <ATen/ops/_foreach_div.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_sqrt.h>
+#include <ATen/ops/_foreach_sub.h>
 #include <fulmen/optim/rmsprop.h>
-#include <fulmen/optim/update_kernel.h>
+#include <fulmen/optim/update_rules.h>
 
 #include <cmath>
 
 namespace fulmen {
-namespace {
-
-template <bool centered, bool with_momentum>
-struct RmspropRule {
-  explicit RmspropRule(const RmspropOptions& options)
-      : penalty(options.maximize, options.weight_decay),
-        rate(static_cast<float>(options.lr)),
-        alpha(static_cast<float>(options.alpha)),
-        share(static_cast<float>(1 - options.alpha)),
-        eps(static_cast<float>(options.eps)),
-        momentum(static_cast<float>(options.momentum)) {}
-
-  [[gnu::always_inline]] float operator()(float weight, float raw_gradient,
-                                          const detail::SlotPointers& slots, size_t i) const {
-    const float gradient = penalty(raw_gradient, weight);
-    float spread = slots[0][i] = alpha * slots[0][i] + share * gradient * gradient;
-    if constexpr (centered) {
-      const float mean = slots[1][i] += share * (gradient - slots[1][i]);
-      spread -= mean * mean;
-    }
-    float direction = gradient / (std::sqrt(spread) + eps);
-    if constexpr (with_momentum) direction = slots[2][i] = momentum * slots[2][i] + direction;
-    return weight - rate * direction;
-  }
-
-  detail::Penalty penalty;
-  float rate, alpha, share, eps, momentum;
-};
-
-}  // namespace
 
 void RmspropOptions::describe(Schema& schema) {
   schema.field("lr", lr, "Learning rate").min(0);
@@ -52,14 +28,39 @@ std::array<bool, 3> RMSprop::slots_in_use(const torch::optim::OptimizerOptions& 
   return {true, unpack(group).centered, unpack(group).momentum != 0};
 }
 
-void RMSprop::update_values(const torch::optim::OptimizerOptions& group,
-                            const detail::UpdateJob& job) const {
+detail::UpdateRule RMSprop::rule_for(const torch::optim::OptimizerOptions& group, int64_t /*step*/,
+                                     bool /*slots_are_new*/) const {
   const Options& options = unpack(group);
-  detail::with_constant(options.centered, [&]<class Centered>(Centered) {
-    detail::with_constant(options.momentum != 0, [&]<class Momentum>(Momentum) {
-      detail::run_update(job, RmspropRule<Centered::value, Momentum::value>(options));
-    });
-  });
+  return {.kind = detail::UpdateRule::Kind::rmsprop,
+          .rmsprop = {.penalty = detail::Penalty::of(options.maximize, options.weight_decay),
+                      .rate = static_cast<float>(options.lr),
+                      .alpha = static_cast<float>(options.alpha),
+                      .share = static_cast<float>(1 - options.alpha),
+                      .eps = static_cast<float>(options.eps),
+                      .momentum = static_cast<float>(options.momentum)}};
+}
+
+// ATen has no fused RMSprop, so each change is worked out apart, and made only if all is finite.
+void RMSprop::update_fused(const torch::optim::OptimizerOptions& group,
+                           detail::FusedUpdate& fused) const {
+  const Options& options = unpack(group);
+  const auto& [squares, means, velocities] = fused.slots;
+  fused.divide_gradients();
+  std::vector<at::Tensor> direction = at::_foreach_mul(fused.gradients, options.maximize ? -1 : 1);
+  if (options.weight_decay != 0) at::_foreach_add_(direction, fused.weights, options.weight_decay);
+  fused.subtract(squares, at::_foreach_addcmul(squares, direction, direction, -1),
+                 1 - options.alpha);
+  if (options.centered)
+    fused.subtract(means, at::_foreach_sub(means, direction), 1 - options.alpha);
+  const std::vector<at::Tensor> denominators = at::_foreach_sqrt(
+      options.centered ? at::_foreach_addcmul(squares, means, means, -1) : squares);
+  at::_foreach_add_(denominators, options.eps);
+  at::_foreach_div_(direction, denominators);
+  if (options.momentum != 0) {
+    fused.subtract(velocities, at::_foreach_add(direction, velocities, options.momentum - 1), -1);
+    direction = velocities;
+  }
+  fused.subtract(fused.weights, direction, options.lr);
 }
 
 void RMSprop::update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,

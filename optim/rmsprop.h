@@ -25,8 +25,10 @@ class RMSprop final : public detail::OptimizerWith<RmspropOptions> {
 
  private:
   std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& group) const override;
-  void update_values(const torch::optim::OptimizerOptions& group,
-                     const detail::UpdateJob& job) const override;
+  detail::UpdateRule rule_for(const torch::optim::OptimizerOptions& group, int64_t step,
+                              bool slots_are_new) const override;
+  void update_fused(const torch::optim::OptimizerOptions& group,
+                    detail::FusedUpdate& fused) const override;
   void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
               const at::Tensor& raw_gradient, detail::ParameterState& state) const override;
 };

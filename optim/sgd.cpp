@@ -1,34 +1,9 @@
+#include <ATen/ops/_fused_sgd.h>
 #include <fulmen/core/error.h>
 #include <fulmen/optim/sgd.h>
-#include <fulmen/optim/update_kernel.h>
+#include <fulmen/optim/update_rules.h>
 
 namespace fulmen {
-namespace {
-
-template <bool with_momentum>
-struct SgdRule {
-  SgdRule(const SgdOptions& options, bool is_first)
-      : penalty(options.maximize, options.weight_decay),
-        rate(static_cast<float>(options.lr)),
-        momentum(static_cast<float>(options.momentum)),
-        share(static_cast<float>(is_first ? 1 : 1 - options.dampening)),
-        lookahead(options.nesterov ? momentum : 0) {}
-
-  [[gnu::always_inline]] float operator()(float weight, float gradient,
-                                          const detail::SlotPointers& slots, size_t i) const {
-    float direction = penalty(gradient, weight);
-    if constexpr (with_momentum) {
-      const float velocity = slots[0][i] = momentum * slots[0][i] + share * direction;
-      direction = lookahead != 0 ? direction + lookahead * velocity : velocity;
-    }
-    return weight - rate * direction;
-  }
-
-  detail::Penalty penalty;
-  float rate, momentum, share, lookahead;
-};
-
-}  // namespace
 
 void SgdOptions::describe(Schema& schema) {
   schema.field("lr", lr, "Learning rate").min(0);
@@ -52,12 +27,24 @@ std::array<bool, 3> SGD::slots_in_use(const torch::optim::OptimizerOptions& grou
   return {unpack(group).momentum != 0};
 }
 
-void SGD::update_values(const torch::optim::OptimizerOptions& group,
-                        const detail::UpdateJob& job) const {
+detail::UpdateRule SGD::rule_for(const torch::optim::OptimizerOptions& group, int64_t /*step*/,
+                                 bool slots_are_new) const {
   const Options& options = unpack(group);
-  detail::with_constant(options.momentum != 0, [&]<class Momentum>(Momentum) {
-    detail::run_update(job, SgdRule<Momentum::value>(options, job.slots_are_new));
-  });
+  return {.kind = detail::UpdateRule::Kind::sgd,
+          .sgd = {.penalty = detail::Penalty::of(options.maximize, options.weight_decay),
+                  .rate = static_cast<float>(options.lr),
+                  .momentum = static_cast<float>(options.momentum),
+                  .share = static_cast<float>(slots_are_new ? 1 : 1 - options.dampening),
+                  .lookahead = static_cast<float>(options.nesterov ? options.momentum : 0)}};
+}
+
+void SGD::update_fused(const torch::optim::OptimizerOptions& group,
+                       detail::FusedUpdate& fused) const {
+  const Options& options = unpack(group);
+  at::_fused_sgd_(fused.weights, fused.gradients, fused.slots[0], options.weight_decay,
+                  options.momentum, options.lr, options.dampening, options.nesterov,
+                  options.maximize, /*is_first_step=*/fused.slots_are_new, fused.divisor,
+                  fused.non_finite);
 }
 
 void SGD::update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,

@@ -1,6 +1,6 @@
 fulmen_add_room(plugins
   SOURCES amp_options.cpp claim.cpp native_amp.cpp optimizer_slot.cpp precision_plugin.cpp
-          precision_policy.cpp precisions.cpp stepper.cpp stepper_setup.cpp trained_parameters.cpp
+          precision_policy.cpp precisions.cpp stepper.cpp stepper_ranks.cpp stepper_setup.cpp trained_parameters.cpp
           window.cpp
-  USES optim precision)
+  USES device distributed optim precision)
 add_library(fulmen::amp ALIAS fulmen_plugins)

@@ -13,7 +13,7 @@ NativeAmp::NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& op
                      const Options& options)
     : NativeAmp(options) {
   detail::Stepper& stepper = detail::stepper_of(*this);
-  stepper.attach(model);
+  stepper.attach(model, {});
   stepper.set_optimizers({&optimizer}, detail::Stepper::Mode::own_loop);
   own_loop_device_ = stepper.parameters().front().tensor.device().type();
 }
@@ -49,8 +49,8 @@ AutocastGuard NativeAmp::begin_forward() {
 
 void NativeAmp::backward(const at::Tensor& loss, double weight) {
   detail::Stepper& stepper = checked_stepper("backward()");
-  stepper.backward(loss, weight, /*share=*/1);
-  weights_.emplace(stepper.slot(0).parameters, detail::Seal::Depth::sampled,
+  stepper.backward(loss, weight, {});
+  weights_.emplace(stepper.slot(0).parameters, stepper.usual_seal_depth(),
                    detail::Seal::Subject::weights);
 }
 
@@ -70,7 +70,8 @@ void NativeAmp::clip_grad_value(double max_value) {
 
 StepOutcome NativeAmp::step(const std::function<void(Gradients&)>& before_step) {
   detail::Stepper& stepper = checked_stepper("step()");
-  StepOutcome outcome = stepper.step(before_step, /*replay=*/{}).front();
+  stepper.step(before_step, /*replay=*/{});
+  StepOutcome outcome = stepper.take_outcomes().front();
   // With no gradients left, a leftover optimizer.step() in the loop does nothing.
   stepper.zero_grad(0);
   stepper.check_progress();

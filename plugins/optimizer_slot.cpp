@@ -47,14 +47,46 @@ void OptimizerSlot::unscale(const MasterWeights& masters, double factor, double 
     norms = scale_and_measure(gradient_values(parameters), factor);
   }
   outcome = {.optimizer_index = index, .grad_norm = combined_norm(norms), .loss_scale = loss_scale};
-  auto norm = norms.begin();
-  for (auto parameter = parameters.begin();
-       !std::isfinite(outcome.grad_norm) && parameter != parameters.end(); ++parameter) {
-    if (!parameter->tensor.grad().defined() || std::isfinite(*norm++)) continue;
-    outcome.kind = StepOutcome::Kind::non_finite;
-    outcome.reason = fmt::format("the gradient of '{}' is not finite", parameter->name);
-    break;
+  const auto bad = std::ranges::find_if_not(norms, [](double norm) { return std::isfinite(norm); });
+  if (bad == norms.end()) return;
+  list_judged();
+  note_non_finite(bad - norms.begin());
+}
+
+void OptimizerSlot::list_judged() {
+  judged_.clear();
+  for (size_t number = 0; number < parameters.size(); ++number) {
+    if (parameters[number].tensor.grad().defined()) judged_.push_back(number);
   }
+}
+
+void OptimizerSlot::note_non_finite(size_t gradient) {
+  outcome.kind = StepOutcome::Kind::non_finite;
+  outcome.reason =
+      fmt::format("the gradient of '{}' is not finite", parameters[judged_.at(gradient)].name);
+}
+
+void OptimizerSlot::unscale_on_device(const MasterWeights& masters, double factor,
+                                      double loss_scale) {
+  const Span span("unscale and check");
+  phase = Phase::unscaled;
+  seal.reset();
+  const auto judge =
+      builtin->device_kernels(&masters) == Kernels::cuda ? judge_with_cuda : judge_with_aten;
+  verdict = judge(gradient_values(parameters), factor, clip.by_value ? 0 : clip.threshold);
+  findings_ = Readback(verdict->findings);
+  list_judged();
+  pending.unscale = factor;
+  outcome = {.optimizer_index = index, .loss_scale = loss_scale};
+}
+
+void OptimizerSlot::read_verdict() {
+  if (!std::exchange(verdict, std::nullopt)) return;
+  const std::span<const double> found = findings_.values();
+  outcome.grad_norm = found[0];
+  if (std::isfinite(outcome.grad_norm)) return;
+  note_non_finite(static_cast<size_t>(found[1]));
+  builtin->uncount_update();
 }
 
 void OptimizerSlot::show_masters(const MasterWeights& masters) {
@@ -76,6 +108,7 @@ void OptimizerSlot::plan_clip(bool gradients_may_have_changed) {
     pending.limit = clip.threshold;
     return;
   }
+  if (verdict) return;
   const double norm = gradients_may_have_changed
                           ? combined_norm(scale_and_measure(gradient_values(parameters), 1))
                           : outcome.grad_norm;
@@ -93,9 +126,7 @@ void OptimizerSlot::treat_gradients(const MasterWeights& masters) {
   if (treatment.is_none()) return;
   const c10::AutoGradMode no_grad(false);
   const std::vector<at::Tensor> gradients = gradient_values(parameters);
-  for (const double factor : {treatment.unscale, treatment.clip}) {
-    if (factor != 1) scale_and_measure(gradients, factor);
-  }
+  for (const double factor : {treatment.unscale, treatment.clip}) scale_all(gradients, factor);
   if (treatment.limit == GradientTreatment::kNoLimit) return;
   for (const at::Tensor& gradient : gradients) gradient.clamp_(-treatment.limit, treatment.limit);
 }

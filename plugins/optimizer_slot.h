@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/device/transfer.h>
+#include <fulmen/optim/device_step.h>
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/plugins/trained_parameters.h>
 #include <fulmen/precision/kernels.h>
@@ -27,6 +29,10 @@ struct OptimizerSlot : Stateful {
   /// Stage 4. If the gradients are to be `seen`, they are made true in memory, and until `close`
   /// 16-bit tensors show their masters. If not, all of that may be left to the update.
   void unscale(const MasterWeights& masters, double factor, double loss_scale, bool seen);
+  /// Stage 4 and the clip on the device, which tells the host later. Needs device kernels.
+  void unscale_on_device(const MasterWeights& masters, double factor, double loss_scale);
+  /// Completes the outcome of such a step, if there was one. It waits for the device.
+  void read_verdict();
   /// Works out what `clip` calls for, and leaves that `pending`.
   void plan_clip(bool gradients_may_have_changed);
   /// Does what is pending now.
@@ -54,6 +60,8 @@ struct OptimizerSlot : Stateful {
   std::optional<Seal> seal;
   /// Without it, the gradients are as backward left them, and only the update kernel can use them.
   std::optional<Float32View> view;
+  /// From `unscale_on_device` to `read_verdict`.
+  std::optional<Verdict> verdict;
   StepOutcome outcome;
 
   int64_t applied_steps = 0;
@@ -62,6 +70,12 @@ struct OptimizerSlot : Stateful {
 
  private:
   void show_masters(const MasterWeights& masters);
+  void list_judged();
+  void note_non_finite(size_t gradient);
+
+  /// The parameters that had a gradient in stage 4.
+  std::vector<size_t> judged_;
+  Readback findings_;
 };
 
 }  // namespace fulmen::detail

@@ -1,3 +1,4 @@
+#include <ATen/ops/full.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -71,7 +72,7 @@ void Stepper::open_window() {
   window_open_ = true;
 }
 
-void Stepper::backward(const at::Tensor& loss, double weight, double share) {
+void Stepper::backward(const at::Tensor& loss, double weight, const Part& part) {
   refuse_inside_hook("backward()");
   if (slots_.front().phase == Phase::unscaled) {
     out_of_order("backward()", "step(): the gradients are unscaled, so no more can be added");
@@ -87,10 +88,16 @@ void Stepper::backward(const at::Tensor& loss, double weight, double share) {
   if (std::ranges::any_of(slots_, &OptimizerSlot::may_use_closure))
     window_.add_loss(loss.item<double>(), weight);
   widen_gradients();
-  run_backward(loss, window_.add(weight, share, scaler_.scale(), parameters_), {});
+  const double factor = window_.add(weight, part.share, parameters_);
+  if (part.may_be_sent && setting_.group->is_job()) {
+    begin_reduction(parameters_);
+    reduction_->follow_backward();
+  }
+  run_backward(loss, factor, {});
 }
 
-void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only_for) {
+void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only_for,
+                              double share) {
   refuse_inside_hook("manual_backward()");
   check_loss(loss);
   std::vector<at::Tensor> targets;
@@ -108,7 +115,7 @@ void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only
   // No targets would mean all of them, so an optimizer that is frozen whole gets no pass.
   if (only_for && targets.empty()) return;
   widen_gradients();
-  run_backward(loss, window_.add(1, 1, scaler_.scale(), parameters_), targets);
+  run_backward(loss, window_.add(1, 1, parameters_) * share, targets);
 }
 
 // Only before they are added to, rescaled or read: the update takes 16-bit gradients as they are.
@@ -122,12 +129,17 @@ void Stepper::run_backward(const at::Tensor& loss, double factor,
   const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
   const c10::AutoGradMode with_grad(true);
   // A 16-bit loss could not hold its own scaled value.
-  const at::Tensor scaled =
-      factor == 1 ? loss : loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat)).mul(factor);
+  const auto times = [&](const auto& multiplier) {
+    return loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat)).mul(multiplier);
+  };
+  const double known = scaler_.scale() * factor;
+  const at::Tensor scaled = scale_on_device_.defined() ? times(scale_on_device_.mul(factor))
+                            : known != 1               ? times(known)
+                                                       : loss;
   scaled.backward({}, std::nullopt, /*create_graph=*/false,
                   only_for.empty() ? std::nullopt : std::optional<at::TensorList>(only_for));
   unshare_gradients(parameters_);
-  seal(Seal::Depth::sampled);
+  seal();
 
   for (const auto& [name, tensor] : untrained_) {
     if (mode_ == Mode::own_loop || !tensor.grad().defined() ||
@@ -140,9 +152,21 @@ void Stepper::run_backward(const at::Tensor& loss, double factor,
   }
 }
 
-void Stepper::seal(Seal::Depth depth) {
-  // A hook is about to read them, and may well divide by the scale.
-  if (depth == Seal::Depth::full) widen_gradients();
+void Stepper::seal_for_hook() {
+  // It may well divide by the scale.
+  widen_gradients();
+  seal_to(Seal::Depth::full);
+}
+
+void Stepper::seal() { seal_to(usual_seal_depth()); }
+
+Seal::Depth Stepper::usual_seal_depth() const {
+  // No sample can be had from a GPU without waiting, which only the automatic loop avoids.
+  const bool on_gpu = !parameters_.front().tensor.is_cpu();
+  return on_gpu && mode_ != Mode::automatic ? Seal::Depth::full : Seal::Depth::sampled;
+}
+
+void Stepper::seal_to(Seal::Depth depth) {
   for (OptimizerSlot& slot : slots_) {
     if (slot.phase == Phase::scaled && scaler_.is_active())
       slot.seal.emplace(slot.parameters, depth);
@@ -156,18 +180,31 @@ const std::string* Stepper::altered_gradient() const {
   return nullptr;
 }
 
+bool Stepper::can_decide_on_device() const {
+  return window_.has_gradients() && !settings_.cast.stochastic_rounding &&
+         std::ranges::all_of(slots_, [this](const OptimizerSlot& slot) {
+           return slot.builtin != nullptr && slot.builtin->device_kernels(&masters_);
+         });
+}
+
 // All before any hook, so that whichever gradient a hook reads is true.
 void Stepper::unscale_all(bool seen) {
   if (mode_ == Mode::own_loop) refresh_parameters();
+  reduce(parameters_);
+  const bool on_device = !seen && can_decide_on_device();
   const double factor = window_.has_gradients() ? window_.unscale_factor(scaler_.scale()) : 1;
   for (OptimizerSlot& slot : slots_) {
-    slot.unscale(masters_, factor, scaler_.scale(), seen);
+    if (on_device) {
+      slot.unscale_on_device(masters_, factor, scaler_.scale());
+    } else {
+      slot.unscale(masters_, factor, scaler_.scale(), seen);
+    }
     if (window_.has_gradients()) continue;
     slot.outcome.kind = Kind::vetoed;
     slot.outcome.reason = "every batch in the window was passed over";
   }
   for (const NamedParameter& parameter : untrained_) masters_.widen_gradient(parameter.tensor);
-  if (!untrained_.empty()) scale_and_measure(gradient_values(untrained_), factor);
+  scale_all(gradient_values(untrained_), factor);
 }
 
 void Stepper::stage_five(OptimizerSlot& slot, const Hook& hook) {
@@ -181,6 +218,7 @@ void Stepper::stage_five(OptimizerSlot& slot, const Hook& hook) {
       slot.outcome.kind = Kind::vetoed;
       slot.outcome.reason = *gradients.veto_;
     }
+    agree_on_stage_five(slot);
   }
   slot.plan_clip(/*gradients_may_have_changed=*/hook != nullptr);
   // The next optimizer's hook may read this one's gradients.
@@ -196,19 +234,19 @@ void Stepper::with_gradients(std::string_view call, const Hook& hook) {
   for (OptimizerSlot& slot : slots_) stage_five(slot, hook);
 }
 
-std::vector<StepOutcome> Stepper::step(const Hook& before_step, const Replay& replay) {
+void Stepper::step(const Hook& before_step, const Replay& replay) {
   with_gradients("step()", before_step);
   // Closed first, so that an optimizer that throws halfway is not stepped again.
   window_open_ = false;
   for (OptimizerSlot& slot : slots_)
     apply(slot, before_step, slots_.size() == 1 ? replay : Replay());
-  return end_window();
+  end_window();
 }
 
 void Stepper::zero_grad(size_t optimizer) {
   refuse_inside_hook("zero_grad()");
   slots_[slot(optimizer).index].drop_gradients();
-  seal(Seal::Depth::sampled);
+  seal();
 }
 
 StepOutcome Stepper::manual_step(size_t optimizer, const Hook& before_step) {
@@ -218,6 +256,7 @@ StepOutcome Stepper::manual_step(size_t optimizer, const Hook& before_step) {
     out_of_order(fmt::format("step({})", optimizer),
                  "manual_backward(): this optimizer has no new gradients");
   }
+  reduce(stepping.parameters);
   stepping.unscale(masters_, 1 / scaler_.scale(), scaler_.scale(), /*seen=*/before_step != nullptr);
   for (const NamedParameter& parameter : untrained_) parameter.tensor.mutable_grad().reset();
   // Optimizers may share a parameter here, so the others' seals wait until this one is done.
@@ -249,7 +288,7 @@ void Stepper::apply(OptimizerSlot& slot, const Hook& before_step, const Replay& 
                                                   : nullptr);
       } else {
         // In the other modes, the gradients are dropped before anyone could read them.
-        slot.builtin->update_all(&masters_, slot.pending,
+        slot.builtin->update_all(&masters_, slot.pending, slot.verdict ? &*slot.verdict : nullptr,
                                  /*keeps_gradients=*/mode_ == Mode::automatic);
       }
       if (settings_.cast.stochastic_rounding && slot.view)
@@ -260,6 +299,7 @@ void Stepper::apply(OptimizerSlot& slot, const Hook& before_step, const Replay& 
       slot.optimizer->state().clear();
     }
   }
+  if (slot.verdict) return;
   slot.record(windows_);
   outcomes_.push_back(slot.outcome);
 }
@@ -282,21 +322,48 @@ void Stepper::evaluate_again(OptimizerSlot& slot, const Hook& before_step, const
   slot.outcome.grad_norm = first_norm;
 }
 
-std::vector<StepOutcome> Stepper::end_window() {
-  if (outcomes_.empty()) return {};
-  buffers_.repair();
+bool Stepper::end_window() {
+  const bool is_queued = step_is_queued();
+  if (outcomes_.empty() && !is_queued) return false;
+  is_queued ? buffers_.repair_without_waiting() : buffers_.repair();
+  broadcast_buffers();
   window_open_ = buffers_taken_ = false;
+  ended_with_gradients_ = window_.has_gradients();
+  if (is_queued && scaler_.settings().dynamic) choose_scale_on_device();
+  return true;
+}
+
+// The host works out both scales that may follow, so the scaler's rule is written only once.
+void Stepper::choose_scale_on_device() {
+  const auto scale_after = [this](bool overflowed) {
+    GradScaler next = scaler_;
+    next.update(overflowed);
+    return next.scale();
+  };
+  scale_on_device_ = at::full({}, scale_after(false), slots_.front().verdict->clip.options());
+  for (const OptimizerSlot& slot : slots_)
+    scale_on_device_.masked_fill_(slot.verdict->non_finite.ne(0), scale_after(true));
+}
+
+std::vector<StepOutcome> Stepper::take_outcomes() {
+  for (OptimizerSlot& slot : slots_) {
+    if (!slot.verdict) continue;
+    slot.read_verdict();
+    slot.record(windows_);
+    outcomes_.push_back(slot.outcome);
+  }
+  scale_on_device_.reset();
   ++windows_;
   if (!std::ranges::all_of(outcomes_, &StepOutcome::applied)) ++skipped_windows_;
 
   const double old_scale = scaler_.scale();
-  if (window_.has_gradients())
+  if (ended_with_gradients_)
     scaler_.update(std::ranges::count(outcomes_, Kind::non_finite, &StepOutcome::kind) > 0);
   if (mode_ == Mode::manual && scaler_.scale() != old_scale) {
     // Gradients that are still waiting for their step move to the new scale with it.
     widen_gradients();
-    scale_and_measure(gradient_values(parameters_), scaler_.scale() / old_scale);
-    seal(Seal::Depth::sampled);
+    scale_all(gradient_values(parameters_), scaler_.scale() / old_scale);
+    seal();
   }
   return std::exchange(outcomes_, {});
 }

@@ -28,12 +28,28 @@ class Stepper : public Stateful {
     manual,
   };
 
+  /// Where the step runs.
+  struct Setting {
+    Group* group = &Group::alone();
+    StrategyOptions strategy;
+    Kernels kernels = Kernels::usual;
+  };
+
+  /// What a batch is to its window.
+  struct Part {
+    /// See Window.
+    double share = 1;
+    /// It is the last, and no hook will alter its gradients: they may go to the other ranks at
+    /// once.
+    bool may_be_sent = false;
+  };
+
   explicit Stepper(const PrecisionSettings& settings);
   Stepper(const Stepper&) = delete;
   Stepper& operator=(const Stepper&) = delete;
 
   /// Claims and casts the model, and starts afresh. The model must outlive the attachment.
-  void attach(const torch::nn::Module& model);
+  void attach(const torch::nn::Module& model, const Setting& setting);
   void set_optimizers(const std::vector<torch::optim::Optimizer*>& optimizers, Mode mode);
   /// Has stage 5 end in this clip, which the update then applies on its way.
   void set_clip(size_t optimizer, const Clip& clip) { slots_.at(optimizer).clip = clip; }
@@ -47,19 +63,29 @@ class Stepper : public Stateful {
   // Automatic optimization.
   /// Drops the last window's gradients, unless a window is open already.
   void open_window();
-  /// Stage 2. An undefined loss or a weight of 0 passes the batch over. See Window for `share`.
-  void backward(const at::Tensor& loss, double weight, double share);
+  /// Stage 2. An undefined loss or a weight of 0 passes the batch over.
+  void backward(const at::Tensor& loss, double weight, const Part& part);
   /// Stage 4 if it is still due, then `hook` for each optimizer whose step may yet be applied.
   void with_gradients(std::string_view call, const Hook& hook);
-  /// Stages 4 to 7, for every optimizer. With no hook, that is two passes over memory.
-  std::vector<StepOutcome> step(const Hook& before_step, const Replay& replay);
+  /// Stages 3 to 6, for every optimizer. With no hook, that is two passes over memory, and with
+  /// device kernels it is only queued. The next backward pass may come before `take_outcomes`.
+  void step(const Hook& before_step, const Replay& replay);
+  bool step_is_queued() const { return slots_.front().verdict.has_value(); }
+  /// Stage 7: updates the scale, once for all the steps of the window that has ended.
+  std::vector<StepOutcome> take_outcomes();
 
   // Manual optimization. Gradients add up until their optimizer steps or drops them.
-  void manual_backward(const at::Tensor& loss, std::optional<size_t> only_for);
+  /// `share` is this rank's part of the batch.
+  void manual_backward(const at::Tensor& loss, std::optional<size_t> only_for, double share);
   void zero_grad(size_t optimizer);
   StepOutcome manual_step(size_t optimizer, const Hook& before_step);
-  /// Updates the scale, once for all the steps since the last call. Returns their outcomes.
-  std::vector<StepOutcome> end_window();
+  /// Returns false, and does nothing, if no optimizer has stepped since the last call.
+  bool end_window();
+
+  /// Gives every rank the parameters and buffers of rank 0.
+  void equalize_ranks();
+  /// The buffers alone, if the strategy says so.
+  void broadcast_buffers();
 
   /// Throws once too many steps in a row have been skipped.
   void check_progress() const;
@@ -68,8 +94,12 @@ class Stepper : public Stateful {
   std::string non_finite_weight() const;
 
   bool window_is_open() const { return window_open_; }
-  /// Seals scaled gradients again, to another depth. A backward pass seals them as `sampled`.
-  void seal(Seal::Depth depth);
+  /// Seals scaled gradients as deeply as they need where a hook is about to look at them.
+  void seal_for_hook();
+  /// Seals them again as a backward pass does.
+  void seal();
+  /// What `seal` uses.
+  Seal::Depth usual_seal_depth() const;
   /// A parameter whose scaled gradient was altered since the seal, or null.
   const std::string* altered_gradient() const;
 
@@ -79,6 +109,7 @@ class Stepper : public Stateful {
   const OptimizerSlot& slot(size_t optimizer) const;
   /// Those of the optimizers and the rest of the model's, each once.
   const std::vector<NamedParameter>& parameters() const { return parameters_; }
+  /// Call `take_outcomes` first.
   double loss_scale() const { return scaler_.scale(); }
   /// Windows in which a step was skipped.
   int64_t skipped_windows() const { return skipped_windows_; }
@@ -95,12 +126,22 @@ class Stepper : public Stateful {
   void refuse_inside_hook(std::string_view call) const;
   void run_backward(const at::Tensor& loss, double factor, const std::vector<at::Tensor>& only_for);
   void widen_gradients();
+  void choose_scale_on_device();
+  void seal_to(Seal::Depth depth);
+  bool can_decide_on_device() const;
   void unscale_all(bool seen);
   void stage_five(OptimizerSlot& slot, const Hook& hook);
   void apply(OptimizerSlot& slot, const Hook& before_step, const Replay& replay);
   void evaluate_again(OptimizerSlot& slot, const Hook& before_step, const Replay& replay);
 
+  // In stepper_ranks.cpp.
+  void begin_reduction(const std::vector<NamedParameter>& parameters);
+  /// Stage 3.
+  void reduce(const std::vector<NamedParameter>& parameters);
+  void agree_on_stage_five(OptimizerSlot& slot);
+
   PrecisionSettings settings_;
+  Setting setting_;
   GradScaler scaler_;
   MasterWeights masters_;
   Claim claim_;
@@ -118,7 +159,11 @@ class Stepper : public Stateful {
   bool in_hook_ = false;
   BufferSnapshot buffers_;
   bool buffers_taken_ = false;
+  std::optional<Reduction> reduction_;
   std::vector<StepOutcome> outcomes_;
+  bool ended_with_gradients_ = false;
+  /// The scale, from a step that was only queued until its outcomes are taken.
+  at::Tensor scale_on_device_;
   int64_t windows_ = 0;
   int64_t skipped_windows_ = 0;
 };

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/optim/any_optimizer.h>
+#include <fulmen/optim/optimizer.h>
 #include <fulmen/plugins/stepper.h>
 #include <torch/nn/module.h>
 
@@ -13,10 +14,11 @@ namespace fulmen::detail {
 Stepper::Stepper(const PrecisionSettings& settings)
     : settings_(settings), scaler_(settings.scaler), masters_(settings.cast) {}
 
-void Stepper::attach(const torch::nn::Module& model) {
+void Stepper::attach(const torch::nn::Module& model, const Setting& setting) {
   if (model_ != nullptr)
     throw Error("this precision plugin already serves another loop. Give each loop its own.");
   model_ = &model;
+  setting_ = setting;
   try {
     list_parameters();
     masters_.cast(model);
@@ -34,7 +36,10 @@ void Stepper::set_optimizers(const std::vector<torch::optim::Optimizer*>& optimi
     for (torch::optim::Optimizer* optimizer : optimizers)
       slots_.emplace_back(*model_, *optimizer, slots_.size());
     list_parameters();
-    for (const OptimizerSlot& slot : slots_) refuse_unsupported_closure(slot);
+    for (const OptimizerSlot& slot : slots_) {
+      refuse_unsupported_closure(slot);
+      if (slot.builtin != nullptr) slot.builtin->use_kernels(setting_.kernels);
+    }
   } catch (...) {
     clear_optimizers();
     throw;
@@ -43,6 +48,8 @@ void Stepper::set_optimizers(const std::vector<torch::optim::Optimizer*>& optimi
 }
 
 void Stepper::clear_optimizers() {
+  reduction_.reset();
+  scale_on_device_.reset();
   slots_.clear();
   outcomes_.clear();
   window_open_ = buffers_taken_ = false;
@@ -148,7 +155,7 @@ void Stepper::load_state_dict(const State& state) {
   if (const State window = state.part("window"); !window.empty()) {
     const Float32View view(masters_, tensors_of(parameters_));
     window_.load(window, scaler_.scale(), parameters_);
-    seal(Seal::Depth::sampled);
+    seal();
   }
   const State copies = state.part("buffers_before_window");
   if (copies.empty()) return;

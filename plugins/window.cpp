@@ -1,22 +1,29 @@
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/sparse_coo_tensor.h>
+#include <fmt/format.h>
 #include <fulmen/plugins/window.h>
 #include <fulmen/precision/kernels.h>
 
 namespace fulmen::detail {
 
-double Window::add(double weight, double share, double scale,
-                   const std::vector<NamedParameter>& parameters) {
+double Window::add(double weight, double share, const std::vector<NamedParameter>& parameters) {
   if (!has_gradients()) {
     estimate_ = weight / share;
   } else if (weight > estimate_) {
     // No batch may meet more than the whole scale, so raise the estimate and shrink what is there.
-    scale_and_measure(gradient_values(parameters), estimate_ * share / weight);
+    scale_all(gradient_values(parameters), estimate_ * share / weight);
     estimate_ = weight / share;
   }
   total_weight_ += weight;
-  return scale * (weight / estimate_);
+  return weight / estimate_;
+}
+
+double Window::join(const WindowTotals& all) {
+  const double factor = has_gradients() ? estimate_ / all.weight : 1;
+  estimate_ = total_weight_ = all.weight;
+  weighted_loss_ = all.weighted_loss;
+  return factor;
 }
 
 State Window::save(double scale, const std::vector<NamedParameter>& parameters) const {
@@ -35,25 +42,36 @@ State Window::save(double scale, const std::vector<NamedParameter>& parameters) 
 }
 
 void Window::load(const State& state, double scale, const std::vector<NamedParameter>& parameters) {
-  estimate_ = state.number("estimate");
-  total_weight_ = state.number("total_weight");
-  weighted_loss_ = state.number("weighted_loss");
+  *this = {};
+  absorb(state, scale, parameters);
+  for (int64_t rank = 0; state.contains(fmt::format("also.{}.scale", rank)); ++rank)
+    absorb(state.part(fmt::format("also.{}", rank)), scale, parameters);
+}
+
+void Window::absorb(const State& state, double scale,
+                    const std::vector<NamedParameter>& parameters) {
+  if (state.number("total_weight") == 0) return;
+  if (!has_gradients()) estimate_ = state.number("estimate");
+  total_weight_ += state.number("total_weight");
+  weighted_loss_ += state.number("weighted_loss");
+  // The run may resume in a precision with another scale.
+  const double factor = scale / state.number("scale") * (state.number("estimate") / estimate_);
   for (const auto& [name, parameter] : parameters) {
     const std::string key = "gradient." + name;
     if (!state.contains(key)) continue;
-    // The run may resume in a precision with another scale.
-    const at::Tensor values =
+    at::Tensor gradient =
         state.tensor(key)
             .to(parameter.device(), c10::promoteTypes(parameter.scalar_type(), at::kFloat))
-            .mul(scale / state.number("scale"));
-    if (!state.contains("indices." + name)) {
-      // In the layout that it had, on which the order of later sums depends.
-      parameter.mutable_grad() = at::empty_like(parameter).copy_(values);
-      continue;
+            .mul(factor);
+    if (state.contains("indices." + name)) {
+      const at::Tensor indices = state.tensor("indices." + name).to(parameter.device());
+      at::_validate_sparse_coo_tensor_args(indices, gradient, parameter.sizes());
+      gradient = at::sparse_coo_tensor(indices, gradient, parameter.sizes());
     }
-    const at::Tensor indices = state.tensor("indices." + name).to(parameter.device());
-    at::_validate_sparse_coo_tensor_args(indices, values, parameter.sizes());
-    parameter.mutable_grad() = at::sparse_coo_tensor(indices, values, parameter.sizes());
+    if (parameter.grad().defined()) gradient = gradient.to_dense().add(parameter.grad().to_dense());
+    // In the layout that it had, on which the order of later sums depends.
+    parameter.mutable_grad() =
+        gradient.is_sparse() ? gradient : at::empty_like(parameter).copy_(gradient);
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/core/state.h>
+#include <fulmen/distributed/reduction.h>
 #include <fulmen/precision/gradients.h>
 
 namespace fulmen::detail {
@@ -12,10 +13,14 @@ namespace fulmen::detail {
 /// and the unscale corrects for the difference.
 class Window {
  public:
-  /// Counts a batch in, and returns what to multiply its loss by. `share` is the part of the
-  /// window that the batch is expected to be; it only steers the estimate.
-  double add(double weight, double share, double scale,
-             const std::vector<NamedParameter>& parameters);
+  /// Counts a batch in, and returns what to multiply its loss by, besides the scale. `share` is the
+  /// part of the window, over all ranks, that the batch is expected to be; it only steers the
+  /// estimate.
+  double add(double weight, double share, const std::vector<NamedParameter>& parameters);
+
+  WindowTotals totals() const { return {total_weight_, weighted_loss_}; }
+  /// Takes on the totals of all ranks. Returns what this rank's gradients count for in their sum.
+  double join(const WindowTotals& all);
 
   /// Only an optimizer with a closure needs the loss itself.
   void add_loss(double loss, double weight) { weighted_loss_ += loss * weight; }
@@ -27,9 +32,12 @@ class Window {
 
   /// Holds the gradients too, so that a checkpoint in the middle of a window loses nothing.
   State save(double scale, const std::vector<NamedParameter>& parameters) const;
+  /// The parts `also.0`, `also.1`, ... are those of further ranks, and are added in.
   void load(const State& state, double scale, const std::vector<NamedParameter>& parameters);
 
  private:
+  void absorb(const State& state, double scale, const std::vector<NamedParameter>& parameters);
+
   double estimate_ = 0;
   double total_weight_ = 0;
   double weighted_loss_ = 0;

@@ -55,11 +55,16 @@ void round_to_half(const float* wide, c10::Half* narrow, size_t count) {
 
 }  // namespace
 
-bool is_flat(const at::Tensor& tensor) {
+bool is_dense_real(const at::Tensor& tensor) {
   const at::ScalarType type = tensor.scalar_type();
-  return (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) && tensor.is_cpu() &&
+  return (type == at::kFloat || type == at::kHalf || type == at::kBFloat16 ||
+          type == at::kDouble) &&
          tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_neg() &&
          !tensor._is_zerotensor() && tensor.is_non_overlapping_and_dense();
+}
+
+bool is_flat(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.scalar_type() != at::kDouble && is_dense_real(tensor);
 }
 
 bool same_layout(const at::Tensor& a, const at::Tensor& b) {

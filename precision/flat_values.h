@@ -10,7 +10,9 @@ class Tensor;
 
 namespace fulmen::detail {
 
-/// Whether the tensor is float32, float16 or bfloat16, and fills one stretch of the CPU's memory.
+/// Whether the tensor is of real floating-point numbers, and fills one stretch of memory.
+bool is_dense_real(const at::Tensor& tensor);
+/// Whether it is also on the CPU, and no wider than float32.
 bool is_flat(const at::Tensor& tensor);
 /// Whether the same place in both stretches holds the same element.
 bool same_layout(const at::Tensor& a, const at::Tensor& b);

@@ -34,11 +34,6 @@ std::vector<at::Tensor> detail::gradient_values(const std::vector<NamedParameter
   return values;
 }
 
-double detail::clip_factor(double norm, double max_norm) {
-  // The 1e-6 is PyTorch's.
-  return std::min(1.0, max_norm / (norm + 1e-6));
-}
-
 std::vector<at::Tensor> detail::tensors_of(const std::vector<NamedParameter>& parameters) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(parameters.size());
@@ -75,7 +70,7 @@ at::Tensor Gradients::clip_by_norm(double max_norm, double p) {
     return before;
   }
   const double factor = detail::clip_factor(size, max_norm);
-  if (factor < 1) detail::scale_and_measure(detail::gradient_values(*parameters_), factor);
+  if (factor < 1) detail::scale_all(detail::gradient_values(*parameters_), factor);
   return before;
 }
 

@@ -32,9 +32,6 @@ struct NamedParameter {
 std::vector<at::Tensor> gradient_values(const std::vector<NamedParameter>& parameters);
 std::vector<at::Tensor> tensors_of(const std::vector<NamedParameter>& parameters);
 
-/// What a clip multiplies gradients of this norm by.
-double clip_factor(double norm, double max_norm);
-
 }  // namespace detail
 
 /// The true, finite gradients of the tensors that an optimizer is about to update, each once.

@@ -1,5 +1,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
 #include <fulmen/precision/chunks.h>
 #include <fulmen/precision/flat_values.h>
@@ -9,6 +12,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <numeric>
 
 namespace fulmen::detail {
@@ -72,6 +76,25 @@ double sum_of_squares(FlatValues values, size_t count, float factor, bool write)
                                      : sum.total();
 }
 
+bool is_dense_on_gpu(const at::Tensor& tensor) { return tensor.is_cuda() && is_dense_real(tensor); }
+
+// All at once, so that the host waits only once.
+void measure_on_gpu(const std::vector<at::Tensor>& tensors, double factor, bool write,
+                    std::vector<double>& norms) {
+  std::map<c10::DeviceIndex, std::vector<size_t>> by_gpu;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (is_dense_on_gpu(tensors[index])) by_gpu[tensors[index].device().index()].push_back(index);
+  }
+  for (const auto& [gpu, indices] : by_gpu) {
+    std::vector<at::Tensor> together;
+    for (const size_t index : indices) together.push_back(tensors[index]);
+    if (write) scale_all(together, factor);
+    const at::Tensor found = norms_on_device(together).cpu();
+    const auto* norm = found.const_data_ptr<double>();
+    for (const size_t index : indices) norms[index] = *norm++ * (write ? 1 : factor);
+  }
+}
+
 std::vector<double> norms_of(const std::vector<at::Tensor>& tensors, double factor, bool write) {
   std::vector<double> norms(tensors.size());
   std::vector<FlatValues> flat(tensors.size());
@@ -83,10 +106,12 @@ std::vector<double> norms_of(const std::vector<at::Tensor>& tensors, double fact
       chunks.add(index, tensor.numel());
       continue;
     }
+    if (is_dense_on_gpu(tensor)) continue;
     const c10::AutoGradMode no_grad(false);
     if (write) tensor.mul_(factor);
-    norms[index] = p_norm({tensor}, 2);
+    norms[index] = p_norm({tensor}, 2) * (write ? 1 : factor);
   }
+  measure_on_gpu(tensors, factor, write, norms);
 
   std::vector<double> sums(chunks.all().size());
   chunks.run(Chunks::Order::forward, [&](const Chunks::Chunk& chunk, size_t number) {
@@ -105,6 +130,33 @@ std::vector<double> norms_of(const std::vector<at::Tensor>& tensors, double fact
 
 std::vector<double> scale_and_measure(const std::vector<at::Tensor>& tensors, double factor) {
   return norms_of(tensors, factor, /*write=*/factor != 1);
+}
+
+void scale_all(const std::vector<at::Tensor>& tensors, double factor) {
+  if (factor == 1 || tensors.empty()) return;
+  if (tensors.front().is_cpu()) {
+    scale_and_measure(tensors, factor);
+    return;
+  }
+  const c10::AutoGradMode no_grad(false);
+  at::_foreach_mul_(tensors, factor);
+}
+
+at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors) {
+  const c10::AutoGradMode no_grad(false);
+  // A list of mixed types would be taken one launch at a time.
+  std::map<at::ScalarType, std::vector<size_t>> by_type;
+  for (size_t index = 0; index < tensors.size(); ++index)
+    by_type[tensors[index].scalar_type()].push_back(index);
+  std::vector<at::Tensor> norms(tensors.size());
+  for (const auto& [type, indices] : by_type) {
+    std::vector<at::Tensor> alike;
+    for (const size_t index : indices) alike.push_back(tensors[index]);
+    // In float32, the square of a finite gradient may overflow.
+    const std::vector<at::Tensor> found = at::_foreach_norm(alike, 2, at::kDouble);
+    for (size_t place = 0; place < indices.size(); ++place) norms[indices[place]] = found[place];
+  }
+  return at::stack(norms);
 }
 
 std::vector<double> measure_as_scaled(const std::vector<at::Tensor>& tensors, double factor) {

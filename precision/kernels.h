@@ -1,8 +1,8 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <fulmen/precision/gradient_treatment.h>
 
-#include <limits>
 #include <vector>
 
 namespace fulmen::detail {
@@ -12,7 +12,13 @@ namespace fulmen::detail {
 /// does not depend on the number of threads. A factor of 1 writes nothing.
 std::vector<double> scale_and_measure(const std::vector<at::Tensor>& tensors, double factor);
 
-/// The norms that flat tensors would have, were they made float32 and scaled. It writes nothing.
+/// The same without the norms, and so without waiting for a GPU.
+void scale_all(const std::vector<at::Tensor>& tensors, double factor);
+
+/// The 2-norm of each dense tensor, in float64, left on their device.
+at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors);
+
+/// The norms that dense tensors would have, were they made float32 and scaled. It writes nothing.
 std::vector<double> measure_as_scaled(const std::vector<at::Tensor>& tensors, double factor);
 
 /// The p-norm of all tensors together, in double. `p` may be infinity.
@@ -24,17 +30,5 @@ double combined_norm(const std::vector<double>& norms);
 /// The tensor as float32, or a float32 one rounded to 16 bits: `to`, without its overhead and
 /// without autograd.
 at::Tensor converted(const at::Tensor& tensor, at::ScalarType type);
-
-/// What is still to be done to gradients as they lie in memory. The update does it on its way,
-/// which saves a pass for each.
-struct GradientTreatment {
-  bool is_none() const { return unscale == 1 && clip == 1 && limit == kNoLimit; }
-
-  static constexpr double kNoLimit = std::numeric_limits<double>::infinity();
-  double unscale = 1;
-  double clip = 1;
-  /// On each value's size.
-  double limit = kNoLimit;
-};
 
 }  // namespace fulmen::detail

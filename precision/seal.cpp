@@ -1,6 +1,8 @@
+#include <fulmen/precision/kernels.h>
 #include <fulmen/precision/seal.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <string_view>
 
@@ -41,6 +43,23 @@ Seal::Seal(const std::vector<NamedParameter>& parameters, Depth depth, Subject s
                          ? mark_of(tensor, 0, std::string_view::npos)
                          : mark_of(tensor, first_nonzero(bytes_of(tensor)), kSampleBytes));
   }
+  if (depth == Depth::full) norms_ = norms_on_gpu();
+}
+
+std::vector<uint64_t> Seal::norms_on_gpu() const {
+  std::vector<at::Tensor> tensors;
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < parameters_->size(); ++index) {
+    const at::Tensor& tensor = subject_of((*parameters_)[index]);
+    if (!tensor.defined() || tensor.is_cpu()) continue;
+    tensors.push_back(tensor.is_sparse() ? tensor._values() : tensor);
+    indices.push_back(index);
+  }
+  std::vector<uint64_t> bits(parameters_->size());
+  const std::vector<double> norms = scale_and_measure(tensors, 1);
+  for (size_t place = 0; place < norms.size(); ++place)
+    bits[indices[place]] = std::bit_cast<uint64_t>(norms[place]);
+  return bits;
 }
 
 Seal::Mark Seal::mark_of(const at::Tensor& tensor, size_t offset, size_t length) {
@@ -52,10 +71,13 @@ Seal::Mark Seal::mark_of(const at::Tensor& tensor, size_t offset, size_t length)
 }
 
 const std::string* Seal::first_altered() const {
+  const std::vector<uint64_t> norms = norms_.empty() ? norms_ : norms_on_gpu();
   for (size_t index = 0; index < marks_.size(); ++index) {
     const Mark& mark = marks_[index];
     const NamedParameter& parameter = (*parameters_)[index];
-    if (mark != mark_of(subject_of(parameter), mark.offset, mark.length)) return &parameter.name;
+    if (mark != mark_of(subject_of(parameter), mark.offset, mark.length) ||
+        (!norms.empty() && norms[index] != norms_[index]))
+      return &parameter.name;
   }
   return nullptr;
 }

@@ -14,7 +14,8 @@ class Seal {
     /// Hashes a few values of each tensor, from its first that is not zero. This costs next to
     /// nothing, and sees any tracked write and any rescaling or zeroing.
     sampled,
-    /// Hashes every value, at the cost of a pass over memory for each check.
+    /// Hashes every value, at the cost of a pass over memory for each check. On a GPU it takes the
+    /// norms instead, and waits for them; `sampled` has only the version counters there.
     full,
   };
 
@@ -38,6 +39,8 @@ class Seal {
   };
 
   static Mark mark_of(const at::Tensor& tensor, size_t offset, size_t length);
+  /// One for each parameter: the bits of its norm where `full` has to go by that, or else 0.
+  std::vector<uint64_t> norms_on_gpu() const;
   const at::Tensor& subject_of(const NamedParameter& parameter) const {
     return subject_ == Subject::weights ? parameter.tensor : parameter.tensor.grad();
   }
@@ -45,6 +48,7 @@ class Seal {
   const std::vector<NamedParameter>* parameters_;
   Subject subject_;
   std::vector<Mark> marks_;
+  std::vector<uint64_t> norms_;
 };
 
 }  // namespace fulmen::detail

@@ -1,4 +1,8 @@
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/isfinite.h>
+#include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/snapshots.h>
@@ -23,12 +27,38 @@ void BufferSnapshot::take(std::vector<at::Tensor> buffers) {
   buffers_ = std::move(buffers);
   copies_.resize(buffers_.size());
   for (size_t index = 0; index < buffers_.size(); ++index) {
-    if (same_form(copies_[index], buffers_[index])) {
-      copies_[index].copy_(buffers_[index]);
-    } else {
-      copies_[index] = buffers_[index].clone();
-    }
+    if (!same_form(copies_[index], buffers_[index]))
+      copies_[index] = at::empty_like(buffers_[index]);
   }
+  if (!buffers_.empty()) at::_foreach_copy_(copies_, buffers_);
+}
+
+void BufferSnapshot::repair_without_waiting() {
+  const c10::AutoGradMode no_grad(false);
+  std::vector<at::Tensor> targets;
+  std::vector<at::Tensor> flat_now;
+  std::vector<at::Tensor> flat_before;
+  for (size_t index = 0; index < buffers_.size(); ++index) {
+    const at::Tensor& buffer = buffers_[index];
+    if (!same_form(copies_[index], buffer) || !buffer.is_non_overlapping_and_dense() ||
+        buffer.device() != buffers_.front().device())
+      continue;
+    targets.push_back(buffer);
+    flat_now.push_back(buffer.reshape({-1}));
+    flat_before.push_back(copies_[index].reshape({-1}));
+  }
+  buffers_.clear();
+  if (targets.empty()) return;
+  const at::Tensor now = at::cat(flat_now);
+  const at::Tensor before = at::cat(flat_before);
+  const at::Tensor kept = at::where(at::isfinite(before).gt(at::isfinite(now)).any(), before, now);
+  std::vector<at::Tensor> parts;
+  int64_t start = 0;
+  for (const at::Tensor& target : targets) {
+    parts.push_back(kept.narrow(0, start, target.numel()).view(target.sizes()));
+    start += target.numel();
+  }
+  at::_foreach_copy_(targets, parts);
 }
 
 void BufferSnapshot::repair() {

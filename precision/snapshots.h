@@ -14,6 +14,8 @@ class BufferSnapshot {
 
   /// If a buffer has turned non-finite, restores all of them, since they belong together.
   void repair();
+  /// The same, decided on the device.
+  void repair_without_waiting();
 
   /// The copy of this buffer, to save or to overwrite. Undefined if there is none.
   at::Tensor copy_of(const at::Tensor& buffer) const;

@@ -15,6 +15,10 @@ add_executable(fulmen_tests
   cli/round_trip_test.cpp
   core/safetensors_test.cpp
   data/data_test.cpp
+  device/on_device_test.cpp
+  distributed/job_test.cpp
+  distributed/loop_on_ranks_test.cpp
+  distributed/step_on_ranks_test.cpp
   models/fused_test.cpp
   models/gpt_test.cpp
   models/lstm_test.cpp
@@ -49,9 +53,12 @@ set_target_properties(fulmen_tests PROPERTIES
   UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 8)
 fulmen_enable_warnings(fulmen_tests)
 # Tests run side by side, and OpenMP threads that spin while they wait would starve one another.
-set(environment ENVIRONMENT OMP_WAIT_POLICY=PASSIVE)
-gtest_discover_tests(fulmen_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  PROPERTIES ${environment})
+set(on_device ENVIRONMENT OMP_WAIT_POLICY=PASSIVE)
+# The others compare with a CPU's bits, so they are shown no GPU.
+set(environment ${on_device} ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:-1)
+set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+gtest_discover_tests(fulmen_tests ${discovery} TEST_FILTER -*OnDevice* PROPERTIES ${environment})
+gtest_discover_tests(fulmen_tests ${discovery} TEST_FILTER *OnDevice* PROPERTIES ${on_device})
 
 # LibTorch obeys this variable even where the CPU lacks the instructions.
 set(capabilities default)
@@ -64,7 +71,16 @@ endif()
 foreach(capability IN LISTS capabilities)
   add_test(NAME Kernels.On.${capability} COMMAND fulmen_tests --gtest_filter=Kernels*)
   set_tests_properties(Kernels.On.${capability} PROPERTIES
-    ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;ATEN_CPU_CAPABILITY=${capability}")
+    ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;CUDA_VISIBLE_DEVICES=-1;ATEN_CPU_CAPABILITY=${capability}")
+endforeach()
+
+string(JOIN ".*:*" step_suites Automatic Closure Hooks Logging Loops Manual Masters RandomRuns Several
+  Step "Validation.*")
+foreach(kernels aten cuda)
+  add_test(NAME Step.WithKernels.${kernels} COMMAND fulmen_tests
+    --gtest_filter=*${step_suites})
+  set_tests_properties(Step.WithKernels.${kernels} PROPERTIES
+    ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;CUDA_VISIBLE_DEVICES=-1;FULMEN_TEST_KERNELS=${kernels}")
 endforeach()
 
 add_test(NAME KilledRun.ResumesToTheSameWeights COMMAND Python3::Interpreter

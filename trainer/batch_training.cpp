@@ -8,7 +8,9 @@ namespace fulmen {
 void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer) {
   training_->from_manual_step([&] {
     training_->last_loss_ = loss;
-    training_->run_.backward(loss, [&] { training_->stepper_.manual_backward(loss, optimizer); });
+    training_->run_.backward(loss, [&] {
+      training_->stepper_.manual_backward(loss, optimizer, training_->manual_share_);
+    });
   });
 }
 
@@ -44,9 +46,16 @@ BatchTraining::BatchTraining(Run& run, const FitPlan& plan, Optimization& optimi
   }
 }
 
+void BatchTraining::begin() {
+  stage_five_ = run_.set_up_stage_five();
+  // Under a scale, that would end the run.
+  hooks_may_alter_gradients_ = run_.is_heard(&Hooks::on_after_backward) &&
+                               !GradScaler(stepper_.settings().scaler).is_active();
+}
+
 void BatchTraining::from_manual_step(const std::function<void()>& call) {
   run_.refuse_altered_gradients();
-  const AutocastGuard hooks_run_without_autocast(c10::kCPU, std::nullopt);
+  const AutocastGuard hooks_run_without_autocast(run_.device().type(), std::nullopt);
   call();
 }
 
@@ -56,16 +65,32 @@ std::pair<int64_t, int64_t> BatchTraining::window_of(int64_t index) const {
   return {start, start + std::min(size, plan_.train_batches - start)};
 }
 
+double BatchTraining::share_of(int64_t index) const {
+  const auto [start, end] = window_of(index);
+  return static_cast<double>(LoaderAccess::own_samples_in(plan_.train, index)) /
+         static_cast<double>(plan_.train.samples_in(start, end));
+}
+
+void BatchTraining::note_rates() {
+  for (size_t optimizer = 0; optimizer < rates_.size(); ++optimizer)
+    rates_[optimizer] = run_.group_settings(optimizer).front().lr;
+}
+
 Loss BatchTraining::run_batch(const Batch& batch, int64_t index) {
-  if (index + 1 == window_of(index).second) {
-    for (size_t optimizer = 0; optimizer < rates_.size(); ++optimizer)
-      rates_[optimizer] = run_.group_settings(optimizer).front().lr;
-  }
   stepper_.before_forward();
   if (manual_ == nullptr) {
-    if (stepper_.slot(0).may_use_closure) window_batches_.emplace_back(index, batch);
-    return forward_and_backward(batch, index);
+    const bool has_samples = share_of(index) > 0;
+    if (has_samples && stepper_.slot(0).may_use_closure) window_batches_.emplace_back(index, batch);
+    Loss loss = has_samples
+                    ? forward_and_backward(batch, index, index + 1 == window_of(index).second)
+                    : Loss();
+    open_window();
+    // Only now that the device has this backward pass to get on with.
+    run_.backlog().settle();
+    return loss;
   }
+  note_rates();
+  manual_share_ = share_of(index);
   run_.watch(*manual_, "manual_step", [&] {
     const ForwardScope scope = run_.forward_scope();
     ManualOptimization optimization(*this);
@@ -74,41 +99,52 @@ Loss BatchTraining::run_batch(const Batch& batch, int64_t index) {
   return std::exchange(last_loss_, {});
 }
 
-Loss BatchTraining::forward_and_backward(const Batch& batch, int64_t index) {
+void BatchTraining::open_window() {
+  if (stepper_.window_is_open()) return;
+  run_.call("on_before_zero_grad", &Hooks::on_before_zero_grad);
+  stepper_.open_window();
+}
+
+Loss BatchTraining::forward_and_backward(const Batch& batch, int64_t index, bool closes_window) {
   Loss loss;
   run_.watch(run_.module(), "training_step", [&] {
     const ForwardScope scope = run_.forward_scope();
     loss = run_.module().training_step(batch, index);
   });
-  if (!stepper_.window_is_open()) {
-    run_.call("on_before_zero_grad", &Hooks::on_before_zero_grad);
-    stepper_.open_window();
-  }
+  open_window();
   if (loss.is_passed_over()) return loss;
-  const auto [start, end] = window_of(index);
-  const double share = static_cast<double>(plan_.train.samples_in(index, index + 1)) /
-                       static_cast<double>(plan_.train.samples_in(start, end));
-  run_.backward(loss, [&] { stepper_.backward(loss.value, loss.weight, share); });
+  // A batch that is replayed may be from a job of another size, and have no share in this one.
+  const double share = share_of(index);
+  const Stepper::Part part{share > 0 ? share : 1, closes_window && !hooks_may_alter_gradients_};
+  run_.backward(loss, [&] { stepper_.backward(loss.value, loss.weight, part); });
   return loss;
 }
 
-std::optional<Metrics> BatchTraining::finish_batch(int64_t index) {
-  if (index + 1 != window_of(index).second) return std::nullopt;
-  const auto replay = [this] {
-    for (const auto& [number, batch] : window_batches_) forward_and_backward(batch, number);
-  };
-  const std::vector<StepOutcome> outcomes =
-      manual_ != nullptr ? stepper_.end_window() : stepper_.step(stage_five_, replay);
-  window_batches_.clear();
-  if (outcomes.empty()) return std::nullopt;
-
-  ++run_.status().global_step;
-  Metrics columns = columns_of(outcomes);
-  for (const auto& [name, value] : columns) run_.status().latest[name] = value;
-  if (manual_ == nullptr) {
-    for (const StepOutcome& outcome : outcomes) after_step(outcome);
+bool BatchTraining::finish_batch(int64_t index) {
+  if (index + 1 != window_of(index).second) return false;
+  if (manual_ != nullptr) {
+    if (!stepper_.end_window()) return false;
+  } else {
+    note_rates();
+    stepper_.step(stage_five_, [this] {
+      for (const auto& [number, batch] : window_batches_)
+        forward_and_backward(batch, number, /*closes_window=*/false);
+    });
+    window_batches_.clear();
   }
-  return columns;
+  ++run_.status().global_step;
+  run_.backlog().add([this] { take_outcomes(); });
+  if (!stepper_.step_is_queued() || run_.is_heard(&Hooks::on_after_optimizer_step))
+    run_.backlog().settle();
+  return true;
+}
+
+void BatchTraining::take_outcomes() {
+  const std::vector<StepOutcome> outcomes = stepper_.take_outcomes();
+  columns_ = columns_of(outcomes);
+  for (const auto& [name, value] : columns_) run_.status().latest[name] = value;
+  if (manual_ != nullptr) return;
+  for (const StepOutcome& outcome : outcomes) after_step(outcome);
 }
 
 void BatchTraining::after_step(const StepOutcome& outcome) {
@@ -146,7 +182,7 @@ void BatchTraining::load_state_dict(const State& state) {
        saved = state.part(std::to_string(window_batches_.size()))) {
     Batch& batch = window_batches_.emplace_back(saved.integer("index"), Batch()).second;
     const State tensors = saved.part("batch");
-    for (const auto& [name, tensor] : tensors.tensors()) batch.set(name, tensor);
+    for (const auto& [name, tensor] : tensors.tensors()) batch.set(name, tensor.to(run_.device()));
   }
 }
 

@@ -13,12 +13,15 @@ class BatchTraining : public Stateful {
   BatchTraining(Run& run, const FitPlan& plan, Optimization& optimization);
 
   /// Call once the run has its optimizers.
-  void begin() { stage_five_ = run_.set_up_stage_five(); }
+  void begin();
 
-  /// Stages 1 and 2; under manual optimization, whatever the module does.
+  /// Stages 1 and 2; under manual optimization, whatever the module does. A rank without samples
+  /// passes its stand-in over, but a `manual_step` runs on it at no weight: it steps for all.
   Loss run_batch(const Batch& batch, int64_t index);
-  /// Ends the window if this batch is its last, and then returns the trainer's own columns.
-  std::optional<Metrics> finish_batch(int64_t index);
+  /// Ends the window if this batch is its last, and says whether it did.
+  bool finish_batch(int64_t index);
+  /// The trainer's own columns for that window. Read them from the backlog.
+  const Metrics& columns() const { return columns_; }
 
   /// Under manual optimization a window has no set end to wait for.
   bool is_inside_window() const { return manual_ == nullptr && stepper_.window_is_open(); }
@@ -32,7 +35,12 @@ class BatchTraining : public Stateful {
 
   /// The first batch of the window that holds batch `index`, and the one after its last.
   std::pair<int64_t, int64_t> window_of(int64_t index) const;
-  Loss forward_and_backward(const Batch& batch, int64_t index);
+  /// This rank's samples in the batch, as a part of all ranks' in the window.
+  double share_of(int64_t index) const;
+  Loss forward_and_backward(const Batch& batch, int64_t index, bool closes_window);
+  void open_window();
+  void note_rates();
+  void take_outcomes();
   void after_step(const StepOutcome& outcome);
   Metrics columns_of(const std::vector<StepOutcome>& outcomes) const;
   /// Runs a call that the module makes from inside its `manual_step`.
@@ -46,6 +54,9 @@ class BatchTraining : public Stateful {
   Stepper::Hook stage_five_;
   /// Each optimizer's rate in this window, from before its schedule moves on.
   std::vector<double> rates_;
+  Metrics columns_;
+  double manual_share_ = 1;
+  bool hooks_may_alter_gradients_ = false;
   std::vector<std::pair<int64_t, Batch>> window_batches_;
   /// Under manual optimization: the batch's last loss, for the progress bar.
   Loss last_loss_;

@@ -12,8 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kEarlierValues = "resume";
-constexpr const char* kLaterNames = "resume_without";
+constexpr const char* kAbsentSuffix = "_without";
 
 // Of the content, not of the file's bytes, so that it outlasts a rewrite by another library.
 std::string checksum_of(const State& stored) {
@@ -106,34 +105,36 @@ State read_checkpoint(const fs::path& path) {
 
 State map_checkpoint(const fs::path& path) { return without_framing(map_safetensors(path)); }
 
-void add_resume_point(State& newest, const State& earlier,
-                      const std::function<bool(const std::string&)>& stays) {
-  State earlier_values;
-  for (const auto& [name, text] : earlier.texts()) {
-    if (!stays(name) && (!newest.texts().contains(name) || newest.text(name) != text))
-      earlier_values.set_text(name, text);
+State difference(const State& base, const State& other, const std::string& name,
+                 const std::function<bool(const std::string&)>& stays) {
+  const auto counts = [&](const std::string& key) { return !stays || !stays(key); };
+  State values;
+  for (const auto& [key, text] : other.texts()) {
+    if (counts(key) && (!base.texts().contains(key) || base.text(key) != text))
+      values.set_text(key, text);
   }
-  for (const auto& [name, tensor] : earlier.tensors()) {
-    if (!stays(name) &&
-        (!newest.tensors().contains(name) || !same_bits(newest.tensor(name), tensor)))
-      earlier_values.set_tensor(name, tensor);
+  for (const auto& [key, tensor] : other.tensors()) {
+    if (counts(key) && (!base.tensors().contains(key) || !same_bits(base.tensor(key), tensor)))
+      values.set_tensor(key, tensor);
   }
-  State later_names;
-  const auto note_later_names = [&](const auto& entries) {
-    for (const auto& [name, value] : entries) {
-      if (!stays(name) && !earlier.contains(name)) later_names.set_text(name, "");
+  State absent;
+  const auto note_absent = [&](const auto& entries) {
+    for (const auto& [key, value] : entries) {
+      if (counts(key) && !other.contains(key)) absent.set_text(key, "");
     }
   };
-  note_later_names(newest.texts());
-  note_later_names(newest.tensors());
-  newest.set_part(kEarlierValues, earlier_values);
-  newest.set_part(kLaterNames, later_names);
+  note_absent(base.texts());
+  note_absent(base.tensors());
+  State entries;
+  entries.set_part(name, values);
+  entries.set_part(name + kAbsentSuffix, absent);
+  return entries;
 }
 
-State at_resume_point(State checkpoint) {
-  const State later_names = checkpoint.part(kLaterNames);
-  for (const auto& [name, blank] : later_names.texts()) checkpoint.erase(name);
-  checkpoint.merge(checkpoint.part(kEarlierValues));
+State with_difference(State checkpoint, const std::string& name) {
+  const State absent = checkpoint.part(name + kAbsentSuffix);
+  for (const auto& [key, blank] : absent.texts()) checkpoint.erase(key);
+  checkpoint.merge(checkpoint.part(name));
   return checkpoint;
 }
 

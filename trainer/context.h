@@ -26,6 +26,19 @@ class Context {
   /// Whether this fit validates at all.
   virtual bool has_validation() const = 0;
 
+  /// Where the module and its batches are, from the end of `setup` on.
+  virtual c10::Device device() const = 0;
+  virtual int64_t global_rank() const = 0;
+  virtual int64_t world_size() const = 0;
+  /// Only this rank should write files.
+  bool is_global_zero() const { return global_rank() == 0; }
+  // Every rank must make these calls alike. So keep them out of the steps and the backward hooks,
+  // which a rank without samples does not run.
+  /// Over the ranks' tensors of one shape, value by value.
+  virtual at::Tensor all_reduce(const at::Tensor& value, Reduce reduce) = 0;
+  /// The rows of all ranks, in the order of the ranks. Their numbers may differ.
+  virtual at::Tensor all_gather(const at::Tensor& rows) = 0;
+
   virtual int64_t current_epoch() const = 0;
   /// Windows so far, skipped or not.
   virtual int64_t global_step() const = 0;
@@ -47,10 +60,11 @@ class Context {
   virtual double gradient_clip_val(size_t optimizer) const = 0;
 
   void log(const std::string& name, double value, const LogOptions& options = {}) {
-    record(name, value, options);
+    record(name, value, {}, options);
   }
   void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
-  /// The latest value of everything logged so far.
+  /// The latest value of everything logged so far, reduced over the ranks. What was logged in the
+  /// batch or the hook that is still running shows this rank's own value.
   virtual const Metrics& metrics() const = 0;
   /// Those of them that were logged with `prog_bar`.
   virtual Metrics progress_bar_metrics() const = 0;
@@ -61,6 +75,7 @@ class Context {
   virtual const std::filesystem::path& run_dir() = 0;
   /// Asked for in the middle of a training batch or a validation, the whole state is written at its
   /// end. After a failure, only the weights are written, and never over another file.
+  /// Call it on every rank; rank 0 writes.
   virtual void save_checkpoint(const std::filesystem::path& path, bool weights_only) = 0;
   /// Runs `predict_step` as `Trainer::predict` would, without its hooks.
   virtual Batch predict(const Batch& batch) = 0;
@@ -69,7 +84,9 @@ class Context {
   Context() = default;
 
  private:
-  virtual void record(const std::string& name, double value, const LogOptions& options) = 0;
+  /// The value is in `tensor`, if that is defined.
+  virtual void record(const std::string& name, double value, const at::Tensor& tensor,
+                      const LogOptions& options) = 0;
 };
 
 }  // namespace fulmen

@@ -44,39 +44,45 @@ constexpr EvaluationHooks kTest = {{"on_test_start", &Hooks::on_test_start},
                                    {"on_test_end", &Hooks::on_test_end}};
 
 // Returns false if, inside a fit, the module has no step for this.
-bool evaluate_batch(Run& run, const EvaluationHooks& hooks, const Batch& batch, int64_t index) {
+bool evaluate_batch(Run& run, const EvaluationHooks& hooks, const Batch& batch, int64_t index,
+                    bool has_samples) {
   run.call(hooks.batch_start.name, hooks.batch_start.function, batch, index);
   bool has_step = true;
   run.watch(run.module(), hooks.step.name, [&] {
     try {
       const ForwardScope scope = run.forward_scope();
-      (run.module().*hooks.step.function)(batch, index);
+      if (has_samples) (run.module().*hooks.step.function)(batch, index);
     } catch (const MissingStep& missing) {
       if (run.stage() != Stage::fit) throw;
       warn(fmt::format("skipping validation: {}", missing.what()));
       has_step = false;
     }
   });
-  run.call(hooks.batch_end.name, hooks.batch_end.function, batch, index);
+  run.backlog().settle();
+  if (index == 0) has_step = !run.group().any(hooks.step.name, !has_step);
+  run.call_together(hooks.batch_end.name, hooks.batch_end.function, batch, index);
   return has_step;
 }
 
 bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader, int64_t batches,
                      const PassEvents& events) {
+  // What is pending belongs to the outer loop.
+  run.agree_and_settle("the start of an evaluation");
   Status& status = run.status();
   LoopMetrics metrics;
   const auto back_to_outer_loop =
-      c10::make_scope_exit([&status, outer = std::exchange(status.loop_metrics, &metrics),
+      c10::make_scope_exit([&run, &status, outer = std::exchange(status.loop_metrics, &metrics),
                             outer_batches = std::exchange(status.num_batches, batches),
                             in_training = std::exchange(status.in_training, false)] {
+        run.backlog().settle_or_drop();
         status.loop_metrics = outer;
         status.num_batches = outer_batches;
         status.in_training = in_training;
       });
   const EvaluationMode mode(run.module());
 
-  run.call(hooks.start.name, hooks.start.function);
-  run.call(hooks.epoch_start.name, hooks.epoch_start.function);
+  run.call_and_settle(hooks.start.name, hooks.start.function);
+  run.call_and_settle(hooks.epoch_start.name, hooks.epoch_start.function);
   // Always epoch 0, so that every pass sees the same samples.
   loader.seek(0, 0, batches);
   bool has_step = true;
@@ -84,19 +90,23 @@ bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader,
     const std::optional<Batch> loaded = run.next_batch(loader);
     if (!loaded) break;
     events.before_batch();
-    metrics.set_batch(loaded->size());
-    has_step = evaluate_batch(run, hooks, *loaded, index);
+    const Batch batch = without_stand_in(*loaded, loader, index);
+    metrics.set_batch(batch.size());
+    has_step =
+        evaluate_batch(run, hooks, batch, index, LoaderAccess::own_samples_in(loader, index) > 0);
     metrics.set_batch(std::nullopt);
-    run.write_row(metrics.take_step_row(), status.evaluated_batches);
+    run.backlog().add(
+        [&, step = status.evaluated_batches] { run.write_row(metrics.take_step_row(), step); });
     if (!status.sanity_checking) ++status.evaluated_batches;
   }
+  run.agree_and_settle("the end of an evaluation");
   metrics.publish_epoch(status.latest);
-  run.call(hooks.epoch_end.name, hooks.epoch_end.function);
+  run.call_and_settle(hooks.epoch_end.name, hooks.epoch_end.function);
   run.write_row(metrics.publish_epoch(status.latest), run.row_step());
 
   status.loop_metrics = nullptr;
   events.before_end();
-  run.call(hooks.end.name, hooks.end.function);
+  run.call_and_settle(hooks.end.name, hooks.end.function);
   return has_step;
 }
 
@@ -115,6 +125,9 @@ Source prepare(Run& run, std::optional<DataLoader> loader, const std::string& sp
             "has nothing for '{0}'. Set that option of the data, or override {0}_dataloader.",
             split));
   }
+  // Predictions need not have a row for each sample, so there the ranks take whole batches in turn.
+  const DataLoader own = run.shared_out(*loader);
+  if (run.stage() != Stage::predict) loader = own;
   const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
   if (const auto checkpoint = run.state().load_start()) {
     run.state().restore_listeners(*checkpoint);
@@ -123,8 +136,36 @@ Source prepare(Run& run, std::optional<DataLoader> loader, const std::string& sp
       run.status().global_step = progress.integer("global_step");
     }
   }
+  run.stepper().equalize_ranks();
   run.open_output();
   return {*loader, batches};
+}
+
+// `own` holds batches rank, rank + size, ...
+std::vector<Batch> predictions_of_all_ranks(Group& group, const std::vector<Batch>& own,
+                                            int64_t batches) {
+  if (!group.is_job()) return own;
+  MessageWriter message;
+  for (const Batch& prediction : own) {
+    State tensors;
+    message.number(prediction.end() - prediction.begin());
+    for (const auto& [name, tensor] : prediction) {
+      message.text(name);
+      if (tensor.defined()) tensors.set_tensor(name, tensor);
+    }
+    message.state(tensors);
+  }
+  const std::vector<std::string> messages = group.exchange("the predictions", message.bytes());
+  std::vector<MessageReader> readers(messages.begin(), messages.end());
+  std::vector<Batch> all(batches);
+  for (int64_t index = 0; index < batches; ++index) {
+    MessageReader& reader = readers[index % group.size()];
+    for (auto left = reader.number<ptrdiff_t>(); left > 0; --left)
+      all[index].set(reader.text(), {});
+    const State tensors = reader.state();
+    for (const auto& [name, tensor] : tensors.tensors()) all[index].set(name, tensor);
+  }
+  return all;
 }
 
 }  // namespace
@@ -169,23 +210,24 @@ std::vector<Batch> predict(Run& run) {
   run.status().num_batches = source.batches;
   const EvaluationMode mode(run.module());
 
-  run.call("on_predict_start", &Hooks::on_predict_start);
-  run.call("on_predict_epoch_start", &Hooks::on_predict_epoch_start);
-  source.loader.seek(0, 0, source.batches);
-  while (const std::optional<Batch> loaded = run.next_batch(source.loader)) {
-    const Batch& batch = *loaded;
-    const int64_t index = std::ssize(predictions);
+  run.call_and_settle("on_predict_start", &Hooks::on_predict_start);
+  run.call_and_settle("on_predict_epoch_start", &Hooks::on_predict_epoch_start);
+  for (int64_t index = run.global_rank(); index < source.batches; index += run.world_size()) {
+    if (index == 0 || run.world_size() > 1)
+      source.loader.seek(0, index, run.world_size() > 1 ? index + 1 : source.batches);
+    const Batch batch = run.next_batch(source.loader).value();
     run.call("on_predict_batch_start", &Hooks::on_predict_batch_start, batch, index);
+    Batch prediction;
     run.watch(run.module(), "predict_step", [&] {
       const ForwardScope scope = run.forward_scope();
-      predictions.push_back(run.module().predict_step(batch, index));
+      prediction = run.module().predict_step(batch, index);
     });
-    run.call("on_predict_batch_end", &Hooks::on_predict_batch_end, predictions.back(), batch,
-             index);
+    run.call("on_predict_batch_end", &Hooks::on_predict_batch_end, prediction, batch, index);
+    predictions.push_back(on_cpu(prediction));
   }
-  run.call("on_predict_epoch_end", &Hooks::on_predict_epoch_end);
-  run.call("on_predict_end", &Hooks::on_predict_end);
-  return predictions;
+  run.call_and_settle("on_predict_epoch_end", &Hooks::on_predict_epoch_end);
+  run.call_and_settle("on_predict_end", &Hooks::on_predict_end);
+  return predictions_of_all_ranks(run.group(), predictions, source.batches);
 }
 
 }  // namespace fulmen::detail

@@ -17,12 +17,14 @@ DataLoader in_order_if_overfitting(const DataLoader& loader, const TrainerOption
   return DataLoader(loader.dataset(), in_order);
 }
 
-DataLoader training_loader(const TrainerOptions& options, DataModule& data) {
-  const std::optional<DataLoader> loader = data.train_dataloader();
+DataLoader training_loader(const TrainerOptions& options, DataModule& data,
+                           const FitPlan::ShareOut& share_out) {
+  std::optional<DataLoader> loader = data.train_dataloader();
   if (!loader) {
     throw OptionError(
         "data", "has nothing to train on. Set its 'train' option, or override train_dataloader.");
   }
+  loader = share_out(in_order_if_overfitting(*loader, options));
   if (loader->size() == 0) {
     throw OptionError(
         "data",
@@ -30,7 +32,7 @@ DataLoader training_loader(const TrainerOptions& options, DataModule& data) {
             "has {} samples to train on, which make no batch. Add samples, or lower batch_size.",
             loader->dataset()->size()));
   }
-  return in_order_if_overfitting(*loader, options);
+  return *loader;
 }
 
 std::string limit_option(const TrainerOptions& options, const std::string& usual) {
@@ -46,8 +48,8 @@ std::optional<int64_t> epoch_limit(const TrainerOptions& options) {
 
 }  // namespace
 
-FitPlan::FitPlan(const TrainerOptions& options, DataModule& data)
-    : train(training_loader(options, data)),
+FitPlan::FitPlan(const TrainerOptions& options, DataModule& data, const ShareOut& share_out)
+    : train(training_loader(options, data, share_out)),
       train_batches(limited_batches(options.limit_train_batches, train.size(),
                                     limit_option(options, "limit_train_batches"))),
       max_epochs(epoch_limit(options)) {
@@ -55,8 +57,8 @@ FitPlan::FitPlan(const TrainerOptions& options, DataModule& data)
 
   if (const auto loader =
           options.limit_val_batches.value() > 0 ? data.val_dataloader() : std::nullopt) {
-    val = in_order_if_overfitting(*loader, options);
-    val_batches = limited_batches(options.limit_val_batches, loader->size(),
+    val = share_out(in_order_if_overfitting(*loader, options));
+    val_batches = limited_batches(options.limit_val_batches, val->size(),
                                   limit_option(options, "limit_val_batches"));
   }
   if (train_batches == 0) return;

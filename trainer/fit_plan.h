@@ -7,8 +7,11 @@ namespace fulmen::detail {
 
 /// What the options come to for one fit's data: its loaders, and how far each loop goes.
 struct FitPlan {
+  /// Turns a loader into this rank's.
+  using ShareOut = std::function<DataLoader(const DataLoader&)>;
+
   /// Throws OptionError where the options do not fit the data.
-  FitPlan(const TrainerOptions& options, DataModule& data);
+  FitPlan(const TrainerOptions& options, DataModule& data, const ShareOut& share_out);
 
   DataLoader train;
   int64_t train_batches;

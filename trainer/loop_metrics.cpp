@@ -7,7 +7,16 @@
 
 namespace fulmen::detail {
 
-void LoopMetrics::Sum::add(double next, double next_weight) {
+LogEntry LogEntry::for_own_row(const std::string& name, const LogOptions& options) {
+  return {.name = name,
+          .weight = static_cast<double>(options.batch_size.value_or(1)),
+          .reduce = options.reduce,
+          .has_own_row = true,
+          .logger = options.logger,
+          .prog_bar = options.prog_bar};
+}
+
+void Reduced::add(double next, double next_weight) {
   if (reduce == Reduce::mean) {
     value += next * next_weight;
   } else if (reduce == Reduce::sum) {
@@ -19,8 +28,8 @@ void LoopMetrics::Sum::add(double next, double next_weight) {
   weight += next_weight;
 }
 
-void LoopMetrics::record(const std::string& name, double value, const LogOptions& options,
-                         bool in_training, Metrics& latest) {
+LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& options,
+                                bool in_training) const {
   const bool in_batch = batch_size_.has_value();
   const bool per_step_by_default = in_training && in_batch;
   const bool on_step = options.on_step.value_or(per_step_by_default);
@@ -32,17 +41,31 @@ void LoopMetrics::record(const std::string& name, double value, const LogOptions
   if (on_step && !in_batch) refuse("there is no step outside a batch. Leave on_step unset here");
   if (options.batch_size && *options.batch_size < 0) refuse("batch_size must be 0 or more");
 
-  if (on_step) {
-    const std::string key = on_epoch ? name + "_step" : name;
-    latest[name] = latest[key] = value;
-    if (options.logger) step_row_[key] = value;
+  // What a rank without samples logs does not count, whatever size it claims.
+  const int64_t weight =
+      batch_size_ == 0 ? 0 : options.batch_size.value_or(batch_size_.value_or(1));
+  return {.name = name,
+          .weight = static_cast<double>(weight),
+          .reduce = options.reduce,
+          .on_step = on_step,
+          .on_epoch = on_epoch,
+          .in_batch = in_batch,
+          .logger = options.logger,
+          .prog_bar = options.prog_bar};
+}
+
+void LoopMetrics::file(const LogEntry& entry, Metrics& latest) {
+  const std::string& name = entry.name;
+  if (entry.on_step) {
+    const std::string key = entry.on_epoch ? name + "_step" : name;
+    latest[name] = latest[key] = entry.value;
+    if (entry.logger) step_row_[key] = entry.value;
   }
-  const int64_t weight = options.batch_size.value_or(batch_size_.value_or(1));
-  if (!on_epoch || weight == 0) return;
-  const Sum fresh{.reduce = options.reduce, .for_logger = options.logger, .also_per_step = on_step};
+  if (!entry.on_epoch || entry.weight == 0) return;
+  const Sum fresh{{.reduce = entry.reduce}, entry.logger, entry.on_step};
   Sum& sum = sums_.try_emplace(name, fresh).first->second;
-  sum.add(value, static_cast<double>(weight));
-  if (!in_batch) latest[name] = sum.result();
+  sum.add(entry.value, entry.weight);
+  if (!entry.in_batch) latest[name] = sum.result();
 }
 
 Metrics LoopMetrics::publish_epoch(Metrics& latest) const {
@@ -71,8 +94,9 @@ void LoopMetrics::load_state_dict(const State& state) {
   sums_.clear();
   const State sums = state.part("epoch");
   for (const auto& [name, fields] : sums.tensors()) {
-    sums_[name] = {fields[0].item<double>(), fields[1].item<double>(),
-                   static_cast<Reduce>(fields[2].item<uint8_t>()), fields[3].item<bool>(),
+    sums_[name] = {{fields[0].item<double>(), fields[1].item<double>(),
+                    static_cast<Reduce>(fields[2].item<uint8_t>())},
+                   fields[3].item<bool>(),
                    fields[4].item<bool>()};
   }
 }

@@ -7,15 +7,43 @@
 
 namespace fulmen::detail {
 
+/// One call of `log`, with its options resolved.
+struct LogEntry {
+  /// Outside the loops, a value gets a row of its own.
+  static LogEntry for_own_row(const std::string& name, const LogOptions& options);
+
+  std::string name;
+  double value = 0;
+  double weight = 1;
+  Reduce reduce = Reduce::mean;
+  bool on_step = false;
+  bool on_epoch = false;
+  bool in_batch = false;
+  bool has_own_row = false;
+  bool logger = true;
+  bool prog_bar = false;
+};
+
+/// Values that are reduced to one, over batches or over ranks.
+struct Reduced {
+  void add(double next, double next_weight);
+  double result() const { return reduce == Reduce::mean ? value / weight : value; }
+
+  double value = 0;
+  double weight = 0;
+  Reduce reduce = Reduce::mean;
+};
+
 /// What one loop has logged: the values of its present step, and the sums of its present epoch.
 class LoopMetrics : public Stateful {
  public:
   /// Says that a batch of this many samples is running, or that none is.
   void set_batch(std::optional<int64_t> size) { batch_size_ = size; }
 
-  /// Files a value, and updates `latest` with what can be known of it yet.
-  void record(const std::string& name, double value, const LogOptions& options, bool in_training,
-              Metrics& latest);
+  /// All but the value. Throws if the options make no sense here.
+  LogEntry entry_for(const std::string& name, const LogOptions& options, bool in_training) const;
+  /// Also updates `latest` with what can be known of the metric yet.
+  void file(const LogEntry& entry, Metrics& latest);
 
   Metrics take_step_row() { return std::exchange(step_row_, {}); }
   /// Puts the epoch's values in `latest`, and returns those that are for the loggers.
@@ -26,15 +54,9 @@ class LoopMetrics : public Stateful {
   void load_state_dict(const State& state) override;
 
  private:
-  struct Sum {
-    double value = 0;
-    double weight = 0;
-    Reduce reduce = Reduce::mean;
+  struct Sum : Reduced {
     bool for_logger = true;
     bool also_per_step = false;
-
-    void add(double next, double next_weight);
-    double result() const { return reduce == Reduce::mean ? value / weight : value; }
   };
 
   std::optional<int64_t> batch_size_;

@@ -1,7 +1,9 @@
+#include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/progress_bar.h>
+#include <fulmen/trainer/run.h>
 
 #include <algorithm>
 
@@ -96,7 +98,21 @@ void ProgressBar::on_train_batch_end(Context& context, const Loss& loss, const B
   if (!loss.is_passed_over()) loss_ = loss.value;
   epoch_ = context.current_epoch();
   batches_done_ = index + 1;
-  if (is_first || is_due(index)) show(training_line(context), /*to_keep=*/false);
+  if (is_first || is_due(index) || !coming_loss_.is_empty()) show_training(context);
+}
+
+// So as not to wait for a GPU, the line comes a batch later and shows what is known by then.
+void ProgressBar::show_training(const Context& context) {
+  if (loss_.defined() && !loss_.is_cpu() && coming_loss_.is_empty()) {
+    coming_loss_ = detail::Readback(loss_);
+    return;
+  }
+  const at::Tensor newest = loss_;
+  if (!coming_loss_.is_empty())
+    loss_ = at::scalar_tensor(std::exchange(coming_loss_, {}).values().front(), at::kDouble);
+  dynamic_cast<const detail::Run&>(context).glance(
+      [&] { show(training_line(context), /*to_keep=*/false); });
+  loss_ = newest;
 }
 
 void ProgressBar::show_evaluation(const Context& context, std::string_view activity,
@@ -130,6 +146,7 @@ void ProgressBar::on_validation_end(Context& context) {
 void ProgressBar::on_train_end(Context& context) {
   show(training_line(context), /*to_keep=*/true);
   loss_.reset();
+  coming_loss_ = {};
 }
 
 }  // namespace fulmen

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/device/transfer.h>
 #include <fulmen/trainer/callback.h>
 
 namespace fulmen {
@@ -38,6 +39,7 @@ class ProgressBar : public Callback {
   void show(const std::string& line, bool to_keep);
   void show_evaluation(const Context& context, std::string_view activity, int64_t index);
   std::string training_line(const Context& context) const;
+  void show_training(const Context& context);
 
   Options options_;
   bool on_terminal_;
@@ -48,6 +50,8 @@ class ProgressBar : public Callback {
   int64_t epoch_ = 0;
   int64_t batches_done_ = 0;
   at::Tensor loss_;
+  /// The loss for the next line, on its way from a GPU.
+  detail::Readback coming_loss_;
 };
 
 }  // namespace fulmen

@@ -4,6 +4,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
+#include <fulmen/device/gpu.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/evaluation.h>
@@ -11,49 +12,51 @@
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include <algorithm>
+#include <cstdlib>
 
-namespace fulmen {
-
-void Context::log(const std::string& name, const at::Tensor& value, const LogOptions& options) {
-  if (!value.defined() || value.numel() != 1) {
-    throw Error(
-        fmt::format("log(\"{}\"): the tensor holds {} values. Reduce it to one, as with mean().",
-                    name, value.defined() ? value.numel() : 0));
-  }
-  record(name, value.item<double>(), options);
-}
-
-namespace detail {
+namespace fulmen::detail {
 namespace {
 
-constexpr std::string_view kTrainersColumns[] = {"step",      "epoch",      "lr",
-                                                 "grad_norm", "loss_scale", "step_skipped"};
-
-// LibTorch's setting is global, so it is put back when the run ends.
-auto set_determinism(Determinism wanted) {
+// LibTorch's settings are global, so they are put back when the run ends.
+auto choose_algorithms(const TrainerOptions& options) {
   at::Context& torch = at::globalContext();
   auto restore = c10::make_scope_exit([&torch, strict = torch.deterministicAlgorithms(),
-                                       warns = torch.deterministicAlgorithmsWarnOnly()] {
+                                       warns = torch.deterministicAlgorithmsWarnOnly(),
+                                       benchmarks = torch.benchmarkCuDNN()] {
     torch.setDeterministicAlgorithms(strict, warns);
+    torch.setBenchmarkCuDNN(benchmarks);
   });
-  if (wanted != Determinism::allow)
-    torch.setDeterministicAlgorithms(true, wanted == Determinism::warn);
+  if (options.benchmark) torch.setBenchmarkCuDNN(*options.benchmark);
+  if (options.deterministic == Determinism::allow) return restore;
+  torch.setDeterministicAlgorithms(true, options.deterministic == Determinism::warn);
+  // cuBLAS is deterministic only with a workspace of a fixed size.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
   return restore;
+}
+
+Kernels kernels_of(const TrainerOptions& options) {
+  if (options.update_kernels == "auto") return Kernels::usual;
+  return options.update_kernels == "aten" ? Kernels::aten : Kernels::cuda;
 }
 
 }  // namespace
 
 Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
          const RunOptions& options)
-    : equipment_(equipment), module_(module), data_(data), stage_(stage), run_options_(options) {
+    : equipment_(equipment),
+      module_(module),
+      data_(data),
+      stage_(stage),
+      run_options_(options),
+      backlog_(!equipment.placement.device.is_cpu() ||
+               kernels_of(equipment.options) != Kernels::usual) {
   if (module.context_ != nullptr) {
     throw Error("a Trainer was called on a module that is in the middle of another Trainer call.");
   }
   for (const auto& callback : equipment.callbacks) listeners_.push_back(callback.get());
   // Ahead of the callbacks that save, or a checkpoint would miss what the module does in that hook.
-  const auto savers =
-      std::ranges::count(equipment.callbacks, Callback::Role::checkpoint, &Callback::role);
-  listeners_.insert(listeners_.end() - savers, &module);
+  savers_ = std::ranges::count(equipment.callbacks, Callback::Role::checkpoint, &Callback::role);
+  listeners_.insert(listeners_.end() - static_cast<ptrdiff_t>(savers_), &module);
   equipment.output.begin(/*new_folder=*/stage == Stage::fit, options.config);
   module.context_ = this;
   if (stage == Stage::fit) return;
@@ -68,23 +71,29 @@ Run::~Run() {
   }
   if (attached_) stepper().detach();
   module_.context_ = nullptr;
+  equipment_.output.release_reservation();
 }
 
 void Run::execute(const std::function<void()>& loop) {
-  const auto determinism = set_determinism(options().deterministic);
+  const auto algorithms = choose_algorithms(options());
+  if (device().is_cuda()) use_gpu(device());
+  group().set_armed(true);
+  const auto disarm = c10::make_scope_exit([this] { group().set_armed(false); });
   std::optional<torch::autograd::DetectAnomalyGuard> anomaly_detection;
   if (options().detect_anomaly) anomaly_detection.emplace();
   // Fitting from inside a NoGradGuard would otherwise fail at the first backward pass.
   const c10::AutoGradMode with_grad(true);
 
   if (options().profiler) profiler_.emplace();
-  if (options().profiler == "trace") profiler_->keep_trace();
+  if (options().profiler == "trace" && is_global_zero()) profiler_->keep_trace();
   const auto report = c10::make_scope_exit([this] { report_profile(); });
   try {
     set_up_and_run(loop);
   } catch (const std::exception& error) {
     const std::string source = source_of_failed_batch();
     wind_down_after(error);
+    // A launcher takes the first rank that leaves as its cue to end the others.
+    if (dynamic_cast<const Interrupted*>(&error) != nullptr) equipment_.output.share_whether_used();
     if (source.empty()) throw;
     // A model can tell that a batch does not fit it, but not where the batch came from.
     const std::string origin = fmt::format(" The data is from {}.", source);
@@ -99,14 +108,18 @@ void Run::execute(const std::function<void()>& loop) {
 }
 
 void Run::set_up_and_run(const std::function<void()>& loop) {
+  equipment_.output.share_folder();
+  share_random_state();
   blame(data_, "setup", [&] { data_.setup(stage_); });
   call("setup", &Hooks::setup, stage_);
   // After `setup`, in which a module may still build layers.
-  stepper().attach(module_);
+  on_device_.emplace(module_, device());
+  stepper().attach(module_, {&group(), options().strategy, kernels_of(options())});
   attached_ = true;
   loop();
   while (close_next_part()) {
   }
+  equipment_.output.share_whether_used();
 }
 
 void Run::report_profile() {
@@ -125,6 +138,7 @@ bool Run::close_next_part() {
     Hooks& listener = *listeners_[part - 1];
     blame(listener, "teardown", [&] { listener.teardown(*this, stage_); });
   } else if (part == listeners_.size() + 1) {
+    if (state_.is_sound()) agree_and_settle("teardown");
     equipment_.output.flush();
   }
   return part <= listeners_.size();
@@ -132,11 +146,12 @@ bool Run::close_next_part() {
 
 std::string Run::source_of_failed_batch() const {
   const bool in_step = culprit_.hook.ends_with("_step") && !culprit_.hook.starts_with("on_");
-  return in_step ? status_.source : "";
+  return in_step && status_.dataset ? status_.dataset->source() : "";
 }
 
 void Run::wind_down_after(const std::exception& error) {
   state_.note_failure(error);
+  if (dynamic_cast<const Interrupted*>(&error) == nullptr) group().report(error);
   if (culprit_.owner != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
     const std::string source = source_of_failed_batch();
     note(fmt::format("{} failed at step {} of epoch {}{}.", culprit_.text(), global_step(),
@@ -173,10 +188,9 @@ Stepper::Hook Run::set_up_stage_five() {
                               optimizer, threshold));
     stepper().set_clip(optimizer, {threshold, by_value});
   }
-  const auto looks = [this](const Hooks* listener) {
-    return overrides(*listener, plain_hooks_, &Hooks::on_before_optimizer_step);
-  };
-  if (!module_clips && std::ranges::none_of(listeners_, looks)) return {};
+  if (!group().any("the hooks of the step",
+                   module_clips || is_heard(&Hooks::on_before_optimizer_step)))
+    return {};
   return [this, module_clips](Gradients& gradients) {
     call("on_before_optimizer_step", &Hooks::on_before_optimizer_step, gradients);
     if (!module_clips || gradients.step_is_skipped()) return;
@@ -191,10 +205,10 @@ void Run::backward(const Loss& loss, const std::function<void()>& pass) {
   bool fully_sealed = false;
   for (Hooks* listener : listeners_) {
     if (!overrides(*listener, plain_hooks_, &Hooks::on_after_backward)) continue;
-    if (!std::exchange(fully_sealed, true)) stepper().seal(Seal::Depth::full);
+    if (!std::exchange(fully_sealed, true)) stepper().seal_for_hook();
     watch(*listener, "on_after_backward", [&] { listener->on_after_backward(*this); });
   }
-  if (fully_sealed) stepper().seal(Seal::Depth::sampled);
+  if (fully_sealed) stepper().seal();
 }
 
 void Run::refuse_altered_gradients() {
@@ -207,61 +221,37 @@ void Run::refuse_altered_gradients() {
 }
 
 ForwardScope Run::forward_scope() const {
-  return {{c10::kCPU, precision().autocast_dtype()},
+  return {{device().type(), precision().autocast_dtype()},
           Float32Losses(stepper().settings().has_16_bit_weights())};
 }
 
-Batch Run::converted(const Batch& batch) const {
-  Batch result;
+Batch Run::prepared(const Batch& batch) const {
   // Targets meet only the float32 loss, and rounding them would change the task.
   const bool keeps_targets = stepper().settings().has_16_bit_weights();
-  for (const auto& [name, tensor] : batch) {
-    result.set(name, keeps_targets && name == "y" ? tensor : precision().convert_input(tensor));
-  }
-  return result;
+  return transformed(
+      uploaded(batch, device()), [&](const std::string& name, const at::Tensor& tensor) {
+        return keeps_targets && name == "y" ? tensor : precision().convert_input(tensor);
+      });
 }
 
 std::optional<Batch> Run::next_batch(DataLoader& loader) {
-  const Dataset& dataset = *loader.dataset();
-  status_.source = dataset.source();
+  status_.dataset = loader.dataset();
   const Span span("waiting for data");
-  const std::optional<Batch> batch = blame_untimed(dataset, "load", [&] { return loader.next(); });
-  return batch ? std::optional(converted(*batch)) : std::nullopt;
+  const std::optional<Batch> batch =
+      blame_untimed(*status_.dataset, "load", [&] { return loader.next(); });
+  return batch ? std::optional(prepared(*batch)) : std::nullopt;
 }
 
 Batch Run::predict(const Batch& batch) {
   const EvaluationMode mode(module_);
   const ForwardScope scope = forward_scope();
-  return module_.predict_step(converted(batch), 0);
-}
-
-void Run::record(const std::string& name, double value, const LogOptions& options) {
-  if (std::ranges::count(kTrainersColumns, name) > 0) {
-    if (refused_names_.insert(name).second) {
-      warn(fmt::format("log(\"{}\") is dropped: the trainer writes that column. Use another name.",
-                       name));
-    }
-    return;
-  }
-  if (options.prog_bar) progress_bar_names_.insert(name);
-  if (status_.loop_metrics != nullptr) {
-    status_.loop_metrics->record(name, value, options, status_.in_training, status_.latest);
-    return;
-  }
-  status_.latest[name] = value;
-  if (options.logger) write_row({{name, value}}, row_step());
-}
-
-Metrics Run::progress_bar_metrics() const {
-  Metrics shown = status_.latest;
-  std::erase_if(shown,
-                [&](const auto& entry) { return !progress_bar_names_.contains(entry.first); });
-  return shown;
+  return on_cpu(module_.predict_step(prepared(batch), 0));
 }
 
 void Run::open_output() {
   const bool saves = stage_ == Stage::fit && options().enable_checkpointing;
   if (saves || options().logger || !options().loggers.empty()) run_dir();
+  if (!is_global_zero()) return;
   if (options().profiler == "trace") {
     constexpr const char* kStages[] = {"fit", "validate", "test", "predict"};
     profiler_->write_trace(run_dir() /
@@ -275,16 +265,19 @@ void Run::open_output() {
   }
 }
 
-void Run::write_row(Metrics row, int64_t step) {
-  if (row.empty() || status_.sanity_checking) return;
-  const Span span("writing logs");
-  row["epoch"] = static_cast<double>(status_.epoch);
-  equipment_.output.write_row(row, step);
+void Run::catch_up() const {
+  if (!is_glancing_) backlog_.settle();
 }
 
-int64_t Run::row_step() const {
-  return stepper().window_is_open() ? status_.global_step
-                                    : std::max<int64_t>(status_.global_step - 1, 0);
+const Stepper& Run::settled_stepper() const {
+  catch_up();
+  return stepper();
+}
+
+void Run::glance(const std::function<void()>& look) const {
+  is_glancing_ = true;
+  const auto stop = c10::make_scope_exit([this] { is_glancing_ = false; });
+  look();
 }
 
 size_t Run::optimizer_count() const {
@@ -297,11 +290,11 @@ std::string Run::optimizer_name(size_t optimizer) const {
 }
 
 int64_t Run::applied_steps(size_t optimizer) const {
-  return stepper().slot(optimizer).applied_steps;
+  return settled_stepper().slot(optimizer).applied_steps;
 }
 
 std::vector<GroupSettings> Run::group_settings(size_t optimizer) const {
-  return detail::group_settings(*stepper().slot(optimizer).optimizer);
+  return detail::group_settings(*settled_stepper().slot(optimizer).optimizer);
 }
 
 double Run::gradient_clip_val(size_t optimizer) const {
@@ -310,5 +303,4 @@ double Run::gradient_clip_val(size_t optimizer) const {
   return own.value_or(options().gradient_clip_val.value_or(0));
 }
 
-}  // namespace detail
-}  // namespace fulmen
+}  // namespace fulmen::detail

@@ -5,20 +5,27 @@
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/float32_losses.h>
+#include <fulmen/trainer/backlog.h>
 #include <fulmen/trainer/loop_metrics.h>
+#include <fulmen/trainer/module_on_device.h>
 #include <fulmen/trainer/optimization.h>
 #include <fulmen/trainer/overrides.h>
+#include <fulmen/trainer/pending_logs.h>
+#include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/run_output.h>
 #include <fulmen/trainer/run_state.h>
 #include <fulmen/trainer/trainer.h>
 
+#include <algorithm>
 #include <set>
+#include <span>
 
 namespace fulmen::detail {
 
 /// What a Trainer keeps from one call to the next.
 struct Equipment {
   TrainerOptions options;
+  Placement placement;
   std::vector<std::shared_ptr<Callback>> callbacks;
   std::shared_ptr<PrecisionPlugin> precision;
   RunOutput output;
@@ -43,8 +50,8 @@ struct Status {
   /// Where `log` goes. With none, a value gets a row of its own.
   LoopMetrics* loop_metrics = nullptr;
   bool in_training = false;
-  /// The file that the latest batch came from, if any.
-  std::string source;
+  /// What the latest batch came from.
+  std::shared_ptr<const Dataset> dataset;
   // Set during a fit.
   const Optimization* optimization = nullptr;
   const Stateful* fit_state = nullptr;
@@ -70,11 +77,40 @@ class Run final : public Context {
   template <class... Parameters, class... Arguments>
   void call(std::string_view name, void (Hooks::*hook)(Context&, Parameters...),
             Arguments&&... arguments) {
-    for (Hooks* listener : listeners_) {
-      if (overrides(*listener, plain_hooks_, hook))
-        watch(*listener, name, [&] { (listener->*hook)(*this, arguments...); });
-    }
+    call_on(listeners_, name, hook, arguments...);
   }
+  /// The same for a hook that every rank calls. They agree before the callbacks that save, which
+  /// must all see the same metrics.
+  template <class... Parameters, class... Arguments>
+  void call_together(std::string_view name, void (Hooks::*hook)(Context&, Parameters...),
+                     Arguments&&... arguments) {
+    const std::span all(listeners_);
+    call_on(all.first(all.size() - savers_), name, hook, arguments...);
+    agree(name);
+    call_on(all.last(savers_), name, hook, arguments...);
+  }
+  /// For one that is not called for each batch: nothing is left pending afterwards.
+  void call_and_settle(std::string_view name, void (Hooks::*hook)(Context&)) {
+    call_together(name, hook);
+    agree_and_settle(name);
+  }
+  template <class... Parameters>
+  bool is_heard(void (Hooks::*hook)(Context&, Parameters...)) const {
+    return std::ranges::any_of(listeners_, [&](const Hooks* listener) {
+      return overrides(*listener, plain_hooks_, hook);
+    });
+  }
+
+  /// Where the ranks meet: they pool their logged values, their requests to stop and their signals.
+  void agree(std::string_view moment);
+  void agree_and_settle(std::string_view moment);
+  /// The signal that is to end the fit, or 0.
+  int signal() const;
+  /// The loader as this rank is to use it. All ranks must call it.
+  DataLoader shared_out(DataLoader loader) const;
+  /// While `look` runs, the Context shows what is known already, and does not wait for the device.
+  void glance(const std::function<void()>& look) const;
+
   /// Stage 2, between its hooks.
   void backward(const Loss& loss, const std::function<void()>& pass);
   /// Gives the stepper the clips that it can apply itself. Returns the rest of stage 5, if any.
@@ -90,7 +126,9 @@ class Run final : public Context {
         c10::make_scope_exit([this, outer = std::exchange(culprit_, {&typeid(owner), name}),
                               failures = std::uncaught_exceptions()] {
           if (std::uncaught_exceptions() == failures) culprit_ = outer;
+          group().note_activity(outer.owner, outer.hook);
         });
+    group().note_activity(&typeid(owner), name);
     return code();
   }
   /// The same, and refuses a change to scaled gradients.
@@ -107,6 +145,7 @@ class Run final : public Context {
   ForwardScope forward_scope() const;
   /// The loader's next batch, as the module is to see it.
   std::optional<Batch> next_batch(DataLoader& loader);
+  Batch prepared(const Batch& batch) const;
 
   /// Makes the run folder now if the run is to write to it, so that it fails now if it cannot.
   void open_output();
@@ -115,6 +154,8 @@ class Run final : public Context {
   int64_t row_step() const;
 
   Status& status() { return status_; }
+  Backlog& backlog() { return backlog_; }
+  Group& group() const { return *equipment_.placement.group; }
   RunState& state() { return state_; }
   Stepper& stepper() const { return stepper_of(*equipment_.precision); }
   PrecisionPlugin& precision() const { return *equipment_.precision; }
@@ -127,20 +168,25 @@ class Run final : public Context {
   Stage stage() const override { return stage_; }
   bool sanity_checking() const override { return status_.sanity_checking; }
   bool has_validation() const override { return status_.has_validation; }
+  c10::Device device() const override { return equipment_.placement.device; }
+  int64_t global_rank() const override { return group().rank(); }
+  int64_t world_size() const override { return group().size(); }
+  at::Tensor all_reduce(const at::Tensor& value, Reduce reduce) override;
+  at::Tensor all_gather(const at::Tensor& rows) override;
   int64_t current_epoch() const override { return status_.epoch; }
   int64_t global_step() const override { return status_.global_step; }
-  int64_t skipped_steps() const override { return stepper().skipped_windows(); }
+  int64_t skipped_steps() const override { return settled_stepper().skipped_windows(); }
   std::optional<int64_t> planned_steps() const override { return status_.planned_steps; }
   int64_t num_batches() const override { return status_.num_batches; }
-  double loss_scale() const override { return stepper().loss_scale(); }
+  double loss_scale() const override { return settled_stepper().loss_scale(); }
   size_t optimizer_count() const override;
   std::string optimizer_name(size_t optimizer) const override;
   int64_t applied_steps(size_t optimizer) const override;
   std::vector<GroupSettings> group_settings(size_t optimizer) const override;
   double gradient_clip_val(size_t optimizer) const override;
-  const Metrics& metrics() const override { return status_.latest; }
+  const Metrics& metrics() const override;
   Metrics progress_bar_metrics() const override;
-  void request_stop() override { status_.stop_requested = true; }
+  void request_stop() override;
   const std::filesystem::path& run_dir() override { return equipment_.output.folder(); }
   void save_checkpoint(const std::filesystem::path& path, bool weights_only) override {
     state_.save(path, weights_only);
@@ -154,8 +200,25 @@ class Run final : public Context {
     std::string text() const;
   };
 
-  void record(const std::string& name, double value, const LogOptions& options) override;
-  Batch converted(const Batch& batch) const;
+  void call_on(std::span<Hooks* const> listeners, std::string_view name, auto hook,
+               auto&... arguments) {
+    for (Hooks* listener : listeners) {
+      if (overrides(*listener, plain_hooks_, hook))
+        watch(*listener, name, [&] { (listener->*hook)(*this, arguments...); });
+    }
+  }
+  /// For a hook that asks sooner than the loop would.
+  void catch_up() const;
+  const Stepper& settled_stepper() const;
+
+  bool defers_logs() const { return group().is_job() || backlog_.runs_ahead(); }
+  void record(const std::string& name, double value, const at::Tensor& tensor,
+              const LogOptions& options) override;
+  void file(const LogEntry& entry, LoopMetrics* loop, int64_t step);
+  void file_later(SharedLogs logs);
+  void share_random_state();
+  std::vector<at::Tensor> tensors_of_ranks(std::string_view call, const at::Tensor& own) const;
+
   void set_up_and_run(const std::function<void()>& loop);
   /// Tears down the data or one listener, or flushes the logs. False once all of that is done.
   bool close_next_part();
@@ -170,9 +233,17 @@ class Run final : public Context {
   Stage stage_;
   const RunOptions& run_options_;
   std::vector<Hooks*> listeners_;
+  size_t savers_ = 0;
   const Hooks plain_hooks_;
   std::optional<Profiler> profiler_;
-  Status status_;
+  // A hook that only reads may still bring these up to date.
+  mutable Status status_;
+  mutable Backlog backlog_;
+  mutable bool is_glancing_ = false;
+  PendingLogs pending_logs_;
+  bool wants_to_stop_ = false;
+  int agreed_signal_ = 0;
+  std::optional<ModuleOnDevice> on_device_;
   RunState state_{*this};
   Culprit culprit_;
   size_t closed_parts_ = 0;

@@ -6,13 +6,14 @@
 
 namespace fulmen::detail {
 
-RunOutput::RunOutput(const TrainerOptions& options)
-    : root_(options.default_root_dir), loggers_(options.loggers) {
+RunOutput::RunOutput(const TrainerOptions& options, Group& group)
+    : group_(&group), root_(options.default_root_dir), loggers_(options.loggers) {
   const bool listed = std::ranges::any_of(loggers_, [](const auto& logger) {
     const auto* csv = dynamic_cast<const CsvLogger*>(logger.get());
     return csv != nullptr && csv->writes_to_run_dir();
   });
   if (options.logger && !listed) loggers_.insert(loggers_.begin(), std::make_shared<CsvLogger>());
+  if (group.rank() != 0) loggers_.clear();
 }
 
 void RunOutput::begin(bool new_folder, const std::string& config) {
@@ -20,9 +21,41 @@ void RunOutput::begin(bool new_folder, const std::string& config) {
   config_ = config;
 }
 
+void RunOutput::share_folder() {
+  if (!group_->is_job()) return;
+  if (group_->rank() == 0 && !folder_) {
+    try {
+      std::error_code unknown;
+      has_made_root_ = !std::filesystem::exists(root_, unknown);
+      reserved_ = create_version_folder(root_);
+    } catch (const InputError&) {
+      // That is an error only for a run that needs the folder, and comes again when it does.
+      has_made_root_ = false;
+    }
+  }
+  const std::string own = (folder_ ? folder_ : reserved_).value_or("");
+  const std::string first = group_->exchange("the run folder", own).front();
+  if (group_->rank() != 0) folder_ = first.empty() ? root_ : std::filesystem::path(first);
+}
+
+void RunOutput::share_whether_used() {
+  release_reservation();
+  if (group_->first("the end of a run", folder_ ? 1 : 0) == 0) folder_.reset();
+}
+
+void RunOutput::release_reservation() noexcept {
+  if (!reserved_) return;
+  // These fail on a folder that another rank has put something into.
+  std::error_code in_use;
+  std::filesystem::remove(*std::exchange(reserved_, std::nullopt), in_use);
+  if (has_made_root_) std::filesystem::remove(root_, in_use);
+}
+
 const std::filesystem::path& RunOutput::folder() {
   if (folder_) return *folder_;
-  const std::filesystem::path& folder = folder_.emplace(create_version_folder(root_));
+  const std::filesystem::path& folder =
+      folder_.emplace(reserved_ ? *reserved_ : create_version_folder(root_));
+  reserved_.reset();
   if (!config_.empty()) write_file_atomically(folder / "config.yaml", {config_});
   for (const auto& logger : loggers_) logger->open(folder);
   return folder;

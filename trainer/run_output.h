@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/distributed/group.h>
 #include <fulmen/trainer/logger.h>
 #include <fulmen/trainer/trainer_options.h>
 
@@ -9,10 +10,16 @@ namespace fulmen::detail {
 /// that a run which is refused leaves nothing behind.
 class RunOutput {
  public:
-  explicit RunOutput(const TrainerOptions& options);
+  /// Only rank 0 of the group writes.
+  RunOutput(const TrainerOptions& options, Group& group);
 
   /// Begins a Trainer call: in a new folder, or else in the last one.
   void begin(bool new_folder, const std::string& config);
+  /// All ranks call these, at the start and the end. A rank may ask for the folder by itself at any
+  /// time, so rank 0 reserves one for all, and removes it again if nothing has gone into it.
+  void share_folder();
+  void share_whether_used();
+  void release_reservation() noexcept;
 
   const std::filesystem::path& folder();
   const std::optional<std::filesystem::path>& existing_folder() const { return folder_; }
@@ -21,10 +28,13 @@ class RunOutput {
   void flush();
 
  private:
+  Group* group_;
   std::filesystem::path root_;
   std::vector<std::shared_ptr<Logger>> loggers_;
   std::string config_;
   std::optional<std::filesystem::path> folder_;
+  std::optional<std::filesystem::path> reserved_;
+  bool has_made_root_ = false;
 };
 
 }  // namespace fulmen::detail

@@ -4,6 +4,7 @@
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/rank_state.h>
 #include <fulmen/trainer/run.h>
 #include <fulmen/trainer/weights.h>
 
@@ -29,6 +30,20 @@ Settings RunState::settings() const {
   return all;
 }
 
+// Each rank reads the file for itself.
+void RunState::require_same_start(const State* checkpoint) const {
+  std::string own = checkpoint == nullptr ? "no checkpoint" : "a checkpoint";
+  if (checkpoint != nullptr && checkpoint->contains(kBatchesKey))
+    own += fmt::format(" after {} batches", checkpoint->text(kBatchesKey));
+  const std::vector<std::string> all = run_.group().exchange("loading a checkpoint", own);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all.front()) continue;
+    throw OptionError("ckpt_path", fmt::format("leads rank 0 to {}, but rank {} to {}. Keep the "
+                                               "runs on a file system that all nodes share.",
+                                               all.front(), rank, all[rank]));
+  }
+}
+
 std::optional<State> RunState::load_start() {
   const RunOptions& options = run_.run_options();
   if (!options.ckpt_path && !options.weights_path) return std::nullopt;
@@ -40,6 +55,7 @@ std::optional<State> RunState::load_start() {
   const bool resumes = run_.stage() == Stage::fit;
   const fs::path& root = run_.options().default_root_dir;
   auto found = options.ckpt_path ? find_checkpoint(*options.ckpt_path, root) : std::nullopt;
+  require_same_start(found ? &found->state : nullptr);
   if (!found) {
     if (options.ckpt_path && !resumes) {
       throw OptionError(
@@ -62,7 +78,11 @@ std::optional<State> RunState::load_start() {
     throw InputError(
         fmt::format("{}: holds no training state to resume from. Pass it as weights_path.", path));
   }
-  State checkpoint = resumes ? at_resume_point(std::move(found->state)) : std::move(found->state);
+  State checkpoint = std::move(found->state);
+  if (resumes) {
+    checkpoint = state_of_rank(with_difference(std::move(checkpoint), kResumePoint),
+                               run_.global_rank(), run_.world_size());
+  }
   load_weights(module, checkpoint.part("model"), path);
   note(resumes ? fmt::format("Resuming from {} at step {}", path,
                              checkpoint.integer("progress.global_step"))
@@ -89,44 +109,76 @@ State RunState::weights() const {
   return state;
 }
 
+std::vector<std::string> RunState::savers() const {
+  std::vector<std::string> starts;
+  for (const auto& [name, part] : stateful_parts()) {
+    const auto* callback = dynamic_cast<const Callback*>(part);
+    if (callback != nullptr && callback->role() == Callback::Role::checkpoint)
+      starts.push_back(name);
+  }
+  return starts;
+}
+
+State RunState::share_of_rank(const State& all) const {
+  State own;
+  for (const char* part : {"callbacks", "data", "flags", "module", "precision", "random", "replay"})
+    own.set_part(part, all.part(part));
+  for (const std::string& saver : savers()) own.erase_part(saver);
+  for (const auto& buffer : run_.module().named_buffers()) {
+    if (const std::string name = "model." + buffer.key(); all.contains(name))
+      own.set_tensor(name, all.tensor(name));
+  }
+  return own;
+}
+
 State RunState::everything() const {
+  run_.agree_and_settle("save_checkpoint");
   State state = weights();
   if (const Stateful* fit = run_.status().fit_state) state.merge(fit->state_dict());
-  std::vector<std::string> lasting = {"seconds"};
   for (const auto& entry : stateful_parts()) {
     const Stateful& part = *entry.second;
     state.set_part(entry.first, run_.blame(part, "state_dict", [&] { return part.state_dict(); }));
-    // Such a callback's state describes files, which going back does not bring back.
-    const auto* callback = dynamic_cast<const Callback*>(&part);
-    if (callback != nullptr && callback->role() == Callback::Role::checkpoint)
-      lasting.push_back(entry.first + ".");
+  }
+  if (run_.group().is_job() && run_.status().fit_state != nullptr) {
+    std::vector<State> shares;
+    for (const std::string& message : run_.group().gather(
+             "the ranks' state", MessageWriter().state(share_of_rank(state)).bytes()))
+      shares.push_back(MessageReader(message).state());
+    add_ranks(state, shares);
   }
   for (const auto& [name, value] : settings()) state.set_text("settings." + name, value);
-  if (resume_point_ && run_.status().fit_state != nullptr) {
-    add_resume_point(state, *resume_point_, [&](const std::string& name) {
-      return std::ranges::any_of(lasting,
-                                 [&](const std::string& start) { return name.starts_with(start); });
-    });
-  }
+  if (!resume_point_ || run_.status().fit_state == nullptr) return state;
+  // Going back brings back neither the time spent nor the files that a saver has removed.
+  state.merge(
+      difference(state, *resume_point_, kResumePoint, [starts = savers()](const std::string& name) {
+        return name == "seconds" || std::ranges::any_of(starts, [&](const std::string& start) {
+                 return name.starts_with(start + ".");
+               });
+      }));
   return state;
 }
 
 void RunState::write(const fs::path& path, const State& state) {
+  last_is_behind_ = true;
+  if (!run_.is_global_zero()) return;
   const Span span("writing checkpoints");
   if (prepared_folders_.insert(path.parent_path()).second)
     prepare_folder(fs::absolute(path).parent_path());
   const std::string checksum = write_checkpoint(path, state);
-  last_is_behind_ = true;
   if (state.contains(kBatchesKey) && run_.options().enable_checkpointing)
     remember_checkpoint(run_.run_dir(), path, checksum);
 }
 
 void RunState::save(const fs::path& path, bool weights_only) {
+  if (health_ != Health::sound && !run_.is_global_zero()) return;
   if (health_ == Health::failed ||
       (health_ == Health::interrupted && !run_.options().enable_checkpointing)) {
     save_after_failure(path);
   } else if (weights_only) {
+    const bool was_behind = last_is_behind_;
     write(path, weights());
+    // One rank may ask for this by itself, and what follows must be alike on all.
+    if (run_.group().is_job()) last_is_behind_ = was_behind;
   } else if (health_ == Health::interrupted) {
     write(path, map_checkpoint(last_checkpoint_in(run_.run_dir())));
   } else if (holds_requests_) {
@@ -155,10 +207,10 @@ void RunState::save_last() {
 }
 
 void RunState::mark_resume_point() {
-  if (resume_point_ || !run_.options().enable_checkpointing) return;
+  if (!run_.options().enable_checkpointing || std::exchange(has_resume_point_, true)) return;
   // In a file, it takes no memory, and it outlasts a hook that fails.
   save_last();
-  resume_point_ = map_checkpoint(last_checkpoint_in(run_.run_dir()));
+  if (run_.is_global_zero()) resume_point_ = map_checkpoint(last_checkpoint_in(run_.run_dir()));
 }
 
 void RunState::note_failure(const std::exception& error) {

@@ -35,6 +35,7 @@ class RunState {
 
   /// From here on, the state in memory is not to be trusted.
   void note_failure(const std::exception& error);
+  bool is_sound() const { return health_ == Health::sound; }
 
  private:
   enum class Health : uint8_t { sound, interrupted, failed };
@@ -43,7 +44,13 @@ class RunState {
   std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
   Settings settings() const;
   State weights() const;
+  /// The parts that belong to the callbacks that save.
+  std::vector<std::string> savers() const;
+  /// The entries of this rank's state that may differ from another's.
+  State share_of_rank(const State& all) const;
+  /// All ranks must call it, and only rank 0's result is whole.
   State everything() const;
+  void require_same_start(const State* checkpoint) const;
   void write(const std::filesystem::path& path, const State& state);
   void save_after_failure(std::filesystem::path path);
 
@@ -53,6 +60,8 @@ class RunState {
   bool holds_requests_ = false;
   std::set<std::filesystem::path> requests_;
   std::set<std::filesystem::path> prepared_folders_;
+  bool has_resume_point_ = false;
+  /// On rank 0.
   std::optional<State> resume_point_;
 };
 

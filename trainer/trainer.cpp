@@ -1,3 +1,5 @@
+#include <fulmen/device/gpu.h>
+#include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/fit_loop.h>
@@ -6,6 +8,7 @@
 #include <fulmen/trainer/trainer.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace fulmen {
 namespace {
@@ -59,17 +62,37 @@ std::vector<std::shared_ptr<Callback>> callbacks_in_order(const TrainerOptions& 
   return callbacks;
 }
 
+void refuse_missing_bfloat16(const detail::Equipment& equipment) {
+  if (!equipment.placement.device.is_cuda()) return;
+  const detail::PrecisionSettings& settings = detail::stepper_of(*equipment.precision).settings();
+  const detail::GpuModel gpu = detail::gpu_model(equipment.placement.device);
+  if (gpu.has_bfloat16 ||
+      (settings.autocast != at::kBFloat16 && settings.cast.weights != at::kBFloat16))
+    return;
+  throw OptionError("trainer.precision",
+                    "computes in bfloat16, which the " + gpu.name +
+                        " lacks: that takes an Ampere card or newer. Use 16-mixed.");
+}
+
 std::unique_ptr<detail::Equipment> equip(const TrainerOptions& given) {
   refuse_nulls(given.loggers, "loggers");
   refuse_nulls(given.plugins, "plugins");
-  const TrainerOptions options = detail::in_effect(given);
-  return std::make_unique<detail::Equipment>(detail::Equipment{
+  const TrainerOptions valid = checked(given, "trainer");
+  // The workers run this program again, and carry on from here in this process's place.
+  if (const int64_t workers = detail::workers_to_launch(valid); workers > 0)
+    std::exit(detail::launch_workers(workers));
+  const detail::Placement placement = detail::place(valid);
+  const TrainerOptions options = detail::in_effect(valid);
+  auto equipment = std::make_unique<detail::Equipment>(detail::Equipment{
       .options = options,
+      .placement = placement,
       .callbacks = callbacks_in_order(given),
       .precision = options.plugins.empty()
                        ? detail::make_precision_plugin(options.precision, options.amp)
                        : options.plugins.front(),
-      .output = detail::RunOutput(options)});
+      .output = detail::RunOutput(options, *placement.group)});
+  refuse_missing_bfloat16(*equipment);
+  return equipment;
 }
 
 }  // namespace

@@ -34,7 +34,8 @@ struct RunOptions {
 /// Runs a module's steps and hooks over its data.
 class Trainer {
  public:
-  /// Throws InputError if an option is out of range.
+  /// Throws InputError if an option is out of range. With several `devices` and no launcher, it
+  /// starts this program again as that many workers, and exits with their status when they end.
   explicit Trainer(const TrainerOptions& options = {});
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
@@ -52,6 +53,7 @@ class Trainer {
   Metrics validate(Module& module, const DataLoader& loader, const RunOptions& run = {});
   Metrics test(Module& module, DataModule& data, const RunOptions& run = {});
   Metrics test(Module& module, const DataLoader& loader, const RunOptions& run = {});
+  /// The predictions are on the CPU. Every rank gets all of them, in order.
   std::vector<Batch> predict(Module& module, DataModule& data, const RunOptions& run = {});
   std::vector<Batch> predict(Module& module, const DataLoader& loader, const RunOptions& run = {});
 

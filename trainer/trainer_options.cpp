@@ -8,17 +8,32 @@
 namespace fulmen {
 namespace {
 
+void describe_hardware(Schema& schema, TrainerOptions& options) {
+  schema
+      .field("accelerator", options.accelerator, "Where to train; auto takes a GPU if there is one")
+      .one_of({"auto", "cpu", "gpu", "cuda"});
+  schema.field("devices", options.devices,
+               "Processes on each node; auto is one for each GPU, or one on the CPU");
+  schema.field("num_nodes", options.num_nodes, "Machines in the job; by default, as launched")
+      .min(1);
+  schema.field("strategy", options.strategy,
+               "How several ranks train together; see --help strategy");
+  schema
+      .field("update_kernels", options.update_kernels,
+             "What unscales, clips and steps; auto is fulmen's own on a CPU, and aten on a GPU")
+      .one_of({"auto", "aten", "cuda"});
+  schema.field("benchmark", options.benchmark,
+               "Have cuDNN time its algorithms, and keep the fastest");
+  schema.field("sync_batchnorm", options.sync_batchnorm, "Must be false on several ranks");
+  schema.field("use_distributed_sampler", options.use_distributed_sampler,
+               "Must be true on several ranks");
+}
+
 void describe_absent_options(Schema& schema) {
-  constexpr const char* kOneCpu = "fulmen trains in one process on the CPU.";
-  schema.unsupported("accelerator", {"auto", "cpu"}, kOneCpu);
-  schema.unsupported("strategy", {"auto"}, kOneCpu);
-  schema.unsupported("devices", {"auto", "1"}, kOneCpu);
-  schema.unsupported("num_nodes", {"1"}, kOneCpu);
   schema.unsupported("barebones", {"false"}, "Use 'logger' and the 'enable_' options instead.");
   schema.unsupported("reload_dataloaders_every_n_epochs", {"0"}, "Loaders are made once per run.");
   schema.unsupported("model_registry", {}, "Checkpoints are only written to disk.");
-  for (const char* name : {"benchmark", "inference_mode", "use_distributed_sampler",
-                           "sync_batchnorm", "enable_autolog_hparams"}) {
+  for (const char* name : {"inference_mode", "enable_autolog_hparams"}) {
     schema.without_effect(name);
   }
 }
@@ -105,6 +120,7 @@ void TrainerOptions::describe(Schema& schema) {
   schema.field("enable_progress_bar", enable_progress_bar, "Show progress");
   schema.field("enable_model_summary", enable_model_summary, "List the model's parts at the start");
   schema.field("default_root_dir", default_root_dir, "Each run gets a new version_N folder here");
+  describe_hardware(schema, *this);
   describe_absent_options(schema);
 }
 
@@ -146,7 +162,6 @@ Node Codec<CountOrTime>::write(const CountOrTime& value) {
 }
 
 TrainerOptions in_effect(TrainerOptions options) {
-  options = checked(std::move(options), "trainer");
   options.precision = policy_of(options.precision).name;
   if (options.plugins.size() > 1) {
     throw OptionError("trainer.plugins", "holds more than one precision plugin. Keep one.");

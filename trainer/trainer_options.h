@@ -1,7 +1,9 @@
 #pragma once
 
 #include <fulmen/core/schema.h>
+#include <fulmen/distributed/strategy_options.h>
 #include <fulmen/plugins/amp_options.h>
+#include <fulmen/trainer/devices.h>
 
 #include <memory>
 #include <variant>
@@ -19,6 +21,20 @@ enum class Determinism : uint8_t { allow, warn, refuse };
 struct TrainerOptions {
   std::string precision = "32-true";
   AmpOptions amp;
+
+  /// "auto", "cpu", "gpu" or "cuda".
+  std::string accelerator = "auto";
+  Devices devices;
+  /// Unset, it is that of the job.
+  std::optional<int64_t> num_nodes;
+  StrategyOptions strategy;
+  /// "auto", "aten" or "cuda".
+  std::string update_kernels = "auto";
+  /// Has cuDNN time its algorithms, and keep the fastest.
+  std::optional<bool> benchmark;
+  // On several ranks, only these values are supported.
+  bool sync_batchnorm = false;
+  bool use_distributed_sampler = true;
 
   std::optional<int64_t> max_epochs;
   std::optional<int64_t> min_epochs;
@@ -83,7 +99,8 @@ struct Codec<std::variant<BatchCount, Duration>> {
   static Node write(const std::variant<BatchCount, Duration>& value);
 };
 
-/// Checks the options, and spells out what `fast_dev_run` and `overfit_batches` stand for.
+/// Checks the options against each other, and spells out what `fast_dev_run` and `overfit_batches`
+/// stand for.
 TrainerOptions in_effect(TrainerOptions options);
 
 /// The batches that a `limit_*_batches` option leaves of `total`.

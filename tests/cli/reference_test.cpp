@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "support/program.h"
+#include "support/ranks.h"
 
 namespace fulmen::test {
 namespace {
@@ -23,19 +23,28 @@ double distance(const State& from, const State& to) {
   return total;
 }
 
-class Reference : public testing::TestWithParam<std::string> {};
+class Reference : public testing::TestWithParam<std::string> {
+ protected:
+  Result run_process(std::vector<std::string> words,
+                     const std::string& environment = "true") const {
+    words.insert(words.begin(),
+                 {"fit", "--config", source / "config.yaml", "--trainer.default_root_dir",
+                  folder.path(), "--trainer.accelerator", test_accelerator()});
+    return Process(words, environment).wait();
+  }
+  void expect_lightnings_numbers(const std::string& version = "version_0") const;
+
+  fs::path source = source_path("tests/reference/cases") / GetParam();
+  TempDir folder;
+};
 
 INSTANTIATE_TEST_SUITE_P(Case, Reference, testing::ValuesIn(case_names()));
 
-TEST_P(Reference, AgreesWithLightning) {
+void Reference::expect_lightnings_numbers(const std::string& version) const {
   const std::map<std::string, double> tolerances = {{"fp32", 1e-4}, {"fp16", 1e-2}, {"bf16", 3e-2}};
   const double tolerance = tolerances.at(GetParam().substr(0, 4));
-  const fs::path source = source_path("tests/reference/cases") / GetParam();
-  const TempDir folder;
-  ASSERT_TRUE(succeeded(run_in(folder, "fit", source / "config.yaml")));
-
   const auto expected = rows_with(source / "expected/metrics.csv", "step_skipped");
-  const auto actual = rows_with(folder / "version_0/metrics.csv", "step_skipped");
+  const auto actual = rows_with(folder / version / "metrics.csv", "step_skipped");
   ASSERT_EQ(column_of(actual, "step"), column_of(expected, "step"));
   const Row limits = {{"epoch", 0}, {"step_skipped", 0},       {"loss_scale", 1e-6},
                       {"lr", 1e-5}, {"train_loss", tolerance}, {"grad_norm", 3 * tolerance}};
@@ -50,9 +59,45 @@ TEST_P(Reference, AgreesWithLightning) {
 
   const State end = read_safetensors(source / "expected/weights.safetensors");
   const State weights =
-      read_safetensors(folder / "version_0/checkpoints/last.safetensors").part("model");
+      read_safetensors(folder / version / "checkpoints/last.safetensors").part("model");
   EXPECT_LE(distance(end, weights),
             tolerance * distance(end, read_safetensors(source / "init.safetensors")));
+}
+
+TEST_P(Reference, AgreesWithLightning) {
+  ASSERT_TRUE(succeeded(run_in(folder, "fit", source / "config.yaml")));
+  expect_lightnings_numbers();
+}
+
+TEST_P(Reference, AgreesOnTwoRanksWithHalfTheBatchEach) {
+  ASSERT_TRUE(succeeded(
+      run_process({"--trainer.accelerator=cpu", "--trainer.devices=2", "--data.batch_size=8"})));
+  expect_lightnings_numbers();
+}
+
+TEST_P(Reference, AgreesOnDeviceWithEitherKindOfKernels) {
+  for (const char* kernels : {"aten", "cuda"}) {
+    ASSERT_TRUE(succeeded(run_in(folder, "fit", source / "config.yaml",
+                                 {"--trainer.accelerator", test_accelerator(),
+                                  "--trainer.devices=1", "--trainer.update_kernels", kernels})));
+  }
+  expect_lightnings_numbers("version_0");
+  expect_lightnings_numbers("version_1");
+}
+
+// Over Gloo, two ranks can share one card. NCCL needs one each, or else a job of one.
+TEST_P(Reference, AgreesOnDeviceInAJob) {
+  const std::string backend = "--trainer.strategy.process_group_backend=";
+  const std::vector<std::string> halves = {"--trainer.update_kernels=aten", "--trainer.devices=2",
+                                           "--data.batch_size=8", backend + "gloo"};
+  ASSERT_TRUE(succeeded(run_process(halves)));
+  expect_lightnings_numbers();
+  if (test_accelerator() != "cuda") return;
+  const Result on_two = run_process({"--trainer.devices=2", "--data.batch_size=8"});
+  const bool has_one_card = on_two.err.find("needs GPU 1") != std::string::npos;
+  ASSERT_TRUE(succeeded(has_one_card ? run_process({backend + "nccl"}, as_rank(0, 1, free_port()))
+                                     : on_two));
+  expect_lightnings_numbers("version_1");
 }
 
 TEST(LightningsPrintedConfig, Runs) {

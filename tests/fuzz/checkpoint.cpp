@@ -9,6 +9,6 @@ void fulmen::fuzz::try_input(const std::string& bytes) {
   for (const auto& [name, tensor] : file.tensors()) total += tensor.nbytes();
   require(total < bytes.size());
   // Ahead of the checksum, which few inputs would get past.
-  detail::at_resume_point(file);
+  detail::with_difference(file, detail::kResumePoint);
   detail::verified_checkpoint(file, "input");
 }

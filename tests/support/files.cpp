@@ -18,6 +18,11 @@ std::vector<std::string> cells_of(const std::string& line) {
 
 fs::path source_path(const std::string& relative) { return fs::path(FULMEN_SOURCE_DIR) / relative; }
 
+std::string test_accelerator() {
+  const char* chosen = std::getenv("FULMEN_TEST_ACCELERATOR");
+  return chosen != nullptr ? chosen : "cpu";
+}
+
 std::string read_text(const fs::path& path) {
   const std::ifstream file(path, std::ios::binary);
   if (!file) throw std::runtime_error("cannot read " + path.string());

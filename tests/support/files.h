@@ -12,6 +12,9 @@ namespace fs = std::filesystem;
 /// A path in the checkout.
 fs::path source_path(const std::string& relative);
 
+/// "cuda" under `./dev gpu-check`, for the tests that can run there; or else "cpu".
+std::string test_accelerator();
+
 std::string read_text(const fs::path& path);
 
 /// A folder that is removed at the end of the test.

@@ -14,9 +14,10 @@ namespace fulmen::test {
 class Process {
  public:
   /// `limits` are shell commands to run first, such as "ulimit -f 8".
-  explicit Process(std::vector<std::string> arguments, const std::string& limits = "true") {
+  explicit Process(std::vector<std::string> arguments, const std::string& limits = "true",
+                   const fs::path& program = FULMEN_PROGRAM) {
     const std::string script = limits + R"( && exec "$@" >"$0/out" 2>"$0/err")";
-    arguments.insert(arguments.begin(), {"sh", "-c", script, output_.path(), FULMEN_PROGRAM});
+    arguments.insert(arguments.begin(), {"sh", "-c", script, output_.path(), program});
     std::vector<char*> words;
     words.reserve(arguments.size() + 1);
     for (std::string& argument : arguments) words.push_back(argument.data());
@@ -32,6 +33,7 @@ class Process {
     waitpid(pid_, nullptr, 0);
   }
 
+  pid_t pid() const { return pid_; }
   void send(int signal) const { kill(pid_, signal); }
 
   /// Death by a signal gives a negative status.

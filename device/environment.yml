@@ -1,0 +1,27 @@
+# What ./dev builds with where it finds a GPU, and for `./dev cuda-build`.
+name: fulmen-cuda
+channels:
+  - conda-forge
+dependencies:
+  - cxx-compiler
+  - cmake >=3.25
+  - ninja
+  - ccache
+  - libtorch =2.10.*=cuda130*
+  - cuda-version =13.0
+  - cuda-nvcc
+  - cuda-cudart-dev
+  - cuda-nvtx-dev
+  - libcublas-dev
+  - libcusolver-dev
+  - libcusparse-dev
+  - nccl
+  - yaml-cpp
+  - fmt
+  - nlohmann_json
+  - zlib
+  - libiconv
+  - gtest
+  - gmock
+  - rapidcheck
+  - python

@@ -1,0 +1,47 @@
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <fulmen/core/profiler.h>
+#include <fulmen/device/gpu.h>
+
+#include <cstdlib>
+#include <nvtx3/nvToolsExt.h>
+
+namespace fulmen::detail {
+
+int64_t gpu_count() { return c10::cuda::device_count(); }
+
+std::string why_no_gpu() {
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
+    return std::string("CUDA finds none, and CUDA_VISIBLE_DEVICES is '") + visible +
+           "'. Check that variable, and nvidia-smi";
+  }
+  return "CUDA finds none. Check that nvidia-smi lists one, with a driver for CUDA " +
+         std::to_string(CUDART_VERSION / 1000);
+}
+
+GpuModel gpu_model(c10::Device gpu) {
+  // This call is also what keeps a linker from dropping libtorch_cuda, which registers the device.
+  const cudaDeviceProp* properties = at::cuda::getDeviceProperties(gpu.index());
+  constexpr int kAmpere = 8;
+  return {properties->name, properties->major >= kAmpere};
+}
+
+void use_gpu(c10::Device gpu) {
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  c10::cuda::set_device(gpu.index());
+  static constexpr Span::Marker kNvtx = {
+      [](std::string_view name) { nvtxRangePushA(std::string(name).c_str()); },
+      [] { nvtxRangePop(); }};
+  Span::set_marker(&kNvtx);
+}
+
+int64_t take_peak_gpu_bytes(c10::Device gpu) {
+  namespace allocator = c10::cuda::CUDACachingAllocator;
+  const int64_t peak = allocator::getDeviceStats(gpu.index()).allocated_bytes.front().peak;
+  allocator::resetPeakStats(gpu.index());
+  return peak;
+}
+
+}  // namespace fulmen::detail

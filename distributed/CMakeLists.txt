@@ -1,0 +1,15 @@
+fulmen_add_room(distributed
+  SOURCES backends.cpp group.cpp job.cpp launcher.cpp message.cpp reduction.cpp store.cpp
+          strategy_options.cpp watchdog.cpp
+  USES device precision
+  PRIVATE Threads::Threads ${FULMEN_CUDA_LIBRARIES})
+
+# LibTorch holds Gloo, but ships none of the headers that ProcessGroupGloo.hpp asks for.
+set(stand_ins "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT "${stand_ins}/gloo/${header}.h"
+    CONTENT "#include <fulmen/distributed/gloo_declarations.h>\n")
+endforeach()
+target_include_directories(fulmen_distributed PRIVATE "${stand_ins}")
+target_compile_definitions(fulmen_distributed PRIVATE
+  USE_C10D_GLOO $<$<BOOL:${FULMEN_CUDA}>:USE_C10D_NCCL>)

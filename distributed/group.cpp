@@ -1,0 +1,299 @@
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/profiler.h>
+#include <fulmen/core/safetensors.h>
+#include <fulmen/core/signals.h>
+#include <fulmen/core/text.h>
+#include <fulmen/distributed/backends.h>
+#include <fulmen/distributed/group.h>
+#include <fulmen/distributed/message.h>
+#include <fulmen/distributed/watchdog.h>
+
+#include <algorithm>
+
+namespace fulmen::detail {
+namespace {
+
+// An exchange starts with this many bytes from each rank, which nearly always hold all of it.
+constexpr size_t kSlotBytes = 512;
+constexpr size_t kBroadcastBytes = size_t{32} << 20U;
+constexpr std::chrono::milliseconds kWaitSlice(250);
+constexpr std::chrono::milliseconds kJoinPause(10);
+constexpr std::chrono::seconds kQuietJoin(10);
+
+Group* joined_group = nullptr;
+
+at::Tensor padded_bytes(std::string_view bytes, size_t size) {
+  at::Tensor tensor = at::zeros({static_cast<int64_t>(size)}, at::kByte);
+  std::ranges::copy(bytes.substr(0, size), static_cast<char*>(tensor.data_ptr()));
+  return tensor;
+}
+
+// As bytes, a tensor of any type suits any back end.
+at::Tensor raw_bytes(const at::Tensor& tensor) {
+  return tensor.detach().contiguous().view({-1}).view(at::kByte);
+}
+
+}  // namespace
+
+// The connections of a process that has joined a job.
+class Group::Links {
+ public:
+  Links(Job job, const StrategyOptions& options, c10::Device device)
+      : job_(std::move(job)), timeout_(options.timeout) {
+    if (job_.rank == 0 && !job_.launcher_hosts_store) hosted_ = host_store(job_);
+    const StorePointer store = connect_to_store(job_, timeout_);
+    watchdog_.emplace(job_, connect_to_store(job_, timeout_), options.heartbeat_timeout);
+    watchdog_->set_armed(true);
+    await_ranks(*store);
+    gloo_ = connect_gloo(job_, store);
+    if (device.is_cuda() && options.process_group_backend != "gloo")
+      nccl_ = connect_nccl(job_, store, timeout_);
+    watchdog_->set_armed(false);
+  }
+  Links(const Links&) = delete;
+  Links& operator=(const Links&) = delete;
+  ~Links();
+
+  Watchdog& watchdog() { return *watchdog_; }
+
+  /// Has `start` begin a collective on the back end for this tensor. Returns the wait for it.
+  std::function<void()> begin(const at::Tensor& tensor, const auto& start) {
+    throw_if_failed();
+    watchdog_->count_collective();
+    // NCCL's wait holds up only the GPU's stream.
+    if (nccl_ && !tensor.is_cpu()) return [work = start(*nccl_)] { work->wait(); };
+    return [this, work = start(*gloo_)] { wait_for(*work); };
+  }
+
+ private:
+  void throw_if_failed() const {
+    if (const std::optional<Failure> failure = watchdog_->failure()) throw JobFailed(failure->text);
+  }
+  void await_ranks(c10d::Store& store);
+  void wait_for(c10d::Work& work);
+
+  Job job_;
+  Duration timeout_;
+  StorePointer hosted_;
+  std::optional<Watchdog> watchdog_;
+  BackendPointer gloo_;
+  BackendPointer nccl_;
+};
+
+void Group::Links::await_ranks(c10d::Store& store) {
+  int64_t missing = 0;
+  for (std::chrono::milliseconds waited(0);; waited += kJoinPause) {
+    while (missing < job_.size && store.check({pulse_key(missing)})) ++missing;
+    if (missing == job_.size) return;
+    throw_if_failed();
+    const std::string advice =
+        job_.launcher == "SLURM" ? " In a batch script, start fulmen with srun." : "";
+    if (waited == kQuietJoin) {
+      note(fmt::format("Waiting for rank {} of {} to start.{}", missing, job_.size, advice));
+    }
+    if (waited >= timeout_) {
+      const std::string text = fmt::format("rank {} did not join the job within {:g} s.{}", missing,
+                                           timeout_.count(), advice);
+      throw JobFailed(watchdog_->report({missing, text}).text);
+    }
+    std::this_thread::sleep_for(kJoinPause);
+  }
+}
+
+void Group::Links::wait_for(c10d::Work& work) {
+  const Span span("waiting for other ranks");
+  for (Duration waited(0); waited < timeout_; waited += kWaitSlice) {
+    // c10d throws alike for a slice that has run out and for work that has failed.
+    const bool had_ended = work.isCompleted();
+    try {
+      work.wait(kWaitSlice);
+      return;
+    } catch (const std::exception& error) {
+      if (had_ended) throw JobFailed(watchdog_->explain_lost_connection(message_of(error)).text);
+    }
+    throw_if_failed();
+  }
+  throw JobFailed(watchdog_->explain_timeout(timeout_).text);
+}
+
+Group::Links::~Links() {
+  const bool failed = watchdog_->failure().has_value();
+  if (failed) {
+    // Their destructors would wait for work that never ends.
+    static const auto* const kAbandoned = new std::array{gloo_, nccl_};
+    static_cast<void>(kAbandoned);
+  } else if (nccl_) {
+    nccl_->shutdown();
+  }
+  watchdog_.reset();
+  // The others may still have to learn from the store how the job has ended.
+  const Duration patience = failed ? Duration(2) : kTimeToWindDown;
+  int64_t staying = 0;
+  for (Duration waited(0); hosted_ && waited < patience; waited += kJoinPause) {
+    while (staying < job_.size && look_up(*hosted_, pulse_key(staying)) == kLastPulse) ++staying;
+    if (staying == job_.size) break;
+    std::this_thread::sleep_for(kJoinPause);
+  }
+}
+
+Group::Group() = default;
+Group::~Group() = default;
+
+Group::Group(const Job& job, const StrategyOptions& options, c10::Device device) : job_(job) {
+  if (job.is_supervised) leave_interrupts_to_launcher();
+  try {
+    links_ = std::make_unique<Links>(job, options, device);
+  } catch (const JobFailed&) {
+    mute_console(job.is_supervised);
+    throw;
+  }
+  mute_console(job.rank != 0);
+}
+
+Group& Group::alone() {
+  static Group group;
+  return group;
+}
+
+Group& Group::join(const Job& job, const StrategyOptions& options, c10::Device device) {
+  static Group group(job, options, device);
+  joined_group = &group;
+  return group;
+}
+
+Group& Group::current() { return joined_group != nullptr ? *joined_group : alone(); }
+
+std::vector<std::string> Group::share(std::string_view purpose, std::string_view message,
+                                      bool with_all) {
+  if (!is_job()) return {std::string(message)};
+  MessageWriter head;
+  head.text(purpose).number(message.size());
+  const size_t room = kSlotBytes - head.bytes().size();
+  const at::Tensor slots =
+      stacked(padded_bytes(head.bytes() + std::string(message.substr(0, room)), kSlotBytes));
+
+  std::vector<std::string> messages;
+  std::vector<size_t> lengths;
+  for (int64_t rank = 0; rank < size(); ++rank) {
+    const std::string_view slot = bytes_of(slots).substr(rank * kSlotBytes, kSlotBytes);
+    MessageReader reader(slot);
+    if (const std::string other = reader.text(); other != purpose) {
+      throw Error(fmt::format(
+          "the ranks are out of step: rank {} is at '{}' while rank {} is at '{}'. Give all the "
+          "same config, and call save_checkpoint, all_reduce and all_gather on every rank or none.",
+          this->rank(), purpose, rank, other));
+    }
+    lengths.push_back(reader.number<size_t>());
+    messages.emplace_back(slot.substr(head.bytes().size(), lengths.back()));
+  }
+  const size_t longest = std::ranges::max(lengths);
+  if (longest <= room) return messages;
+
+  std::vector<at::Tensor> own = {padded_bytes(message, longest)};
+  std::vector<std::vector<at::Tensor>> all;
+  if (with_all) {
+    all.push_back(stacked(own.front()).unbind());
+  } else {
+    if (rank() == 0) all.push_back(at::empty({size(), own.front().numel()}, at::kByte).unbind());
+    links_->begin(own.front(), [&](c10d::Backend& backend) { return backend.gather(all, own); })();
+  }
+  for (size_t rank = 0; !all.empty() && rank < messages.size(); ++rank)
+    messages[rank] = bytes_of(all.front()[rank]).substr(0, lengths[rank]);
+  return messages;
+}
+
+std::vector<std::string> Group::exchange(std::string_view purpose, std::string_view message) {
+  return share(purpose, message, /*with_all=*/true);
+}
+
+std::vector<std::string> Group::gather(std::string_view purpose, std::string_view message) {
+  std::vector<std::string> messages = share(purpose, message, /*with_all=*/false);
+  if (rank() != 0) messages.clear();
+  return messages;
+}
+
+bool Group::any(std::string_view purpose, bool own) {
+  return std::ranges::count(exchange(purpose, own ? "yes" : ""), "yes") > 0;
+}
+
+uint64_t Group::first(std::string_view purpose, uint64_t own) {
+  const std::vector<std::string> all = exchange(purpose, MessageWriter().number(own).bytes());
+  return MessageReader(all.front()).number<uint64_t>();
+}
+
+std::function<void()> Group::start_sum(const at::Tensor& tensor) {
+  if (!is_job()) return [] {};
+  std::vector<at::Tensor> values = {tensor.is_complex() ? at::view_as_real(tensor) : tensor};
+  return links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allreduce(values); });
+}
+
+void Group::broadcast(const std::vector<at::Tensor>& tensors) {
+  if (!is_job()) return;
+  const c10::AutoGradMode no_grad(false);
+  // In bundles of one type and device, which are few messages and little memory.
+  std::vector<at::Tensor> left = tensors;
+  while (!left.empty()) {
+    std::vector<at::Tensor> bundle;
+    std::vector<at::Tensor> flat;
+    size_t bytes = 0;
+    std::erase_if(left, [&, kind = left.front().options()](const at::Tensor& tensor) {
+      if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.numel() == 0) return true;
+      if (bytes >= kBroadcastBytes || !tensor.options().type_equal(kind)) return false;
+      bytes += tensor.nbytes();
+      bundle.push_back(tensor);
+      flat.push_back(tensor.reshape({-1}));
+      return true;
+    });
+    if (bundle.empty()) continue;
+    const at::Tensor values = at::cat(flat);
+    std::vector<at::Tensor> sent = {raw_bytes(values)};
+    links_->begin(values, [&](c10d::Backend& backend) { return backend.broadcast(sent); })();
+    int64_t start = 0;
+    for (size_t index = 0; rank() != 0 && index < bundle.size(); start += bundle[index++].numel()) {
+      at::Tensor target = bundle[index];
+      at::Tensor source = values.narrow(0, start, target.numel()).view(target.sizes());
+      // An expanded tensor, such as a table of positions, cannot be written as a whole.
+      for (int64_t dim = 0; dim < target.dim(); ++dim) {
+        if (target.stride(dim) != 0) continue;
+        target = target.narrow(dim, 0, 1);
+        source = source.narrow(dim, 0, 1);
+      }
+      target.copy_(source);
+    }
+  }
+}
+
+at::Tensor Group::stacked(const at::Tensor& tensor) {
+  if (!is_job()) return tensor.unsqueeze(0);
+  std::vector<int64_t> sizes = tensor.sizes().vec();
+  sizes.insert(sizes.begin(), size());
+  at::Tensor result = at::empty(sizes, tensor.options());
+  std::vector<at::Tensor> own = {raw_bytes(tensor)};
+  std::vector<std::vector<at::Tensor>> all = {raw_bytes(result).view({size(), -1}).unbind()};
+  links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allgather(all, own); })();
+  return result;
+}
+
+void Group::report(const std::exception& error) {
+  if (!is_job()) return;
+  const std::string text = fmt::format("rank {} failed: {}", rank(), message_of(error));
+  const Failure failure = links_->watchdog().report({rank(), text, /*is_confessed=*/true});
+  // Under another launcher the ranks may have separate logs, so each says why it ends.
+  mute_console(job_.is_supervised && !(failure.is_confessed && failure.rank == rank()));
+}
+
+void Group::note_activity(const std::type_info* owner, std::string_view hook) {
+  if (is_job()) links_->watchdog().note_activity(owner, hook);
+}
+
+void Group::set_armed(bool armed) {
+  if (is_job()) links_->watchdog().set_armed(armed);
+}
+
+}  // namespace fulmen::detail

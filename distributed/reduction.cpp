@@ -1,0 +1,205 @@
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <fulmen/core/profiler.h>
+#include <fulmen/distributed/message.h>
+#include <fulmen/distributed/reduction.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+
+namespace fulmen::detail {
+namespace {
+
+constexpr double kMebibyte = 1 << 20;
+// In values. A GPU's kernels are slower on a tensor that does not start at such a multiple.
+constexpr int64_t kAlignment = 8;
+
+at::ScalarType sum_type(const at::Tensor& parameter) {
+  return c10::promoteTypes(parameter.scalar_type(), at::kFloat);
+}
+
+int64_t aligned_size(const at::Tensor& parameter) {
+  return (parameter.numel() + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+std::string as_bits(const std::vector<at::Tensor>& parameters, const auto& holds) {
+  std::string bits((parameters.size() + 7) / 8, '\0');
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (holds(parameters[index])) bits[index / 8] |= static_cast<char>(1U << (index % 8));
+  }
+  return bits;
+}
+
+void add_bits(std::vector<bool>& flags, const std::string& bits) {
+  for (size_t index = 0; index < flags.size(); ++index) {
+    if ((static_cast<unsigned char>(bits.at(index / 8)) >> (index % 8) & 1U) != 0)
+      flags[index] = true;
+  }
+}
+
+}  // namespace
+
+class Reduction::Hook : public torch::autograd::PostAccumulateGradHook {
+ public:
+  Hook(Reduction& reduction, size_t parameter) : reduction_(reduction), parameter_(parameter) {}
+  void operator()(const at::Tensor& /*tensor*/) override { reduction_.on_gradient(parameter_); }
+
+ private:
+  Reduction& reduction_;
+  size_t parameter_;
+};
+
+Reduction::Reduction(Group& group, StrategyOptions options, std::vector<at::Tensor> parameters,
+                     const WindowTotals& own)
+    : group_(group),
+      options_(std::move(options)),
+      parameters_(std::move(parameters)),
+      bucket_of_(parameters_.size()),
+      arrived_(parameters_.size()) {
+  MessageWriter message;
+  message.number(own.weight).number(own.weighted_loss).number(parameters_.size());
+  message.text(as_bits(parameters_, [](const at::Tensor& parameter) {
+    return parameter.requires_grad() || parameter.grad().defined();
+  }));
+  std::vector<bool> trainable(parameters_.size());
+  for (const std::string& bytes : group.exchange("the sum of gradients", message.bytes())) {
+    MessageReader reader(bytes);
+    totals_.weight += reader.number<double>();
+    totals_.weighted_loss += reader.number<double>();
+    if (reader.number<size_t>() != parameters_.size())
+      throw Error("the ranks step optimizers with different parameters. Step alike on every rank.");
+    add_bits(trainable, reader.text());
+  }
+  if (totals_.weight > 0) plan_buckets(trainable);
+}
+
+Reduction::~Reduction() { stop_following(); }
+
+void Reduction::plan_buckets(const std::vector<bool>& trainable) {
+  const auto is_full = [&](const Bucket& bucket) {
+    // A small first one gets the network going early.
+    const double cap = std::min(options_.bucket_cap_mb, buckets_.size() == 1 ? 1 : HUGE_VAL);
+    return static_cast<double>(bucket.bytes) >= cap * kMebibyte;
+  };
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    const at::Tensor& parameter = parameters_[index];
+    if (!trainable[index] || parameter.numel() == 0) continue;
+    const at::Tensor* last = buckets_.empty() ? nullptr : &parameters_[buckets_.back().members[0]];
+    if (last == nullptr || is_full(buckets_.back()) || sum_type(*last) != sum_type(parameter) ||
+        last->device() != parameter.device())
+      buckets_.emplace_back();
+    buckets_.back().members.push_back(index);
+    buckets_.back().bytes += aligned_size(parameter) * c10::elementSize(sum_type(parameter));
+  }
+}
+
+void Reduction::follow_backward() {
+  for (Bucket& bucket : buckets_) {
+    for (const size_t index : bucket.members) {
+      const at::Tensor& parameter = parameters_[index];
+      if (!parameter.requires_grad()) continue;
+      ++bucket.awaited;
+      // There is room for one hook. If the user has taken it, the bucket waits for the end.
+      if (torch::autograd::impl::post_acc_grad_hooks(parameter)) continue;
+      torch::autograd::impl::set_post_acc_grad_hooks(parameter,
+                                                     std::make_unique<Hook>(*this, index));
+      bucket_of_[index] = &bucket;
+      followed_.push_back(index);
+    }
+  }
+}
+
+void Reduction::stop_following() {
+  for (const size_t index : std::exchange(followed_, {}))
+    torch::autograd::impl::set_post_acc_grad_hooks(parameters_[index], nullptr);
+}
+
+void Reduction::on_gradient(size_t parameter) {
+  const std::scoped_lock lock(mutex_);
+  Bucket& bucket = *bucket_of_[parameter];
+  // A backward pass inside the backward pass, as for recomputed activations, can come again.
+  if (bucket.wait) sent_too_early_ = true;
+  if (!arrived_[parameter]) --bucket.awaited;
+  arrived_[parameter] = true;
+  // In order, which is the one thing that the ranks have in common.
+  while (sent_ < buckets_.size() && buckets_[sent_].awaited == 0) send(buckets_[sent_++]);
+}
+
+void Reduction::send(Bucket& bucket) {
+  const Span span("sending gradients");
+  const c10::AutoGradMode no_grad(false);
+  const at::Tensor& first = parameters_[bucket.members.front()];
+  const at::ScalarType type = sum_type(first);
+  bucket.values = at::empty({static_cast<int64_t>(bucket.bytes / c10::elementSize(type))},
+                            first.options().dtype(type));
+  bucket.views.clear();
+  std::vector<at::Tensor> targets;
+  std::vector<at::Tensor> gradients;
+  int64_t start = 0;
+  int64_t filled = 0;
+  for (const size_t index : bucket.members) {
+    const at::Tensor& parameter = parameters_[index];
+    // Laid out as its parameter is, which the update needs.
+    bucket.views.push_back(
+        parameter.is_non_overlapping_and_dense()
+            ? bucket.values.as_strided(parameter.sizes(), parameter.strides(), start)
+            : bucket.values.narrow(0, start, parameter.numel()).view(parameter.sizes()));
+    start += aligned_size(parameter);
+    if (!parameter.grad().defined()) continue;
+    filled += parameter.numel();
+    targets.push_back(bucket.views.back());
+    const at::Tensor& gradient = parameter.grad();
+    gradients.push_back(gradient.is_sparse() ? gradient.to(type).to_dense() : gradient);
+  }
+  if (filled < start) bucket.values.zero_();
+  if (!targets.empty()) at::_foreach_copy_(targets, gradients);
+  if (factor_ != 1) bucket.values.mul_(factor_);
+  bucket.sent = bucket.values;
+  if (options_.ddp_comm_hook && !bucket.values.is_complex()) {
+    bucket.sent = bucket.values.to(options_.ddp_comm_hook == "fp16_compress_hook" ? at::kHalf
+                                                                                  : at::kBFloat16);
+  }
+  bucket.wait = group_.start_sum(bucket.sent);
+}
+
+void Reduction::send_rest() {
+  while (sent_ < buckets_.size()) send(buckets_[sent_++]);
+}
+
+void Reduction::finish() {
+  const Span span("reducing gradients");
+  stop_following();
+  if (buckets_.empty()) return;
+  send_rest();
+
+  MessageWriter message;
+  message.number(sent_too_early_).text(as_bits(parameters_, [](const at::Tensor& parameter) {
+    return parameter.grad().defined();
+  }));
+  bool again = false;
+  std::vector<bool> used(parameters_.size());
+  for (const std::string& bytes : group_.exchange("the end of backward", message.bytes())) {
+    MessageReader reader(bytes);
+    again = reader.number<bool>() || again;
+    add_bits(used, reader.text());
+  }
+  if (again) {
+    for (const Bucket& bucket : buckets_) bucket.wait();
+    sent_ = 0;
+    send_rest();
+  }
+
+  const c10::AutoGradMode no_grad(false);
+  for (Bucket& bucket : buckets_) {
+    bucket.wait();
+    if (!bucket.sent.is_same(bucket.values)) bucket.values.copy_(bucket.sent);
+    for (size_t member = 0; member < bucket.members.size(); ++member) {
+      const size_t index = bucket.members[member];
+      if (used[index]) parameters_[index].mutable_grad() = bucket.views[member];
+    }
+  }
+}
+
+}  // namespace fulmen::detail

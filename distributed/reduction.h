@@ -1,0 +1,77 @@
+#pragma once
+
+#include <fulmen/distributed/group.h>
+#include <fulmen/precision/gradients.h>
+
+#include <mutex>
+
+namespace fulmen::detail {
+
+/// What one rank, or all together, have put into a window.
+struct WindowTotals {
+  double weight = 0;
+  double weighted_loss = 0;
+};
+
+/// Stage 3, for one window: it sums gradients over the ranks, bucket by bucket as backward
+/// completes them. Buckets are copies, and their layout depends on nothing but which parameters are
+/// trainable, so a resumed run adds in the same order.
+///
+/// c10d's own Reducer divides by the number of ranks, where a window needs its weights, and cannot
+/// do without a backward pass on a rank whose batch is passed over.
+class Reduction {
+ public:
+  /// Agrees with the other ranks on the totals and the buckets. `parameters` come in the order in
+  /// which their gradients are expected.
+  Reduction(Group& group, StrategyOptions options, std::vector<at::Tensor> parameters,
+            const WindowTotals& own);
+  Reduction(const Reduction&) = delete;
+  Reduction& operator=(const Reduction&) = delete;
+  ~Reduction();
+
+  const WindowTotals& totals() const { return totals_; }
+  /// What this rank's gradients are multiplied by on their way into the sum.
+  void set_factor(double factor) { factor_ = factor; }
+
+  /// Sends each bucket as soon as the coming backward pass has filled it.
+  void follow_backward();
+  /// Sends the rest, and replaces each gradient by the sum, in float32 at least. One that no rank
+  /// has stays undefined.
+  void finish();
+
+ private:
+  class Hook;
+  struct Bucket {
+    std::vector<size_t> members;
+    size_t bytes = 0;
+    size_t awaited = 0;
+    at::Tensor values;
+    /// The same, unless they are compressed.
+    at::Tensor sent;
+    std::vector<at::Tensor> views;
+    std::function<void()> wait;
+  };
+
+  void plan_buckets(const std::vector<bool>& trainable);
+  void on_gradient(size_t parameter);
+  void send(Bucket& bucket);
+  void send_rest();
+  void stop_following();
+
+  Group& group_;
+  StrategyOptions options_;
+  std::vector<at::Tensor> parameters_;
+  WindowTotals totals_;
+  double factor_ = 1;
+  std::vector<Bucket> buckets_;
+  std::vector<size_t> followed_;
+
+  // Autograd calls from a thread of its own for each device.
+  std::mutex mutex_;
+  std::vector<Bucket*> bucket_of_;
+  std::vector<bool> arrived_;
+  size_t sent_ = 0;
+  bool sent_too_early_ = false;
+};
+
+}  // namespace fulmen::detail

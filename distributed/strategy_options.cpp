@@ -1,0 +1,89 @@
+#include <fulmen/core/text.h>
+#include <fulmen/distributed/strategy_options.h>
+
+#include <algorithm>
+
+namespace fulmen {
+
+void StrategyOptions::describe(Schema& schema) {
+  schema.field("timeout", timeout, "The job ends when a rank keeps the others waiting this long");
+  schema.field("heartbeat_timeout", heartbeat_timeout,
+               "The job ends when a rank's process gives no sign of life for this long");
+  schema.field("bucket_cap_mb", bucket_cap_mb, "Gradients are reduced in buckets of this size")
+      .above(0);
+  Field hook = schema.field("ddp_comm_hook", ddp_comm_hook, "Send gradients in 16 bits")
+                   .one_of({"fp16_compress_hook", "bf16_compress_hook"});
+  for (const std::string name : {"fp16_compress_hook", "bf16_compress_hook"})
+    hook.alias("torch.distributed.algorithms.ddp_comm_hooks.default_hooks." + name, name);
+  schema.field("broadcast_buffers", broadcast_buffers,
+               "Give every rank the buffers of rank 0 after each step");
+  schema
+      .field("process_group_backend", process_group_backend,
+             "By default gloo on CPUs, and nccl on GPUs")
+      .one_of({"gloo", "nccl"});
+  for (const char* name :
+       {"find_unused_parameters", "gradient_as_bucket_view", "static_graph", "start_method"})
+    schema.without_effect(name);
+  for (const char* name :
+       {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io",
+        "precision_plugin", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"})
+    schema.unsupported(name, {}, "fulmen's DDPStrategy lacks it.");
+}
+
+namespace detail {
+namespace {
+
+constexpr std::string_view kStrategyNames[] = {"auto",
+                                               "ddp",
+                                               "ddpstrategy",
+                                               "ddp_spawn",
+                                               "ddp_find_unused_parameters_true",
+                                               "ddp_find_unused_parameters_false"};
+
+void check_strategy_name(const Node& name) {
+  if (std::ranges::count(kStrategyNames, lowercase(name.text.substr(name.text.rfind('.') + 1))) ==
+      0)
+    refuse_value(name, "auto, ddp, or the class DDPStrategy");
+}
+
+}  // namespace
+
+std::string Codec<StrategyOptions>::name() { return "auto, ddp or a DDPStrategy"; }
+
+StrategyOptions Codec<StrategyOptions>::read(const Node& node) {
+  StrategyOptions options;
+  if (!node.is_map()) {
+    check_strategy_name(node);
+    return options;
+  }
+  Schema schema;
+  options.describe(schema);
+  // LightningCLI keeps what it passes on to PyTorch's DDP under dict_kwargs.
+  for (const Node& entry : node.children) {
+    if (entry.key == "class_path") {
+      check_strategy_name(entry);
+    } else if (entry.key == "init_args" || entry.key == "dict_kwargs") {
+      read_options(schema, entry, "trainer.strategy." + entry.key);
+    } else {
+      Node alone = Node::map(node.where);
+      alone.children.push_back(entry);
+      read_options(schema, alone, "trainer.strategy");
+    }
+  }
+  if (std::min(options.timeout, options.heartbeat_timeout) < Duration(1))
+    throw BadValue(node.where, "has a timeout of under a second. Raise it.");
+  return options;
+}
+
+Node Codec<StrategyOptions>::write(StrategyOptions options) {
+  if (options == StrategyOptions()) return Node::string("auto");
+  Schema schema;
+  options.describe(schema);
+  Node object = Node::map();
+  object.set("class_path", Node::string("DDPStrategy"));
+  object.set("init_args", write_options(schema));
+  return object;
+}
+
+}  // namespace detail
+}  // namespace fulmen

@@ -1,0 +1,130 @@
+// The default step on a GPU, in ATen's multi-tensor and fused operations.
+#include <ATen/ops/_foreach_abs.h>
+#include <ATen/ops/_foreach_clamp_max.h>
+#include <ATen/ops/_foreach_clamp_min.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_div.h>
+#include <ATen/ops/_foreach_lerp.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_sign.h>
+#include <ATen/ops/_foreach_sub.h>
+#include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/stack.h>
+#include <fulmen/optim/device_step.h>
+#include <fulmen/precision/kernels.h>
+
+#include <map>
+
+namespace fulmen::detail {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+Tensors copies_as(const Tensors& tensors, at::ScalarType type) {
+  Tensors copies;
+  copies.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) copies.push_back(at::empty_like(tensor, type));
+  at::_foreach_copy_(copies, tensors);
+  return copies;
+}
+
+// Where a hook has changed a 16-bit weight, its master takes that value.
+void adopt_all_changes(const Tensors& narrow, const Tensors& masters) {
+  const Tensors present = copies_as(narrow, at::kFloat);
+  const Tensors changed = copies_as(copies_as(masters, narrow.front().scalar_type()), at::kFloat);
+  at::_foreach_sub_(changed, present);
+  at::_foreach_abs_(changed);
+  at::_foreach_sign_(changed);
+  at::_foreach_lerp_(masters, present, changed);
+}
+
+// The fused operations take one float32 divisor, which covers neither float64 nor a clip by value.
+void prepare_gradients(FusedUpdate& update, const GradientTreatment& treatment,
+                       const Verdict* verdict) {
+  const at::Tensor& first = update.gradients.front();
+  if (verdict != nullptr) update.non_finite = verdict->non_finite;
+  const double factor = treatment.unscale * treatment.clip;
+  if (verdict != nullptr) {
+    update.divisor = verdict->clip.mul(factor).reciprocal_();
+  } else if (factor != 1) {
+    update.divisor = at::full({}, 1 / factor, first.options().dtype(at::kDouble));
+  }
+  if (update.divisor && first.scalar_type() != at::kDouble)
+    update.divisor = update.divisor->to(at::kFloat);
+  const bool limits = treatment.limit != GradientTreatment::kNoLimit;
+  if (limits || first.scalar_type() == at::kDouble) update.divide_gradients();
+  if (!limits) return;
+  at::_foreach_clamp_min_(update.gradients, -treatment.limit);
+  at::_foreach_clamp_max_(update.gradients, treatment.limit);
+}
+
+void update_alike(const std::vector<const UpdateTensors*>& alike,
+                  const GradientTreatment& treatment, const Verdict* verdict,
+                  c10::function_ref<void(size_t, FusedUpdate&)> rule) {
+  const UpdateTensors& first = *alike.front();
+  FusedUpdate update{.step = first.step, .slots_are_new = first.slots_are_new};
+  Tensors parameters;
+  for (const UpdateTensors* tensors : alike) {
+    parameters.push_back(tensors->parameter);
+    update.weights.push_back(first.master.defined() ? tensors->master : tensors->parameter);
+    update.gradients.push_back(tensors->gradient);
+    for (size_t slot = 0; slot < update.slots.size(); ++slot) {
+      if (tensors->slots[slot].defined()) update.slots[slot].push_back(tensors->slots[slot]);
+    }
+  }
+  const bool widens = first.parameter.scalar_type() != first.type;
+  if (first.master.defined()) {
+    adopt_all_changes(parameters, update.weights);
+  } else if (widens) {
+    update.weights = copies_as(parameters, first.type);
+  }
+  if (first.gradient.scalar_type() != first.type) {
+    update.gradients = copies_as(update.gradients, first.type);
+    for (size_t index = 0; index < parameters.size(); ++index)
+      parameters[index].mutable_grad() = update.gradients[index];
+  }
+  prepare_gradients(update, treatment, verdict);
+  rule(first.group, update);
+  if (widens) at::_foreach_copy_(parameters, update.weights);
+}
+
+}  // namespace
+
+Verdict judge_with_aten(const Tensors& gradients, double unscale, double max_norm) {
+  const at::Tensor norms = norms_on_device(gradients).mul_(unscale);
+  const at::Tensor norm = norms.norm();
+  // A comparison is one launch, where isfinite is several. NaN fails it too.
+  const at::Tensor is_finite = norms.lt(HUGE_VAL).to(at::kDouble);
+  return {.findings = at::stack({norm, is_finite.argmin().to(at::kDouble)}),
+          .non_finite = norm.lt(HUGE_VAL).logical_not_().to(at::kFloat),
+          .clip = max_norm == 0
+                      ? at::full({}, 1, norm.options())
+                      : norm.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1)};
+}
+
+void FusedUpdate::divide_gradients() {
+  if (divisor) at::_foreach_div_(gradients, *std::exchange(divisor, std::nullopt));
+}
+
+void FusedUpdate::subtract(at::TensorList targets, at::TensorList amounts, double share) const {
+  at::_fused_sgd_(targets, amounts, {}, /*weight_decay=*/0, /*momentum=*/0, /*lr=*/share,
+                  /*dampening=*/0, /*nesterov=*/false, /*maximize=*/false, /*is_first_step=*/false,
+                  /*grad_scale=*/std::nullopt, non_finite);
+}
+
+void update_with_aten(const std::vector<UpdateTensors>& updates, const GradientTreatment& treatment,
+                      const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule) {
+  using Likeness = std::tuple<size_t, int64_t, bool, bool, at::ScalarType, at::ScalarType>;
+  std::map<Likeness, std::vector<const UpdateTensors*>> lists;
+  for (const UpdateTensors& tensors : updates) {
+    if (tensors.parameter.numel() == 0) continue;
+    lists[{tensors.group, tensors.step, tensors.slots_are_new, tensors.master.defined(),
+           tensors.parameter.scalar_type(), tensors.gradient.scalar_type()}]
+        .push_back(&tensors);
+  }
+  for (const auto& [likeness, alike] : lists) update_alike(alike, treatment, verdict, rule);
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <fulmen/precision/gradient_treatment.h>
+
+#include <array>
+#include <optional>
+#include <vector>
+
+// Stages 4 and 6 as a GPU needs them: many tensors to a launch, and no value read by the host.
+// All of it runs on CPU tensors too.
+namespace fulmen::detail {
+
+enum class Kernels : uint8_t {
+  /// fulmen's on a CPU, and ATen's on a GPU.
+  usual,
+  aten,
+  /// fulmen's CUDA kernels. On a CPU, plain loops stand in for the threads.
+  cuda,
+};
+
+/// What stage 4 has found, still on the device.
+struct Verdict {
+  /// Two float64 values: the norm, and the number of the first gradient that is not finite.
+  at::Tensor findings;
+  /// float32; 1 or 0.
+  at::Tensor non_finite;
+  /// float64.
+  at::Tensor clip;
+};
+
+/// Stage 4 for dense tensors that are yet to be multiplied by `unscale`. It writes none of them.
+/// A `max_norm` of 0 is no clip.
+Verdict judge_with_aten(const std::vector<at::Tensor>& gradients, double unscale, double max_norm);
+Verdict judge_with_cuda(const std::vector<at::Tensor>& gradients, double unscale, double max_norm);
+
+/// One parameter's part in a step.
+struct UpdateTensors {
+  at::Tensor parameter;
+  /// Undefined if it has none.
+  at::Tensor master;
+  at::Tensor gradient;
+  std::array<at::Tensor, 3> slots;
+  /// What it is stepped in, and what its slots hold.
+  at::ScalarType type;
+  size_t group;
+  /// Counts this update.
+  int64_t step;
+  bool slots_are_new;
+};
+
+/// Tensors of one type, group and count of steps, as ATen's fused optimizers take them.
+struct FusedUpdate {
+  /// For a rule that has no fused form: does now what `divisor` stands for.
+  void divide_gradients();
+  /// Subtracts the amounts, unless the step is to be skipped. They may then hold anything.
+  void subtract(at::TensorList targets, at::TensorList amounts, double share) const;
+
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  std::array<std::vector<at::Tensor>, 3> slots;
+  int64_t step = 0;
+  bool slots_are_new = false;
+  /// The unscale and the clip, which the update applies on its way.
+  std::optional<at::Tensor> divisor;
+  std::optional<at::Tensor> non_finite;
+};
+
+/// Stage 6. With a verdict, its clip applies too, and nothing changes if it found an overflow.
+/// `rule` is called for each list with its group's number. The true gradients are left in `grad()`.
+void update_with_aten(const std::vector<UpdateTensors>& updates, const GradientTreatment& treatment,
+                      const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule);
+
+struct UpdateJob;
+void update_with_cuda(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
+                      const Verdict* verdict, c10::Device device);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <fulmen/optim/update_rules.h>
+#include <fulmen/precision/flat_values.h>
+
+#include <vector>
+
+namespace fulmen::detail {
+
+/// A stretch of one parameter, with all that its update reads and writes.
+struct UpdateJob {
+  UpdateJob part(size_t start, size_t size) const {
+    UpdateJob job = *this;
+    job.count = size;
+    for (FlatValues* values :
+         {&job.weights, &job.rounded_copy, &job.gradients, &job.treated_gradients})
+      *values = values->from(start);
+    for (FlatValues& slot : job.slots) slot = slot.from(start);
+    return job;
+  }
+
+  template <class Run>
+  FULMEN_SHARED void with_rule(const Run& run) const {
+    rule.visit(slots[0].data != nullptr, slots[1].data != nullptr, slots[2].data != nullptr, run);
+  }
+
+  size_t count = 0;
+  /// The master, if there is one. The model's own values are then `rounded_copy`.
+  FlatValues weights;
+  FlatValues rounded_copy;
+  FlatValues gradients;
+  FlatValues slots[3];
+  /// Where to leave them, if anywhere: in their own place, or in float32 if they came in 16 bits.
+  FlatValues treated_gradients;
+  UpdateRule rule{};
+};
+
+/// Stage 6 on the CPU's threads, in one pass over memory.
+void update_on_cpu(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
+                   bool on_one_thread);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,34 @@
+#include <fulmen/core/console.h>
+#include <fulmen/core/text.h>
+#include <fulmen/trainer/module_on_device.h>
+#include <torch/nn/module.h>
+
+namespace fulmen::detail {
+namespace {
+
+void move_module(torch::nn::Module& module, c10::Device device) {
+  // `to` would leave them behind.
+  for (const at::Tensor& parameter : module.parameters()) parameter.mutable_grad().reset();
+  module.to(device);
+}
+
+}  // namespace
+
+ModuleOnDevice::ModuleOnDevice(torch::nn::Module& module, c10::Device device) : module_(module) {
+  for (const std::vector<at::Tensor>& tensors : {module.parameters(), module.buffers()}) {
+    for (const at::Tensor& tensor : tensors) {
+      if (!home_ && tensor.defined() && tensor.device() != device) home_ = tensor.device();
+    }
+  }
+  if (home_) move_module(module, device);
+}
+
+ModuleOnDevice::~ModuleOnDevice() {
+  try {
+    if (home_) move_module(module_, *home_);
+  } catch (const std::exception& error) {
+    warn("the module could not be moved back from its device: " + message_of(error));
+  }
+}
+
+}  // namespace fulmen::detail
