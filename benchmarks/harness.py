@@ -60,7 +60,12 @@ def launch(command: list[str], request: str = "", threads: int | None = None) ->
     start = time.time()
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, env=environment
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            env=environment,
         )
         assert process.stdin and process.stdout
         with process.stdin:
@@ -132,6 +137,9 @@ class Case:
             "weights_path": str(self.folder / "weights"),
         }
 
-    def fulmen(self, config: Json, threads: int | None = None) -> Json:
+    def command(self, config: Json) -> list[str]:
         (self.folder / "run.yaml").write_text(json.dumps(config))
-        return launch([self.bench, "fit", "--config", str(self.folder / "run.yaml")], threads=threads)
+        return [self.bench, "fit", "--config", str(self.folder / "run.yaml")]
+
+    def fulmen(self, config: Json, threads: int | None = None) -> Json:
+        return launch(self.command(config), threads=threads)

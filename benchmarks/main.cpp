@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/profiler.h>
 #include <fulmen/fulmen.h>
 
 #ifdef FULMEN_CUDA
@@ -10,10 +11,13 @@
 namespace fulmen::bench {
 namespace {
 
-// Counts the calls that make the host wait for all that a GPU has queued, of which LibTorch can
-// warn.
+// Counts the times that the host waits for all that a device has queued: the calls of which
+// LibTorch can warn, and fulmen's own reads before their time.
 struct WaitCounter : c10::WarningHandler {
   explicit WaitCounter([[maybe_unused]] c10::Device device) {
+    static constexpr detail::Span::Marker kMarker = {
+        [](std::string_view name) { waits += name == "waiting for the device" ? 1 : 0; }, [] {}};
+    detail::Span::set_marker(&kMarker);
 #ifdef FULMEN_CUDA
     if (device.is_cuda())
       c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN);
@@ -23,7 +27,7 @@ struct WaitCounter : c10::WarningHandler {
     if (warning.msg().find("synchronizing") != std::string::npos) ++waits;
   }
 
-  int64_t waits = 0;
+  inline static int64_t waits = 0;
   c10::WarningUtils::WarningHandlerGuard installed{this};
 };
 
@@ -39,7 +43,7 @@ struct Stopwatch : Callback {
                           int64_t /*index*/) override {
     const int64_t step = context.global_step();
     if (step != warm_up && step != context.planned_steps()) return;
-    const int64_t waits = counter ? counter->waits : 0;
+    const int64_t waits = WaitCounter::waits;
     // This also waits for a GPU to catch up.
     const auto last_loss = loss.value.item<double>();
     if (step == warm_up) {

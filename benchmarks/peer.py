@@ -86,7 +86,9 @@ class Timed(pl.LightningModule):
 
 def float16_plugin() -> pl.plugins.MixedPrecision:
     # Left to itself, Lightning would turn 16-mixed into bfloat16 on a CPU.
-    return pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=SCALE))
+    return pl.plugins.MixedPrecision(
+        "16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=SCALE)
+    )
 
 
 def fit(config: Json) -> Json:

@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -111,9 +112,18 @@ class CpuCase(Case):
         def two_steps_alone() -> Json:
             return {"seconds": 2 * self.fulmen(one, threads=1)["seconds"]}
 
+        def side_by_side() -> Json:
+            """What this machine's cores give two processes that never wait for each other."""
+            run = partial(launch, self.command(one), threads=1)
+            with ThreadPoolExecutor() as pool:
+                runs = [pool.submit(run), pool.submit(run)]
+            return {"seconds": max(each.result()["seconds"] for each in runs)}
+
         ours = partial(self.fulmen, two, threads=1)
-        results = take_turns(ROUNDS, {"fulmen": ours, "one rank": two_steps_alone})
+        sides = {"one rank": two_steps_alone, "fulmen": ours, "two lone runs": side_by_side}
+        results = take_turns(ROUNDS, sides)
         report(f"{self.name}, 2 ranks", results, "fulmen", "one rank")
+        report(f"{self.name}, 2 ranks", results, "fulmen", "two lone runs")
         # As an argument, since Lightning starts its second rank by running the command again.
         ddp = partial(launch, [*self.lightning.command, json.dumps(["fit", two])], threads=1)
         results = take_turns(min(ROUNDS, 7), {"fulmen": ours, "Lightning's DDP": ddp})

@@ -87,6 +87,10 @@ int SignalScope::received() { return signal_state.received; }
 
 void leave_interrupts_to_launcher() { signal_state.has_launcher = true; }
 
+void defer_signals_for_good() {
+  [[maybe_unused]] static const auto* const kScope = new SignalScope(SignalScope::Response::defer);
+}
+
 std::string_view signal_name(int signal) {
   constexpr std::pair<int, std::string_view> kNames[] = {
       {SIGINT, "SIGINT"},   {SIGTERM, "SIGTERM"}, {SIGUSR1, "SIGUSR1"}, {SIGKILL, "SIGKILL"},

@@ -33,6 +33,10 @@ class SignalScope {
 /// SIGINT no longer ends this process, and neither is announced.
 void leave_interrupts_to_launcher();
 
+/// For a rank that is stopping on a signal, which may reach it again by way of its launcher while
+/// it winds down. From here to the process's end, signals are deferred.
+void defer_signals_for_good();
+
 /// Safe in a handler.
 std::string_view signal_name(int signal);
 

@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/device/gpu.h>
@@ -6,18 +7,35 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <cstdlib>
+#include <sched.h>
 
 #ifdef FULMEN_CUDA
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #endif
 
 namespace fulmen::detail {
+namespace {
 
-BackendPointer connect_gloo(const Job& job, const StorePointer& store) {
+// Gloo's socket thread spins on a lock that its workers hold while they send. With no core to
+// spare, it would wake, push the holder off its core, and spin for a whole time slice. Threads of
+// the batch policy push nobody off, and new threads take the policy of the one that makes them.
+auto start_threads_as_batch() {
+  const sched_param priority{};
+  const bool changed =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &priority) == 0;
+  return c10::make_scope_exit([=] {
+    if (changed) sched_setscheduler(0, SCHED_OTHER, &priority);
+  });
+}
+
+}  // namespace
+
+BackendPointer connect_gloo(const Job& job, const StorePointer& store, bool on_loopback) {
+  const auto policy = start_threads_as_batch();
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(std::chrono::weeks(1));
   const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
-  if (job.is_on_one_machine()) {
+  if (on_loopback) {
     options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
   } else if (interfaces != nullptr && *interfaces != '\0') {
     for (const std::string& name : split(interfaces, ','))
@@ -30,8 +48,9 @@ BackendPointer connect_gloo(const Job& job, const StorePointer& store) {
 }
 
 #ifdef FULMEN_CUDA
-BackendPointer connect_nccl(const Job& job, const StorePointer& store, Duration timeout) {
-  if (job.is_on_one_machine()) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
+BackendPointer connect_nccl(const Job& job, const StorePointer& store, bool on_loopback,
+                            Duration timeout) {
+  if (on_loopback) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
   const auto options = c10d::ProcessGroupNCCL::Options::create();
   // After our own watchdog, which can name the rank.
   options->timeout =
@@ -41,7 +60,7 @@ BackendPointer connect_nccl(const Job& job, const StorePointer& store, Duration 
       static_cast<int>(job.size), options);
 }
 #else
-BackendPointer connect_nccl(const Job& /*job*/, const StorePointer& /*store*/,
+BackendPointer connect_nccl(const Job& /*job*/, const StorePointer& /*store*/, bool /*on_loopback*/,
                             Duration /*timeout*/) {
   throw Error(why_no_gpu());
 }

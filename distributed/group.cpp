@@ -26,12 +26,18 @@ constexpr std::chrono::milliseconds kWaitSlice(250);
 constexpr std::chrono::milliseconds kJoinPause(10);
 constexpr std::chrono::seconds kQuietJoin(10);
 
+constexpr const char* kRemoteKey = "has_remote_rank";
+
 Group* joined_group = nullptr;
 
 at::Tensor padded_bytes(std::string_view bytes, size_t size) {
   at::Tensor tensor = at::zeros({static_cast<int64_t>(size)}, at::kByte);
   std::ranges::copy(bytes.substr(0, size), static_cast<char*>(tensor.data_ptr()));
   return tensor;
+}
+
+std::string slot_head(std::string_view purpose, std::string_view message) {
+  return MessageWriter().text(purpose).number(message.size()).bytes();
 }
 
 // As bytes, a tensor of any type suits any back end.
@@ -47,13 +53,29 @@ class Group::Links {
   Links(Job job, const StrategyOptions& options, c10::Device device)
       : job_(std::move(job)), timeout_(options.timeout) {
     if (job_.rank == 0 && !job_.launcher_hosts_store) hosted_ = host_store(job_);
+    if (job_.launcher_hosts_store && !job_.is_supervised) agree_on_attempt(job_, timeout_);
     const StorePointer store = connect_to_store(job_, timeout_);
+    // Node 0 may well have been told that the others meet it at localhost.
+    if (!job_.is_on_one_machine()) store->set(kRemoteKey, std::string("yes"));
     watchdog_.emplace(job_, connect_to_store(job_, timeout_), options.heartbeat_timeout);
     watchdog_->set_armed(true);
-    await_ranks(*store);
-    gloo_ = connect_gloo(job_, store);
-    if (device.is_cuda() && options.process_group_backend != "gloo")
-      nccl_ = connect_nccl(job_, store, timeout_);
+    try {
+      await_ranks(*store);
+      const bool on_loopback = !store->check({kRemoteKey});
+      gloo_ = connect_gloo(job_, store, on_loopback);
+      if (device.is_cuda() && options.process_group_backend != "gloo") {
+        nccl_ = connect_nccl(job_, store, on_loopback, timeout_);
+        // Connecting now also has NCCL set up its exit handlers before ours, so that ours run
+        // first.
+        std::vector<at::Tensor> nothing = {at::zeros({1}, device)};
+        nccl_->allreduce(nothing)->wait();
+      }
+    } catch (const std::exception& error) {
+      const std::string text =
+          fmt::format("rank {} could not connect: {}", job_.rank, message_of(error));
+      const Failure failure = watchdog_->report({job_.rank, text});
+      throw JobFailed(failure.text);
+    }
     watchdog_->set_armed(false);
   }
   Links(const Links&) = delete;
@@ -62,13 +84,14 @@ class Group::Links {
 
   Watchdog& watchdog() { return *watchdog_; }
 
-  /// Has `start` begin a collective on the back end for this tensor. Returns the wait for it.
-  std::function<void()> begin(const at::Tensor& tensor, const auto& start) {
+  /// Has `start` begin a collective on the back end for this tensor.
+  Underway<void> begin(const at::Tensor& tensor, const auto& start) {
     throw_if_failed();
     watchdog_->count_collective();
     // NCCL's wait holds up only the GPU's stream.
-    if (nccl_ && !tensor.is_cpu()) return [work = start(*nccl_)] { work->wait(); };
-    return [this, work = start(*gloo_)] { wait_for(*work); };
+    if (nccl_ && !tensor.is_cpu()) return {.wait = [work = start(*nccl_)] { work->wait(); }};
+    const c10::intrusive_ptr<c10d::Work> work = start(*gloo_);
+    return {[work] { return work->isCompleted(); }, [this, work] { wait_for(*work); }};
   }
 
  private:
@@ -92,8 +115,7 @@ void Group::Links::await_ranks(c10d::Store& store) {
     while (missing < job_.size && store.check({pulse_key(missing)})) ++missing;
     if (missing == job_.size) return;
     throw_if_failed();
-    const std::string advice =
-        job_.launcher == "SLURM" ? " In a batch script, start fulmen with srun." : "";
+    const std::string advice = job_.launcher == "SLURM" ? " Start fulmen with srun." : "";
     if (waited == kQuietJoin) {
       note(fmt::format("Waiting for rank {} of {} to start.{}", missing, job_.size, advice));
     }
@@ -129,7 +151,11 @@ Group::Links::~Links() {
     static const auto* const kAbandoned = new std::array{gloo_, nccl_};
     static_cast<void>(kAbandoned);
   } else if (nccl_) {
-    nccl_->shutdown();
+    try {
+      nccl_->shutdown();
+    } catch (const std::exception& error) {
+      warn("while closing NCCL: " + message_of(error));
+    }
   }
   watchdog_.reset();
   // The others may still have to learn from the store how the job has ended.
@@ -169,15 +195,19 @@ Group& Group::join(const Job& job, const StrategyOptions& options, c10::Device d
 
 Group& Group::current() { return joined_group != nullptr ? *joined_group : alone(); }
 
-std::vector<std::string> Group::share(std::string_view purpose, std::string_view message,
-                                      bool with_all) {
-  if (!is_job()) return {std::string(message)};
-  MessageWriter head;
-  head.text(purpose).number(message.size());
-  const size_t room = kSlotBytes - head.bytes().size();
-  const at::Tensor slots =
-      stacked(padded_bytes(head.bytes() + std::string(message.substr(0, room)), kSlotBytes));
+Underway<std::vector<std::string>> Group::start_sharing(std::string_view purpose,
+                                                        std::string_view message, bool with_all) {
+  if (!is_job()) return {.wait = [own = std::string(message)] { return std::vector{own}; }};
+  const Underway<at::Tensor> slots = start_stacking(
+      padded_bytes(slot_head(purpose, message).append(message.substr(0, kSlotBytes)), kSlotBytes));
+  return {slots.is_ready, [=, this, why = std::string(purpose), own = std::string(message)] {
+            return finish_sharing(slots.wait(), why, own, with_all);
+          }};
+}
 
+std::vector<std::string> Group::finish_sharing(const at::Tensor& slots, std::string_view purpose,
+                                               std::string_view message, bool with_all) {
+  const size_t head_size = slot_head(purpose, message).size();
   std::vector<std::string> messages;
   std::vector<size_t> lengths;
   for (int64_t rank = 0; rank < size(); ++rank) {
@@ -190,10 +220,10 @@ std::vector<std::string> Group::share(std::string_view purpose, std::string_view
           this->rank(), purpose, rank, other));
     }
     lengths.push_back(reader.number<size_t>());
-    messages.emplace_back(slot.substr(head.bytes().size(), lengths.back()));
+    messages.emplace_back(slot.substr(head_size, lengths.back()));
   }
   const size_t longest = std::ranges::max(lengths);
-  if (longest <= room) return messages;
+  if (head_size + longest <= kSlotBytes) return messages;
 
   std::vector<at::Tensor> own = {padded_bytes(message, longest)};
   std::vector<std::vector<at::Tensor>> all;
@@ -201,7 +231,8 @@ std::vector<std::string> Group::share(std::string_view purpose, std::string_view
     all.push_back(stacked(own.front()).unbind());
   } else {
     if (rank() == 0) all.push_back(at::empty({size(), own.front().numel()}, at::kByte).unbind());
-    links_->begin(own.front(), [&](c10d::Backend& backend) { return backend.gather(all, own); })();
+    links_->begin(own.front(), [&](c10d::Backend& backend) { return backend.gather(all, own); })
+        .wait();
   }
   for (size_t rank = 0; !all.empty() && rank < messages.size(); ++rank)
     messages[rank] = bytes_of(all.front()[rank]).substr(0, lengths[rank]);
@@ -209,11 +240,16 @@ std::vector<std::string> Group::share(std::string_view purpose, std::string_view
 }
 
 std::vector<std::string> Group::exchange(std::string_view purpose, std::string_view message) {
-  return share(purpose, message, /*with_all=*/true);
+  return start_exchange(purpose, message).wait();
+}
+
+Underway<std::vector<std::string>> Group::start_exchange(std::string_view purpose,
+                                                         std::string_view message) {
+  return start_sharing(purpose, message, /*with_all=*/true);
 }
 
 std::vector<std::string> Group::gather(std::string_view purpose, std::string_view message) {
-  std::vector<std::string> messages = share(purpose, message, /*with_all=*/false);
+  std::vector<std::string> messages = start_sharing(purpose, message, /*with_all=*/false).wait();
   if (rank() != 0) messages.clear();
   return messages;
 }
@@ -230,7 +266,8 @@ uint64_t Group::first(std::string_view purpose, uint64_t own) {
 std::function<void()> Group::start_sum(const at::Tensor& tensor) {
   if (!is_job()) return [] {};
   std::vector<at::Tensor> values = {tensor.is_complex() ? at::view_as_real(tensor) : tensor};
-  return links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allreduce(values); });
+  return links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allreduce(values); })
+      .wait;
 }
 
 void Group::broadcast(const std::vector<at::Tensor>& tensors) {
@@ -253,7 +290,7 @@ void Group::broadcast(const std::vector<at::Tensor>& tensors) {
     if (bundle.empty()) continue;
     const at::Tensor values = at::cat(flat);
     std::vector<at::Tensor> sent = {raw_bytes(values)};
-    links_->begin(values, [&](c10d::Backend& backend) { return backend.broadcast(sent); })();
+    links_->begin(values, [&](c10d::Backend& backend) { return backend.broadcast(sent); }).wait();
     int64_t start = 0;
     for (size_t index = 0; rank() != 0 && index < bundle.size(); start += bundle[index++].numel()) {
       at::Tensor target = bundle[index];
@@ -270,14 +307,21 @@ void Group::broadcast(const std::vector<at::Tensor>& tensors) {
 }
 
 at::Tensor Group::stacked(const at::Tensor& tensor) {
-  if (!is_job()) return tensor.unsqueeze(0);
+  return is_job() ? start_stacking(tensor).wait() : tensor.unsqueeze(0);
+}
+
+Underway<at::Tensor> Group::start_stacking(const at::Tensor& tensor) {
   std::vector<int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), size());
   at::Tensor result = at::empty(sizes, tensor.options());
   std::vector<at::Tensor> own = {raw_bytes(tensor)};
   std::vector<std::vector<at::Tensor>> all = {raw_bytes(result).view({size(), -1}).unbind()};
-  links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allgather(all, own); })();
-  return result;
+  const Underway<void> work =
+      links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allgather(all, own); });
+  return {work.is_ready, [work, result] {
+            work.wait();
+            return result;
+          }};
 }
 
 void Group::report(const std::exception& error) {

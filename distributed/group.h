@@ -16,6 +16,14 @@ class JobFailed : public Error {
   using Error::Error;
 };
 
+/// A collective that is under way.
+template <class Result>
+struct Underway {
+  std::function<bool()> is_ready = [] { return true; };
+  /// Call it once.
+  std::function<Result()> wait;
+};
+
 /// The ranks that train together. Every rank must make the same calls in the same order; each call
 /// throws JobFailed once a rank has died, stalled or failed.
 class Group {
@@ -38,7 +46,10 @@ class Group {
   /// Every rank's message, by rank. It goes between the hosts, and so waits for no GPU. Throws if
   /// the ranks give different purposes, rather than mixing up their bytes.
   std::vector<std::string> exchange(std::string_view purpose, std::string_view message = "");
-  /// The same, but only rank 0 gets them.
+  /// Make no other call until it has been waited for.
+  Underway<std::vector<std::string>> start_exchange(std::string_view purpose,
+                                                    std::string_view message);
+  /// The same as `exchange`, but only rank 0 gets them.
   std::vector<std::string> gather(std::string_view purpose, std::string_view message);
   bool any(std::string_view purpose, bool own);
   /// Rank 0's.
@@ -64,7 +75,11 @@ class Group {
 
   Group();
   Group(const Job& job, const StrategyOptions& options, c10::Device device);
-  std::vector<std::string> share(std::string_view purpose, std::string_view message, bool with_all);
+  Underway<at::Tensor> start_stacking(const at::Tensor& tensor);
+  Underway<std::vector<std::string>> start_sharing(std::string_view purpose,
+                                                   std::string_view message, bool with_all);
+  std::vector<std::string> finish_sharing(const at::Tensor& slots, std::string_view purpose,
+                                          std::string_view message, bool with_all);
 
   Job job_;
   std::unique_ptr<Links> links_;

@@ -51,7 +51,7 @@ std::optional<Job> torchrun_job() {
       .nodes = number_variable("GROUP_WORLD_SIZE", 1),
       .address = variable("MASTER_ADDR"),
       .port = static_cast<uint16_t>(number_variable("MASTER_PORT", 1, kHighestPort).value_or(0)),
-      .attempt = number_variable("TORCHELASTIC_RESTART_COUNT").value_or(0),
+
       .is_supervised = !variable(kSupervisedVariable).empty()};
   job.rank = number_variable("RANK", 0, job.size - 1).value();
   job.launcher_hosts_store =
@@ -69,6 +69,9 @@ std::optional<Job> slurm_job() {
   // As in Lightning, these names mark an allocation in which processes are started by hand.
   const std::string name = variable("SLURM_JOB_NAME");
   if (variable("SLURM_PROCID").empty() || name == "bash" || name == "interactive")
+    return std::nullopt;
+  // A batch script's own process has these variables too, though no other task has been started.
+  if (variable("ENVIRONMENT") == "BATCH" && variable("SLURM_STEP_NUM_TASKS").empty())
     return std::nullopt;
   // A step may be smaller than its allocation.
   const auto of_step = [](const char* step, const char* allocation) {

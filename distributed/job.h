@@ -29,8 +29,8 @@ struct Job {
   uint16_t port = 0;
   /// If not, rank 0 does.
   bool launcher_hosts_store = false;
-  /// A restarted job meets in the same store.
-  int64_t attempt = 0;
+  /// Sets its keys apart from those of an earlier job in the same store.
+  std::string attempt;
 
   /// fulmen's own launcher watches it, and speaks for the job.
   bool is_supervised = false;

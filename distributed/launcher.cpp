@@ -46,7 +46,6 @@ std::vector<std::string> worker_environment(const Job& job, int64_t rank) {
   variables["GROUP_WORLD_SIZE"] = variables[kSupervisedVariable] = "1";
   variables["MASTER_ADDR"] = job.address;
   variables["MASTER_PORT"] = std::to_string(job.port);
-  variables.erase("TORCHELASTIC_RESTART_COUNT");
   std::vector<std::string> entries;
   entries.reserve(variables.size());
   for (const auto& [name, value] : variables) entries.push_back(name + "=" + value);

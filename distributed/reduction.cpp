@@ -1,9 +1,9 @@
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/distributed/reduction.h>
+#include <fulmen/precision/kernels.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -52,27 +52,35 @@ class Reduction::Hook : public torch::autograd::PostAccumulateGradHook {
 };
 
 Reduction::Reduction(Group& group, StrategyOptions options, std::vector<at::Tensor> parameters,
-                     const WindowTotals& own)
+                     const WindowTotals& own, Weigh weigh)
     : group_(group),
       options_(std::move(options)),
       parameters_(std::move(parameters)),
-      bucket_of_(parameters_.size()),
-      arrived_(parameters_.size()) {
+      weigh_(std::move(weigh)),
+      arrived_(parameters_.size()),
+      has_left_(parameters_.size()) {
   MessageWriter message;
   message.number(own.weight).number(own.weighted_loss).number(parameters_.size());
   message.text(as_bits(parameters_, [](const at::Tensor& parameter) {
     return parameter.requires_grad() || parameter.grad().defined();
   }));
+  agreement_ = group.start_exchange("the sum of gradients", message.bytes());
+}
+
+void Reduction::await_agreement() {
+  if (!agreement_) return;
+  WindowTotals totals;
   std::vector<bool> trainable(parameters_.size());
-  for (const std::string& bytes : group.exchange("the sum of gradients", message.bytes())) {
+  for (const std::string& bytes : std::exchange(agreement_, std::nullopt)->wait()) {
     MessageReader reader(bytes);
-    totals_.weight += reader.number<double>();
-    totals_.weighted_loss += reader.number<double>();
+    totals.weight += reader.number<double>();
+    totals.weighted_loss += reader.number<double>();
     if (reader.number<size_t>() != parameters_.size())
       throw Error("the ranks step optimizers with different parameters. Step alike on every rank.");
     add_bits(trainable, reader.text());
   }
-  if (totals_.weight > 0) plan_buckets(trainable);
+  factor_ = weigh_(totals);
+  if (totals.weight > 0) plan_buckets(trainable);
 }
 
 Reduction::~Reduction() { stop_following(); }
@@ -96,18 +104,13 @@ void Reduction::plan_buckets(const std::vector<bool>& trainable) {
 }
 
 void Reduction::follow_backward() {
-  for (Bucket& bucket : buckets_) {
-    for (const size_t index : bucket.members) {
-      const at::Tensor& parameter = parameters_[index];
-      if (!parameter.requires_grad()) continue;
-      ++bucket.awaited;
-      // There is room for one hook. If the user has taken it, the bucket waits for the end.
-      if (torch::autograd::impl::post_acc_grad_hooks(parameter)) continue;
-      torch::autograd::impl::set_post_acc_grad_hooks(parameter,
-                                                     std::make_unique<Hook>(*this, index));
-      bucket_of_[index] = &bucket;
-      followed_.push_back(index);
-    }
+  for (size_t index = 0; index < parameters_.size(); ++index) {
+    const at::Tensor& parameter = parameters_[index];
+    // There is room for one hook. If the user has taken it, the bucket waits for the end.
+    if (!parameter.requires_grad() || torch::autograd::impl::post_acc_grad_hooks(parameter))
+      continue;
+    torch::autograd::impl::set_post_acc_grad_hooks(parameter, std::make_unique<Hook>(*this, index));
+    followed_.push_back(index);
   }
 }
 
@@ -118,13 +121,21 @@ void Reduction::stop_following() {
 
 void Reduction::on_gradient(size_t parameter) {
   const std::scoped_lock lock(mutex_);
-  Bucket& bucket = *bucket_of_[parameter];
   // A backward pass inside the backward pass, as for recomputed activations, can come again.
-  if (bucket.wait) sent_too_early_ = true;
-  if (!arrived_[parameter]) --bucket.awaited;
+  if (has_left_[parameter]) sent_too_early_ = true;
   arrived_[parameter] = true;
+  // A rank that is ahead carries on.
+  if (agreement_ && !agreement_->is_ready()) return;
+  await_agreement();
   // In order, which is the one thing that the ranks have in common.
-  while (sent_ < buckets_.size() && buckets_[sent_].awaited == 0) send(buckets_[sent_++]);
+  while (sent_ < buckets_.size() && is_complete(buckets_[sent_])) send(buckets_[sent_++]);
+}
+
+bool Reduction::is_complete(const Bucket& bucket) const {
+  // From the end, where the one that is missing mostly is.
+  return std::all_of(bucket.members.rbegin(), bucket.members.rend(), [this](size_t index) {
+    return arrived_[index] || !parameters_[index].requires_grad();
+  });
 }
 
 void Reduction::send(Bucket& bucket) {
@@ -147,6 +158,7 @@ void Reduction::send(Bucket& bucket) {
             ? bucket.values.as_strided(parameter.sizes(), parameter.strides(), start)
             : bucket.values.narrow(0, start, parameter.numel()).view(parameter.sizes()));
     start += aligned_size(parameter);
+    has_left_[index] = true;
     if (!parameter.grad().defined()) continue;
     filled += parameter.numel();
     targets.push_back(bucket.views.back());
@@ -154,7 +166,7 @@ void Reduction::send(Bucket& bucket) {
     gradients.push_back(gradient.is_sparse() ? gradient.to(type).to_dense() : gradient);
   }
   if (filled < start) bucket.values.zero_();
-  if (!targets.empty()) at::_foreach_copy_(targets, gradients);
+  copy_all(targets, gradients);
   if (factor_ != 1) bucket.values.mul_(factor_);
   bucket.sent = bucket.values;
   if (options_.ddp_comm_hook && !bucket.values.is_complex()) {
@@ -165,14 +177,15 @@ void Reduction::send(Bucket& bucket) {
 }
 
 void Reduction::send_rest() {
+  stop_following();
+  await_agreement();
   while (sent_ < buckets_.size()) send(buckets_[sent_++]);
 }
 
 void Reduction::finish() {
   const Span span("reducing gradients");
-  stop_following();
-  if (buckets_.empty()) return;
   send_rest();
+  if (buckets_.empty()) return;
 
   MessageWriter message;
   message.number(sent_too_early_).text(as_bits(parameters_, [](const at::Tensor& parameter) {

@@ -21,21 +21,22 @@ struct WindowTotals {
 /// do without a backward pass on a rank whose batch is passed over.
 class Reduction {
  public:
-  /// Agrees with the other ranks on the totals and the buckets. `parameters` come in the order in
-  /// which their gradients are expected.
+  /// Is told the totals of all ranks. Returns what to multiply this rank's gradients by in the sum.
+  using Weigh = std::function<double(const WindowTotals&)>;
+
+  /// Starts to agree with the other ranks on the totals and the buckets. `parameters` come in the
+  /// order in which their gradients are expected.
   Reduction(Group& group, StrategyOptions options, std::vector<at::Tensor> parameters,
-            const WindowTotals& own);
+            const WindowTotals& own, Weigh weigh);
   Reduction(const Reduction&) = delete;
   Reduction& operator=(const Reduction&) = delete;
   ~Reduction();
 
-  const WindowTotals& totals() const { return totals_; }
-  /// What this rank's gradients are multiplied by on their way into the sum.
-  void set_factor(double factor) { factor_ = factor; }
-
   /// Sends each bucket as soon as the coming backward pass has filled it.
   void follow_backward();
-  /// Sends the rest, and replaces each gradient by the sum, in float32 at least. One that no rank
+  /// Sends the others. Call it once the gradients are final.
+  void send_rest();
+  /// That, and then it replaces each gradient by the sum, in float32 at least. One that no rank
   /// has stays undefined.
   void finish();
 
@@ -44,7 +45,6 @@ class Reduction {
   struct Bucket {
     std::vector<size_t> members;
     size_t bytes = 0;
-    size_t awaited = 0;
     at::Tensor values;
     /// The same, unless they are compressed.
     at::Tensor sent;
@@ -52,24 +52,26 @@ class Reduction {
     std::function<void()> wait;
   };
 
+  void await_agreement();
   void plan_buckets(const std::vector<bool>& trainable);
   void on_gradient(size_t parameter);
+  bool is_complete(const Bucket& bucket) const;
   void send(Bucket& bucket);
-  void send_rest();
   void stop_following();
 
   Group& group_;
   StrategyOptions options_;
   std::vector<at::Tensor> parameters_;
-  WindowTotals totals_;
+  Weigh weigh_;
+  std::optional<Underway<std::vector<std::string>>> agreement_;
   double factor_ = 1;
   std::vector<Bucket> buckets_;
   std::vector<size_t> followed_;
 
   // Autograd calls from a thread of its own for each device.
   std::mutex mutex_;
-  std::vector<Bucket*> bucket_of_;
   std::vector<bool> arrived_;
+  std::vector<bool> has_left_;
   size_t sent_ = 0;
   bool sent_too_early_ = false;
 };

@@ -9,7 +9,9 @@
 #include <arpa/inet.h>
 #include <cerrno>
 #include <cstring>
+#include <random>
 #include <sys/socket.h>
+#include <thread>
 #include <unistd.h>
 
 namespace fulmen::detail {
@@ -81,6 +83,39 @@ StorePointer connect_to_store(const Job& job, Duration timeout) {
                     "started, and MASTER_ADDR and MASTER_PORT.",
                     job.rank, job.address, job.port, message_of(error)));
   }
+}
+
+// Each rank posts a name that is new. Rank 0 answers any name that it finds with its own, and only
+// an answer to its new name can reach a rank.
+void agree_on_attempt(Job& job, Duration timeout) {
+  constexpr Duration kPause(0.01);
+  const StorePointer store = connect_to_store(job, timeout);
+  std::random_device random;
+  const std::string own = fmt::format("{:08x}{:08x}", random(), random());
+  Duration waited(0);
+  const auto await = [&](int64_t rank, const auto& has_come) {
+    for (; !has_come(); waited += kPause) {
+      if (waited >= timeout)
+        throw Error(
+            fmt::format("rank {} did not join the job within {:g} s.", rank, timeout.count()));
+      std::this_thread::sleep_for(kPause);
+    }
+  };
+  if (job.rank != 0) {
+    store->set(fmt::format("hello/{}", job.rank), own);
+    await(0, [&] { return store->check({"answer/" + own}); });
+    job.attempt = store->get_to_str("answer/" + own);
+    store->set(fmt::format("heard/{}/{}", job.attempt, job.rank), own);
+    return;
+  }
+  for (int64_t rank = 1; rank < job.size; ++rank) {
+    await(rank, [&] {
+      if (const auto name = look_up(*store, fmt::format("hello/{}", rank)))
+        store->set("answer/" + *name, own);
+      return store->check({fmt::format("heard/{}/{}", own, rank)});
+    });
+  }
+  job.attempt = own;
 }
 
 std::optional<std::string> look_up(c10d::Store& store, const std::string& key) {

@@ -16,6 +16,10 @@ StorePointer host_store(Job& job);
 /// A connection of its own. It waits up to `timeout` for the host to come up.
 StorePointer connect_to_store(const Job& job, Duration timeout);
 
+/// Gives the job an `attempt` that is new, and the same on every rank. torchrun keeps its store
+/// when it starts the ranks again, and its count of restarts may differ between the nodes.
+void agree_on_attempt(Job& job, Duration timeout);
+
 std::optional<std::string> look_up(c10d::Store& store, const std::string& key);
 
 /// Where a rank shows that it lives. It is absent until the rank has joined.

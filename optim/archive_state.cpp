@@ -47,7 +47,7 @@ void flatten_value(const c10::IValue& value, const std::string& path, State& sta
       flatten_value(items[index], fmt::format("{}.{}", path, index), state);
   };
   if (value.isTensor()) {
-    set_kind("tensor");
+    set_kind(value.toTensor().is_cuda() ? "gpu_tensor" : "tensor");
     if (value.toTensor().defined()) state.set_tensor(path, value.toTensor());
   } else if (value.isBool() || value.isInt()) {
     set_kind(value.isBool() ? "bool" : "int");
@@ -90,10 +90,11 @@ c10::List<Item> list_of(const std::vector<c10::IValue>& items) {
   return list;
 }
 
-c10::IValue rebuild_value(const State& state, const std::string& path) {
+c10::IValue rebuild_value(const State& state, const std::string& path, c10::Device device) {
   if (std::ranges::count(path, '.') > kMaxArchiveDepth) refuse_archived(path);
   const std::string& kind = state.text(kind_key(path));
   if (kind == "tensor") return state.contains(path) ? state.tensor(path) : at::Tensor();
+  if (kind == "gpu_tensor") return state.tensor(path).to(device);
   if (kind == "bool") return state.integer(path) != 0;
   if (kind == "int") return state.integer(path);
   if (kind == "float") return state.number(path);
@@ -102,7 +103,7 @@ c10::IValue rebuild_value(const State& state, const std::string& path) {
 
   std::vector<c10::IValue> items;
   const auto next = [&] { return fmt::format("{}.{}", path, items.size()); };
-  while (state.contains(kind_key(next()))) items.push_back(rebuild_value(state, next()));
+  while (state.contains(kind_key(next()))) items.push_back(rebuild_value(state, next(), device));
   if (kind == "tuple") return c10::ivalue::Tuple::create(std::move(items));
   if (kind == "tensors") return list_of<at::Tensor>(items);
   if (kind == "ints") return list_of<int64_t>(items);
@@ -110,17 +111,18 @@ c10::IValue rebuild_value(const State& state, const std::string& path) {
   return list_of<double>(items);
 }
 
-void rebuild_archive(const State& state, int64_t depth, OutputArchive& archive) {
+void rebuild_archive(const State& state, int64_t depth, c10::Device device,
+                     OutputArchive& archive) {
   for (const auto& [name, kind] : state.texts()) {
     if (!name.ends_with(kKindSuffix) || name.find('.') != std::string::npos) continue;
     const std::string key = name.substr(0, name.size() - kKindSuffix.size());
     if (!is_safe_key(key) || depth > kMaxArchiveDepth) refuse_archived(key);
     if (kind != "archive") {
-      archive.write(key, rebuild_value(state, key));
+      archive.write(key, rebuild_value(state, key, device));
       continue;
     }
     OutputArchive inner(archive.compilation_unit());
-    rebuild_archive(state.part(key), depth + 1, inner);
+    rebuild_archive(state.part(key), depth + 1, device, inner);
     archive.write(key, inner);
   }
 }
@@ -146,7 +148,11 @@ State archived_state(const torch::optim::Optimizer& optimizer) {
 
 void load_archived_state(torch::optim::Optimizer& optimizer, const State& state) {
   OutputArchive written;
-  rebuild_archive(state, 0, written);
+  c10::Device device = c10::kCPU;
+  for (const auto& group : optimizer.param_groups()) {
+    if (!group.params().empty()) device = group.params().front().device();
+  }
+  rebuild_archive(state, 0, device, written);
   InputArchive archive = read_back(written);
   optimizer.load(archive);
 }

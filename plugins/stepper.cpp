@@ -94,6 +94,7 @@ void Stepper::backward(const at::Tensor& loss, double weight, const Part& part) 
     reduction_->follow_backward();
   }
   run_backward(loss, factor, {});
+  if (reduction_) reduction_->send_rest();
 }
 
 void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only_for,

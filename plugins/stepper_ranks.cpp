@@ -67,9 +67,10 @@ void Stepper::broadcast_buffers() {
 void Stepper::begin_reduction(const std::vector<NamedParameter>& parameters) {
   // Under manual optimization, each backward pass has had its share already.
   const bool manual = mode_ == Mode::manual;
-  reduction_.emplace(*setting_.group, setting_.strategy, in_order_of_backward(parameters, *model_),
-                     manual ? WindowTotals{.weight = 1} : window_.totals());
-  if (!manual) reduction_->set_factor(window_.join(reduction_->totals()));
+  reduction_.emplace(
+      *setting_.group, setting_.strategy, in_order_of_backward(parameters, *model_),
+      manual ? WindowTotals{.weight = 1} : window_.totals(),
+      [this, manual](const WindowTotals& all) { return manual ? 1 : window_.join(all); });
 }
 
 void Stepper::reduce(const std::vector<NamedParameter>& parameters) {
@@ -105,8 +106,8 @@ void Stepper::agree_on_stage_five(OptimizerSlot& slot) {
   if (!differ) return;
   // A hook has treated the ranks' gradients differently, as by adding noise. Their mean keeps the
   // weights equal.
-  Reduction mean(group, {}, tensors_of(slot.parameters), {.weight = 1});
-  mean.set_factor(1 / static_cast<double>(group.size()));
+  Reduction mean(group, {}, tensors_of(slot.parameters), {.weight = 1},
+                 [](const WindowTotals& totals) { return 1 / totals.weight; });
   mean.finish();
   for (const auto& [name, tensor] : slot.parameters) {
     if (tensor.grad().defined()) tensor.mutable_grad() = tensor.grad().to(tensor.scalar_type());

@@ -1,5 +1,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
@@ -140,6 +141,17 @@ void scale_all(const std::vector<at::Tensor>& tensors, double factor) {
   }
   const c10::AutoGradMode no_grad(false);
   at::_foreach_mul_(tensors, factor);
+}
+
+void copy_all(const std::vector<at::Tensor>& targets, const std::vector<at::Tensor>& sources) {
+  // On a GPU, LibTorch 2.10 takes every target to be of the first one's type.
+  std::map<std::pair<at::ScalarType, at::ScalarType>, std::array<std::vector<at::Tensor>, 2>> lists;
+  for (size_t index = 0; index < targets.size(); ++index) {
+    auto& [to, from] = lists[{targets[index].scalar_type(), sources[index].scalar_type()}];
+    to.push_back(targets[index]);
+    from.push_back(sources[index]);
+  }
+  for (const auto& [types, list] : lists) at::_foreach_copy_(list[0], list[1]);
 }
 
 at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors) {

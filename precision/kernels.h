@@ -15,6 +15,9 @@ std::vector<double> scale_and_measure(const std::vector<at::Tensor>& tensors, do
 /// The same without the norms, and so without waiting for a GPU.
 void scale_all(const std::vector<at::Tensor>& tensors, double factor);
 
+/// Copies each source into its target, in a few launches.
+void copy_all(const std::vector<at::Tensor>& targets, const std::vector<at::Tensor>& sources);
+
 /// The 2-norm of each dense tensor, in float64, left on their device.
 at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors);
 

@@ -1,4 +1,3 @@
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/isfinite.h>
@@ -30,7 +29,7 @@ void BufferSnapshot::take(std::vector<at::Tensor> buffers) {
     if (!same_form(copies_[index], buffers_[index]))
       copies_[index] = at::empty_like(buffers_[index]);
   }
-  if (!buffers_.empty()) at::_foreach_copy_(copies_, buffers_);
+  copy_all(copies_, buffers_);
 }
 
 void BufferSnapshot::repair_without_waiting() {
@@ -58,7 +57,7 @@ void BufferSnapshot::repair_without_waiting() {
     parts.push_back(kept.narrow(0, start, target.numel()).view(target.sizes()));
     start += target.numel();
   }
-  at::_foreach_copy_(targets, parts);
+  copy_all(targets, parts);
 }
 
 void BufferSnapshot::repair() {

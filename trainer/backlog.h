@@ -23,15 +23,10 @@ class Backlog {
     }
   }
 
-  /// Does it all, in order.
-  void settle() {
-    while (!waiting_.empty()) {
-      const Span span("reading from the device");
-      const std::function<void()> work = std::move(waiting_.front());
-      waiting_.pop_front();
-      work();
-    }
-  }
+  /// Does it all, in order, though the device may run dry meanwhile.
+  void settle() { work_off("waiting for the device"); }
+  /// The same, once the device has been given newer work.
+  void settle_behind() { work_off("reading from the device"); }
 
   /// For a loop that is left by an exception: the work refers to its variables.
   void settle_or_drop() noexcept {
@@ -43,6 +38,16 @@ class Backlog {
   }
 
  private:
+  void work_off(std::string_view span_name) {
+    if (waiting_.empty()) return;
+    const Span span(span_name);
+    while (!waiting_.empty()) {
+      const std::function<void()> work = std::move(waiting_.front());
+      waiting_.pop_front();
+      work();
+    }
+  }
+
   bool runs_ahead_;
   std::deque<std::function<void()>> waiting_;
 };

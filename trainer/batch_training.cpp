@@ -85,8 +85,7 @@ Loss BatchTraining::run_batch(const Batch& batch, int64_t index) {
                     ? forward_and_backward(batch, index, index + 1 == window_of(index).second)
                     : Loss();
     open_window();
-    // Only now that the device has this backward pass to get on with.
-    run_.backlog().settle();
+    run_.backlog().settle_behind();
     return loss;
   }
   note_rates();

@@ -58,7 +58,7 @@ bool evaluate_batch(Run& run, const EvaluationHooks& hooks, const Batch& batch, 
       has_step = false;
     }
   });
-  run.backlog().settle();
+  run.backlog().settle_behind();
   if (index == 0) has_step = !run.group().any(hooks.step.name, !has_step);
   run.call_together(hooks.batch_end.name, hooks.batch_end.function, batch, index);
   return has_step;

@@ -46,6 +46,7 @@ void FitLoop::run(std::optional<State> checkpoint) {
   checkpoint.reset();
   if (!resumes) stepper_.equalize_ranks();
   training_.begin();
+  batch_end_needs_metrics_ = run_.batch_end_needs_metrics();
   run_.open_output();
   if (options_.enable_model_summary || options_.enable_progress_bar)
     note(stepper_.settings().table());
@@ -137,7 +138,7 @@ void FitLoop::train_batch(const Batch& loaded) {
   const bool ends_window = training_.finish_batch(index);
   if (batch_ == plan_.train_batches) optimization_.advance_epoch();
   check_time();
-  run_.agree("the end of a training batch");
+  if (batch_end_needs_metrics_) run_.agree("the end of a training batch");
 
   state_.hold_requests(false);
   if (loss.value.defined()) loss.value = loss.value.detach();

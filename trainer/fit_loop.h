@@ -80,6 +80,7 @@ class FitLoop : public Stateful {
   int64_t total_batches_ = 0;
   bool has_validated_ = false;
   bool is_branched_ = false;
+  bool batch_end_needs_metrics_ = true;
   Clock::time_point started_ = Clock::now();
   Clock::time_point last_validation_ = started_;
   Duration earlier_runs_{0};

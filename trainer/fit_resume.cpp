@@ -63,6 +63,9 @@ int64_t FitLoop::resumed_batch(const State& progress) const {
   const int64_t batch = progress.integer("batch");
   if (batch > 0 && batch >= progress.integer("epoch_batches")) return plan_.train_batches;
   const int64_t samples = batch * progress.integer("batch_size");
+  if (const int64_t again = samples % LoaderAccess::stride(plan_.train); again > 0)
+    warn(fmt::format("batches now begin elsewhere, so the last {} samples are trained on again.",
+                     again));
   return std::max<int64_t>(
       0, std::min(samples / LoaderAccess::stride(plan_.train), plan_.train_batches - 1));
 }

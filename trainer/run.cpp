@@ -116,6 +116,8 @@ void Run::set_up_and_run(const std::function<void()>& loop) {
   on_device_.emplace(module_, device());
   stepper().attach(module_, {&group(), options().strategy, kernels_of(options())});
   attached_ = true;
+  // A cast breaks up the block of weights that cuDNN wants of a recurrent layer, and this mends it.
+  if (device().is_cuda() && stepper().settings().cast.weights) module_.to(device());
   loop();
   while (close_next_part()) {
   }

@@ -101,6 +101,8 @@ class Run final : public Context {
     });
   }
 
+  /// Whether a hook on any rank may act on a batch's metrics, ahead of the callbacks that save.
+  bool batch_end_needs_metrics() const;
   /// Where the ranks meet: they pool their logged values, their requests to stop and their signals.
   void agree(std::string_view moment);
   void agree_and_settle(std::string_view moment);

@@ -21,7 +21,19 @@ void Run::agree(std::string_view moment) {
     if (reader.number<bool>()) status_.stop_requested = true;
     logs.push_back(reader.text());
   }
+  if (agreed_signal_ != 0 && group().is_job()) defer_signals_for_good();
   file_later(pending_logs_.share(logs, group(), device()));
+}
+
+bool Run::batch_end_needs_metrics() const {
+  const auto needs = [this](const Hooks* listener) {
+    const auto* callback = dynamic_cast<const Callback*>(listener);
+    return (callback == nullptr || callback->role() != Callback::Role::progress_bar) &&
+           overrides(*listener, plain_hooks_, &Hooks::on_train_batch_end);
+  };
+  return group().any(
+      "the hooks of a batch",
+      std::ranges::any_of(std::span(listeners_).first(listeners_.size() - savers_), needs));
 }
 
 void Run::agree_and_settle(std::string_view moment) {

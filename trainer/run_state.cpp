@@ -175,10 +175,9 @@ void RunState::save(const fs::path& path, bool weights_only) {
       (health_ == Health::interrupted && !run_.options().enable_checkpointing)) {
     save_after_failure(path);
   } else if (weights_only) {
-    const bool was_behind = last_is_behind_;
+    // So that rank 0 writes only once the others have seen which names are free.
+    if (is_sound()) run_.group().exchange("save_checkpoint");
     write(path, weights());
-    // One rank may ask for this by itself, and what follows must be alike on all.
-    if (run_.group().is_job()) last_is_behind_ = was_behind;
   } else if (health_ == Health::interrupted) {
     write(path, map_checkpoint(last_checkpoint_in(run_.run_dir())));
   } else if (holds_requests_) {

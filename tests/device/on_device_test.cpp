@@ -50,6 +50,7 @@ class OnDevice : public testing::TestWithParam<std::string> {
   static TrainerOptions on_device(TrainerOptions options = {}) {
     options = quiet(std::move(options));
     options.accelerator = test_accelerator();
+    options.devices = 1;
     options.update_kernels = GetParam();
     return options;
   }
@@ -214,11 +215,13 @@ TEST_P(OnDevice, TheLoopReadsNoValueFromATensor) {
 TEST_P(OnDevice, ASkippedStepLeavesNoNonFiniteBuffer) {
   const auto norm = probe.register_module("norm", torch::nn::BatchNorm1d(1));
   probe.register_buffer("mask", at::full({2}, -HUGE_VAL));
+  const at::Tensor narrow = probe.register_buffer("narrow", at::full({3}, 7, at::kHalf));
   probe.step = [&, layer = norm](const Batch& batch, int64_t /*index*/) {
     return Loss((layer->forward(batch["g"].unsqueeze(1)) * probe.w).sum());
   };
   Trainer(on_device()).fit(probe, gradients_of({10, 30, kNan, 1}, 2));
   EXPECT_FLOAT_EQ(norm->running_mean.item<float>(), 2);
+  EXPECT_EQ(narrow.sum().item<double>(), 21);
 }
 
 TEST_P(OnDevice, TooManySkipsEndTheRunWithTheParameter) {

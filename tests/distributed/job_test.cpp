@@ -109,6 +109,40 @@ TEST_F(LaunchedJob, SavesOnASignalEvenIfTheWorkersGetItTwice) {
   EXPECT_THAT(result.err, HasSubstr("Stopped by SIGINT at step " + step + "."));
 }
 
+TEST_F(LaunchedJob, WindsDownInPeaceUnderAHailOfSignals) {
+  Process& job = start_endless();
+  // A worker's number stays its own until the launcher has collected it, and that is held still.
+  job.send(SIGSTOP);
+  for (int count = 0; count < 500; ++count) {
+    for (const pid_t worker : workers) kill(worker, SIGTERM);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  job.send(SIGCONT);
+  const Result result = job.wait();
+  EXPECT_EQ(result.status, 143);
+  EXPECT_THAT(result.err, AllOf(HasSubstr("The state is in"), Not(HasSubstr("at once")),
+                                Not(HasSubstr("error"))));
+}
+
+TEST_F(LaunchedJob, EndsWhenARankCannotConnect) {
+  // Spelled like this, the address passes for another machine's, and still leads to loopback.
+  const std::string port = free_port();
+  const std::string remote = " GROUP_WORLD_SIZE=2 MASTER_ADDR=LOCALHOST GLOO_SOCKET_IFNAME=";
+  Process first(arguments({}), as_rank(0, 2, port) + " GROUP_WORLD_SIZE=2 GLOO_SOCKET_IFNAME=lo");
+  Process second(arguments({}), as_rank(1, 2, port) + remote + "absent0");
+  for (const Result& result : {second.wait(), first.wait()}) {
+    EXPECT_EQ(result.status, 1);
+    EXPECT_THAT(result.err, HasSubstr("rank 1 could not connect"));
+  }
+}
+
+TEST_F(LaunchedJob, RunsAloneInABatchScriptWithoutSrun) {
+  EXPECT_TRUE(succeeded(
+      Process(arguments({"--trainer.strategy.timeout=0:00:05"}),
+              "export ENVIRONMENT=BATCH SLURM_NTASKS=4 SLURM_PROCID=0 MASTER_PORT=" + free_port())
+          .wait()));
+}
+
 TEST_F(LaunchedJob, ListensOnlyOnLoopback) {
   const Process& job = start_endless();
   std::set<std::string> sockets;

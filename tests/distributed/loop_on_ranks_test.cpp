@@ -142,6 +142,18 @@ TEST_F(LoopOnRanks, EarlyStoppingAndCheckpointsGoByTheReducedMetric) {
   EXPECT_EQ(read_safetensors(best->best_model_path().value()).number("model.w"), -2);
 }
 
+TEST_F(LoopOnRanks, AHookAfterABatchSeesTheReducedValue) {
+  if (!is_rank_of(2)) return;
+  probe.step = [&](const Batch& batch, int64_t /*index*/) {
+    probe.log("g", batch["g"].mean());
+    return Loss(probe.w.sum());
+  };
+  std::vector<double> seen;
+  spy->batch_end = [&](Context& context) { seen.push_back(context.metrics().at("g")); };
+  fit(probe, gradients_of({1, 3, 5, 9}), {}, spy);
+  EXPECT_THAT(seen, ElementsAre(2, 7));
+}
+
 TEST_F(LoopOnRanks, ASignalToOneRankSavesAndStopsAll) {
   if (!is_rank_of(2)) return;
   spy->batch_end = [](Context& context) {

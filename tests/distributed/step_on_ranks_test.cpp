@@ -154,11 +154,20 @@ struct Midway : torch::autograd::Function<Midway> {
   }
 };
 
+// The sum, with a backward pass that starts late enough for the ranks to have agreed on the
+// buckets.
+at::Tensor slowly(const at::Tensor& values) {
+  at::Tensor sum = values.sum();
+  sum.register_hook(
+      [](const at::Tensor& /*gradient*/) { std::this_thread::sleep_for(std::chrono::seconds(1)); });
+  return sum;
+}
+
 TEST_F(StepOnRanks, BucketsLeaveWhileBackwardRunsAndOnlyInTheWindowsLastBatch) {
   if (!is_rank_of(2)) return;
   const at::Tensor last = probe.register_parameter("last", at::ones({1}));
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
-    return Loss((Midway::apply(probe.w) * last).sum());
+    return Loss(slowly(Midway::apply(probe.w) * last));
   };
   static std::atomic<int> sums = 0;
   const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
@@ -184,7 +193,7 @@ TEST_F(StepOnRanks, AGradientThatGrowsAfterItsBucketHasLeftIsSentAgain) {
   if (!is_rank_of(2)) return;
   const at::Tensor last = probe.register_parameter("last", at::ones({1}));
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
-    return Loss((Midway::apply(probe.w) * last).sum());
+    return Loss(slowly(Midway::apply(probe.w) * last));
   };
   Midway::call = [&] {
     const c10::AutoGradMode with_grad(true);
