@@ -9,8 +9,8 @@ fulmen_has_kernels(fulmen_optim off)
 if(FULMEN_CUDA)
   target_sources(fulmen_optim PRIVATE cuda_kernels.cu)
   set_source_files_properties(cuda_kernels.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-  target_compile_features(fulmen_optim PRIVATE cuda_std_20)
-  # Without contraction, the rules give the bits that they give on a CPU.
+  # Without contraction, the rules give the bits that they give on a CPU. The standard is a flag
+  # because CMake 3.25.1 does not know that nvcc has it.
   target_compile_options(fulmen_optim PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--expt-relaxed-constexpr>")
 endif()
