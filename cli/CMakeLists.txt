@@ -1,15 +1,27 @@
 fulmen_add_room(cli
   SOURCES app.cpp arguments.cpp builtins.cpp commands.cpp compare.cpp comparison.cpp config.cpp
-          heap.cpp help.cpp loss_chart.cpp memory_guard.cpp overrides.cpp tensor_memory.cpp yaml.cpp
-          yaml_writer.cpp
+          heap.cpp help.cpp init.cpp json_schema.cpp loss_chart.cpp memory_guard.cpp overrides.cpp
+          tensor_memory.cpp yaml.cpp yaml_writer.cpp
   USES callbacks models
-  PRIVATE yaml-cpp::yaml-cpp)
+  PRIVATE yaml-cpp::yaml-cpp ${FULMEN_JSON})
 add_library(fulmen::fulmen ALIAS fulmen_cli)
+set_target_properties(fulmen_cli PROPERTIES EXPORT_NAME fulmen)
+
+# The files of `fulmen init`, and how this fulmen was built, become part of the library.
+file(GLOB starter_files CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/starter" starter/*)
+foreach(name IN LISTS starter_files)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS starter/${name})
+  file(READ starter/${name} text)
+  string(APPEND STARTER_FILES "    {\"${name}\", R\"file(${text})file\"},\n")
+endforeach()
+configure_file(build_facts.h.in facts/build_facts.h @ONLY)
+target_include_directories(fulmen_cli PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/facts")
 
 add_executable(fulmen_program main.cpp)
 target_link_libraries(fulmen_program PRIVATE fulmen::fulmen)
 set_target_properties(fulmen_program PROPERTIES
-  OUTPUT_NAME fulmen RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+  OUTPUT_NAME fulmen EXPORT_NAME program INSTALL_RPATH_USE_LINK_PATH ON
+  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 fulmen_enable_warnings(fulmen_program)
 
 file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/include/fulmen/fulmen.h"

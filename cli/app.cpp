@@ -1,7 +1,6 @@
 #include <fulmen/cli/app.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/heap.h>
-#include <fulmen/cli/help.h>
 #include <fulmen/cli/memory_guard.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
@@ -23,10 +22,10 @@ int App::run(const std::vector<std::string>& arguments) const {
   detail::keep_freed_memory();
   try {
     const detail::Arguments parsed = detail::parse_arguments(arguments);
-    if (!parsed.help_topic) return detail::run_command(parsed, catalog_);
-    std::string text = detail::help_text(catalog_, *parsed.help_topic);
-    text.pop_back();
-    print(text);
+    std::optional<std::string> text = detail::answer_without_config(parsed, catalog_);
+    if (!text) return detail::run_command(parsed, catalog_);
+    text->pop_back();
+    print(*text);
     return 0;
   } catch (const Interrupted& interruption) {
     note(detail::printable(interruption.what()));

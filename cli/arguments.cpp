@@ -38,12 +38,45 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
   }
 }
 
+struct PlainCommand {
+  std::string_view name;
+  std::string_view usage;
+  size_t fewest_operands;
+  size_t most_operands;
+};
+constexpr PlainCommand kPlainCommands[] = {{"init", "init DIR", 1, 1},
+                                           {"list", "list [SECTION]", 0, 1},
+                                           {"schema", "schema", 0, 0},
+                                           {"--version", "--version", 0, 0}};
+
+// Reads the line if it is one of those.
+bool takes_no_config(const std::vector<std::string>& words, Arguments& arguments,
+                     const Location& where) {
+  if (words.empty()) return false;
+  const auto* command = std::ranges::find(kPlainCommands, words.front(), &PlainCommand::name);
+  if (command == std::end(kPlainCommands)) return false;
+  const size_t operands = words.size() - 1;
+  if (operands < command->fewest_operands || operands > command->most_operands ||
+      (operands == 1 && (words[1].empty() || words[1].starts_with('-'))))
+    where.fail(fmt::format("the command is: fulmen {}", command->usage));
+  arguments.command = words.front();
+  if (operands == 1) arguments.operand = words[1];
+  return true;
+}
+
+std::string unknown_command_advice(const std::string& typed, std::vector<std::string> commands) {
+  for (const PlainCommand& command : kPlainCommands) commands.emplace_back(command.name);
+  return suggest(typed, commands);
+}
+
 }  // namespace
 
 Arguments parse_arguments(const std::vector<std::string>& words) {
   const Location where{"command line", std::filesystem::current_path()};
   Arguments arguments{.config = Node::map(where), .help_topic = help_topic(words)};
   if (arguments.help_topic) return arguments;
+
+  if (takes_no_config(words, arguments, where)) return arguments;
 
   const std::vector<std::string> commands = {"fit", "validate", "test", "predict", "compare"};
   for (auto word = words.begin(); word != words.end(); ++word) {
@@ -56,8 +89,11 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
                         "--name VALUE, and a list in quotes, as in '[1, 2]'.",
                         *word));
       }
+      if (std::ranges::count(kPlainCommands, *word, &PlainCommand::name) > 0)
+        where.fail(fmt::format("'{}' takes no options. Leave them out.", *word));
       if (std::ranges::count(commands, *word) == 0) {
-        where.fail(fmt::format("unknown command '{}'. {}", *word, suggest(*word, commands)));
+        where.fail(fmt::format("unknown command '{}'. {}", *word,
+                               unknown_command_advice(*word, commands)));
       }
       arguments.command = *word;
     } else if (*word == "--print_config") {

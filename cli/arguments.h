@@ -8,6 +8,8 @@ namespace fulmen::detail {
 struct Arguments {
   /// Empty when none was given.
   std::string command;
+  /// The word after `init` or `list`.
+  std::string operand;
   /// Files and options, merged in the order given.
   Node config;
   /// A config that can be read only once.

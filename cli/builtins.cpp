@@ -1,6 +1,7 @@
 #include <fulmen/callbacks/adaptive_clipping.h>
 #include <fulmen/callbacks/learning_rate_monitor.h>
 #include <fulmen/callbacks/print_prediction.h>
+#include <fulmen/callbacks/tensorboard_logger.h>
 #include <fulmen/cli/fulmen.h>
 #include <fulmen/data/idx_data.h>
 #include <fulmen/data/tensor_data.h>
@@ -57,6 +58,8 @@ App::App() {
   add<ProgressBar>("RichProgressBar", "The same as ProgressBar");
 
   add<CsvLogger>("CSVLogger", "Writes metrics.csv");
+  add<TensorBoardLogger>("TensorBoardLogger",
+                         "Writes scalars, histograms and options for TensorBoard");
 
   add<NativeAmp>("NativeAmp", "Mixed precision");
   add<HalfPrecision>("HalfPrecision", "A model cast to 16 bits");

@@ -2,6 +2,9 @@
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/config.h>
+#include <fulmen/cli/help.h>
+#include <fulmen/cli/init.h>
+#include <fulmen/cli/json_schema.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/console.h>
@@ -123,6 +126,16 @@ void run_config(const std::string& command, Config config) {
 }
 
 }  // namespace
+
+std::optional<std::string> answer_without_config(const Arguments& arguments,
+                                                 const Catalog& catalog) {
+  if (arguments.help_topic) return help_text(catalog, *arguments.help_topic);
+  if (arguments.command == "init") return init_project(arguments.operand);
+  if (arguments.command == "list") return list_text(catalog, arguments.operand);
+  if (arguments.command == "schema") return json_schema(catalog);
+  if (arguments.command == "--version") return version_text();
+  return std::nullopt;
+}
 
 int run_command(const Arguments& arguments, const Catalog& catalog) {
   Node tree = completed_from_checkpoint(arguments.config);

@@ -1,7 +1,13 @@
+#include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/help.h>
 #include <fulmen/core/text.h>
+#include <fulmen/device/gpu.h>
+#include <fulmen/precision/vector_code.h>
+#include <torch/version.h>
+
+#include "build_facts.h"
 
 namespace fulmen::detail {
 namespace {
@@ -14,6 +20,11 @@ Commands:
   test      Run it on the test data
   predict   Print or save its predictions
   compare   Train it in several precisions, and say whether one is worse
+
+  init DIR        Write a small project of your own to start from
+  list [SECTION]  List the classes that a config can name
+  schema          Print a JSON Schema of configs, for an editor
+  --version       Print the versions of fulmen and LibTorch, and the kernels in use
 
 Options, of which later ones win:
   --config FILE               Read a YAML config
@@ -44,6 +55,29 @@ std::string class_list(std::string_view section, const auto& registry) {
 
 }  // namespace
 
+std::string list_text(const Catalog& catalog, const std::string& section) {
+  std::string text;
+  std::vector<std::string> sections;
+  catalog.for_each([&](std::string_view name, const auto& registry) {
+    sections.emplace_back(name.substr(name.find('.') + 1));
+    if (section.empty() || section == name || section == sections.back())
+      text += (text.empty() ? "" : "\n") + class_list(name, registry);
+  });
+  if (!text.empty()) return text;
+  throw InputError(
+      fmt::format("there is no section '{}'. {}", section, suggest(section, sections)));
+}
+
+std::string version_text() {
+  std::string gpus;
+  for (int64_t index = 0; index < gpu_count(); ++index)
+    gpus += (index > 0 ? ", " : "") +
+            gpu_model({c10::kCUDA, static_cast<c10::DeviceIndex>(index)}).name;
+  return fmt::format("fulmen {}\nLibTorch {}\nCPU kernels: {}, on {} thread(s)\nGPUs: {}\n",
+                     kVersion, TORCH_VERSION, vector_code_name(), at::get_num_threads(),
+                     gpus.empty() ? "none; " + why_no_gpu() : gpus);
+}
+
 std::string help_text(const Catalog& catalog, const std::string& topic) {
   if (topic == "config") return section_help<Sections>("Top-level options");
   if (topic == "trainer") return section_help<TrainerSection>("Options of trainer");
@@ -56,11 +90,10 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
   const bool overview = topic.empty() || topic == "fit" || topic == "validate" || topic == "test" ||
                         topic == "predict";
   const std::string wanted = lowercase(topic.substr(topic.rfind('.') + 1));
-  std::string text(overview ? kUsage : "");
+  std::string text = overview ? std::string(kUsage) + "\n" + list_text(catalog, "") : "";
   std::vector<std::string> topics = {"config", "trainer", "strategy", "amp", "compare"};
   catalog.for_each([&](std::string_view section, const auto& registry) {
-    if (overview) text += "\n";
-    if (overview || topic == section) text += class_list(section, registry);
+    if (topic == section) text += class_list(section, registry);
     for (const auto& [name, entry] : registry.entries()) {
       topics.push_back(name);
       if (lowercase(name) != wanted) continue;

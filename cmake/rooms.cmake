@@ -29,11 +29,16 @@ function(fulmen_add_room room)
 
   add_library(fulmen_${room} STATIC ${arg_SOURCES})
   list(TRANSFORM arg_USES PREPEND fulmen_)
-  target_include_directories(fulmen_${room} PUBLIC "${include_dir}")
+  target_include_directories(fulmen_${room} PUBLIC
+    "$<BUILD_INTERFACE:${include_dir}>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
   target_link_libraries(fulmen_${room}
-    PUBLIC ${arg_USES} fulmen_torch
+    PUBLIC ${arg_USES} fulmen::torch
     PRIVATE ${FULMEN_FMT} ${arg_PRIVATE})
   set_target_properties(fulmen_${room} PROPERTIES
-    POSITION_INDEPENDENT_CODE ON UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
+    EXPORT_NAME ${room} POSITION_INDEPENDENT_CODE ON UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
   fulmen_enable_warnings(fulmen_${room})
+  if(FULMEN_INSTALL)
+    install(TARGETS fulmen_${room} EXPORT fulmen)
+    install(FILES ${headers} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/fulmen/${room}")
+  endif()
 endfunction()

@@ -2,6 +2,7 @@
 #include <fulmen/core/descriptor.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/node.h>
 
 #include <cerrno>
 #include <charconv>
@@ -133,6 +134,14 @@ std::vector<fs::path> version_folders(const fs::path& root) {
   std::vector<fs::path> folders;
   for (const auto& [number, folder] : versions_by_number(root)) folders.push_back(folder);
   return folders;
+}
+
+fs::path create_version_folder(const fs::path& root, const std::optional<std::string>& version) {
+  if (!version) return create_version_folder(root);
+  const bool is_number = Node::scalar(*version).as_integer().has_value();
+  fs::path folder = root / fmt::format("{}{}", is_number ? kVersionPrefix : "", *version);
+  create_folder(folder);
+  return folder;
 }
 
 fs::path create_version_folder(const fs::path& root) {

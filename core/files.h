@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +33,10 @@ std::vector<std::filesystem::path> version_folders(const std::filesystem::path& 
 
 /// Creates the next `version_N` under `root`. Processes that race get different folders.
 std::filesystem::path create_version_folder(const std::filesystem::path& root);
+
+/// Creates the folder of a Lightning logger's `version`: a number, a name, or else the next number.
+std::filesystem::path create_version_folder(const std::filesystem::path& root,
+                                            const std::optional<std::string>& version);
 
 }  // namespace detail
 }  // namespace fulmen

@@ -4,3 +4,4 @@ fulmen_add_room(plugins
           window.cpp
   USES device distributed optim precision)
 add_library(fulmen::amp ALIAS fulmen_plugins)
+set_target_properties(fulmen_plugins PROPERTIES EXPORT_NAME amp)

@@ -8,30 +8,32 @@
 
 namespace fulmen::detail {
 
-PrecisionPolicy policy_of(const std::string& spelling) {
+std::vector<PrecisionPolicy> all_policies() {
   using Scale = PrecisionPolicy::Scale;
-  const std::vector<PrecisionPolicy> policies = {
-      {.name = "32-true"},
-      {.name = "64-true", .weights = at::kDouble},
-      {.name = "16-mixed", .autocast = at::kHalf, .scale = Scale::dynamic_for_float16},
-      {.name = "bf16-mixed", .autocast = at::kBFloat16, .scale = Scale::dynamic_for_float16},
-      {.name = "16-true", .weights = at::kHalf, .scale = Scale::off},
-      {.name = "bf16-true", .weights = at::kBFloat16, .scale = Scale::off},
-      {.name = "O0", .weights = at::kFloat, .scale = Scale::off},
-      {.name = "O1", .autocast = at::kHalf, .scale = Scale::dynamic},
-      {.name = "O2",
-       .weights = at::kHalf,
-       .keep_batchnorm_fp32 = true,
-       .master_weights = true,
-       .scale = Scale::dynamic},
-      {.name = "O3", .weights = at::kHalf, .scale = Scale::off}};
+  return {{.name = "32-true"},
+          {.name = "64-true", .weights = at::kDouble},
+          {.name = "16-mixed", .autocast = at::kHalf, .scale = Scale::dynamic_for_float16},
+          {.name = "bf16-mixed", .autocast = at::kBFloat16, .scale = Scale::dynamic_for_float16},
+          {.name = "16-true", .weights = at::kHalf, .scale = Scale::off},
+          {.name = "bf16-true", .weights = at::kBFloat16, .scale = Scale::off},
+          {.name = "O0", .weights = at::kFloat, .scale = Scale::off},
+          {.name = "O1", .autocast = at::kHalf, .scale = Scale::dynamic},
+          {.name = "O2",
+           .weights = at::kHalf,
+           .keep_batchnorm_fp32 = true,
+           .master_weights = true,
+           .scale = Scale::dynamic},
+          {.name = "O3", .weights = at::kHalf, .scale = Scale::off}};
+}
+
+PrecisionPolicy policy_of(const std::string& spelling) {
   const std::map<std::string, std::string> short_forms = {
       {"32", "32-true"},  {"fp32", "32-true"},  {"64", "64-true"},
       {"16", "16-mixed"}, {"fp16", "16-mixed"}, {"bf16", "bf16-mixed"}};
   std::string wanted = lowercase(spelling);
   if (short_forms.contains(wanted)) wanted = short_forms.at(wanted);
   std::vector<std::string> names;
-  for (const PrecisionPolicy& policy : policies) {
+  for (const PrecisionPolicy& policy : all_policies()) {
     if (lowercase(policy.name) == wanted) return policy;
     names.push_back(policy.name);
   }

@@ -4,6 +4,8 @@
 
 namespace fulmen::detail {
 
+std::vector<PrecisionPolicy> all_policies();
+
 /// The policy of a precision in any of its spellings, under its usual name. Throws OptionError.
 PrecisionPolicy policy_of(const std::string& spelling);
 

@@ -9,4 +9,9 @@ VectorCode vector_code() {
   return kCapability == "AVX2" ? VectorCode::avx2 : VectorCode::portable;
 }
 
+const char* vector_code_name() {
+  if (vector_code() == VectorCode::portable) return "portable";
+  return vector_code() == VectorCode::avx2 ? "AVX2" : "AVX-512";
+}
+
 }  // namespace fulmen::detail

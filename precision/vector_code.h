@@ -10,6 +10,7 @@ enum class VectorCode : uint8_t { portable, avx2, avx512 };
 
 /// The widest that LibTorch uses on this CPU, which `ATEN_CPU_CAPABILITY` can lower.
 VectorCode vector_code();
+const char* vector_code_name();
 
 #if defined(__x86_64__)
 [[gnu::target("avx2,fma"), gnu::flatten]] auto run_as_avx2(const auto& loop) { return loop(); }

@@ -10,6 +10,7 @@ add_executable(fulmen_tests
   cli/config_test.cpp
   cli/data_input_test.cpp
   cli/limits_test.cpp
+  cli/plain_commands_test.cpp
   cli/reference_test.cpp
   cli/resume_every_class_test.cpp
   cli/round_trip_test.cpp
@@ -86,6 +87,12 @@ endforeach()
 add_test(NAME KilledRun.ResumesToTheSameWeights COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/kill_and_resume.py $<TARGET_FILE:fulmen_program> --kills 12 --seed 1)
 set_tests_properties(KilledRun.ResumesToTheSameWeights PROPERTIES ${environment})
+
+# Writes what read_back.py reads back with TensorBoard.
+add_executable(write_events callbacks/write_events.cpp)
+target_link_libraries(write_events PRIVATE fulmen::fulmen)
+target_compile_options(write_events PRIVATE -O0)
+fulmen_enable_warnings(write_events)
 
 # Misuse that must not compile. The file as it stands must, or the failures would prove nothing.
 add_library(misuse OBJECT plugins/misuse.cpp)

@@ -63,6 +63,8 @@ class Context {
     record(name, value, {}, options);
   }
   void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
+  /// Gives the loggers that keep histograms one of these values: rank 0's, at the present step.
+  virtual void log_histogram(const std::string& name, const at::Tensor& values) = 0;
   /// The latest value of everything logged so far, reduced over the ranks. What was logged in the
   /// batch or the hook that is still running shows this rank's own value.
   virtual const Metrics& metrics() const = 0;

@@ -25,11 +25,8 @@ std::string header_cell(std::string name) {
 
 fs::path folder_for(const CsvLoggerOptions& options, const fs::path& run_dir) {
   if (!options.save_dir) return run_dir;
-  const fs::path root = *options.save_dir / options.name;
-  if (!options.version) return detail::create_version_folder(root);
-  const bool is_number = detail::Node::scalar(*options.version).as_integer().has_value();
-  const fs::path folder = root / ((is_number ? "version_" : "") + *options.version);
-  detail::create_folder(folder);
+  const fs::path folder =
+      detail::create_version_folder(*options.save_dir / options.name, options.version);
   if (!fs::exists(folder / "metrics.csv")) return folder;
   // A resumed run comes here again.
   fs::path aside = folder / "metrics-1.csv";

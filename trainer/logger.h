@@ -4,6 +4,10 @@
 
 #include <filesystem>
 
+namespace at {
+class Tensor;
+}
+
 namespace fulmen {
 
 /// Receives rows of metrics.
@@ -15,6 +19,11 @@ class Logger {
   virtual void open(const std::filesystem::path& /*run_dir*/) {}
   /// `metrics` always holds "epoch".
   virtual void log_metrics(const Metrics& metrics, int64_t step) = 0;
+  /// Called after `open`, with every option of the run by its dotted name.
+  virtual void log_hyperparams(const std::map<std::string, std::string>& /*options*/) {}
+  /// `values` may be on any device.
+  virtual void log_histogram(const std::string& /*name*/, const at::Tensor& /*values*/,
+                             int64_t /*step*/) {}
   /// Called at the end of each Trainer call, also of one that failed.
   virtual void flush() {}
 };

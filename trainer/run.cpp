@@ -57,7 +57,7 @@ Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
   // Ahead of the callbacks that save, or a checkpoint would miss what the module does in that hook.
   savers_ = std::ranges::count(equipment.callbacks, Callback::Role::checkpoint, &Callback::role);
   listeners_.insert(listeners_.end() - static_cast<ptrdiff_t>(savers_), &module);
-  equipment.output.begin(/*new_folder=*/stage == Stage::fit, options.config);
+  equipment.output.begin(/*new_folder=*/stage == Stage::fit, options.config, state_.settings());
   module.context_ = this;
   if (stage == Stage::fit) return;
   status_.epoch = equipment.last_epoch;

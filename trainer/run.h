@@ -186,6 +186,7 @@ class Run final : public Context {
   int64_t applied_steps(size_t optimizer) const override;
   std::vector<GroupSettings> group_settings(size_t optimizer) const override;
   double gradient_clip_val(size_t optimizer) const override;
+  void log_histogram(const std::string& name, const at::Tensor& values) override;
   const Metrics& metrics() const override;
   Metrics progress_bar_metrics() const override;
   void request_stop() override;

@@ -62,6 +62,13 @@ void Run::file_later(SharedLogs logs) {
   });
 }
 
+void Run::log_histogram(const std::string& name, const at::Tensor& values) {
+  if (!values.defined())
+    throw Error(fmt::format("log_histogram(\"{}\") was given an undefined tensor.", name));
+  const Span span("writing logs");
+  if (!status_.sanity_checking) equipment_.output.write_histogram(name, values, row_step());
+}
+
 const Metrics& Run::metrics() const {
   catch_up();
   if (pending_logs_.empty() || is_glancing_) return status_.latest;

@@ -16,9 +16,10 @@ RunOutput::RunOutput(const TrainerOptions& options, Group& group)
   if (group.rank() != 0) loggers_.clear();
 }
 
-void RunOutput::begin(bool new_folder, const std::string& config) {
+void RunOutput::begin(bool new_folder, const std::string& config, Settings settings) {
   if (new_folder) folder_.reset();
   config_ = config;
+  settings_ = std::move(settings);
 }
 
 void RunOutput::share_folder() {
@@ -57,7 +58,10 @@ const std::filesystem::path& RunOutput::folder() {
       folder_.emplace(reserved_ ? *reserved_ : create_version_folder(root_));
   reserved_.reset();
   if (!config_.empty()) write_file_atomically(folder / "config.yaml", {config_});
-  for (const auto& logger : loggers_) logger->open(folder);
+  for (const auto& logger : loggers_) {
+    logger->open(folder);
+    logger->log_hyperparams(settings_);
+  }
   return folder;
 }
 
@@ -65,6 +69,12 @@ void RunOutput::write_row(const Metrics& row, int64_t step) {
   if (loggers_.empty()) return;
   folder();
   for (const auto& logger : loggers_) logger->log_metrics(row, step);
+}
+
+void RunOutput::write_histogram(const std::string& name, const at::Tensor& values, int64_t step) {
+  if (loggers_.empty()) return;
+  folder();
+  for (const auto& logger : loggers_) logger->log_histogram(name, values, step);
 }
 
 void RunOutput::flush() {

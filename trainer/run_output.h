@@ -2,6 +2,7 @@
 
 #include <fulmen/distributed/group.h>
 #include <fulmen/trainer/logger.h>
+#include <fulmen/trainer/settings.h>
 #include <fulmen/trainer/trainer_options.h>
 
 namespace fulmen::detail {
@@ -14,7 +15,7 @@ class RunOutput {
   RunOutput(const TrainerOptions& options, Group& group);
 
   /// Begins a Trainer call: in a new folder, or else in the last one.
-  void begin(bool new_folder, const std::string& config);
+  void begin(bool new_folder, const std::string& config, Settings settings);
   /// All ranks call these, at the start and the end. A rank may ask for the folder by itself at any
   /// time, so rank 0 reserves one for all, and removes it again if nothing has gone into it.
   void share_folder();
@@ -25,6 +26,7 @@ class RunOutput {
   const std::optional<std::filesystem::path>& existing_folder() const { return folder_; }
 
   void write_row(const Metrics& row, int64_t step);
+  void write_histogram(const std::string& name, const at::Tensor& values, int64_t step);
   void flush();
 
  private:
@@ -32,6 +34,7 @@ class RunOutput {
   std::filesystem::path root_;
   std::vector<std::shared_ptr<Logger>> loggers_;
   std::string config_;
+  Settings settings_;
   std::optional<std::filesystem::path> folder_;
   std::optional<std::filesystem::path> reserved_;
   bool has_made_root_ = false;

@@ -19,6 +19,8 @@ class RunState {
   /// Gives the module, the data and the callbacks their own state back.
   void restore_listeners(const State& checkpoint);
 
+  Settings settings() const;
+
   void save(const std::filesystem::path& path, bool weights_only);
   /// Writes `checkpoints/last.safetensors`, unless checkpointing is off.
   void save_last();
@@ -42,7 +44,6 @@ class RunState {
 
   /// Everything of the user's that has state, by its name in a checkpoint.
   std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
-  Settings settings() const;
   State weights() const;
   /// The parts that belong to the callbacks that save.
   std::vector<std::string> savers() const;

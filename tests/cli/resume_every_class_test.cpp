@@ -103,6 +103,7 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"TQDMProgressBar", callback("TQDMProgressBar")},
       {"RichProgressBar", callback("RichProgressBar")},
       {"CSVLogger", {"--trainer.logger=CSVLogger"}},
+      {"TensorBoardLogger", {"--trainer.logger=TensorBoardLogger"}},
       {"NativeAmp", plugin("NativeAmp", "init_scale: 1.0e+6, hysteresis: 2, growth_interval: 4")},
       {"HalfPrecision", plugin("HalfPrecision", "dtype: bfloat16, stochastic_rounding: true")},
       {"FullPrecision", plugin("FullPrecision", "")}};
