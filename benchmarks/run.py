@@ -120,7 +120,11 @@ class CpuCase(Case):
             return {"seconds": max(each.result()["seconds"] for each in runs)}
 
         ours = partial(self.fulmen, two, threads=1)
-        sides = {"one rank": two_steps_alone, "fulmen": ours, "two lone runs": side_by_side}
+        sides: dict[str, Callable[[], Json]] = {
+            "one rank": two_steps_alone,
+            "fulmen": ours,
+            "two lone runs": side_by_side,
+        }
         results = take_turns(ROUNDS, sides)
         report(f"{self.name}, 2 ranks", results, "fulmen", "one rank")
         report(f"{self.name}, 2 ranks", results, "fulmen", "two lone runs")

@@ -148,8 +148,8 @@ Group::Links::~Links() {
   const bool failed = watchdog_->failure().has_value();
   if (failed) {
     // Their destructors would wait for work that never ends.
-    static const auto* const kAbandoned = new std::array{gloo_, nccl_};
-    static_cast<void>(kAbandoned);
+    static std::array<c10d::Backend*, 2> abandoned;
+    abandoned = {gloo_.release(), nccl_.release()};
   } else if (nccl_) {
     try {
       nccl_->shutdown();
@@ -329,7 +329,7 @@ void Group::report(const std::exception& error) {
   const std::string text = fmt::format("rank {} failed: {}", rank(), message_of(error));
   const Failure failure = links_->watchdog().report({rank(), text, /*is_confessed=*/true});
   // Under another launcher the ranks may have separate logs, so each says why it ends.
-  mute_console(job_.is_supervised && !(failure.is_confessed && failure.rank == rank()));
+  mute_console(job_.is_supervised && !failure.is_printed_by(rank()));
 }
 
 void Group::note_activity(const std::type_info* owner, std::string_view hook) {

@@ -2,7 +2,6 @@
 
 #include <fulmen/core/state.h>
 
-#include <cstring>
 #include <string_view>
 
 // Values as bytes, between the ranks of one job. They are read in the order of writing.
@@ -34,7 +33,7 @@ class MessageReader {
   template <PlainNumber T>
   T number() {
     T value{};
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
   std::string text() { return std::string(take(number<size_t>())); }

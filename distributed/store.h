@@ -29,6 +29,8 @@ constexpr const char* kLastPulse = "left";
 
 /// What has ended a job.
 struct Failure {
+  bool is_printed_by(int64_t other) const { return is_confessed && rank == other; }
+
   int64_t rank = 0;
   /// A sentence that names the rank.
   std::string text;

@@ -160,7 +160,7 @@ void Watchdog::Board::keep_guard() {
     since_failure += kTick;
     const bool is_stuck = failure->rank == job.rank && !failure->is_confessed;
     if (since_failure < kTimeToWindDown && !is_stuck) continue;
-    mute_console(job.is_supervised && !(failure->is_confessed && failure->rank == job.rank));
+    mute_console(job.is_supervised && !failure->is_printed_by(job.rank));
     note("error: " + printable(failure->text));
     _exit(1);
   }

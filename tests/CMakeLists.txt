@@ -49,7 +49,8 @@ add_dependencies(fulmen_tests fulmen_program)
 # The time goes to compiling the tests, not to running their own code.
 target_compile_options(fulmen_tests PRIVATE -O0)
 target_link_libraries(fulmen_tests PRIVATE
-  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json rapidcheck ZLIB::ZLIB)
+  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json rapidcheck ZLIB::ZLIB
+  ${FULMEN_CUDA_LIBRARIES})
 set_target_properties(fulmen_tests PROPERTIES
   UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 8)
 fulmen_enable_warnings(fulmen_tests)

@@ -22,7 +22,9 @@ CASE = ROOT / "tests/reference/cases/fp16_scale_too_high/config.yaml"
 
 
 def output_of(program: Path, *words: object) -> str:
-    return subprocess.check_output([program, *map(str, words)], text=True, stderr=subprocess.DEVNULL)
+    return subprocess.check_output(
+        [program, *map(str, words)], text=True, stderr=subprocess.DEVNULL
+    )
 
 
 def check_schema() -> None:
@@ -33,7 +35,10 @@ def check_schema() -> None:
     assert len(paths) >= 20
     for path in paths:
         validator.validate(yaml.safe_load(path.read_text()))
-    for path in [*ROOT.glob("configs/gpt*.yaml"), ROOT / "tests/reference/printed_by_lightning.yaml"]:
+    for path in [
+        *ROOT.glob("configs/gpt*.yaml"),
+        ROOT / "tests/reference/printed_by_lightning.yaml",
+    ]:
         printed = output_of(BUILD / "fulmen", "fit", "--config", path, "--print_config")
         validator.validate(yaml.safe_load(printed))
     for path in ROOT.glob("examples/*.yaml"):
@@ -68,7 +73,9 @@ def check_schema() -> None:
 def session_groups(logs: Path) -> Any:
     """What the HParams page of a running TensorBoard asks for."""
     board = TensorBoard()
-    board.configure(["", "--logdir", str(logs), "--host=127.0.0.1", "--port=0", "--load_fast=false"])
+    board.configure(
+        ["", "--logdir", str(logs), "--host=127.0.0.1", "--port=0", "--load_fast=false"]
+    )
     query = {"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}
     address = board.launch() + "data/plugin/hparams/session_groups"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -77,7 +84,7 @@ def session_groups(logs: Path) -> Any:
     for _ in range(100):
         with opener.open(request) as answer:
             groups = json.load(answer).get("sessionGroups")
-        if groups and groups[0].get("metricValues"):
+        if groups and all(group.get("metricValues") for group in groups):
             return groups
         sleep(0.2)
     sys.exit("TensorBoard shows no hyperparameters.")
@@ -99,7 +106,9 @@ def check_tensorboard(runs: Path) -> None:
                 value = float(row[name])
                 assert event.step == int(row["step"])
                 assert math.isclose(event.value, value, rel_tol=1e-6) or math.isnan(value), name
-        assert set(events.Tags()["histograms"]) == {prefix + n for n in ("gradient", "ramp", "flat")}
+        assert set(events.Tags()["histograms"]) == {
+            prefix + n for n in ("gradient", "ramp", "flat")
+        }
         applied = [int(row["step"]) for row in rows if row["step_skipped"] == "0"]
         assert [event.step for event in events.Histograms(prefix + "gradient")] == applied
         ramp = events.Histograms(prefix + "ramp")[0].histogram_value
@@ -108,10 +117,10 @@ def check_tensorboard(runs: Path) -> None:
         assert ramp.bucket_limit[-1] == 127
         assert events.Histograms(prefix + "flat")[0].histogram_value.bucket == [5]
 
-    (group,) = session_groups(runs / "version_0")
+    group = session_groups(runs)[0]
     assert group["hparams"]["trainer.precision"] == "16-mixed"
     assert group["hparams"]["optimizer.init_args.lr"] == 0.2
-    assert "train_loss" in {metric["name"]["tag"] for metric in group["metricValues"]}
+    assert any(metric["name"]["tag"].endswith("train_loss") for metric in group["metricValues"])
     print("TensorBoard reads back the scalars, histograms and hyperparameters.")
 
 

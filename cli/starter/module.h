@@ -18,8 +18,8 @@ class Regressor : public fulmen::Module {
   fulmen::Loss training_step(const fulmen::Batch& batch, int64_t /*index*/) override {
     const torch::Tensor loss = loss_on(batch);
     log("train_loss", loss);
-    // With the weight, accumulated batches and several ranks equal one large batch.
-    return {loss, /*weight=*/batch.size()};
+    // With its rows as the weight, accumulated batches and several ranks equal one large batch.
+    return {loss, batch.size()};
   }
 
   void validation_step(const fulmen::Batch& batch, int64_t /*index*/) override {

@@ -7,6 +7,9 @@ namespace {
 // AddressSanitizer reserves terabytes, so it cannot start under a cap on memory.
 #ifdef __SANITIZE_ADDRESS__
 constexpr const char* kCaps = "ulimit -t 120";
+#elif defined(FULMEN_CUDA)
+// CUDA's libraries count too.
+constexpr const char* kCaps = "ulimit -t 10 && ulimit -d 1000000 && export OMP_NUM_THREADS=1";
 #else
 constexpr const char* kCaps = "ulimit -t 10 && ulimit -d 600000 && export OMP_NUM_THREADS=1";
 #endif

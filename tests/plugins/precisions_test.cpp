@@ -49,6 +49,8 @@ TEST(Precisions, ComputeInTheTypesOfTheirTable) {
        1},
       {{.precision = "O2", .amp = {.enabled = false}}, {kF32, kF32, kF32, kF32, kF32, kF32}, 1}};
   for (const Expected& expected : table) {
+    // A weight that happens to be tiny makes batch norm's gradient overflow.
+    seed_everything(0);
     Probe probe;
     auto linear = probe.register_module("linear", torch::nn::Linear(1, 2));
     auto norm = probe.register_module("norm", torch::nn::BatchNorm1d(2));
