@@ -3,7 +3,8 @@ fulmen_add_room(cli
           heap.cpp help.cpp init.cpp json_schema.cpp loss_chart.cpp memory_guard.cpp overrides.cpp
           tensor_memory.cpp yaml.cpp yaml_writer.cpp
   USES callbacks models
-  PRIVATE yaml-cpp::yaml-cpp ${FULMEN_JSON})
+  PRIVATE yaml-cpp::yaml-cpp)
+target_include_directories(fulmen_cli SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})
 add_library(fulmen::fulmen ALIAS fulmen_cli)
 set_target_properties(fulmen_cli PROPERTIES EXPORT_NAME fulmen)
 

@@ -1,7 +1,7 @@
 include("${CMAKE_CURRENT_LIST_DIR}/libraries.cmake")
-# Only our own sources include it.
+# Only our own sources include it. Linked as a target, it would be asked of every user too.
 find_package(nlohmann_json 3.10 REQUIRED)
-set(FULMEN_JSON $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+get_target_property(FULMEN_JSON_INCLUDES nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
 
 # A wheel carries fmt headers of its own, which hide the installed ones and match no library.
 if(EXISTS "${FULMEN_TORCH_ROOT}/include/fmt" AND NOT EXISTS "${FULMEN_TORCH_ROOT}/lib/cmake/fmt")

@@ -2,4 +2,5 @@ fulmen_add_room(core
   SOURCES console.cpp descriptor.cpp encoding.cpp files.cpp mapped_file.cpp node.cpp
           option_types.cpp pickle.cpp profiler.cpp random.cpp safetensors.cpp safetensors_header.cpp schema.cpp
           signals.cpp state.cpp text.cpp torch_file.cpp
-  PRIVATE Iconv::Iconv ${FULMEN_JSON})
+  PRIVATE Iconv::Iconv)
+target_include_directories(fulmen_core SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})

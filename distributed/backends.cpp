@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <cstdlib>
+#include <iostream>
 #include <sched.h>
 
 #ifdef FULMEN_CUDA
@@ -32,6 +33,10 @@ auto start_threads_as_batch() {
 
 BackendPointer connect_gloo(const Job& job, const StorePointer& store, bool on_loopback) {
   const auto policy = start_threads_as_batch();
+  // In LibTorch 2.10, each rank announces its connections among the results on stdout.
+  const auto speak_again =
+      c10::make_scope_exit([state = std::cout.rdstate()] { std::cout.clear(state); });
+  std::cout.setstate(std::ios::failbit);
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(std::chrono::weeks(1));
   const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");

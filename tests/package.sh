@@ -40,6 +40,10 @@ SECONDS=0
 expect 'Linking' cmake --build "it's new/build"
 echo "  A change to the module rebuilt in $SECONDS s."
 
+echo "The build folder: the same, as after ./dev run init."
+"$build/fulmen" init built | sed -n 's/^  //p' >commands
+expect "$learns" bash -e commands
+
 echo "cmake --install: fulmen::amp alone, in a loop of one's own."
 expect Installing cmake --install "$build" --prefix installed
 mkdir loop
