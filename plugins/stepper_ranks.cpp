@@ -45,6 +45,15 @@ void require_same_forms(Group& group, const std::vector<at::Tensor>& tensors) {
                   other - all.begin()));
 }
 
+// A Reduction leaves float32 sums, which a tensor that is stepped in 16 bits cannot take.
+void narrow_sums(const std::vector<NamedParameter>& parameters, const MasterWeights& masters) {
+  for (const auto& [name, tensor] : parameters) {
+    at::Tensor& gradient = tensor.mutable_grad();
+    if (gradient.defined() && !masters.steps_in_float32(tensor))
+      gradient = gradient.to(tensor.scalar_type());
+  }
+}
+
 }  // namespace
 
 void Stepper::equalize_ranks() {
@@ -78,11 +87,7 @@ void Stepper::reduce(const std::vector<NamedParameter>& parameters) {
   if (!reduction_) begin_reduction(parameters);
   reduction_->finish();
   reduction_.reset();
-  for (const auto& [name, tensor] : parameters) {
-    at::Tensor& gradient = tensor.mutable_grad();
-    if (gradient.defined() && !masters_.steps_in_float32(tensor))
-      gradient = gradient.to(tensor.scalar_type());
-  }
+  narrow_sums(parameters, masters_);
 }
 
 void Stepper::agree_on_stage_five(OptimizerSlot& slot) {
@@ -109,9 +114,7 @@ void Stepper::agree_on_stage_five(OptimizerSlot& slot) {
   Reduction mean(group, {}, tensors_of(slot.parameters), {.weight = 1},
                  [](const WindowTotals& totals) { return 1 / totals.weight; });
   mean.finish();
-  for (const auto& [name, tensor] : slot.parameters) {
-    if (tensor.grad().defined()) tensor.mutable_grad() = tensor.grad().to(tensor.scalar_type());
-  }
+  narrow_sums(slot.parameters, masters_);
 }
 
 }  // namespace fulmen::detail
