@@ -30,7 +30,7 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 
-foreach(room core device precision distributed optim data plugins trainer callbacks models cli)
+foreach(room core report device precision distributed optim data plugins trainer callbacks models cli)
   add_subdirectory(${room})
 endforeach()
 

@@ -14,6 +14,7 @@ dependencies:
   - nlohmann_json
   - zlib
   - libiconv
+  - pcre2
   - gtest
   - gmock
   - rapidcheck

@@ -7,3 +7,4 @@ dependencies:
   - lightning =2.6
   - numpy
   - safetensors
+  - transformers # For `./dev peers`, which shares this environment.

@@ -19,7 +19,9 @@ std::optional<std::string> help_topic(const std::vector<std::string>& words) {
     if (name != words[index]) return words[index].substr(name.size() + 1);
     if (index + 1 < words.size() && !words[index + 1].starts_with('-')) return words[index + 1];
     if (of_section) return name.substr(2, name.rfind('.') - 2);
-    return words.front() == "compare" ? "compare" : "";
+    const bool has_own_help =
+        words.front() == "compare" || words.front() == "export" || words.front() == "lr-find";
+    return has_own_help ? words.front() : "";
   }
   return std::nullopt;
 }
@@ -44,10 +46,12 @@ struct PlainCommand {
   size_t fewest_operands;
   size_t most_operands;
 };
-constexpr PlainCommand kPlainCommands[] = {{"init", "init DIR", 1, 1},
-                                           {"list", "list [SECTION]", 0, 1},
-                                           {"schema", "schema", 0, 0},
-                                           {"--version", "--version", 0, 0}};
+constexpr PlainCommand kPlainCommands[] = {
+    {"init", "init DIR", 1, 1},
+    {"list", "list [SECTION]", 0, 1},
+    {"report", "report RUN_DIR... [--output FILE]", 1, SIZE_MAX},
+    {"schema", "schema", 0, 0},
+    {"--version", "--version", 0, 0}};
 
 // Reads the line if it is one of those.
 bool takes_no_config(const std::vector<std::string>& words, Arguments& arguments,
@@ -55,12 +59,23 @@ bool takes_no_config(const std::vector<std::string>& words, Arguments& arguments
   if (words.empty()) return false;
   const auto* command = std::ranges::find(kPlainCommands, words.front(), &PlainCommand::name);
   if (command == std::end(kPlainCommands)) return false;
-  const size_t operands = words.size() - 1;
+  const auto refuse = [&] { where.fail(fmt::format("the command is: fulmen {}", command->usage)); };
+  for (auto word = words.begin() + 1; word != words.end(); ++word) {
+    if (command->name == "report" && word->starts_with("--output=")) {
+      arguments.output = word->substr(word->find('=') + 1);
+    } else if (command->name == "report" && *word == "--output" && word + 1 != words.end()) {
+      arguments.output = *++word;
+    } else if (word->empty() || word->starts_with('-')) {
+      refuse();
+    } else {
+      arguments.operands.push_back(*word);
+    }
+  }
+  const size_t operands = arguments.operands.size();
   if (operands < command->fewest_operands || operands > command->most_operands ||
-      (operands == 1 && (words[1].empty() || words[1].starts_with('-'))))
-    where.fail(fmt::format("the command is: fulmen {}", command->usage));
+      arguments.output == "")
+    refuse();
   arguments.command = words.front();
-  if (operands == 1) arguments.operand = words[1];
   return true;
 }
 
@@ -78,7 +93,8 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
 
   if (takes_no_config(words, arguments, where)) return arguments;
 
-  const std::vector<std::string> commands = {"fit", "validate", "test", "predict", "compare"};
+  const std::vector<std::string> commands = {"fit",     "validate", "test",  "predict",
+                                             "compare", "lr-find",  "export"};
   for (auto word = words.begin(); word != words.end(); ++word) {
     const size_t equals = word->find('=');
     const std::string name = word->substr(0, equals);
@@ -112,7 +128,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
     }
   }
   if (arguments.command.empty()) {
-    where.fail("a command is needed: fit, validate, test, predict or compare. Try --help.");
+    where.fail("a command is needed, such as fit, validate, test or predict. Try --help.");
   }
   return arguments;
 }

@@ -8,8 +8,10 @@ namespace fulmen::detail {
 struct Arguments {
   /// Empty when none was given.
   std::string command;
-  /// The word after `init` or `list`.
-  std::string operand;
+  /// The words after a command that takes no config.
+  std::vector<std::string> operands;
+  /// Of `report`.
+  std::optional<std::string> output;
   /// Files and options, merged in the order given.
   Node config;
   /// A config that can be read only once.

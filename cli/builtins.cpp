@@ -1,7 +1,17 @@
 #include <fulmen/callbacks/adaptive_clipping.h>
+#include <fulmen/callbacks/backbone_finetuning.h>
+#include <fulmen/callbacks/device_stats_monitor.h>
+#include <fulmen/callbacks/ema_weight_averaging.h>
+#include <fulmen/callbacks/gradient_accumulation_scheduler.h>
+#include <fulmen/callbacks/gradient_monitor.h>
+#include <fulmen/callbacks/lambda_callback.h>
 #include <fulmen/callbacks/learning_rate_monitor.h>
 #include <fulmen/callbacks/print_prediction.h>
+#include <fulmen/callbacks/spike_detection.h>
+#include <fulmen/callbacks/stochastic_weight_averaging.h>
 #include <fulmen/callbacks/tensorboard_logger.h>
+#include <fulmen/callbacks/throughput_monitor.h>
+#include <fulmen/callbacks/timer.h>
 #include <fulmen/cli/fulmen.h>
 #include <fulmen/data/idx_data.h>
 #include <fulmen/data/tensor_data.h>
@@ -19,13 +29,13 @@ namespace fulmen {
 
 App::App() {
   add<Mlp>("Mlp", "A multi-layer perceptron");
-  add<Gpt>("Gpt", "A language model with GPT-2's architecture");
+  add<Gpt>("Gpt", "A language model with GPT-2's architecture, new or pretrained");
   add<Lstm>("Lstm", "A recurrent language model");
   add<ResNet>("ResNet", "A residual network for images");
 
   add<IdxData>("IdxData", "Labelled images from MNIST-style IDX files");
   add<TensorData>("TensorData", "Rows of x and y from safetensors files");
-  add<TextData>("TextData", "Text from a file or a folder, with bytes as tokens");
+  add<TextData>("TextData", "Text from a file or a folder, as bytes or a tokenizer's tokens");
 
   add<SGD>("SGD", "Stochastic gradient descent, with momentum");
   add<Adam>("Adam", "Adam");
@@ -47,6 +57,18 @@ App::App() {
   add<ModelCheckpoint>("ModelCheckpoint", "Keeps the best or the newest checkpoints");
   add<EarlyStopping>("EarlyStopping", "Stops when a metric stops improving");
   add<LearningRateMonitor>("LearningRateMonitor", "Logs each parameter group's learning rate");
+  add<GradientMonitor>("GradientMonitor", "Logs each layer's gradient against float16's range");
+  add<ThroughputMonitor>("ThroughputMonitor", "Logs batches, samples and tokens per second");
+  add<DeviceStatsMonitor>("DeviceStatsMonitor", "Logs the CPU's load, and the memory in use");
+  add<EMAWeightAveraging>("EMAWeightAveraging", "Keeps a moving average of the weights");
+  add<StochasticWeightAveraging>("StochasticWeightAveraging", "Averages the last epochs' weights");
+  add<GradientAccumulationScheduler>("GradientAccumulationScheduler",
+                                     "Changes the batches in a window by epoch");
+  add<BackboneFinetuning>("BackboneFinetuning",
+                          "Freezes a backbone, then trains it at a rising rate");
+  add<SpikeDetection>("SpikeDetection", "Ends the run at a spike in the loss");
+  add<Timer>("Timer", "Stops after a length of time");
+  add<LambdaCallback>("LambdaCallback", "Calls functions, which only C++ can give it");
   add<UnitwiseClip>("UnitwiseClip", "Clips each unit's gradient relative to its weights");
   add<AutoClip>("AutoClip", "Clips to a percentile of the norms so far");
   add<ZClip>("ZClip", "Clips norms that are statistical outliers");

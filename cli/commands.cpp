@@ -2,14 +2,16 @@
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/config.h>
+#include <fulmen/cli/export.h>
 #include <fulmen/cli/help.h>
 #include <fulmen/cli/init.h>
 #include <fulmen/cli/json_schema.h>
+#include <fulmen/cli/lr_find.h>
 #include <fulmen/cli/overrides.h>
+#include <fulmen/cli/report.h>
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/random.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/launcher.h>
@@ -100,11 +102,7 @@ void predict(Trainer& trainer, Module& module, DataModule& data, const RunOption
 }
 
 void run_config(const std::string& command, Config config) {
-  // Each rank may have drawn a seed of its own.
-  config.seed = place(config.trainer).group->first("the seed", config.seed);
-  seed_everything(config.seed);
-  const auto module = config.model->build();
-  const auto data = config.data->build();
+  const auto [module, data] = config.seed_and_build();
   Trainer trainer(config.trainer_options());
   const RunOptions run = config.run_options();
   if (command != "fit" && !config.ckpt_path && !config.weights_path) {
@@ -130,8 +128,10 @@ void run_config(const std::string& command, Config config) {
 std::optional<std::string> answer_without_config(const Arguments& arguments,
                                                  const Catalog& catalog) {
   if (arguments.help_topic) return help_text(catalog, *arguments.help_topic);
-  if (arguments.command == "init") return init_project(arguments.operand);
-  if (arguments.command == "list") return list_text(catalog, arguments.operand);
+  if (arguments.command == "init") return init_project(arguments.operands.front());
+  if (arguments.command == "list")
+    return list_text(catalog, arguments.operands.empty() ? "" : arguments.operands.front());
+  if (arguments.command == "report") return write_report(arguments);
   if (arguments.command == "schema") return json_schema(catalog);
   if (arguments.command == "--version") return version_text();
   return std::nullopt;
@@ -140,6 +140,12 @@ std::optional<std::string> answer_without_config(const Arguments& arguments,
 int run_command(const Arguments& arguments, const Catalog& catalog) {
   Node tree = completed_from_checkpoint(arguments.config);
   try {
+    if (arguments.command == "export" && !arguments.print_config) {
+      export_weights(tree, catalog);
+      return 0;
+    }
+    std::optional<LrFindOptions> range;
+    if (arguments.command == "lr-find") take_options(tree, range.emplace());
     const auto compared =
         arguments.command == "compare" ? std::optional(take_compare_options(tree)) : std::nullopt;
     const Config config(tree, catalog);
@@ -163,7 +169,7 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
       }
       return launch_workers(workers);
     }
-    run_config(arguments.command, config);
+    range ? find_learning_rate(config, *range) : run_config(arguments.command, config);
     return 0;
   } catch (const OptionError& error) {
     locate(error, tree);

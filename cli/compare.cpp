@@ -199,14 +199,7 @@ void rehearse(const Config& config, const CompareOptions& options) {
 
 CompareOptions take_compare_options(Node& tree) {
   CompareOptions options;
-  Schema schema;
-  options.describe(schema);
-  Node own = Node::map(tree.where);
-  const auto is_own = [&](const Node& entry) { return has_option(schema, entry.key); };
-  std::ranges::copy_if(tree.children, std::back_inserter(own.children), is_own);
-  std::erase_if(tree.children, is_own);
-  read_options(schema, own, "");
-
+  const Node own = take_options(tree, options);
   const Location& where = nearest_node(own, "precisions").where;
   std::vector<std::string> names;
   for (std::string listed : options.precisions) {

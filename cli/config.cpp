@@ -2,8 +2,10 @@
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
+#include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
+#include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/settings.h>
 
 #include <random>
@@ -177,6 +179,15 @@ void locate(const OptionError& error, const Node& scope, const std::string& sect
                          error.problem()));
 }
 
+Node take_options(Node& tree, const Schema& schema) {
+  Node own = Node::map(tree.where);
+  const auto is_own = [&](const Node& entry) { return has_option(schema, entry.key); };
+  std::ranges::copy_if(tree.children, std::back_inserter(own.children), is_own);
+  std::erase_if(tree.children, is_own);
+  read_options(schema, own, "");
+  return own;
+}
+
 Config::Config(const Node& tree, const Catalog& catalog) {
   // "last" is a word, not a path.
   Node top = tree;
@@ -209,6 +220,13 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   optimizer = choose(catalog.optimizers, sections.optimizer, "optimizer");
   lr_scheduler = choose(catalog.lr_schedulers, sections.lr_scheduler, "lr_scheduler");
   interval = read_interval(sections.lr_scheduler);
+}
+
+std::pair<std::unique_ptr<Module>, std::unique_ptr<DataModule>> Config::seed_and_build() {
+  // Each rank may have drawn a seed of its own.
+  seed = place(trainer).group->first("the seed", seed);
+  seed_everything(seed);
+  return {model.value().build(), data.value().build()};
 }
 
 TrainerOptions Config::trainer_options() const {

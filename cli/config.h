@@ -35,6 +35,16 @@ struct TrainerSection {
 [[noreturn]] void locate(const OptionError& error, const Node& scope,
                          const std::string& section = "");
 
+/// Takes a command's own options out of the config, and reads them. Returns them as they were
+/// typed.
+Node take_options(Node& tree, const Schema& schema);
+template <class Options>
+Node take_options(Node& tree, Options& options) {
+  Schema schema;
+  options.describe(schema);
+  return take_options(tree, std::as_const(schema));
+}
+
 /// A class that the config names, with its options read and checked.
 template <class Base, class... Args>
 struct Choice {
@@ -61,6 +71,8 @@ struct Config {
   std::string to_text() const;
   Node to_tree() const;
 
+  /// Agrees on the seed with the other ranks, sets it, and builds the model and the data.
+  std::pair<std::unique_ptr<Module>, std::unique_ptr<DataModule>> seed_and_build();
   /// These build fresh callbacks, loggers, plugins and a fresh schedule.
   TrainerOptions trainer_options() const;
   RunOptions run_options() const;

@@ -14,3 +14,4 @@
 #include <fulmen/optim/sgd.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/trainer.h>
+#include <fulmen/trainer/weights.h>

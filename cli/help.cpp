@@ -1,7 +1,9 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/cli/compare.h>
+#include <fulmen/cli/export.h>
 #include <fulmen/cli/help.h>
+#include <fulmen/cli/lr_find.h>
 #include <fulmen/core/text.h>
 #include <fulmen/device/gpu.h>
 #include <fulmen/precision/vector_code.h>
@@ -20,7 +22,11 @@ Commands:
   test      Run it on the test data
   predict   Print or save its predictions
   compare   Train it in several precisions, and say whether one is worse
+  lr-find   Train it briefly at a rising rate, and suggest a learning rate
+  export    Write a checkpoint's weights to --output: a .safetensors file, or a folder for transformers
 
+  report RUN_DIR... [--output FILE]
+                  Write one HTML page on these runs, by default report.html, and say what looks wrong
   init DIR        Write a small project of your own to start from
   list [SECTION]  List the classes that a config can name
   schema          Print a JSON Schema of configs, for an editor
@@ -34,7 +40,7 @@ Options, of which later ones win:
   --ckpt_path FILE            Resume, or evaluate; with no --config, use the config it holds
   --print_config              Print the config with every option filled in, and exit
   --traceback                 Show LibTorch's stack trace with its errors
-  --help TOPIC                List the options of config, trainer, strategy, amp, compare or a class
+  --help TOPIC                List the options of config, trainer, strategy, amp, a command or a class
 
 Exit status: 0 done; 1 the run failed; 2 bad config or input file.
 )";
@@ -83,15 +89,20 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
   if (topic == "trainer") return section_help<TrainerSection>("Options of trainer");
   if (topic == "compare")
     return section_help<CompareOptions>("Options of compare, as --NAME VALUE, beside those of fit");
+  if (topic == "lr-find")
+    return section_help<LrFindOptions>("Options of lr-find, as --NAME VALUE, beside those of fit");
+  if (topic == "export")
+    return section_help<ExportOptions>("Options of export, as --NAME VALUE, beside --ckpt_path");
   if (topic == "strategy" || lowercase(topic).ends_with("ddpstrategy"))
     return section_help<StrategyOptions>("Options of trainer.strategy, under init_args");
   if (topic == "amp") return section_help<AmpOptions>("Options of amp");
 
   const bool overview = topic.empty() || topic == "fit" || topic == "validate" || topic == "test" ||
-                        topic == "predict";
+                        topic == "predict" || topic == "report";
   const std::string wanted = lowercase(topic.substr(topic.rfind('.') + 1));
   std::string text = overview ? std::string(kUsage) + "\n" + list_text(catalog, "") : "";
-  std::vector<std::string> topics = {"config", "trainer", "strategy", "amp", "compare"};
+  std::vector<std::string> topics = {"config",  "trainer", "strategy", "amp",
+                                     "compare", "lr-find", "export"};
   catalog.for_each([&](std::string_view section, const auto& registry) {
     if (topic == section) text += class_list(section, registry);
     for (const auto& [name, entry] : registry.entries()) {

@@ -77,6 +77,11 @@ Json value_of(const FieldSpec& field, const std::string& type) {
     list["minItems"] = list["maxItems"] = *count;
     return list;
   }
+  if (type.starts_with("map of ")) {
+    Json map = of_types({"object"});
+    map["additionalProperties"] = value_of(field, type.substr(type.find(" to ") + 4));
+    return map;
+  }
   if (!field.choices.empty()) return choices_of(field);
   Json value = Json::object();
   if (type == Codec<bool>::name()) value = of_types({"boolean"});

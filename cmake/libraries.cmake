@@ -5,6 +5,12 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(fmt 9 REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(Iconv REQUIRED)
+# Not every distribution installs PCRE2's CMake package.
+find_library(FULMEN_PCRE2_LIBRARY pcre2-8 REQUIRED)
+if(NOT TARGET fulmen::pcre2)
+  add_library(fulmen::pcre2 UNKNOWN IMPORTED)
+  set_target_properties(fulmen::pcre2 PROPERTIES IMPORTED_LOCATION "${FULMEN_PCRE2_LIBRARY}")
+endif()
 find_package(yaml-cpp REQUIRED)
 if(NOT TARGET yaml-cpp::yaml-cpp) # Before 0.8 the target has no namespace.
   add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)

@@ -6,7 +6,7 @@ install(TARGETS fulmen_program EXPORT fulmen)
 install(FILES "${PROJECT_BINARY_DIR}/cli/include/fulmen/fulmen.h"
   DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/fulmen")
 install(FILES LICENSE README.md DESTINATION "${CMAKE_INSTALL_DOCDIR}")
-install(DIRECTORY configs docs DESTINATION "${CMAKE_INSTALL_DOCDIR}")
+install(DIRECTORY configs docs DESTINATION "${CMAKE_INSTALL_DOCDIR}" PATTERN distilgpt2 EXCLUDE)
 install(EXPORT fulmen NAMESPACE fulmen:: FILE targets.cmake DESTINATION "${package_dir}")
 
 set(staged "${PROJECT_BINARY_DIR}/package")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -9,6 +10,15 @@ namespace fulmen::detail {
 
 Descriptor::Descriptor(const std::filesystem::path& path, int flags, unsigned mode)
     : fd_(open(path.c_str(), flags | O_CLOEXEC, mode)) {}
+
+Descriptor Descriptor::temporary() {
+  std::error_code absent;
+  std::string name = std::filesystem::temp_directory_path(absent) / "fulmen-XXXXXX";
+  Descriptor file;
+  file.fd_ = mkostemp(name.data(), O_CLOEXEC);
+  if (file.is_open()) unlink(name.c_str());
+  return file;
+}
 
 Descriptor::~Descriptor() {
   if (is_open()) close(fd_);

@@ -20,6 +20,9 @@ class Descriptor {
   }
   ~Descriptor();
 
+  /// A file in the temporary folder that has no name, and so goes when it is closed.
+  static Descriptor temporary();
+
   int get() const { return fd_; }
   bool is_open() const { return fd_ >= 0; }
   bool sync() const;

@@ -150,7 +150,7 @@ BatchCount Codec<BatchCount>::read(const Node& node) {
   if (count && *count >= 0 && (typed_as_count || *count > 1)) return *count;
   const auto fraction = node.as_number();
   if (fraction && *fraction >= 0 && *fraction <= 1) return *fraction;
-  refuse_value(node, "a whole number of batches, or a fraction from 0.0 to 1.0");
+  refuse_value(node, "a whole number, or a fraction from 0.0 to 1.0");
 }
 
 template <>

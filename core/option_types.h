@@ -6,6 +6,7 @@
 #include <chrono>
 #include <concepts>
 #include <limits>
+#include <map>
 #include <utility>
 
 namespace fulmen {
@@ -127,6 +128,27 @@ struct Codec<std::vector<T>> {
   static Node write(const std::vector<T>& items) {
     Node node = Node::list();
     for (const T& item : items) node.children.push_back(Codec<T>::write(item));
+    return node;
+  }
+};
+
+template <class Key, class T>
+struct Codec<std::map<Key, T>> {
+  static std::string name() { return "map of " + Codec<Key>::name() + " to " + Codec<T>::name(); }
+  static std::map<Key, T> read(const Node& node) {
+    if (!node.is_map()) refuse_value(node, "a " + name() + ", such as {0: 8, 4: 2}");
+    std::map<Key, T> items;
+    for (const Node& entry : node.children) {
+      const Key key = Codec<Key>::read(Node::scalar(entry.key, entry.key_where));
+      if (!items.emplace(key, Codec<T>::read(entry)).second)
+        throw BadValue(entry.key_where, "has the key " + entry.key + " twice. Remove one.");
+    }
+    return items;
+  }
+  static Node write(const std::map<Key, T>& items) {
+    Node node = Node::map();
+    for (const auto& [key, item] : items)
+      node.set(Codec<Key>::write(key).text, Codec<T>::write(item));
     return node;
   }
 };

@@ -116,9 +116,7 @@ void check_exists(const Node& value) {
 
 // Checks each scalar in `value`, and respells choices.
 void apply_limits(const FieldSpec& field, Node& value) {
-  if (value.is_list()) {
-    for (Node& item : value.children) apply_limits(field, item);
-  }
+  for (Node& item : value.children) apply_limits(field, item);
   if (!value.is_scalar()) return;
   for (const auto& [spelling, meaning] : field.aliases) {
     if (means(value, spelling)) value.text = meaning;

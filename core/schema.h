@@ -61,7 +61,7 @@ const std::deque<FieldSpec>& fields_of(const Schema& schema);
 
 }  // namespace detail
 
-/// Narrows what one option accepts. In a list, limits apply to each item.
+/// Narrows what one option accepts. In a list or a map, limits apply to each value.
 class Field {
  public:
   Field& min(double limit);
@@ -88,7 +88,7 @@ class Field {
 class Schema {
  public:
   /// `target` is a bool, a number, a string, a path, a Duration or a BatchCount, or an optional,
-  /// vector or array of those. Its present value is the default.
+  /// vector, array or map of those. Its present value is the default.
   template <class T>
   Field field(const std::string& name, T& target, const std::string& help) {
     return Field(fields_.emplace_back(detail::FieldSpec{

@@ -7,10 +7,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <fcntl.h>
 #include <fnmatch.h>
-#include <random>
-#include <unistd.h>
 
 namespace fulmen::detail {
 namespace {
@@ -107,14 +104,8 @@ void TextCorpus::add(const fs::path& file, bool even_if_binary) {
 }
 
 void TextCorpus::add_converted(const fs::path& file) {
-  if (!converted_file_.is_open()) {
-    std::error_code absent;
-    const fs::path name =
-        fs::temp_directory_path(absent) / fmt::format("fulmen-text-{:x}", std::random_device()());
-    converted_file_ = Descriptor(name, O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
-    if (!converted_file_.is_open()) refuse_conversion(file);
-    unlink(name.c_str());
-  }
+  if (!converted_file_.is_open()) converted_file_ = Descriptor::temporary();
+  if (!converted_file_.is_open()) refuse_conversion(file);
   const size_t offset = converted_size_;
   decode_text(MappedFile(file).bytes(), file.string(), [&](std::string_view text) {
     if (!converted_file_.write_all(text)) refuse_conversion(file);

@@ -1,25 +1,25 @@
 #pragma once
 
 #include <fulmen/core/mapped_file.h>
+#include <fulmen/data/token_source.h>
 
 #include <memory>
-#include <span>
 #include <vector>
 
 namespace fulmen::detail {
 
 /// The text of one file, or of the text files under a folder, end to end in order of their paths,
 /// as UTF-8 with line feeds. Beyond the first few megabytes, files are mapped and not read.
-class TextCorpus {
+class TextCorpus : public TokenSource {
  public:
   /// In a folder, hidden files, binary files and run folders are left out, as is whatever matches a
   /// pattern in `exclude` by its name or by its path from the folder.
   TextCorpus(const std::filesystem::path& path, const std::vector<std::string>& exclude);
 
   const std::filesystem::path& path() const { return path_; }
-  int64_t size() const { return size_; }
-  /// Fills `tokens` with the bytes from `offset` on.
-  void read(int64_t offset, std::span<int64_t> tokens) const;
+  int64_t size() const override { return size_; }
+  /// Each byte is a token.
+  void read(int64_t offset, std::span<int64_t> tokens) const override;
 
  private:
   struct Piece {

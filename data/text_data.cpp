@@ -2,10 +2,11 @@
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/files.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
-#include <fulmen/data/text_corpus.h>
 #include <fulmen/data/text_data.h>
+#include <fulmen/data/tokenized_corpus.h>
 
 #include <cmath>
 
@@ -24,9 +25,10 @@ class Blocks : public Dataset {
     complete,
   };
 
-  Blocks(std::shared_ptr<const detail::TextCorpus> corpus, int64_t begin, int64_t end,
-         int64_t block_size, Cut cut)
+  Blocks(std::shared_ptr<const detail::TokenSource> corpus, std::string source, int64_t begin,
+         int64_t end, int64_t block_size, Cut cut)
       : corpus_(std::move(corpus)),
+        source_(std::move(source)),
         begin_(begin),
         targets_(end - begin - 1),
         block_size_(block_size),
@@ -52,7 +54,7 @@ class Blocks : public Dataset {
     return {{"x", x}, {"y", y}};
   }
 
-  std::string source() const override { return corpus_->path().string(); }
+  std::string source() const override { return source_; }
 
  private:
   int64_t start_of(int64_t row, uint64_t seed) const {
@@ -62,7 +64,8 @@ class Blocks : public Dataset {
     return start + static_cast<int64_t>(detail::mix(seed, row) % room);
   }
 
-  std::shared_ptr<const detail::TextCorpus> corpus_;
+  std::shared_ptr<const detail::TokenSource> corpus_;
+  std::string source_;
   int64_t begin_;
   int64_t targets_;
   int64_t block_size_;
@@ -71,20 +74,16 @@ class Blocks : public Dataset {
 
 class Prompts : public Dataset {
  public:
-  explicit Prompts(std::vector<std::string> prompts) : prompts_(std::move(prompts)) {}
+  explicit Prompts(std::vector<at::Tensor> prompts) : prompts_(std::move(prompts)) {}
 
   int64_t size() const override { return std::ssize(prompts_); }
 
   Batch load(std::span<const int64_t> rows, uint64_t /*seed*/) const override {
-    // A model needs one token to start from.
-    const std::string& prompt = prompts_[rows.front()];
-    std::vector<uint8_t> bytes(prompt.begin(), prompt.end());
-    if (bytes.empty()) bytes.push_back('\n');
-    return {{"x", at::tensor(bytes, at::kByte).to(at::kLong).unsqueeze(0)}};
+    return {{"x", prompts_[rows.front()]}};
   }
 
  private:
-  std::vector<std::string> prompts_;
+  std::vector<at::Tensor> prompts_;
 };
 
 }  // namespace
@@ -92,6 +91,9 @@ class Prompts : public Dataset {
 void TextDataOptions::describe(Schema& schema) {
   schema.field("path", path, "A text file, or a folder of them").required().must_exist();
   schema.field("exclude", exclude, "Names or patterns to leave out of a folder, such as *.log");
+  schema.field(
+      "tokenizer", tokenizer,
+      "A Hugging Face folder with a byte-level BPE tokenizer; without one, tokens are bytes");
   schema.field("block_size", block_size, "Tokens in a sample").min(1);
   schema.field("val_fraction", val_fraction, "The share, at the text's end, kept for validation")
       .min(0)
@@ -100,7 +102,10 @@ void TextDataOptions::describe(Schema& schema) {
   loader.describe(schema);
 }
 
-TextData::TextData(const Options& options) : options_(checked(options, "data")) {}
+TextData::TextData(const Options& options) : options_(checked(options, "data")) {
+  if (options_.tokenizer)
+    tokenizer_ = std::make_shared<detail::Tokenizer>(detail::read_vocabulary(*options_.tokenizer));
+}
 
 void TextData::setup(Stage stage) {
   if (stage != Stage::predict) read_text();
@@ -108,7 +113,9 @@ void TextData::setup(Stage stage) {
 
 void TextData::read_text() {
   if (corpus_) return;
-  auto corpus = std::make_shared<const detail::TextCorpus>(options_.path, options_.exclude);
+  const auto text = std::make_shared<const detail::TextCorpus>(options_.path, options_.exclude);
+  std::shared_ptr<const detail::TokenSource> corpus = text;
+  if (tokenizer_) corpus = std::make_shared<detail::TokenizedCorpus>(*text, *tokenizer_);
   const int64_t size = corpus->size();
   if (size == 0) {
     throw OptionError(
@@ -120,9 +127,10 @@ void TextData::read_text() {
   if (train_size_ <= options_.block_size) {
     throw OptionError(
         "data.path",
-        fmt::format("names '{}', whose {} bytes of text leave {} to train on, and a block needs "
+        fmt::format("names '{}', whose {} {} of text leave {} to train on, and a block needs "
                     "{}. Use more text, or a smaller block_size.",
-                    options_.path.string(), size, train_size_, options_.block_size + 1));
+                    options_.path.string(), size, tokenizer_ ? "tokens" : "bytes", train_size_,
+                    options_.block_size + 1));
   }
   corpus_ = std::move(corpus);
 }
@@ -130,29 +138,58 @@ void TextData::read_text() {
 std::optional<DataLoader> TextData::train_dataloader() {
   read_text();
   const auto cut = options_.loader.shuffle ? Blocks::Cut::shifted : Blocks::Cut::fixed;
-  return DataLoader(std::make_shared<Blocks>(corpus_, 0, train_size_, options_.block_size, cut),
-                    options_.loader);
+  return DataLoader(
+      std::make_shared<Blocks>(corpus_, options_.path, 0, train_size_, options_.block_size, cut),
+      options_.loader);
 }
 
 std::optional<DataLoader> TextData::val_dataloader() {
   read_text();
   if (train_size_ == corpus_->size()) return std::nullopt;
-  // The last training byte is the context of the first validation target.
-  return DataLoader(std::make_shared<Blocks>(corpus_, train_size_ - 1, corpus_->size(),
-                                             options_.block_size, Blocks::Cut::complete),
-                    detail::for_evaluation(options_.loader));
+  // The last training token is the context of the first validation target.
+  return DataLoader(
+      std::make_shared<Blocks>(corpus_, options_.path, train_size_ - 1, corpus_->size(),
+                               options_.block_size, Blocks::Cut::complete),
+      detail::for_evaluation(options_.loader));
+}
+
+at::Tensor TextData::tokens_of(const std::string& prompt) {
+  // A model needs one token to start from.
+  const std::string text = prompt.empty() ? "\n" : prompt;
+  std::vector<int32_t> ids;
+  if (tokenizer_) {
+    tokenizer_->encode(text, /*more_follows=*/false, ids);
+  } else {
+    for (const char byte : text) ids.push_back(static_cast<uint8_t>(byte));
+  }
+  return at::tensor(ids, at::kInt).to(at::kLong).unsqueeze(0);
 }
 
 std::optional<DataLoader> TextData::predict_dataloader() {
-  return DataLoader(std::make_shared<Prompts>(options_.prompts), {.batch_size = 1, .prefetch = 0});
+  std::vector<at::Tensor> prompts;
+  prompts.reserve(options_.prompts.size());
+  for (const std::string& prompt : options_.prompts) prompts.push_back(tokens_of(prompt));
+  return DataLoader(std::make_shared<Prompts>(std::move(prompts)),
+                    {.batch_size = 1, .prefetch = 0});
 }
 
 std::optional<std::string> TextData::render(const Batch& prediction) const {
   if (!prediction.contains("tokens")) return std::nullopt;
   const at::Tensor& tokens = prediction["tokens"];
+  if (tokenizer_) {
+    const at::Tensor ids = tokens.to(at::kCPU, at::kLong).contiguous();
+    return detail::printable(
+        tokenizer_->decode({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())}));
+  }
   // A model with a larger vocabulary may sample a token that is no byte; 0 renders as U+FFFD.
   const at::Tensor bytes = tokens.masked_fill(tokens.gt(255), 0).to(at::kByte).cpu().contiguous();
   return detail::printable({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+}
+
+void TextData::save_tokenizer(const std::filesystem::path& folder) const {
+  detail::create_folder(folder);
+  options_.tokenizer ? detail::copy_vocabulary(*options_.tokenizer, folder)
+                     : detail::write_byte_vocabulary(folder);
 }
 
 }  // namespace fulmen

@@ -5,12 +5,14 @@
 namespace fulmen {
 
 namespace detail {
-class TextCorpus;
-}
+class Tokenizer;
+class TokenSource;
+}  // namespace detail
 
 struct TextDataOptions {
   std::filesystem::path path;
   std::vector<std::string> exclude;
+  std::optional<std::filesystem::path> tokenizer;
   int64_t block_size = 64;
   double val_fraction = 0.1;
   std::vector<std::string> prompts = {"\n"};
@@ -19,8 +21,8 @@ struct TextDataOptions {
   void describe(Schema& schema);
 };
 
-/// Text for a language model, with each byte of its UTF-8 as a token. In a batch, "x" holds blocks
-/// of tokens and "y" the token that follows each.
+/// Text for a language model, in a tokenizer's tokens, or else with each byte of its UTF-8 as one.
+/// In a batch, "x" holds blocks of tokens and "y" the token that follows each.
 ///
 /// Validation and test cover every token of the last `val_fraction` once; the targets that pad the
 /// last block are `kIgnoredTarget`. Prediction has one batch for each prompt.
@@ -40,11 +42,17 @@ class TextData : public DataModule {
   /// The text of a prediction's "tokens".
   std::optional<std::string> render(const Batch& prediction) const override;
 
+  bool has_tokenizer() const { return tokenizer_ != nullptr; }
+  /// Writes the files of a tokenizer that gives `transformers` the same tokens, bytes or not.
+  void save_tokenizer(const std::filesystem::path& folder) const;
+
  private:
   void read_text();
+  at::Tensor tokens_of(const std::string& prompt);
 
   Options options_;
-  std::shared_ptr<const detail::TextCorpus> corpus_;
+  std::shared_ptr<detail::Tokenizer> tokenizer_;
+  std::shared_ptr<const detail::TokenSource> corpus_;
   int64_t train_size_ = 0;
 };
 

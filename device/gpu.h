@@ -2,6 +2,7 @@
 
 #include <c10/core/Device.h>
 
+#include <map>
 #include <string>
 
 // All that needs CUDA's own headers, apart from NCCL and our kernels. A build without CUDA has a
@@ -23,5 +24,6 @@ void use_gpu(c10::Device gpu);
 
 /// The most memory that tensors have taken on the GPU since the last call.
 int64_t take_peak_gpu_bytes(c10::Device gpu);
+std::map<std::string, double> gpu_memory_stats(c10::Device gpu);
 
 }  // namespace fulmen::detail

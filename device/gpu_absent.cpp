@@ -13,5 +13,6 @@ std::string why_no_gpu() {
 GpuModel gpu_model(c10::Device /*gpu*/) { throw Error(why_no_gpu()); }
 void use_gpu(c10::Device /*gpu*/) { throw Error(why_no_gpu()); }
 int64_t take_peak_gpu_bytes(c10::Device /*gpu*/) { throw Error(why_no_gpu()); }
+std::map<std::string, double> gpu_memory_stats(c10::Device /*gpu*/) { throw Error(why_no_gpu()); }
 
 }  // namespace fulmen::detail

@@ -44,4 +44,20 @@ int64_t take_peak_gpu_bytes(c10::Device gpu) {
   return peak;
 }
 
+std::map<std::string, double> gpu_memory_stats(c10::Device gpu) {
+  const auto all = c10::cuda::CUDACachingAllocator::getDeviceStats(gpu.index());
+  std::map<std::string, double> stats = {
+      {"num_alloc_retries", static_cast<double>(all.num_alloc_retries)},
+      {"num_ooms", static_cast<double>(all.num_ooms)}};
+  const auto add = [&](const std::string& name, const auto& by_pool) {
+    stats[name + ".all.current"] = static_cast<double>(by_pool.front().current);
+    stats[name + ".all.peak"] = static_cast<double>(by_pool.front().peak);
+  };
+  add("allocated_bytes", all.allocated_bytes);
+  add("active_bytes", all.active_bytes);
+  add("inactive_split_bytes", all.inactive_split_bytes);
+  add("reserved_bytes", all.reserved_bytes);
+  return stats;
+}
+
 }  // namespace fulmen::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/models/gpt_shape.h>
 #include <fulmen/models/language_model.h>
 
 namespace fulmen {
@@ -8,15 +9,17 @@ namespace detail {
 class Transformer;
 }
 
+/// What is left unset is the pretrained model's, or else that of a small model of bytes.
 struct GptOptions {
-  int64_t vocab_size = 256;
-  int64_t block_size = 64;
-  int64_t n_layer = 4;
-  int64_t n_head = 4;
-  int64_t n_embd = 128;
+  std::optional<std::filesystem::path> pretrained;
+  std::optional<int64_t> vocab_size;
+  std::optional<int64_t> block_size;
+  std::optional<int64_t> n_layer;
+  std::optional<int64_t> n_head;
+  std::optional<int64_t> n_embd;
   double dropout = 0;
   bool bias = true;
-  std::string activation = "gelu_new";
+  std::optional<std::string> activation;
   SamplingOptions sampling;
 
   void describe(Schema& schema);
@@ -29,10 +32,19 @@ class Gpt : public detail::LanguageModel {
   using Options = GptOptions;
   explicit Gpt(const Options& options = {});
 
+  void setup(Context& context, Stage stage) override;
+
+  /// Writes `config.json` and `model.safetensors`, which `transformers` loads as GPT2LMHeadModel.
+  void save_pretrained(const std::filesystem::path& folder) const;
+
  private:
+  Gpt(const Options& options, const detail::GptShape& shape);
+
   at::Tensor logits(const at::Tensor& tokens) override;
 
-  Options options_;
+  std::optional<std::filesystem::path> pretrained_;
+  detail::GptShape shape_;
+  int64_t block_size_;
   std::shared_ptr<detail::Transformer> transformer_;
 };
 

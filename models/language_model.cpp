@@ -35,8 +35,9 @@ void LanguageModel::check_vocabulary(const at::Tensor& tokens) const {
   if (highest.item<int64_t>() >= vocab_size_) {
     throw OptionError(
         "model.vocab_size",
-        fmt::format("is {}, but the data holds the token {}. Raise it; bytes need 256.",
-                    vocab_size_, highest.item<int64_t>()));
+        fmt::format(
+            "is {}, but the data holds the token {}. Raise it to the tokenizer's; bytes need 256.",
+            vocab_size_, highest.item<int64_t>()));
   }
 }
 

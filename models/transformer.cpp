@@ -32,12 +32,16 @@ struct Linear : Affine {
   at::Tensor forward(const at::Tensor& x) const { return at::linear(x, weight(), bias()); }
 };
 
-struct LayerNorm : Affine {
-  explicit LayerNorm(const GptOptions& options)
-      : Affine(at::ones({options.n_embd}), options.bias) {}
+class LayerNorm : public Affine {
+ public:
+  explicit LayerNorm(const GptShape& shape)
+      : Affine(at::ones({shape.n_embd}), shape.bias), epsilon_(shape.layer_norm_epsilon) {}
   at::Tensor forward(const at::Tensor& x) const {
-    return at::layer_norm(x, weight().sizes(), weight(), bias());
+    return at::layer_norm(x, weight().sizes(), weight(), bias(), epsilon_);
   }
+
+ private:
+  double epsilon_;
 };
 
 struct Embedding : Affine {
@@ -48,25 +52,23 @@ struct Embedding : Affine {
 
 class Block : public torch::nn::Module {
  public:
-  explicit Block(const GptOptions& options)
-      : heads_(options.n_head),
-        dropout_(options.dropout),
-        gelu_with_tanh_(options.activation != "gelu") {
-    const int64_t width = options.n_embd;
+  explicit Block(const GptShape& shape)
+      : heads_(shape.n_head), dropout_(shape.dropout), gelu_with_tanh_(shape.activation != "gelu") {
+    const int64_t width = shape.n_embd;
     // Each layer adds twice to the residual stream, whose variance should not grow with depth.
     const double residual_spread =
-        kInitialSpread / std::sqrt(2 * static_cast<double>(options.n_layer));
+        kInitialSpread / std::sqrt(2 * static_cast<double>(shape.n_layer));
     const auto linear = [&](int64_t in, int64_t out, double spread) {
-      return std::make_shared<Linear>(in, out, options.bias, spread);
+      return std::make_shared<Linear>(in, out, shape.bias, spread);
     };
-    attention_norm_ = register_module("ln_1", std::make_shared<LayerNorm>(options));
+    attention_norm_ = register_module("ln_1", std::make_shared<LayerNorm>(shape));
     const auto attention = register_module("attn", std::make_shared<torch::nn::Module>());
     attention_in_ = attention->register_module("c_attn", linear(width, 3 * width, kInitialSpread));
     attention_out_ = attention->register_module("c_proj", linear(width, width, residual_spread));
-    mlp_norm_ = register_module("ln_2", std::make_shared<LayerNorm>(options));
+    mlp_norm_ = register_module("ln_2", std::make_shared<LayerNorm>(shape));
     const auto mlp = register_module("mlp", std::make_shared<torch::nn::Module>());
-    mlp_in_ = mlp->register_module("c_fc", linear(width, 4 * width, kInitialSpread));
-    mlp_out_ = mlp->register_module("c_proj", linear(4 * width, width, residual_spread));
+    mlp_in_ = mlp->register_module("c_fc", linear(width, shape.n_inner, kInitialSpread));
+    mlp_out_ = mlp->register_module("c_proj", linear(shape.n_inner, width, residual_spread));
   }
 
   at::Tensor forward(const at::Tensor& input) const {
@@ -101,18 +103,18 @@ struct Transformer::Layers {
   std::shared_ptr<gpt2::LayerNorm> final_norm;
 };
 
-Transformer::Transformer(torch::nn::Module& owner, const GptOptions& options)
+Transformer::Transformer(torch::nn::Module& owner, const GptShape& shape)
     : layers_(std::make_unique<Layers>()) {
   layers_->tokens = owner.register_module(
-      "wte", std::make_shared<gpt2::Embedding>(options.vocab_size, options.n_embd));
+      "wte", std::make_shared<gpt2::Embedding>(shape.vocab_size, shape.n_embd));
   layers_->positions = owner.register_module(
-      "wpe", std::make_shared<gpt2::Embedding>(options.block_size, options.n_embd));
+      "wpe", std::make_shared<gpt2::Embedding>(shape.n_positions, shape.n_embd));
   const auto list = owner.register_module("h", std::make_shared<gpt2::Blocks>());
-  for (int64_t index = 0; index < options.n_layer; ++index) {
+  for (int64_t index = 0; index < shape.n_layer; ++index) {
     layers_->blocks.push_back(
-        list->register_module(std::to_string(index), std::make_shared<gpt2::Block>(options)));
+        list->register_module(std::to_string(index), std::make_shared<gpt2::Block>(shape)));
   }
-  layers_->final_norm = owner.register_module("ln_f", std::make_shared<gpt2::LayerNorm>(options));
+  layers_->final_norm = owner.register_module("ln_f", std::make_shared<gpt2::LayerNorm>(shape));
 }
 
 Transformer::~Transformer() = default;

@@ -1,13 +1,14 @@
 #pragma once
 
-#include <fulmen/models/gpt.h>
+#include <fulmen/models/gpt_shape.h>
+#include <torch/nn/module.h>
 
 namespace fulmen::detail {
 
 /// GPT-2's layers. They are registered directly on `owner`, under GPT-2's names.
 class Transformer {
  public:
-  Transformer(torch::nn::Module& owner, const GptOptions& options);
+  Transformer(torch::nn::Module& owner, const GptShape& shape);
   Transformer(const Transformer&) = delete;
   Transformer& operator=(const Transformer&) = delete;
   ~Transformer();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <fulmen/core/schema.h>
 #include <fulmen/core/state.h>
 #include <fulmen/optim/device_step.h>
@@ -76,7 +77,8 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
  private:
   std::vector<const at::Tensor*> with_gradients() const;
   /// Counts the update. Unless a kernel `takes_all`, it does those tensors that none can take.
-  std::vector<UpdateTensors> begin_update(const MasterWeights* masters, bool takes_all);
+  void begin_update(const MasterWeights* masters, bool takes_all,
+                    c10::function_ref<void(const UpdateTensors&)> take);
 
   SlotNames slot_names_;
   Kernels kernels_ = Kernels::usual;

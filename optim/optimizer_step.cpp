@@ -25,14 +25,15 @@ bool suits_device(const at::Tensor& parameter, const MasterWeights* masters) {
          has_one_layout(parameter, masters);
 }
 
+using Stretches = std::vector<std::pair<const char*, const char*>>;
+
+void add_stretch(Stretches& stretches, const at::Tensor& tensor) {
+  const auto* start = static_cast<const char*>(tensor.const_data_ptr());
+  if (tensor.numel() > 0) stretches.emplace_back(start, start + tensor.nbytes());
+}
+
 // Two parameters may be views of the same memory, which two threads must not write.
-bool overlap(const std::vector<const at::Tensor*>& tensors) {
-  std::vector<std::pair<const char*, const char*>> stretches;
-  stretches.reserve(tensors.size());
-  for (const at::Tensor* tensor : tensors) {
-    const auto* start = static_cast<const char*>(tensor->const_data_ptr());
-    if (tensor->numel() > 0) stretches.emplace_back(start, start + tensor->nbytes());
-  }
+bool overlap(Stretches& stretches) {
   std::ranges::sort(stretches);
   return std::ranges::adjacent_find(stretches, [](const auto& a, const auto& b) {
            return a.second > b.first;
@@ -109,11 +110,13 @@ std::optional<Kernels> BuiltinOptimizer::device_kernels(const MasterWeights* mas
   if (device.is_cpu() ? kernels_ == Kernels::usual : !device.is_cuda()) return std::nullopt;
   const std::vector<const at::Tensor*> parameters = with_gradients();
   bool has_float64 = false;
+  Stretches stretches;
   for (const at::Tensor* parameter : parameters) {
     if (parameter->device() != device || !suits_device(*parameter, masters)) return std::nullopt;
     has_float64 = has_float64 || parameter->scalar_type() == at::kDouble;
+    add_stretch(stretches, *parameter);
   }
-  if (parameters.empty() || overlap(parameters)) return std::nullopt;
+  if (parameters.empty() || overlap(stretches)) return std::nullopt;
   return kernels_ == Kernels::cuda && !has_float64 ? Kernels::cuda : Kernels::aten;
 }
 
@@ -134,10 +137,8 @@ at::Tensor BuiltinOptimizer::step(LossClosure closure) {
   return loss;
 }
 
-std::vector<UpdateTensors> BuiltinOptimizer::begin_update(const MasterWeights* masters,
-                                                          bool takes_all) {
-  std::vector<UpdateTensors> updates;
-  updates.reserve(states_.size());
+void BuiltinOptimizer::begin_update(const MasterWeights* masters, bool takes_all,
+                                    c10::function_ref<void(const UpdateTensors&)> take) {
   last_updated_.clear();
   for (size_t number = 0; number < param_groups_.size(); ++number) {
     const auto& group = param_groups_[number];
@@ -149,43 +150,50 @@ std::vector<UpdateTensors> BuiltinOptimizer::begin_update(const MasterWeights* m
       state.is_new = {};
       last_updated_.push_back(parameter.unsafeGetTensorImpl());
       if (takes_all || suits_cpu_kernel(parameter, nullptr)) {
-        updates.push_back(tensors_for(parameter, masters, number, state, slots));
+        take(tensors_for(parameter, masters, number, state, slots));
       } else {
         update(group.options(), as_real(parameter), as_real(parameter.grad()), state);
       }
     }
   }
-  return updates;
 }
 
 void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTreatment& treatment,
                                   const Verdict* verdict, bool keeps_gradients) {
   const c10::AutoGradMode no_grad(false);
   const std::optional<Kernels> on_device = device_kernels(masters);
-  const std::vector<UpdateTensors> updates = begin_update(masters, masters != nullptr || on_device);
+  const bool takes_all = masters != nullptr || on_device;
   if (on_device == Kernels::aten) {
+    std::vector<UpdateTensors> updates;
+    begin_update(masters, takes_all, [&](const UpdateTensors& next) { updates.push_back(next); });
     update_with_aten(updates, treatment, verdict, [&](size_t group, FusedUpdate& fused) {
       update_fused(param_groups_[group].options(), fused);
     });
     return;
   }
+  // Each job is made while its tensors are in the cache, which counts when there are thousands.
   std::vector<UpdateJob> jobs;
-  jobs.reserve(updates.size());
-  std::vector<const at::Tensor*> written;
-  const UpdateTensors* last = nullptr;
+  jobs.reserve(states_.size());
+  Stretches written;
+  written.reserve(states_.size());
+  std::vector<at::Tensor> replaced_gradients;
+  std::optional<std::tuple<size_t, int64_t, bool>> rule_is_for;
   UpdateRule rule{};
-  for (const UpdateTensors& next : updates) {
-    if (last == nullptr || std::tie(last->group, last->step, last->slots_are_new) !=
-                               std::tie(next.group, next.step, next.slots_are_new))
+  c10::Device device = c10::kCPU;
+  const bool keeps_treated = keeps_gradients && (verdict != nullptr || !treatment.is_none());
+  begin_update(masters, takes_all, [&](const UpdateTensors& next) {
+    const std::tuple key(next.group, next.step, next.slots_are_new);
+    if (std::exchange(rule_is_for, key) != key)
       rule = rule_for(param_groups_[next.group].options(), next.step, next.slots_are_new);
-    last = &next;
-    jobs.push_back(job_for(next, keeps_gradients && (verdict != nullptr || !treatment.is_none())));
+    jobs.push_back(job_for(next, keeps_treated));
     jobs.back().rule = rule;
-    written.push_back(&next.parameter);
-    if (next.master.defined()) written.push_back(&next.master);
-  }
+    if (!next.gradient.is_same(next.parameter.grad())) replaced_gradients.push_back(next.gradient);
+    add_stretch(written, next.parameter);
+    if (next.master.defined()) add_stretch(written, next.master);
+    device = next.parameter.device();
+  });
   if (on_device) {
-    update_with_cuda(jobs, treatment, verdict, updates.front().parameter.device());
+    update_with_cuda(jobs, treatment, verdict, device);
   } else {
     update_on_cpu(jobs, treatment, /*on_one_thread=*/overlap(written));
   }

@@ -21,6 +21,8 @@ struct GroupSettings {
   /// Momentum, or Adam's first beta. Unset when the optimizer has neither.
   std::optional<double> momentum;
   std::optional<double> weight_decay;
+  /// Empty, unless `Context::add_group` has made the group.
+  std::string name;
 };
 
 }  // namespace fulmen

@@ -264,7 +264,7 @@ StepOutcome Stepper::manual_step(size_t optimizer, const Hook& before_step) {
   for (OptimizerSlot& other : slots_) other.seal.reset();
   stage_five(stepping, before_step);
   apply(stepping, before_step, {});
-  zero_grad(optimizer);
+  stepping.outcome.applied() ? zero_grad(optimizer) : seal();
   return stepping.outcome;
 }
 

@@ -78,6 +78,7 @@ class Stepper : public Stateful {
   /// `share` is this rank's part of the batch.
   void manual_backward(const at::Tensor& loss, std::optional<size_t> only_for, double share);
   void zero_grad(size_t optimizer);
+  /// A skipped step leaves its true gradients to be looked at; the caller then drops them.
   StepOutcome manual_step(size_t optimizer, const Hook& before_step);
   /// Returns false, and does nothing, if no optimizer has stepped since the last call.
   bool end_window();

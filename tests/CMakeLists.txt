@@ -4,25 +4,33 @@ find_package(Python3 REQUIRED)
 include(GoogleTest)
 
 add_executable(fulmen_tests
+  callbacks/averaging_test.cpp
   callbacks/callbacks_test.cpp
   callbacks/clipping_test.cpp
+  callbacks/monitors_test.cpp
+  callbacks/steering_test.cpp
   cli/compare_test.cpp
   cli/config_test.cpp
   cli/data_input_test.cpp
   cli/limits_test.cpp
+  cli/lr_find_test.cpp
   cli/plain_commands_test.cpp
   cli/reference_test.cpp
+  cli/report_test.cpp
   cli/resume_every_class_test.cpp
   cli/round_trip_test.cpp
   core/safetensors_test.cpp
   data/data_test.cpp
+  data/tokenizer_test.cpp
   device/on_device_test.cpp
+  distributed/callbacks_on_ranks_test.cpp
   distributed/job_test.cpp
   distributed/loop_on_ranks_test.cpp
   distributed/step_on_ranks_test.cpp
   models/fused_test.cpp
   models/gpt_test.cpp
   models/lstm_test.cpp
+  models/pretrained_test.cpp
   models/resnet_test.cpp
   optim/kernels_test.cpp
   optim/numbers_test.cpp
@@ -76,8 +84,8 @@ foreach(capability IN LISTS capabilities)
     ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;CUDA_VISIBLE_DEVICES=-1;ATEN_CPU_CAPABILITY=${capability}")
 endforeach()
 
-string(JOIN ".*:*" step_suites Automatic Closure Hooks Logging Loops Manual Masters RandomRuns Several
-  Step "Validation.*")
+string(JOIN ".*:*" step_suites Automatic Averaging Backbone Closure Hooks Logging Loops Manual Masters
+  Monitors RandomRuns Several Step "Validation.*")
 foreach(kernels aten cuda)
   add_test(NAME Step.WithKernels.${kernels} COMMAND fulmen_tests
     --gtest_filter=*${step_suites})
@@ -89,11 +97,17 @@ add_test(NAME KilledRun.ResumesToTheSameWeights COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/kill_and_resume.py $<TARGET_FILE:fulmen_program> --kills 12 --seed 1)
 set_tests_properties(KilledRun.ResumesToTheSameWeights PROPERTIES ${environment})
 
-# Writes what read_back.py reads back with TensorBoard.
-add_executable(write_events callbacks/write_events.cpp)
-target_link_libraries(write_events PRIVATE fulmen::fulmen)
-target_compile_options(write_events PRIVATE -O0)
-fulmen_enable_warnings(write_events)
+# They write what read_back.py and against_transformers.py have other programs read.
+foreach(source callbacks/write_events models/write_logits)
+  cmake_path(GET source FILENAME name)
+  add_executable(${name} ${source}.cpp)
+  target_link_libraries(${name} PRIVATE fulmen::fulmen)
+  target_compile_options(${name} PRIVATE -O0)
+  fulmen_enable_warnings(${name})
+endforeach()
+
+add_test(NAME OptionReference.IsUpToDate COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/option_reference.py $<TARGET_FILE:fulmen_program>)
 
 # Misuse that must not compile. The file as it stands must, or the failures would prove nothing.
 add_library(misuse OBJECT plugins/misuse.cpp)
@@ -133,17 +147,27 @@ endforeach()
 expect_output(Example.OwnCallback "SkipSpikes: [1-9][0-9]* steps skipped"
   own_callback ${fit} ${PROJECT_SOURCE_DIR}/examples/own_callback.yaml)
 
-# The README's program and config, cut out of it as they stand.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
-file(READ ${PROJECT_SOURCE_DIR}/README.md readme)
-foreach(language cpp yaml)
-  string(REGEX MATCH "```${language}\n([^`]*)```" block "${readme}")
-  set(block "${CMAKE_MATCH_1}")
-  file(CONFIGURE OUTPUT readme.${language} CONTENT "@block@" @ONLY)
+# Each page's C++, cut out of it as it stands, is a program for manual.py to run.
+add_custom_target(manual_programs)
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
+foreach(page IN LISTS pages)
+  file(READ ${page} rest)
+  set(code "")
+  while(rest MATCHES "```cpp\n([^`]*)```(.*)")
+    string(APPEND code "${CMAKE_MATCH_1}")
+    set(rest "${CMAKE_MATCH_2}")
+  endwhile()
+  if(code STREQUAL "")
+    continue()
+  endif()
+  cmake_path(GET page STEM name)
+  file(CONFIGURE OUTPUT manual/${name}.cpp CONTENT "@code@" @ONLY)
+  add_executable(manual_${name} ${CMAKE_CURRENT_BINARY_DIR}/manual/${name}.cpp)
+  target_link_libraries(manual_${name} PRIVATE fulmen::fulmen)
+  target_compile_options(manual_${name} PRIVATE -O0)
+  # They are written for brevity, so clang-tidy is not shown them.
+  set_target_properties(manual_${name} PROPERTIES
+    OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY manual EXPORT_COMPILE_COMMANDS OFF)
+  add_dependencies(manual_programs manual_${name})
 endforeach()
-add_executable(readme ${CMAKE_CURRENT_BINARY_DIR}/readme.cpp)
-target_link_libraries(readme PRIVATE fulmen::fulmen)
-target_compile_options(readme PRIVATE -O0)
-expect_output(Example.Readme "scale 65536  skipped 0"
-  readme ${fit} ${CMAKE_CURRENT_BINARY_DIR}/readme.yaml
-  --data.train ${CMAKE_CURRENT_SOURCE_DIR}/reference/cases/fp32_sgd/data.safetensors)

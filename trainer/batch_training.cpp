@@ -18,7 +18,9 @@ StepOutcome ManualOptimization::step(size_t optimizer) {
   StepOutcome outcome;
   training_->from_manual_step([&] {
     outcome = training_->stepper_.manual_step(optimizer, training_->stage_five_);
+    if (!outcome.applied()) training_->run_.write_skip(outcome, training_->run_.global_step());
     training_->after_step(outcome);
+    if (!outcome.applied()) training_->stepper_.zero_grad(optimizer);
   });
   return outcome;
 }
@@ -39,10 +41,11 @@ BatchTraining::BatchTraining(Run& run, const FitPlan& plan, Optimization& optimi
       stepper_(run.stepper()),
       manual_(dynamic_cast<ManualModule*>(&run.module())),
       rates_(optimization.size()) {
-  if (manual_ != nullptr && run.options().accumulate_grad_batches != 1) {
-    throw OptionError(
-        "trainer.accumulate_grad_batches",
-        "must be 1 under manual optimization. To accumulate, step only in every nth manual_step.");
+  if (manual_ != nullptr &&
+      std::ranges::any_of(plan.accumulation, [](const auto& entry) { return entry.second != 1; })) {
+    throw OptionError("trainer.accumulate_grad_batches",
+                      "must be 1 under manual optimization, in every epoch. To accumulate, step "
+                      "only in every nth manual_step.");
   }
 }
 
@@ -60,7 +63,7 @@ void BatchTraining::from_manual_step(const std::function<void()>& call) {
 }
 
 std::pair<int64_t, int64_t> BatchTraining::window_of(int64_t index) const {
-  const int64_t size = run_.options().accumulate_grad_batches;
+  const int64_t size = plan_.window_size(run_.current_epoch());
   const int64_t start = index - index % size;
   return {start, start + std::min(size, plan_.train_batches - start)};
 }
@@ -131,19 +134,21 @@ bool BatchTraining::finish_batch(int64_t index) {
     });
     window_batches_.clear();
   }
-  ++run_.status().global_step;
-  run_.backlog().add([this] { take_outcomes(); });
+  run_.backlog().add([this, step = run_.status().global_step++] { take_outcomes(step); });
   if (!stepper_.step_is_queued() || run_.is_heard(&Hooks::on_after_optimizer_step))
     run_.backlog().settle();
   return true;
 }
 
-void BatchTraining::take_outcomes() {
+void BatchTraining::take_outcomes(int64_t step) {
   const std::vector<StepOutcome> outcomes = stepper_.take_outcomes();
   columns_ = columns_of(outcomes);
   for (const auto& [name, value] : columns_) run_.status().latest[name] = value;
   if (manual_ != nullptr) return;
-  for (const StepOutcome& outcome : outcomes) after_step(outcome);
+  for (const StepOutcome& outcome : outcomes) {
+    if (!outcome.applied()) run_.write_skip(outcome, step);
+    after_step(outcome);
+  }
 }
 
 void BatchTraining::after_step(const StepOutcome& outcome) {

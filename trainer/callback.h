@@ -22,6 +22,10 @@ class Callback : public Hooks {
 
   virtual Role role() const { return Role::general; }
 
+  /// Weights for checkpoints to offer in place of the module's, such as an average. The module's
+  /// own are then kept for resuming only.
+  virtual State weights_to_save() const { return {}; }
+
   virtual void on_sanity_check_start(Context& /*context*/) {}
   virtual void on_sanity_check_end(Context& /*context*/) {}
 };

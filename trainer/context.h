@@ -58,11 +58,31 @@ class Context {
   virtual std::vector<GroupSettings> group_settings(size_t optimizer) const = 0;
   /// The optimizer's own threshold, or else the trainer's. 0 for no clip.
   virtual double gradient_clip_val(size_t optimizer) const = 0;
+  /// Keeps a group at this rate, whatever its schedule says, until it is called without one.
+  /// Checkpoints hold the rate, for a run that still has the caller's class.
+  virtual void hold_learning_rate(size_t optimizer, size_t group, std::optional<double> rate) = 0;
+
+  // Only in `setup`, which comes before the optimizers are built.
+  /// Moves these parameters out of each group, into one of this name and with the same options and
+  /// schedule. Those that no optimizer has are given to the first.
+  virtual void add_group(const std::string& name, std::vector<at::Tensor> parameters) = 0;
+  /// The batches in a window from each of these epochs on; before the first of them, 1.
+  virtual void schedule_accumulation(const std::map<int64_t, int64_t>& batches_from_epoch) = 0;
+
+  /// Parameters and buffers by name, not copied: the float32 masters, where there are masters.
+  virtual State weights() const = 0;
+  /// Overwrites those that are named, masters and all.
+  virtual void set_weights(const State& weights) = 0;
+  /// Runs `training_step` on an epoch's batches, with no backward pass, hooks or logs, as for batch
+  /// norm's statistics. False for a ManualModule, which has no such step.
+  virtual bool forward_training_data() = 0;
 
   void log(const std::string& name, double value, const LogOptions& options = {}) {
     record(name, value, {}, options);
   }
   void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
+  /// Gives the loggers a row as it stands: rank 0's, and not for `metrics()` or checkpoints.
+  virtual void log_row(Metrics row, int64_t step) = 0;
   /// Gives the loggers that keep histograms one of these values: rank 0's, at the present step.
   virtual void log_histogram(const std::string& name, const at::Tensor& values) = 0;
   /// The latest value of everything logged so far, reduced over the ranks. What was logged in the

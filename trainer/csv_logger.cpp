@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/csv.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/trainer/csv_logger.h>
@@ -13,15 +14,6 @@ namespace fulmen {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string header_cell(std::string name) {
-  // A spreadsheet would run such a name as a formula.
-  if (name.find_first_of("=+-@\t\r") == 0) name.insert(0, "'");
-  if (name.find_first_of(",\"\r\n") == std::string::npos) return name;
-  std::string quoted = "\"";
-  for (const char letter : name) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + '"';
-}
 
 fs::path folder_for(const CsvLoggerOptions& options, const fs::path& run_dir) {
   if (!options.save_dir) return run_dir;
@@ -60,7 +52,7 @@ void CsvLogger::open(const fs::path& run_dir) {
 void CsvLogger::add_columns(const std::vector<std::string>& names) {
   columns_.insert(columns_.end(), names.begin(), names.end());
   std::string text = "step";
-  for (const std::string& name : columns_) text += "," + header_cell(name);
+  for (const std::string& name : columns_) text += "," + detail::csv_cell(name);
   text += '\n';
   const std::string rows = header_size_ == 0 ? "" : detail::read_file(path_).substr(header_size_);
   header_size_ = text.size();

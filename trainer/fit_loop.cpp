@@ -22,16 +22,19 @@ FitLoop::FitLoop(Run& run, const FitPlan& plan)
       optimization_(run.blame(run.module(), "configure_optimizers",
                               [&] {
                                 return Optimization(run.module(), run.run_options(), stepper_,
-                                                    {plan.planned_epochs, plan.planned_steps});
+                                                    {plan.planned_epochs, plan.planned_steps},
+                                                    status_.named_groups);
                               })),
       training_(run, plan_, optimization_),
       flags_(run.module()) {
+  status_.plan = &plan_;
   status_.optimization = &optimization_;
   status_.fit_state = this;
 }
 
 FitLoop::~FitLoop() {
   run_.backlog().settle_or_drop();
+  status_.plan = nullptr;
   status_.optimization = nullptr;
   status_.fit_state = nullptr;
   status_.loop_metrics = nullptr;
@@ -282,8 +285,9 @@ bool FitLoop::validation_is_due() const {
 
 void fit(Run& run) {
   const FitPlan plan = run.blame(run.data(), "train_dataloader or val_dataloader", [&] {
-    return FitPlan(run.options(), run.data(),
-                   [&](const DataLoader& loader) { return run.shared_out(loader); });
+    return FitPlan(
+        run.options(), run.data(), [&](const DataLoader& loader) { return run.shared_out(loader); },
+        run.status().accumulation);
   });
   run.status().num_batches = plan.train_batches;
   run.status().planned_steps = plan.planned_steps;

@@ -48,11 +48,14 @@ std::optional<int64_t> epoch_limit(const TrainerOptions& options) {
 
 }  // namespace
 
-FitPlan::FitPlan(const TrainerOptions& options, DataModule& data, const ShareOut& share_out)
+FitPlan::FitPlan(const TrainerOptions& options, DataModule& data, const ShareOut& share_out,
+                 std::map<int64_t, int64_t> scheduled_accumulation)
     : train(training_loader(options, data, share_out)),
       train_batches(limited_batches(options.limit_train_batches, train.size(),
                                     limit_option(options, "limit_train_batches"))),
+      accumulation(std::move(scheduled_accumulation)),
       max_epochs(epoch_limit(options)) {
+  accumulation.emplace(0, options.accumulate_grad_batches);
   if (options.max_steps >= 0) max_steps = options.max_steps;
 
   if (const auto loader =
@@ -71,14 +74,30 @@ FitPlan::FitPlan(const TrainerOptions& options, DataModule& data, const ShareOut
                                   "check_val_every_n_epoch to null to count across epochs.",
                                   val_interval, train_batches));
   }
+  find_end();
+}
 
-  const int64_t steps_per_epoch = divide_up(train_batches, options.accumulate_grad_batches);
-  planned_steps = max_steps;
-  if (int64_t steps = 0;
-      max_epochs && !__builtin_mul_overflow(*max_epochs, steps_per_epoch, &steps)) {
-    planned_steps = std::min(steps, max_steps.value_or(steps));
+// Goes through the stretches of epochs that have one size of window, until a limit is met.
+void FitPlan::find_end() {
+  constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
+  int64_t steps = 0;
+  for (auto stretch = accumulation.begin(); stretch != accumulation.end(); ++stretch) {
+    const auto next = std::next(stretch);
+    const int64_t end =
+        std::min(next != accumulation.end() ? next->first : kNever, max_epochs.value_or(kNever));
+    const int64_t steps_per_epoch = divide_up(train_batches, stretch->second);
+    const int64_t epochs_to_limit = divide_up(max_steps.value_or(kNever) - steps, steps_per_epoch);
+    if (epochs_to_limit <= end - stretch->first) {
+      planned_steps = max_steps;
+      if (max_steps) planned_epochs = stretch->first + epochs_to_limit;
+      return;
+    }
+    steps += (end - stretch->first) * steps_per_epoch;
+    if (end != max_epochs) continue;
+    planned_steps = steps;
+    planned_epochs = end;
+    return;
   }
-  if (planned_steps) planned_epochs = divide_up(*planned_steps, steps_per_epoch);
 }
 
 }  // namespace fulmen::detail

@@ -88,7 +88,8 @@ void FitLoop::load_state_dict(const State& state) {
   }
   run_.precision().load_state_dict(state.part("precision"));
   optimization_.resume(state.part("optimizer"),
-                       status_.epoch + (batch_ >= plan_.train_batches ? 1 : 0));
+                       status_.epoch + (batch_ >= plan_.train_batches ? 1 : 0),
+                       [this](const std::string& name) { return run_.has_listener(name); });
   restore_seed(plan_.train, state.part("loader.train"));
   if (plan_.val) restore_seed(*plan_.val, state.part("loader.val"));
   random_to_restore_ = state.part("random");

@@ -45,7 +45,8 @@ class Hooks : public Stateful {
   virtual void on_after_backward(Context& /*context*/) {}
   /// The place to read, change and clip gradients. It is not called when they are not finite.
   virtual void on_before_optimizer_step(Context& /*context*/, Gradients& /*gradients*/) {}
-  /// Called for every step of every optimizer, skipped or not.
+  /// Called for every step of every optimizer, skipped or not. After a skipped one, `grad()` is
+  /// true, and may be read.
   virtual void on_after_optimizer_step(Context& /*context*/, const StepOutcome& /*outcome*/) {}
   virtual void on_train_batch_end(Context& /*context*/, const Loss& /*loss*/,
                                   const Batch& /*batch*/, int64_t /*index*/) {}

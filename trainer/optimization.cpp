@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 
 namespace fulmen::detail {
 namespace {
@@ -22,7 +23,7 @@ Optimizers chosen_optimizers(Module& module, const RunOptions& run, const Steppe
 }  // namespace
 
 Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepper,
-                           const Plan& plan)
+                           const Plan& plan, const std::vector<NamedGroup>& named_groups)
     : stepper_(stepper) {
   Optimizers chosen = chosen_optimizers(module, run, stepper);
   std::vector<torch::optim::Optimizer*> optimizers;
@@ -43,31 +44,96 @@ Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepp
     }
     optimizers.push_back(config.optimizer.get());
     Entry& entry = entries_.emplace_back(Entry{std::move(config)});
-    entry.first_options = archived_options(*optimizers.back());
     entry.planned_count = entry.config.interval == Interval::step ? plan.steps : plan.epochs;
-    for (const GroupSettings& group : group_settings(*optimizers.back()))
+    for (const GroupSettings& group : detail::group_settings(*optimizers.back())) {
+      entry.groups.push_back({entry.base_rates.size()});
       entry.base_rates.push_back(group.lr);
-    entry.apply_schedule();
+    }
   }
   if (optimizers.empty()) throw Error("configure_optimizers returned no optimizer. Add one.");
+  for (const NamedGroup& named : named_groups) set_apart(named);
+  for (Entry& entry : entries_) {
+    entry.first_options = archived_options(*entry.config.optimizer);
+    entry.apply_schedule();
+  }
   const bool manual = dynamic_cast<ManualModule*>(&module) != nullptr;
   stepper_.set_optimizers(optimizers, manual ? Stepper::Mode::manual : Stepper::Mode::automatic);
 }
 
 Optimization::~Optimization() { stepper_.clear_optimizers(); }
 
+void Optimization::Entry::add_group(size_t origin, const std::string& name,
+                                    std::vector<at::Tensor> parameters) {
+  if (parameters.empty()) return;
+  if (is_lbfgs(*config.optimizer)) {
+    throw InputError(fmt::format(
+        "LBFGS takes one parameter group, so '{}' cannot have its own. Use another optimizer.",
+        name));
+  }
+  auto& all = config.optimizer->param_groups();
+  auto options = all.at(origin).options().clone();
+  all.emplace_back(std::move(parameters), std::move(options));
+  groups.push_back({groups[origin].origin, name});
+}
+
+void Optimization::set_apart(const NamedGroup& named) {
+  std::unordered_map<const void*, bool> is_placed;
+  for (const at::Tensor& tensor : named.parameters) is_placed[tensor.unsafeGetTensorImpl()] = false;
+  for (Entry& entry : entries_) {
+    for (size_t group = 0, count = entry.groups.size(); group < count; ++group) {
+      std::vector<at::Tensor> moved;
+      std::erase_if(entry.config.optimizer->param_groups()[group].params(),
+                    [&](const at::Tensor& tensor) {
+                      const auto found = is_placed.find(tensor.unsafeGetTensorImpl());
+                      if (found == is_placed.end()) return false;
+                      moved.push_back(tensor);
+                      return found->second = true;
+                    });
+      entry.add_group(group, named.name, std::move(moved));
+    }
+  }
+  std::vector<at::Tensor> rest = named.parameters;
+  std::erase_if(rest, [&](const at::Tensor& tensor) {
+    return std::exchange(is_placed[tensor.unsafeGetTensorImpl()], true);
+  });
+  entries_.front().add_group(0, named.name, std::move(rest));
+}
+
+std::vector<GroupSettings> Optimization::group_settings(size_t optimizer) const {
+  const Entry& entry = entries_[optimizer];
+  std::vector<GroupSettings> settings = detail::group_settings(*entry.config.optimizer);
+  for (size_t group = 0; group < std::min(settings.size(), entry.groups.size()); ++group)
+    settings[group].name = entry.groups[group].name;
+  return settings;
+}
+
+void Optimization::hold_rate(size_t optimizer, size_t group, std::optional<double> rate,
+                             std::string holder) {
+  Entry& entry = entries_[optimizer];
+  RateGroup& own = entry.groups.at(group);
+  const double base_rate = entry.base_rates[own.origin];
+  if (std::isnan(base_rate))
+    throw Error("to have its rate set, an optimizer's options must override get_lr and set_lr.");
+  own.held_rate = rate;
+  own.holder = std::move(holder);
+  entry.config.optimizer->param_groups()[group].options().set_lr(rate.value_or(base_rate));
+  entry.apply_schedule();
+}
+
 void Optimization::Entry::apply_schedule() const {
   if (!config.lr_scheduler) return;
-  for (size_t group = 0; group < base_rates.size(); ++group) {
-    if (std::isnan(base_rates[group]))
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const size_t origin = groups[group].origin;
+    if (std::isnan(base_rates[origin]))
       throw Error("a schedule needs the optimizer's options to override get_lr and set_lr.");
-    const SchedulePoint point{count, base_rates[group], group, base_rates.size(), planned_count};
+    const SchedulePoint point{count, base_rates[origin], origin, base_rates.size(), planned_count};
     const double rate = config.lr_scheduler->learning_rate(point);
     if (!std::isfinite(rate) || rate < 0) {
       throw Error(fmt::format(
           "the schedule gives the learning rate {} at count {}. Check its options.", rate, count));
     }
-    config.optimizer->param_groups()[group].options().set_lr(rate);
+    config.optimizer->param_groups()[group].options().set_lr(
+        groups[group].held_rate.value_or(rate));
     const auto momentum = config.lr_scheduler->momentum(point);
     if (momentum && !set_momentum(*config.optimizer, group, *momentum)) {
       throw OptionError("lr_scheduler.cycle_momentum",
@@ -121,12 +187,32 @@ State Optimization::state_dict() const {
       state.set_integer("schedule.observation_due", entry.observation_due ? 1 : 0);
       state.set_part(entry.schedule_key(), entry.config.lr_scheduler->state_dict());
     }
+    for (size_t group = 0; group < entry.groups.size(); ++group) {
+      const RateGroup& own = entry.groups[group];
+      if (!own.held_rate) continue;
+      state.set_number(fmt::format("held.{}.lr", group), *own.held_rate);
+      state.set_text(fmt::format("held.{}.by", group), own.holder);
+    }
     all.set_part(std::to_string(index), state);
   }
   return all;
 }
 
-void Optimization::resume(const State& state, int64_t epochs) {
+void Optimization::Entry::resume_schedule(const State& saved, int64_t count_so_far) {
+  if (!config.lr_scheduler) return;
+  LrScheduler& schedule = *config.lr_scheduler;
+  // A schedule that is new, or has another interval, stands where it would have come to by now.
+  count = count_so_far;
+  if (saved.contains(count_key())) {
+    count = saved.integer(count_key());
+    observation_due = saved.integer("schedule.observation_due") != 0 && schedule.monitor();
+  }
+  if (const State own = saved.part(schedule_key()); !own.empty()) schedule.load_state_dict(own);
+  apply_schedule();
+}
+
+void Optimization::resume(const State& state, int64_t epochs,
+                          const std::function<bool(const std::string&)>& holder_is_present) {
   // An optimizer's state takes the type in which its parameters are stepped.
   const Float32View masters(stepper_.masters(), tensors_of(stepper_.parameters()));
   for (size_t index = 0; index < entries_.size(); ++index) {
@@ -142,18 +228,14 @@ void Optimization::resume(const State& state, int64_t epochs) {
       if (parameter.is_outside_model())
         parameter.tensor.detach().copy_(saved.tensor("weights." + parameter.name));
     }
-    if (!entry.config.lr_scheduler) continue;
-    LrScheduler& schedule = *entry.config.lr_scheduler;
-    // A schedule that is new, or has another interval, stands where it would have come to by now.
-    entry.count =
-        entry.config.interval == Interval::step ? stepper_.slot(index).applied_steps : epochs;
-    if (saved.contains(entry.count_key())) {
-      entry.count = saved.integer(entry.count_key());
-      entry.observation_due = saved.integer("schedule.observation_due") != 0 && schedule.monitor();
+    entry.resume_schedule(saved, entry.config.interval == Interval::step
+                                     ? stepper_.slot(index).applied_steps
+                                     : epochs);
+    for (size_t group = 0; group < entry.groups.size(); ++group) {
+      const State held = saved.part(fmt::format("held.{}", group));
+      if (!held.empty() && holder_is_present(held.text("by")))
+        hold_rate(index, group, held.number("lr"), held.text("by"));
     }
-    if (const State own = saved.part(entry.schedule_key()); !own.empty())
-      schedule.load_state_dict(own);
-    entry.apply_schedule();
   }
 }
 

@@ -5,6 +5,11 @@
 
 namespace fulmen::detail {
 
+struct NamedGroup {
+  std::string name;
+  std::vector<at::Tensor> parameters;
+};
+
 /// A fit's optimizers, which the stepper has for as long as this lives, and their schedules.
 class Optimization {
  public:
@@ -14,7 +19,8 @@ class Optimization {
     std::optional<int64_t> steps;
   };
 
-  Optimization(Module& module, const RunOptions& run, Stepper& stepper, const Plan& plan);
+  Optimization(Module& module, const RunOptions& run, Stepper& stepper, const Plan& plan,
+               const std::vector<NamedGroup>& named_groups);
   Optimization(const Optimization&) = delete;
   Optimization& operator=(const Optimization&) = delete;
   ~Optimization();
@@ -24,6 +30,10 @@ class Optimization {
     return entries_[optimizer].config.gradient_clip_val;
   }
 
+  std::vector<GroupSettings> group_settings(size_t optimizer) const;
+  /// `holder` is the name of the class that asks.
+  void hold_rate(size_t optimizer, size_t group, std::optional<double> rate, std::string holder);
+
   // A schedule that watches a metric advances only at the next `observe`.
   void advance_step(size_t optimizer);
   void advance_epoch();
@@ -32,10 +42,21 @@ class Optimization {
 
   State state_dict() const;
   /// After the stepper has resumed. `epochs` are those whose batches are all done.
-  void resume(const State& state, int64_t epochs);
+  void resume(const State& state, int64_t epochs,
+              const std::function<bool(const std::string&)>& holder_is_present);
 
  private:
+  struct RateGroup {
+    /// The group, of those that the optimizer was built with, whose schedule it follows.
+    size_t origin;
+    std::string name;
+    std::optional<double> held_rate;
+    std::string holder;
+  };
+
   struct Entry {
+    void add_group(size_t origin, const std::string& name, std::vector<at::Tensor> parameters);
+    void resume_schedule(const State& saved, int64_t count_so_far);
     void advance(Interval interval);
     void apply_schedule() const;
     std::string schedule_key() const;
@@ -46,10 +67,13 @@ class Optimization {
     OptimizerConfig config;
     State first_options;
     std::vector<double> base_rates;
+    std::vector<RateGroup> groups;
     std::optional<int64_t> planned_count;
     int64_t count = 0;
     bool observation_due = false;
   };
+
+  void set_apart(const NamedGroup& named);
 
   std::vector<Entry> entries_;
   Stepper& stepper_;

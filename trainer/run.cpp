@@ -296,7 +296,8 @@ int64_t Run::applied_steps(size_t optimizer) const {
 }
 
 std::vector<GroupSettings> Run::group_settings(size_t optimizer) const {
-  return detail::group_settings(*settled_stepper().slot(optimizer).optimizer);
+  const size_t index = settled_stepper().slot(optimizer).index;
+  return status_.optimization->group_settings(index);
 }
 
 double Run::gradient_clip_val(size_t optimizer) const {

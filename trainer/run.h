@@ -22,6 +22,8 @@
 
 namespace fulmen::detail {
 
+struct FitPlan;
+
 /// What a Trainer keeps from one call to the next.
 struct Equipment {
   TrainerOptions options;
@@ -50,10 +52,15 @@ struct Status {
   /// Where `log` goes. With none, a value gets a row of its own.
   LoopMetrics* loop_metrics = nullptr;
   bool in_training = false;
+  bool drops_logs = false;
+  // What `setup` has asked for.
+  std::map<int64_t, int64_t> accumulation;
+  std::vector<NamedGroup> named_groups;
   /// What the latest batch came from.
   std::shared_ptr<const Dataset> dataset;
   // Set during a fit.
-  const Optimization* optimization = nullptr;
+  const FitPlan* plan = nullptr;
+  Optimization* optimization = nullptr;
   const Stateful* fit_state = nullptr;
 };
 
@@ -100,6 +107,8 @@ class Run final : public Context {
       return overrides(*listener, plain_hooks_, hook);
     });
   }
+
+  bool has_listener(const std::string& name) const;
 
   /// Whether a hook on any rank may act on a batch's metrics, ahead of the callbacks that save.
   bool batch_end_needs_metrics() const;
@@ -152,6 +161,7 @@ class Run final : public Context {
   /// Makes the run folder now if the run is to write to it, so that it fails now if it cannot.
   void open_output();
   void write_row(Metrics row, int64_t step);
+  void write_skip(const StepOutcome& outcome, int64_t step);
   /// The step that a row between windows belongs to: the last one, or the one that is open.
   int64_t row_step() const;
 
@@ -186,6 +196,13 @@ class Run final : public Context {
   int64_t applied_steps(size_t optimizer) const override;
   std::vector<GroupSettings> group_settings(size_t optimizer) const override;
   double gradient_clip_val(size_t optimizer) const override;
+  void hold_learning_rate(size_t optimizer, size_t group, std::optional<double> rate) override;
+  void add_group(const std::string& name, std::vector<at::Tensor> parameters) override;
+  void schedule_accumulation(const std::map<int64_t, int64_t>& batches_from_epoch) override;
+  State weights() const override;
+  void set_weights(const State& weights) override;
+  bool forward_training_data() override;
+  void log_row(Metrics row, int64_t step) override;
   void log_histogram(const std::string& name, const at::Tensor& values) override;
   const Metrics& metrics() const override;
   Metrics progress_bar_metrics() const override;
@@ -214,6 +231,10 @@ class Run final : public Context {
   void catch_up() const;
   const Stepper& settled_stepper() const;
 
+  void require_setup(std::string_view call) const;
+
+  /// True, with a warning the first time, for a column that the trainer writes.
+  bool refuses_name(const std::string& name);
   bool defers_logs() const { return group().is_job() || backlog_.runs_ahead(); }
   void record(const std::string& name, double value, const at::Tensor& tensor,
               const LogOptions& options) override;

@@ -24,15 +24,18 @@ constexpr std::string_view kTrainersColumns[] = {"step",      "epoch",      "lr"
 
 }  // namespace
 
+bool Run::refuses_name(const std::string& name) {
+  if (std::ranges::count(kTrainersColumns, name) == 0) return false;
+  if (refused_names_.insert(name).second) {
+    warn(fmt::format("log(\"{}\") is dropped: the trainer writes that column. Use another name.",
+                     name));
+  }
+  return true;
+}
+
 void Run::record(const std::string& name, double value, const at::Tensor& tensor,
                  const LogOptions& options) {
-  if (std::ranges::count(kTrainersColumns, name) > 0) {
-    if (refused_names_.insert(name).second) {
-      warn(fmt::format("log(\"{}\") is dropped: the trainer writes that column. Use another name.",
-                       name));
-    }
-    return;
-  }
+  if (status_.drops_logs || refuses_name(name)) return;
   LogEntry entry = status_.loop_metrics != nullptr
                        ? status_.loop_metrics->entry_for(name, options, status_.in_training)
                        : LogEntry::for_own_row(name, options);
@@ -62,11 +65,17 @@ void Run::file_later(SharedLogs logs) {
   });
 }
 
+void Run::log_row(Metrics row, int64_t step) {
+  std::erase_if(row, [this](const auto& entry) { return refuses_name(entry.first); });
+  if (!status_.drops_logs) write_row(std::move(row), step);
+}
+
 void Run::log_histogram(const std::string& name, const at::Tensor& values) {
   if (!values.defined())
     throw Error(fmt::format("log_histogram(\"{}\") was given an undefined tensor.", name));
   const Span span("writing logs");
-  if (!status_.sanity_checking) equipment_.output.write_histogram(name, values, row_step());
+  if (!status_.sanity_checking && !status_.drops_logs)
+    equipment_.output.write_histogram(name, values, row_step());
 }
 
 const Metrics& Run::metrics() const {
@@ -94,6 +103,10 @@ void Run::write_row(Metrics row, int64_t step) {
   const Span span("writing logs");
   row["epoch"] = static_cast<double>(status_.epoch);
   equipment_.output.write_row(row, step);
+}
+
+void Run::write_skip(const StepOutcome& outcome, int64_t step) {
+  if (options().logger && is_global_zero()) equipment_.output.write_skip(outcome, step);
 }
 
 int64_t Run::row_step() const {

@@ -1,8 +1,12 @@
+#include <fmt/format.h>
+#include <fulmen/core/csv.h>
+#include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/trainer/csv_logger.h>
 #include <fulmen/trainer/run_output.h>
 
 #include <algorithm>
+#include <fcntl.h>
 
 namespace fulmen::detail {
 
@@ -75,6 +79,17 @@ void RunOutput::write_histogram(const std::string& name, const at::Tensor& value
   if (loggers_.empty()) return;
   folder();
   for (const auto& logger : loggers_) logger->log_histogram(name, values, step);
+}
+
+void RunOutput::write_skip(const StepOutcome& outcome, int64_t step) {
+  const std::filesystem::path path = folder() / "skipped_steps.csv";
+  std::string text =
+      std::filesystem::exists(path) ? "" : "step,optimizer,outcome,loss_scale,reason\n";
+  text += fmt::format("{},{},{},{},{}\n", step, outcome.optimizer_index,
+                      outcome.kind == StepOutcome::Kind::vetoed ? "vetoed" : "non_finite",
+                      outcome.loss_scale, csv_cell(outcome.reason));
+  if (Descriptor(path, O_WRONLY | O_CREAT | O_APPEND).write_all(text)) return;
+  throw Error(fmt::format("{}: cannot add a row. Check the disk's space.", path.string()));
 }
 
 void RunOutput::flush() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/distributed/group.h>
+#include <fulmen/plugins/step_outcome.h>
 #include <fulmen/trainer/logger.h>
 #include <fulmen/trainer/settings.h>
 #include <fulmen/trainer/trainer_options.h>
@@ -27,6 +28,8 @@ class RunOutput {
 
   void write_row(const Metrics& row, int64_t step);
   void write_histogram(const std::string& name, const at::Tensor& values, int64_t step);
+  /// Adds a line to `skipped_steps.csv`: `metrics.csv` shows only the steps that it logs.
+  void write_skip(const StepOutcome& outcome, int64_t step);
   void flush();
 
  private:

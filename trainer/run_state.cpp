@@ -12,6 +12,9 @@ namespace fulmen::detail {
 
 namespace fs = std::filesystem;
 
+// The module's own weights, where a callback has put others under "model".
+constexpr const char* kTrainedPart = "trained";
+
 std::vector<std::pair<std::string, Stateful*>> RunState::stateful_parts() const {
   std::vector<std::pair<std::string, Stateful*>> parts = {{"module", &run_.module()},
                                                           {"data", &run_.data()}};
@@ -83,7 +86,9 @@ std::optional<State> RunState::load_start() {
     checkpoint = state_of_rank(with_difference(std::move(checkpoint), kResumePoint),
                                run_.global_rank(), run_.world_size());
   }
-  load_weights(module, checkpoint.part("model"), path);
+  State weights = checkpoint.part("model");
+  if (resumes) weights.merge(checkpoint.part(kTrainedPart));
+  load_weights(module, weights, path);
   note(resumes ? fmt::format("Resuming from {} at step {}", path,
                              checkpoint.integer("progress.global_step"))
                : fmt::format("Loaded {}", path));
@@ -99,11 +104,19 @@ void RunState::restore_listeners(const State& checkpoint) {
   }
 }
 
-State RunState::weights() const {
+State RunState::weights(bool for_resuming) const {
+  const State own = run_.weights();
   State state;
-  const State own = weights_of(run_.module());
-  for (const auto& [name, tensor] : own.tensors())
-    state.set_tensor("model." + name, run_.stepper().masters().precise(tensor));
+  state.set_part("model", own);
+  for (const auto& callback : run_.callbacks()) {
+    const State offered =
+        run_.blame(*callback, "weights_to_save", [&] { return callback->weights_to_save(); });
+    for (const auto& [name, tensor] : offered.tensors()) {
+      const at::Tensor& trained = own.tensor(name);
+      state.set_tensor("model." + name, tensor);
+      if (for_resuming) state.set_tensor(fmt::format("{}.{}", kTrainedPart, name), trained);
+    }
+  }
   if (const std::string& config = run_.run_options().config; !config.empty())
     state.set_text("config", config);
   return state;
@@ -125,15 +138,17 @@ State RunState::share_of_rank(const State& all) const {
     own.set_part(part, all.part(part));
   for (const std::string& saver : savers()) own.erase_part(saver);
   for (const auto& buffer : run_.module().named_buffers()) {
-    if (const std::string name = "model." + buffer.key(); all.contains(name))
-      own.set_tensor(name, all.tensor(name));
+    for (const char* part : {"model", kTrainedPart}) {
+      if (const std::string name = fmt::format("{}.{}", part, buffer.key()); all.contains(name))
+        own.set_tensor(name, all.tensor(name));
+    }
   }
   return own;
 }
 
 State RunState::everything() const {
   run_.agree_and_settle("save_checkpoint");
-  State state = weights();
+  State state = weights(/*for_resuming=*/true);
   if (const Stateful* fit = run_.status().fit_state) state.merge(fit->state_dict());
   for (const auto& entry : stateful_parts()) {
     const Stateful& part = *entry.second;
@@ -177,7 +192,7 @@ void RunState::save(const fs::path& path, bool weights_only) {
   } else if (weights_only) {
     // So that rank 0 writes only once the others have seen which names are free.
     if (is_sound()) run_.group().exchange("save_checkpoint");
-    write(path, weights());
+    write(path, weights(/*for_resuming=*/false));
   } else if (health_ == Health::interrupted) {
     write(path, map_checkpoint(last_checkpoint_in(run_.run_dir())));
   } else if (holds_requests_) {
@@ -192,7 +207,7 @@ void RunState::save(const fs::path& path, bool weights_only) {
 void RunState::save_after_failure(fs::path path) {
   while (fs::exists(path))
     path.replace_filename(path.stem().string() + "-after-error" + path.extension().string());
-  write(path, weights());
+  write(path, weights(/*for_resuming=*/false));
   note(fmt::format("The weights as they stand, with no training state, are in {}", path.string()));
 }
 

@@ -44,7 +44,7 @@ class RunState {
 
   /// Everything of the user's that has state, by its name in a checkpoint.
   std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
-  State weights() const;
+  State weights(bool for_resuming) const;
   /// The parts that belong to the callbacks that save.
   std::vector<std::string> savers() const;
   /// The entries of this rank's state that may differ from another's.

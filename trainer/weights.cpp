@@ -8,7 +8,7 @@
 
 #include <unordered_set>
 
-namespace fulmen::detail {
+namespace fulmen {
 namespace {
 
 namespace fs = std::filesystem;
@@ -51,7 +51,7 @@ std::vector<std::string> misfits(const State& wanted, const State& given) {
 
 }  // namespace
 
-State weights_of(const torch::nn::Module& module) {
+State detail::weights_of(const torch::nn::Module& module) {
   State state;
   for (const auto& tensors : {module.named_parameters(), module.named_buffers()}) {
     for (const auto& item : tensors) state.set_tensor(item.key(), item.value());
@@ -60,13 +60,13 @@ State weights_of(const torch::nn::Module& module) {
 }
 
 State read_weights(const fs::path& path) {
-  if (is_torch_file(path)) return read_torch_file(path);
+  if (detail::is_torch_file(path)) return detail::read_torch_file(path);
   const State file = read_safetensors(path);
-  return is_checkpoint(file) ? verified_checkpoint(file, path).part("model") : file;
+  return detail::is_checkpoint(file) ? detail::verified_checkpoint(file, path).part("model") : file;
 }
 
 void load_weights(const torch::nn::Module& module, const State& weights, const fs::path& source) {
-  const State own = weights_of(module);
+  const State own = detail::weights_of(module);
   const State given = unwrapped(weights, own);
   if (std::vector<std::string> problems = misfits(own, given); !problems.empty()) {
     constexpr size_t kShown = 4;
@@ -82,4 +82,4 @@ void load_weights(const torch::nn::Module& module, const State& weights, const f
   for (const auto& [name, tensor] : given.tensors()) own.tensor(name).copy_(tensor);
 }
 
-}  // namespace fulmen::detail
+}  // namespace fulmen

@@ -8,16 +8,20 @@ namespace torch::nn {
 class Module;
 }
 
-namespace fulmen::detail {
-
-/// Parameters and buffers by name.
-State weights_of(const torch::nn::Module& module);
+namespace fulmen {
 
 /// The weights in a checkpoint, a plain safetensors file or a file of `torch.save`.
 State read_weights(const std::filesystem::path& path);
 
-/// Changes nothing unless all names and shapes fit. `source` is for the message.
+/// Changes nothing unless all names and shapes fit. `source` is for the message. Call it before a
+/// Trainer does its work: in a hook, use `Context::set_weights`.
 void load_weights(const torch::nn::Module& module, const State& weights,
                   const std::filesystem::path& source);
 
-}  // namespace fulmen::detail
+namespace detail {
+
+/// Parameters and buffers by name.
+State weights_of(const torch::nn::Module& module);
+
+}  // namespace detail
+}  // namespace fulmen

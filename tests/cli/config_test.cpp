@@ -286,7 +286,7 @@ TEST(Help, DescribesEveryClassThatItLists) {
     EXPECT_THAT(run({"--help", name}).out, testing::StartsWith(name + ", for "));
   EXPECT_GT(registered_classes().size(), 25);
   EXPECT_THAT(run({"fit", "--model.help", "Gpt"}).out,
-              HasSubstr("n_layer (integer, at least 1, default 4)"));
+              HasSubstr("max_new_tokens (integer, at least 1, default 400)"));
   EXPECT_THAT(run({"--help", "trainer"}).out,
               HasSubstr("gradient_clip_algorithm (norm | value, default norm)"));
   EXPECT_THAT(run({"--help", "Adamm"}).err, HasSubstr("Did you mean"));
@@ -294,8 +294,9 @@ TEST(Help, DescribesEveryClassThatItLists) {
 
 TEST(ShippedConfigs, Run) {
   for (const auto& entry : fs::directory_iterator(source_path("configs"))) {
-    // Its data is not in the checkout; models/resnet_test.cpp runs it on other images.
-    if (entry.path().filename() == "resnet.yaml") continue;
+    // What these two read is not in the checkout; the tests in models/ run them on other files.
+    const std::string name = entry.path().filename();
+    if (name == "resnet.yaml" || name == "finetune_gpt2.yaml" || entry.is_directory()) continue;
     const TempDir folder;
     EXPECT_TRUE(succeeded(run_in(folder, "fit", entry.path(),
                                  {"--trainer.fast_dev_run=true", "--trainer.callbacks=[]"})))

@@ -1,0 +1,100 @@
+#include <fulmen/callbacks/ema_weight_averaging.h>
+
+namespace fulmen {
+
+void EMAWeightAveragingOptions::describe(Schema& schema) {
+  detail::describe_average_device(schema, device);
+  schema.field("use_buffers", use_buffers, "Average the buffers too, rather than copy them");
+  schema.field("decay", decay, "The share of the average that each update keeps").min(0).max(1);
+  schema
+      .field("update_every_n_steps", update_every_n_steps,
+             "Applied steps between updates; 0 for none after steps")
+      .min(0);
+  schema.field("update_starting_at_step", update_starting_at_step, "The first step to update after")
+      .min(0);
+  schema
+      .field("update_starting_at_epoch", update_starting_at_epoch,
+             "From this epoch on, also update at the epoch's end")
+      .min(0);
+}
+
+EMAWeightAveraging::EMAWeightAveraging(const Options& options)
+    : options_(checked(options, "EMAWeightAveraging")) {}
+
+void EMAWeightAveraging::setup(Context& /*context*/, Stage stage) {
+  average_ = {};
+  applied_before_epoch_ = 0;
+  is_training_ = stage == Stage::fit;
+}
+
+void EMAWeightAveraging::update(const Context& context) {
+  average_.add(context, 1 - options_.decay, options_.use_buffers, options_.device == "cpu");
+}
+
+void EMAWeightAveraging::on_train_batch_start(Context& context, const Batch& /*batch*/,
+                                              int64_t /*index*/) {
+  applied_before_batch_ = detail::applied_windows(context);
+}
+
+void EMAWeightAveraging::on_train_batch_end(Context& context, const Loss& /*loss*/,
+                                            const Batch& /*batch*/, int64_t /*index*/) {
+  const int64_t every = options_.update_every_n_steps;
+  if (detail::applied_windows(context) > applied_before_batch_ && every > 0 &&
+      applied_before_batch_ % every == 0 &&
+      context.global_step() > options_.update_starting_at_step.value_or(0))
+    update(context);
+}
+
+void EMAWeightAveraging::on_train_epoch_end(Context& context) {
+  const int64_t applied = detail::applied_windows(context);
+  const std::optional<int64_t> first = options_.update_starting_at_epoch;
+  if (std::exchange(applied_before_epoch_, applied) < applied && first &&
+      context.current_epoch() >= *first)
+    update(context);
+}
+
+void EMAWeightAveraging::on_train_end(Context& context) {
+  context.set_weights(average_.weights());
+  is_training_ = false;
+}
+
+void EMAWeightAveraging::on_validation_epoch_start(Context& context) {
+  if (weights_to_save().empty()) return;
+  const State present = context.weights();
+  for (const auto& [name, tensor] : present.tensors()) {
+    trained_weights_.set_tensor(
+        name, tensor.to(options_.device == "cpu" ? c10::Device(c10::kCPU) : tensor.device(),
+                        /*non_blocking=*/false, /*copy=*/true));
+  }
+  context.set_weights(average_.weights());
+}
+
+void EMAWeightAveraging::put_trained_weights_back(Context& context) {
+  context.set_weights(std::exchange(trained_weights_, {}));
+}
+
+void EMAWeightAveraging::on_validation_epoch_end(Context& context) {
+  put_trained_weights_back(context);
+}
+
+void EMAWeightAveraging::on_exception(Context& context, const std::exception& /*error*/) {
+  put_trained_weights_back(context);
+}
+
+State EMAWeightAveraging::weights_to_save() const {
+  return is_training_ ? average_.weights() : State();
+}
+
+State EMAWeightAveraging::state_dict() const {
+  State state = average_.state_dict();
+  state.set_integer("applied_before_epoch", applied_before_epoch_);
+  return state;
+}
+
+void EMAWeightAveraging::load_state_dict(const State& state) {
+  if (!is_training_) return;
+  average_.load_state_dict(state);
+  applied_before_epoch_ = state.integer("applied_before_epoch");
+}
+
+}  // namespace fulmen

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <fulmen/trainer/callback.h>
+
+#include <atomic>
+
+namespace fulmen {
+
+struct GradientMonitorOptions {
+  std::optional<int64_t> log_every_n_steps;
+  bool histograms = false;
+
+  void describe(Schema& schema);
+};
+
+/// Logs how each layer's gradients sit in float16's range at the present loss scale, as
+/// "gradients/LAYER/norm", "underflow", "zeros" and "headroom". For a step that is not finite, it
+/// logs "overflowed_first" for the layer that the backward pass reached first. `fulmen report`
+/// shows them. List it before any callback that clips.
+class GradientMonitor : public Callback {
+ public:
+  using Options = GradientMonitorOptions;
+  explicit GradientMonitor(const Options& options = {});
+
+  void on_train_start(Context& context) override;
+  void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
+  void on_before_optimizer_step(Context& context, Gradients& gradients) override;
+  void on_after_optimizer_step(Context& context, const StepOutcome& outcome) override;
+  void teardown(Context& context, Stage stage) override;
+
+ private:
+  struct Watched {
+    std::string name;
+    at::Tensor parameter;
+    std::optional<unsigned> hook;
+    /// When its gradient last came, by `arrivals_`.
+    int64_t arrival = 0;
+  };
+
+  Options options_;
+  std::vector<Watched> watched_;
+  std::atomic<int64_t> arrivals_ = 0;
+  int64_t step_ = 0;
+  int64_t last_overflow_ = -1;
+  std::map<std::string, int64_t> overflows_;
+};
+
+}  // namespace fulmen

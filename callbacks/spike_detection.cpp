@@ -1,0 +1,97 @@
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
+#include <fmt/format.h>
+#include <fulmen/callbacks/spike_detection.h>
+
+#include <cmath>
+#include <fstream>
+#include <numeric>
+
+namespace fulmen {
+namespace {
+
+bool on_any_rank(Context& context, bool own) {
+  if (context.world_size() == 1) return own;
+  return context.all_reduce(at::scalar_tensor(own ? 1 : 0), Reduce::max).item<bool>();
+}
+
+}  // namespace
+
+void SpikeDetectionOptions::describe(Schema& schema) {
+  schema.field("mode", mode, "Whether a lower or a higher loss is better").one_of({"min", "max"});
+  schema.field("window", window, "The latest batches that the mean is taken over").min(1);
+  schema.field("warmup", warmup, "Batches at the start of each epoch that are never spikes").min(0);
+  schema.field("atol", atol, "A spike is at least this far from the mean");
+  schema.field("rtol", rtol, "And at least this many times the mean away from it");
+  schema.field("exclude_batches_path", exclude_batches_path,
+               "A JSON file, or the folder for skip_batches.json; by default, default_root_dir");
+  schema.field("finite_only", finite_only, "A loss that is not finite is a spike too");
+}
+
+SpikeDetection::SpikeDetection(const Options& options)
+    : options_(checked(options, "SpikeDetection")) {}
+
+double SpikeDetection::mean() const {
+  return std::accumulate(losses_.begin(), losses_.end(), 0.0) / static_cast<double>(losses_.size());
+}
+
+bool SpikeDetection::is_spike(double loss) const {
+  // Such a step is skipped, and so does no harm by itself.
+  if (!std::isfinite(loss)) return options_.finite_only;
+  if (losses_.empty() || (options_.mode == "min" ? loss <= losses_.back() : loss >= losses_.back()))
+    return false;
+  const double distance = std::abs(loss - mean());
+  return distance >= std::abs(options_.atol.value_or(0)) &&
+         distance >= std::abs(options_.rtol.value_or(0) * mean());
+}
+
+void SpikeDetection::on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
+                                        int64_t index) {
+  // A rank without samples has a batch without rows.
+  const bool counts = !loss.is_passed_over() && (context.world_size() == 1 || batch.size() > 0);
+  const double value = counts ? loss.value.item<double>() : NAN;
+  const bool spikes = counts && index >= options_.warmup && is_spike(value);
+  if (on_any_rank(context, spikes)) {
+    end_run(context, index,
+            spikes ? fmt::format("the loss is {:.4g}, and its mean was {:.4g}", value, mean())
+                   : "another rank's loss is far from its mean");
+  }
+  if (!std::isfinite(value)) return;
+  losses_.push_back(value);
+  while (std::ssize(losses_) > options_.window) losses_.pop_front();
+}
+
+void SpikeDetection::end_run(Context& context, int64_t index, const std::string& finding) const {
+  std::filesystem::path path =
+      options_.exclude_batches_path.value_or(context.options().default_root_dir);
+  if (!options_.exclude_batches_path || path.extension() != ".json") path /= "skip_batches.json";
+  bool is_written = false;
+  if (context.is_global_zero()) {
+    std::error_code shows_below;
+    std::filesystem::create_directories(path.parent_path(), shows_below);
+    std::ofstream file(path);
+    file << (index > 0 ? fmt::format("[{}, {}]\n", index - 1, index) : "[0]\n");
+    is_written = file.flush().good();
+  }
+  // This also keeps the other ranks from ending the job before the file is there.
+  is_written = on_any_rank(context, is_written);
+  throw TrainingSpikeException(fmt::format(
+      "Training spike detected in batch {} of epoch {}: {}. The suspect batches {} {}. Check them "
+      "or lower the learning rate, and resume from a checkpoint.",
+      index, context.current_epoch(), finding, is_written ? "are in" : "could not be written to",
+      path.string()));
+}
+
+State SpikeDetection::state_dict() const {
+  State state;
+  state.set_tensor("losses", at::tensor(std::vector(losses_.begin(), losses_.end()), at::kDouble));
+  return state;
+}
+
+void SpikeDetection::load_state_dict(const State& state) {
+  losses_.clear();
+  for (const at::Tensor& loss : state.tensor("losses").unbind())
+    losses_.push_back(loss.item<double>());
+}
+
+}  // namespace fulmen

@@ -1,0 +1,58 @@
+#include <ATen/ops/_foreach_lerp.h>
+#include <fulmen/callbacks/weight_average.h>
+#include <fulmen/trainer/module.h>
+
+namespace fulmen::detail {
+
+void describe_average_device(Schema& schema, std::optional<std::string>& device) {
+  schema.field("device", device, "Where the average is kept: on the CPU, or with the module")
+      .one_of({"cpu", "cuda"});
+}
+
+void WeightAverage::add(const Context& context, double share, bool averages_buffers, bool on_cpu) {
+  const State present = context.weights();
+  const auto buffers = context.module().named_buffers();
+  std::vector<at::Tensor> averages;
+  std::vector<at::Tensor> targets;
+  for (const auto& [name, tensor] : present.tensors()) {
+    const bool is_integer = !tensor.is_floating_point() && !tensor.is_complex();
+    const at::TensorOptions form =
+        at::device(on_cpu ? c10::Device(c10::kCPU) : tensor.device())
+            .dtype(is_integer ? tensor.scalar_type()
+                              : c10::promoteTypes(tensor.scalar_type(), at::kFloat));
+    const bool is_new = !weights_.contains(name) || weights_.tensor(name).sizes() != tensor.sizes();
+    if (is_new || is_integer || (!averages_buffers && buffers.contains(name))) {
+      weights_.set_tensor(name, tensor.to(form, /*non_blocking=*/false, /*copy=*/true));
+      continue;
+    }
+    // One that was loaded is on the CPU.
+    const at::Tensor average = weights_.tensor(name).to(form);
+    const at::Tensor target = tensor.to(form);
+    if (buffers.contains(name)) {
+      // A mask's infinities would become NaN.
+      weights_.set_tensor(name, average.lerp(target, share).where(average.isfinite(), target));
+      continue;
+    }
+    weights_.set_tensor(name, average);
+    averages.push_back(average);
+    targets.push_back(target);
+  }
+  if (!averages.empty()) at::_foreach_lerp_(averages, targets, share);
+  ++count_;
+}
+
+State WeightAverage::state_dict() const {
+  State state;
+  state.set_part("average", weights_);
+  state.set_integer("n_averaged", count_);
+  return state;
+}
+
+void WeightAverage::load_state_dict(const State& state) {
+  weights_ = {};
+  const State saved = state.part("average");
+  for (const auto& [name, tensor] : saved.tensors()) weights_.set_tensor(name, tensor.clone());
+  count_ = state.integer("n_averaged");
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <fulmen/trainer/context.h>
+
+namespace fulmen::detail {
+
+/// The steps that have changed the weights in full.
+inline int64_t applied_windows(const Context& context) {
+  return context.global_step() - context.skipped_steps();
+}
+
+/// Adds the `device` option of a callback that averages.
+void describe_average_device(Schema& schema, std::optional<std::string>& device);
+
+/// A running average of a module's weights. It is in float32 at least: a small share of a
+/// difference would be lost in 16 bits.
+class WeightAverage : public Stateful {
+ public:
+  /// Moves the average by `share` of the way to the module's weights; the first call copies them.
+  /// Integers are always copied, as are buffers unless `averages_buffers`.
+  void add(const Context& context, double share, bool averages_buffers, bool on_cpu);
+
+  const State& weights() const { return weights_; }
+  int64_t count() const { return count_; }
+
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+
+ private:
+  State weights_;
+  int64_t count_ = 0;
+};
+
+}  // namespace fulmen::detail

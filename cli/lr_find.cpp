@@ -1,0 +1,198 @@
+#include <ATen/ops/tensor.h>
+#include <fmt/format.h>
+#include <fulmen/cli/lr_find.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/files.h>
+#include <fulmen/distributed/group.h>
+#include <fulmen/report/chart.h>
+
+#include <cmath>
+
+namespace fulmen::detail {
+namespace {
+
+class RisingRate : public LrScheduler {
+ public:
+  explicit RisingRate(LrFindOptions options) : options_(std::move(options)) {}
+
+  double learning_rate(const SchedulePoint& point) const override {
+    // Lightning's rates: the first is min_lr, and the last is max_lr.
+    const double way = point.count == 0 ? 0
+                                        : static_cast<double>(point.count + 1) /
+                                              static_cast<double>(options_.num_training);
+    if (options_.mode == "linear") return std::lerp(options_.min_lr, options_.max_lr, way);
+    return std::exp(std::lerp(std::log(options_.min_lr), std::log(options_.max_lr), way));
+  }
+
+ private:
+  LrFindOptions options_;
+};
+
+// Keeps each window's loss by its rate, until the rates run out or the loss takes off.
+class RangeTest : public Callback {
+ public:
+  explicit RangeTest(LrFindOptions options) : options_(std::move(options)) {}
+
+  void on_fit_start(Context& context) override {
+    if (context.optimizer_count() != 1)
+      throw OptionError("model", "has several optimizers, and lr-find takes one. Set 'optimizer'.");
+    context.run_dir();
+  }
+
+  void on_train_batch_start(Context& context, const Batch& /*batch*/, int64_t /*index*/) override {
+    step_ = context.global_step();
+    rate_ = context.group_settings(0).front().lr;
+  }
+
+  void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
+                          int64_t /*index*/) override {
+    if (!loss.is_passed_over() && (context.world_size() == 1 || batch.size() > 0))
+      window_ += at::tensor({loss.value.item<double>() * loss.weight, loss.weight}, at::kDouble);
+    if (context.global_step() == step_) return;
+    const at::Tensor sums = context.all_reduce(window_, Reduce::sum);
+    window_.zero_();
+    const double mean = sums[0].item<double>() / sums[1].item<double>();
+    if (context.applied_steps(0) > std::ssize(losses)) {
+      record(mean);
+      failures_ = 0;
+    } else if (!losses.empty() && sums[1].item<double>() > 0) {
+      // The rate waits while steps are skipped. A few may be a bad batch's, or the loss scale's.
+      has_diverged = ++failures_ >= (std::isfinite(mean) ? 20 : 3);
+    }
+    if (has_diverged || std::ssize(losses) >= options_.num_training) context.request_stop();
+  }
+
+  std::vector<Sample> losses;
+  std::vector<Sample> smoothed;
+  bool has_diverged = false;
+
+ private:
+  void record(double loss) {
+    constexpr double kKept = 0.98;
+    losses.push_back({rate_, loss});
+    average_ = kKept * average_ + (1 - kKept) * loss;
+    smoothed.push_back({rate_, average_ / (1 - std::pow(kKept, losses.size()))});
+    best_ = std::fmin(best_, smoothed.back().y);
+    // As a distance, so that it holds for a loss below 0 too.
+    has_diverged =
+        options_.early_stop_threshold &&
+        !(smoothed.back().y - best_ <= (*options_.early_stop_threshold - 1) * std::abs(best_));
+  }
+
+  LrFindOptions options_;
+  at::Tensor window_ = at::tensor({0.0, 0.0}, at::kDouble);
+  int64_t step_ = 0;
+  int64_t failures_ = 0;
+  double rate_ = 0;
+  double average_ = 0;
+  double best_ = NAN;
+};
+
+// The rate of the steepest fall on the way to the lowest loss. The first points are mostly noise.
+std::optional<double> suggested_rate(const std::vector<Sample>& smoothed) {
+  constexpr ptrdiff_t kReach = 2;
+  const ptrdiff_t first = std::max(kReach, std::min<ptrdiff_t>(10, std::ssize(smoothed) / 4));
+  if (std::ssize(smoothed) <= first) return std::nullopt;
+  const ptrdiff_t lowest =
+      std::ranges::min_element(smoothed.begin() + first, smoothed.end(), {}, &Sample::y) -
+      smoothed.begin();
+  std::optional<double> rate;
+  double steepest = 0;
+  for (ptrdiff_t index = first; index + kReach <= lowest; ++index) {
+    const double fall = smoothed[index - kReach].y - smoothed[index + kReach].y;
+    if (!(fall > steepest)) continue;
+    steepest = fall;
+    rate = smoothed[index].x;
+  }
+  return rate;
+}
+
+void write_curve(const std::filesystem::path& folder, const RangeTest& test,
+                 const LrFindOptions& options, std::optional<double> suggestion) {
+  std::string table = "lr,loss,smoothed_loss\n";
+  for (size_t index = 0; index < test.losses.size(); ++index)
+    table += fmt::format("{},{},{}\n", test.losses[index].x, test.losses[index].y,
+                         test.smoothed[index].y);
+  write_file_atomically(folder / "lr_find.csv", {table});
+  // A loss that has taken off would flatten the rest.
+  size_t shown = test.losses.size();
+  const double first = test.losses.front().y;
+  while (shown > 2 && !(test.losses[shown - 2].y <= first + std::abs(first) / 2)) --shown;
+  if (shown > 2 && !(test.losses[shown - 1].y <= first + 2 * std::abs(first))) --shown;
+  Chart chart{.title = "Training loss: each step's (dotted), and smoothed",
+              .x_label = "learning rate",
+              .x_axis = options.mode == "linear" ? Chart::Axis::linear : Chart::Axis::logarithmic,
+              .lines = {{std::span(test.losses).first(shown), {6, 2}},
+                        {std::span(test.smoothed).first(shown), {2}}}};
+  if (suggestion)
+    chart.places = {{*suggestion, fmt::format("suggested: {:.2g}", *suggestion), {1, 1}}};
+  constexpr Frame kFrame{.height = 400};
+  write_file_atomically(folder / "lr_find.svg",
+                        {svg_image(kFrame.width, kFrame.height, draw(chart, kFrame))});
+}
+
+// Only the test's own length is to end it, and nothing else is to change the rate or to write.
+Config for_range_test(Config config) {
+  if (config.ckpt_path)
+    throw OptionError("ckpt_path",
+                      "would resume a run, and lr-find starts afresh. Use weights_path.");
+  if (config.trainer.fast_dev_run > 0)
+    throw OptionError("trainer.fast_dev_run", "leaves lr-find too few steps. Remove it.");
+  TrainerOptions& trainer = config.trainer;
+  trainer.max_epochs = trainer.max_steps = -1;
+  trainer.min_epochs = trainer.min_steps = std::nullopt;
+  trainer.max_time.reset();
+  trainer.limit_val_batches = 0;
+  trainer.logger = trainer.enable_checkpointing = trainer.enable_model_summary = false;
+  config.callbacks.clear();
+  config.loggers.clear();
+  config.lr_scheduler.reset();
+  return config;
+}
+
+}  // namespace
+
+void LrFindOptions::describe(Schema& schema) {
+  schema.field("min_lr", min_lr, "The first rate").above(0);
+  schema.field("max_lr", max_lr, "The last rate").above(0);
+  schema.field("num_training", num_training, "The rates to try, one applied step each").min(2);
+  schema.field("mode", mode, "How the rate rises").one_of({"exponential", "linear"});
+  schema
+      .field("early_stop_threshold", early_stop_threshold,
+             "Stop once the loss is this many times its best; null to go on")
+      .above(1);
+}
+
+void find_learning_rate(Config config, const LrFindOptions& options) {
+  if (options.max_lr <= options.min_lr)
+    throw OptionError("max_lr", fmt::format("must be above min_lr ({:g}).", options.min_lr));
+  const auto [module, data] = config.seed_and_build();
+  // The saved config is the user's, so that running lr-find on it repeats this.
+  const std::string given = config.to_text();
+  config = for_range_test(std::move(config));
+  TrainerOptions trainer_options = config.trainer_options();
+  const auto test = std::make_shared<RangeTest>(options);
+  trainer_options.callbacks.push_back(test);
+  RunOptions run = config.run_options();
+  run.config = given;
+  run.lr_scheduler = std::make_shared<RisingRate>(options);
+  run.interval = Interval::step;
+  Trainer trainer(trainer_options);
+  trainer.fit(*module, *data, run);
+  if (Group::current().rank() != 0) return;
+  if (test->losses.empty())
+    throw OptionError("trainer", "allows no training step, so there is no rate to find.");
+
+  const std::optional<double> suggestion = suggested_rate(test->smoothed);
+  const std::filesystem::path folder = trainer.run_dir().value();
+  write_curve(folder, *test, options, suggestion);
+  if (test->has_diverged)
+    print(fmt::format("The loss took off at a rate of {:.2g}.", test->losses.back().x));
+  print(suggestion
+            ? fmt::format("Suggested learning rate: {:.2g}", *suggestion)
+            : "There is no suggestion: the loss did not fall. Try another --min_lr or --max_lr, "
+              "or a larger --num_training.");
+  print(fmt::format("The plot is in {}", (folder / "lr_find.svg").string()));
+}
+
+}  // namespace fulmen::detail

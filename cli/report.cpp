@@ -1,0 +1,96 @@
+#include <fmt/format.h>
+#include <fulmen/cli/report.h>
+#include <fulmen/cli/yaml.h>
+#include <fulmen/core/files.h>
+#include <fulmen/core/text.h>
+#include <fulmen/report/findings.h>
+#include <fulmen/report/page.h>
+#include <fulmen/trainer/settings.h>
+
+#include <ranges>
+#include <set>
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A run's own folder, or else the runs in it.
+std::vector<fs::path> runs_in(const fs::path& given) {
+  if (fs::is_regular_file(given) && given.filename() == "metrics.csv") return {given.parent_path()};
+  std::vector<fs::path> runs = {given};
+  if (!fs::exists(given / "metrics.csv")) runs = version_folders(given);
+  std::ranges::reverse(runs);
+  std::erase_if(runs, [](const fs::path& run) { return !fs::exists(run / "metrics.csv"); });
+  if (!runs.empty()) return runs;
+  throw InputError(
+      fmt::format("{}: {}. Name a run's version_N folder, or the folder that holds those.",
+                  given.string(), fs::exists(given) ? "holds no metrics.csv" : "does not exist"));
+}
+
+// As many of the paths' last parts as it takes to tell them apart.
+std::vector<std::string> short_names(const std::vector<fs::path>& folders) {
+  for (ptrdiff_t parts = 1;; ++parts) {
+    std::vector<std::string> names;
+    for (const fs::path& folder : folders) {
+      fs::path name;
+      const ptrdiff_t skipped = std::max<ptrdiff_t>(0, std::ranges::distance(folder) - parts);
+      for (auto part = std::next(folder.begin(), skipped); part != folder.end(); ++part)
+        name /= *part;
+      names.push_back(name);
+    }
+    if (std::set(names.begin(), names.end()).size() == names.size()) return names;
+  }
+}
+
+Settings settings_in(const fs::path& path) {
+  if (!fs::exists(path)) return {};
+  const Node config = read_config(path);
+  Settings settings = settings_of(config);
+  for (const char* start : {"ckpt_path", "weights_path"}) {
+    if (const Node* value = config.find(start)) settings[start] = value->brief();
+  }
+  return settings;
+}
+
+void refuse_other_file(const fs::path& output) {
+  if (!fs::exists(output)) return;
+  if (fs::is_regular_file(output) && (fs::is_empty(output) || output.extension() == ".html" ||
+                                      read_file(output, 9) == "<!DOCTYPE"))
+    return;
+  throw InputError(fmt::format(
+      "{}: is there already, and is no HTML page. Give --output another name.", output.string()));
+}
+
+}  // namespace
+
+std::string write_report(const Arguments& arguments) {
+  const auto path_of = [&](const std::string& word) {
+    return Codec<fs::path>::read(Node::scalar(word, {"command line", fs::current_path()}));
+  };
+  std::vector<fs::path> folders;
+  for (const std::string& operand : arguments.operands) {
+    for (const fs::path& run : runs_in(path_of(operand))) {
+      if (std::ranges::count(folders, fs::canonical(run)) == 0)
+        folders.push_back(fs::canonical(run));
+    }
+  }
+  const fs::path output = path_of(arguments.output.value_or("report.html"));
+  refuse_other_file(output);
+
+  std::vector<RunLog> runs;
+  std::string text;
+  for (const std::string& name : short_names(folders)) {
+    const fs::path& folder = folders[runs.size()];
+    RunLog& run = runs.emplace_back(folder);
+    run.name = name;
+    run.settings = settings_in(folder / "config.yaml");
+    for (const std::string& finding : findings_of(run))
+      text += fmt::format("{}: {}\n", name, finding);
+  }
+  create_folder(output.parent_path());
+  write_file_atomically(output, {report_page(runs)});
+  return printable(fmt::format("{}The report is in {}\n", text, output.string()));
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,170 @@
+#include <fmt/format.h>
+#include <fulmen/core/encoding.h>
+#include <fulmen/core/error.h>
+#include <fulmen/core/files.h>
+#include <fulmen/core/json_file.h>
+#include <fulmen/core/text.h>
+#include <fulmen/data/vocabulary.h>
+
+#include <array>
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kMostTokens = 1 << 24;
+
+// The files spell each byte as a printable character: itself if it is one, or else one from U+0100
+// on.
+constexpr auto kSpellings = [] {
+  std::array<char32_t, 256> spellings{};
+  char32_t spare = 0x100;
+  for (char32_t byte = 0; byte < spellings.size(); ++byte) {
+    const bool is_printable = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    spellings[byte] = is_printable ? byte : spare++;
+  }
+  return spellings;
+}();
+
+// A token that is spelled otherwise is one that no merge can make, and stays as it is.
+std::string spelled_bytes(std::string_view spelling) {
+  std::string bytes;
+  for (std::string_view rest = spelling; !rest.empty();) {
+    const Character character = first_character(rest);
+    const auto* found = std::ranges::find(kSpellings, character.code);
+    if (character.length == 0 || found == kSpellings.end()) return std::string(spelling);
+    bytes += static_cast<char>(found - kSpellings.begin());
+    rest.remove_prefix(character.length);
+  }
+  return bytes;
+}
+
+[[noreturn]] void refuse_tokenizer(const fs::path& path, std::string_view difference) {
+  throw InputError(fmt::format("{}: {}. Use a byte-level BPE tokenizer like GPT-2's.",
+                               path.string(), difference));
+}
+
+int32_t token_id(const Json& id, const fs::path& path) {
+  if (!id.is_number_integer() || id < 0 || id >= kMostTokens)
+    refuse_tokenizer(path, fmt::format("has a token id that is not from 0 to {}", kMostTokens - 1));
+  return id.get<int32_t>();
+}
+
+bool is_set(const Json& object, const char* key) {
+  const auto value = object.find(key);
+  return value != object.end() && !value->is_null() && *value != false && *value != "" &&
+         *value != 0;
+}
+
+void add_tokens(Vocabulary& vocabulary, const Json& ids, const fs::path& path) {
+  if (!ids.is_object()) refuse_tokenizer(path, "has no map from tokens to ids");
+  for (const auto& [spelling, id] : ids.items())
+    vocabulary.tokens.push_back({spelled_bytes(spelling), token_id(id, path)});
+}
+
+void add_merge(Vocabulary& vocabulary, const std::vector<std::string>& pair, const fs::path& path) {
+  if (pair.size() != 2) {
+    refuse_tokenizer(path,
+                     fmt::format("merge {} is not of two tokens", vocabulary.merges.size() + 1));
+  }
+  vocabulary.merges.emplace_back(spelled_bytes(pair[0]), spelled_bytes(pair[1]));
+}
+
+void add_literal(Vocabulary& vocabulary, const Json& token, const Json& id, const fs::path& path) {
+  const auto content = token.at("content").get<std::string>();
+  for (const char* flag : {"lstrip", "rstrip", "single_word"}) {
+    if (is_set(token, flag)) refuse_tokenizer(path, fmt::format("sets {} for '{}'", flag, content));
+  }
+  if (!content.empty()) vocabulary.added.push_back({content, token_id(id, path)});
+}
+
+void read_whole_tokenizer(Vocabulary& vocabulary, const Json& file, const fs::path& path) {
+  const Json& model = file.at("model");
+  const Json& splitter = file.at("pre_tokenizer");
+  if (model.value("type", "BPE") != "BPE" || !model.contains("merges"))
+    refuse_tokenizer(path, "is not a BPE tokenizer");
+  if (!splitter.is_object() || splitter.value("type", "") != "ByteLevel" ||
+      !splitter.value("use_regex", true) || is_set(splitter, "add_prefix_space"))
+    refuse_tokenizer(path, "has another pre_tokenizer than ByteLevel without a prefix space");
+  if (is_set(file, "normalizer")) refuse_tokenizer(path, "has a normalizer");
+  for (const char* key :
+       {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"}) {
+    if (is_set(model, key)) refuse_tokenizer(path, fmt::format("sets {}", key));
+  }
+  add_tokens(vocabulary, model.at("vocab"), path);
+  for (const Json& merge : model.at("merges")) {
+    add_merge(vocabulary,
+              merge.is_string() ? split(merge.get<std::string>(), ' ')
+                                : merge.get<std::vector<std::string>>(),
+              path);
+  }
+  for (const Json& token : file.value("added_tokens", Json::array()))
+    add_literal(vocabulary, token, token.at("id"), path);
+}
+
+void read_separate_files(Vocabulary& vocabulary, const fs::path& folder) {
+  with_json_file(folder / "vocab.json", [&](const Json& ids) {
+    add_tokens(vocabulary, ids, folder / "vocab.json");
+    constexpr const char* kEndOfText = "<|endoftext|>";
+    if (ids.contains(kEndOfText)) vocabulary.added.push_back({kEndOfText, ids.at(kEndOfText)});
+  });
+  const fs::path merges = folder / "merges.txt";
+  for (const std::string& line : split(decoded_text(read_file(merges), merges), '\n')) {
+    if (!line.empty() && !line.starts_with("#version"))
+      add_merge(vocabulary, split(line, ' '), merges);
+  }
+  const fs::path added = folder / "added_tokens.json";
+  if (!fs::exists(added)) return;
+  with_json_file(added, [&](const Json& ids) {
+    for (const auto& [content, id] : ids.items())
+      add_literal(vocabulary, {{"content", content}}, id, added);
+  });
+}
+
+}  // namespace
+
+Vocabulary read_vocabulary(const fs::path& folder) {
+  Vocabulary vocabulary{.source = folder};
+  if (const fs::path whole = folder / "tokenizer.json"; fs::exists(whole)) {
+    with_json_file(whole, [&](const Json& file) { read_whole_tokenizer(vocabulary, file, whole); });
+  } else if (fs::exists(folder / "vocab.json")) {
+    read_separate_files(vocabulary, folder);
+  } else {
+    throw OptionError(
+        "tokenizer",
+        fmt::format("names '{}', which {}. Name a folder with tokenizer.json, or with vocab.json "
+                    "and merges.txt.",
+                    folder.string(), fs::exists(folder) ? "holds no tokenizer" : "does not exist"));
+  }
+  const fs::path settings = folder / "tokenizer_config.json";
+  if (!fs::exists(settings)) return vocabulary;
+  with_json_file(settings, [&](const Json& file) {
+    if (is_set(file, "add_prefix_space")) refuse_tokenizer(settings, "sets add_prefix_space");
+    const Json added = file.value("added_tokens_decoder", Json::object());
+    for (const auto& [id, token] : added.items())
+      add_literal(vocabulary, token, Json::parse(id), settings);
+  });
+  return vocabulary;
+}
+
+void copy_vocabulary(const fs::path& from, const fs::path& to) {
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt",
+                           "added_tokens.json", "special_tokens_map.json"}) {
+    if (fs::exists(from / name)) write_file_atomically(to / name, {read_file(from / name)});
+  }
+}
+
+void write_byte_vocabulary(const fs::path& folder) {
+  std::string ids;
+  for (size_t byte = 0; byte < kSpellings.size(); ++byte) {
+    ids += fmt::format("{}\"\\u{:04x}\": {}", byte == 0 ? "{" : ", ",
+                       static_cast<uint32_t>(kSpellings[byte]), byte);
+  }
+  write_file_atomically(folder / "vocab.json", {ids, "}\n"});
+  write_file_atomically(folder / "merges.txt", {"#version: 0.2\n"});
+  write_file_atomically(folder / "tokenizer_config.json",
+                        {R"({"bos_token": null, "eos_token": null, "unk_token": null})", "\n"});
+}
+
+}  // namespace fulmen::detail

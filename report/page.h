@@ -1,0 +1,10 @@
+#pragma once
+
+#include <fulmen/report/run_log.h>
+
+namespace fulmen::detail {
+
+/// One HTML page on the runs, which needs no other file and runs no script.
+std::string report_page(const std::vector<RunLog>& runs);
+
+}  // namespace fulmen::detail
