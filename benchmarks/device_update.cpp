@@ -35,7 +35,8 @@ void time_device_update(const std::string& accelerator, const std::string& kerne
     weights.push_back(model.register_parameter(std::to_string(index), at::ones({size}, there)));
     gradients.push_back(at::linspace(-1, 1, size, there));
   }
-  AdamW optimizer(weights);
+  AdamW adam(weights);
+  detail::BuiltinOptimizer& optimizer = adam;
   optimizer.use_kernels(kernels == "cuda" ? detail::Kernels::cuda : detail::Kernels::aten);
   for (size_t index = 0; index < weights.size(); ++index)
     weights[index].mutable_grad() = gradients[index];

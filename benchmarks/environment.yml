@@ -1,4 +1,5 @@
-# The peer of `./dev bench`. conda-forge's pytorch runs on the very LibTorch that fulmen is built with.
+# The peers of `./dev bench` and `./dev peers`.
+# conda-forge's pytorch runs on the very LibTorch that fulmen is built with.
 name: fulmen-peer
 channels:
   - conda-forge
@@ -7,4 +8,4 @@ dependencies:
   - lightning =2.6
   - numpy
   - safetensors
-  - transformers # For `./dev peers`, which shares this environment.
+  - transformers

@@ -53,7 +53,7 @@ struct AutoClipOptions {
 };
 
 /// AutoClip (Seetharaman et al. 2020): clips to a percentile of all the norms so far.
-class AutoClip : public detail::LearnedClip {
+class AutoClip final : public detail::LearnedClip {
  public:
   using Options = AutoClipOptions;
   explicit AutoClip(const Options& options = {});
@@ -75,7 +75,7 @@ struct ZClipOptions {
 
 /// ZClip (Kumar et al. 2025): clips a norm that is an outlier against moving statistics, and the
 /// further out it is, the harder.
-class ZClip : public detail::LearnedClip {
+class ZClip final : public detail::LearnedClip {
  public:
   using Options = ZClipOptions;
   explicit ZClip(const Options& options = {});

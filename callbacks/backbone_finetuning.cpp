@@ -19,6 +19,13 @@ std::shared_ptr<torch::nn::Module> submodule(const Module& module, const std::st
                                 name, fmt::join(module.named_children().keys(), ", ")));
 }
 
+void hold_rate(Context& context, size_t optimizer, double rate) {
+  const std::vector<GroupSettings> groups = context.group_settings(optimizer);
+  for (size_t group = 0; group < groups.size(); ++group) {
+    if (groups[group].name == kBackboneGroup) context.hold_learning_rate(optimizer, group, rate);
+  }
+}
+
 }  // namespace
 
 void BackboneFinetuningOptions::describe(Schema& schema) {
@@ -44,6 +51,7 @@ void BackboneFinetuningOptions::describe(Schema& schema) {
 
 BackboneFinetuning::BackboneFinetuning(const Options& options)
     : options_(checked(options, "BackboneFinetuning")) {
+  if (options_.backbone.empty()) throw OptionError("backbone", "is empty. Name a submodule.");
   if (!options_.lambda_func) options_.lambda_func = Options().lambda_func;
 }
 
@@ -76,8 +84,7 @@ void BackboneFinetuning::on_train_epoch_start(Context& context) {
 }
 
 void BackboneFinetuning::set_rate(Context& context, size_t optimizer) {
-  const std::vector<GroupSettings> groups = context.group_settings(optimizer);
-  const double head_rate = groups.front().lr;
+  const double head_rate = context.group_settings(optimizer).front().lr;
   double rate =
       options_.backbone_initial_lr.value_or(head_rate * options_.backbone_initial_ratio_lr);
   if (rates_.contains(optimizer)) {
@@ -85,17 +92,28 @@ void BackboneFinetuning::set_rate(Context& context, size_t optimizer) {
     if (options_.should_align) rate = std::min(rate, head_rate);
   }
   rates_[optimizer] = rate;
-  for (size_t group = 0; group < groups.size(); ++group) {
-    if (groups[group].name != kBackboneGroup) continue;
-    context.hold_learning_rate(optimizer, group, std::nullopt);
-    // Once aligned it is left to the schedule, which may move the head's rate within the epoch.
-    if (!options_.should_align || rate != head_rate ||
-        context.group_settings(optimizer)[group].lr != rate)
-      context.hold_learning_rate(optimizer, group, rate);
-  }
+  hold_rate(context, optimizer, rate);
   if (options_.verbose)
     note(fmt::format("BackboneFinetuning: the rate is {:g}, and the backbone's {:g}.", head_rate,
                      rate));
+}
+
+// A schedule may lower the head's rate within an epoch.
+void BackboneFinetuning::on_train_batch_start(Context& context, const Batch& /*batch*/,
+                                              int64_t /*index*/) {
+  if (!options_.should_align || context.current_epoch() <= options_.unfreeze_backbone_at_epoch)
+    return;
+  for (const auto& [optimizer, rate] : rates_) {
+    if (optimizer < context.optimizer_count())
+      hold_rate(context, optimizer, std::min(rate, context.group_settings(optimizer).front().lr));
+  }
+}
+
+void BackboneFinetuning::on_train_end(Context& /*context*/) {
+  if (!rates_.empty()) return;
+  note(
+      fmt::format("BackboneFinetuning: the backbone has stayed frozen, since it thaws in epoch {}.",
+                  options_.unfreeze_backbone_at_epoch));
 }
 
 State BackboneFinetuning::state_dict() const {

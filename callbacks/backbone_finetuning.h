@@ -27,6 +27,8 @@ class BackboneFinetuning : public Callback {
 
   void setup(Context& context, Stage stage) override;
   void on_train_epoch_start(Context& context) override;
+  void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
+  void on_train_end(Context& context) override;
 
   State state_dict() const override;
   void load_state_dict(const State& state) override;

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/device_stats_monitor.h>
-#include <fulmen/callbacks/logged_steps.h>
+#include <fulmen/callbacks/moments.h>
 #include <fulmen/device/stats.h>
 
 namespace fulmen {

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/early_stopping.h>
+#include <fulmen/callbacks/moments.h>
 #include <fulmen/core/console.h>
 
 #include <cmath>
@@ -40,8 +41,7 @@ void EarlyStopping::on_fit_start(Context& context) {
 }
 
 bool EarlyStopping::checks_at_epoch_end(const Context& context) const {
-  return options_.check_on_train_epoch_end.value_or(context.options().validates_each_epoch() ||
-                                                    !context.has_validation());
+  return options_.check_on_train_epoch_end.value_or(detail::acts_at_epoch_end(context));
 }
 
 void EarlyStopping::on_train_epoch_end(Context& context) {
@@ -62,7 +62,7 @@ void EarlyStopping::check(Context& context) {
     if (options_.strict) warn(fmt::format("EarlyStopping never saw '{}'.", options_.monitor));
     return;
   }
-  const double value = monitored(context.metrics(), options_.monitor, "EarlyStopping");
+  const double value = monitored_metric(context.metrics(), options_.monitor, "EarlyStopping");
   const bool counts = !reason_to_stop({value, 0});
   if (counts) count(value);
   stop_if_due(context, {value, counts ? checks_without_gain_ : 0});

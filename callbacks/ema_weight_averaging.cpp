@@ -16,6 +16,8 @@ void EMAWeightAveragingOptions::describe(Schema& schema) {
       .field("update_starting_at_epoch", update_starting_at_epoch,
              "From this epoch on, also update at the epoch's end")
       .min(0);
+  for (const char* name : {"avg_fn", "multi_avg_fn"})
+    schema.unsupported(name, {}, "The average is exponential.");
 }
 
 EMAWeightAveraging::EMAWeightAveraging(const Options& options)

@@ -1,7 +1,7 @@
 #include <ATen/ops/stack.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/gradient_monitor.h>
-#include <fulmen/callbacks/logged_steps.h>
+#include <fulmen/callbacks/moments.h>
 #include <fulmen/core/console.h>
 #include <fulmen/trainer/module.h>
 

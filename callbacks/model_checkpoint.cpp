@@ -1,7 +1,8 @@
-#include <ATen/ops/scalar_tensor.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/checkpoint_name.h>
 #include <fulmen/callbacks/model_checkpoint.h>
+#include <fulmen/callbacks/moments.h>
+#include <fulmen/callbacks/ranks.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
@@ -90,8 +91,7 @@ bool ModelCheckpoint::is_active(const Context& context) const {
 }
 
 bool ModelCheckpoint::saves_at_epoch_end(const Context& context) const {
-  return options_.save_on_train_epoch_end.value_or(!context.has_validation() ||
-                                                   context.options().validates_each_epoch());
+  return options_.save_on_train_epoch_end.value_or(detail::acts_at_epoch_end(context));
 }
 
 bool ModelCheckpoint::is_epoch_to_save(const Context& context) const {
@@ -118,7 +118,7 @@ void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
   if (options_.train_time_interval) {
     // Each rank has a clock of its own.
     const bool is_time = now - last_timed_save_ >= *options_.train_time_interval;
-    due = context.all_reduce(at::scalar_tensor(is_time ? 1 : 0), Reduce::max).item<bool>();
+    due = detail::on_any_rank(context, is_time);
   }
   if (!due || !is_active(context)) return;
   last_timed_save_ = now;
@@ -160,7 +160,7 @@ void ModelCheckpoint::save(Context& context) {
   if (!metrics.contains(monitor) && context.has_validation() && !has_validated_) {
     warn(fmt::format("ModelCheckpoint saves nothing yet: '{}' has not been logged.", monitor));
   } else if (options_.save_top_k != 0) {
-    keep_if_good(context, monitored(metrics, monitor, "ModelCheckpoint"));
+    keep_if_good(context, monitored_metric(metrics, monitor, "ModelCheckpoint"));
   }
   save_last(context);
 }

@@ -1,6 +1,6 @@
-#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
+#include <fulmen/callbacks/ranks.h>
 #include <fulmen/callbacks/spike_detection.h>
 
 #include <cmath>
@@ -8,14 +8,6 @@
 #include <numeric>
 
 namespace fulmen {
-namespace {
-
-bool on_any_rank(Context& context, bool own) {
-  if (context.world_size() == 1) return own;
-  return context.all_reduce(at::scalar_tensor(own ? 1 : 0), Reduce::max).item<bool>();
-}
-
-}  // namespace
 
 void SpikeDetectionOptions::describe(Schema& schema) {
   schema.field("mode", mode, "Whether a lower or a higher loss is better").one_of({"min", "max"});
@@ -47,11 +39,10 @@ bool SpikeDetection::is_spike(double loss) const {
 
 void SpikeDetection::on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
                                         int64_t index) {
-  // A rank without samples has a batch without rows.
-  const bool counts = !loss.is_passed_over() && (context.world_size() == 1 || batch.size() > 0);
+  const bool counts = detail::loss_counts(context, loss, batch);
   const double value = counts ? loss.value.item<double>() : NAN;
   const bool spikes = counts && index >= options_.warmup && is_spike(value);
-  if (on_any_rank(context, spikes)) {
+  if (detail::on_any_rank(context, spikes)) {
     end_run(context, index,
             spikes ? fmt::format("the loss is {:.4g}, and its mean was {:.4g}", value, mean())
                    : "another rank's loss is far from its mean");
@@ -74,7 +65,7 @@ void SpikeDetection::end_run(Context& context, int64_t index, const std::string&
     is_written = file.flush().good();
   }
   // This also keeps the other ranks from ending the job before the file is there.
-  is_written = on_any_rank(context, is_written);
+  is_written = detail::on_any_rank(context, is_written);
   throw TrainingSpikeException(fmt::format(
       "Training spike detected in batch {} of epoch {}: {}. The suspect batches {} {}. Check them "
       "or lower the learning rate, and resume from a checkpoint.",

@@ -1,6 +1,7 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/batch_norms.h>
+#include <fulmen/callbacks/ema_weight_averaging.h>
 #include <fulmen/callbacks/stochastic_weight_averaging.h>
 #include <fulmen/core/console.h>
 #include <fulmen/trainer/module.h>
@@ -49,6 +50,13 @@ void retake_batch_norm_statistics(Context& context) {
   }
 }
 
+// A group with a name is another callback's, which sets its rate.
+std::vector<GroupSettings> unnamed_groups(const Context& context) {
+  std::vector<GroupSettings> groups = context.group_settings(0);
+  std::erase_if(groups, [](const GroupSettings& group) { return !group.name.empty(); });
+  return groups;
+}
+
 }  // namespace
 
 void StochasticWeightAveragingOptions::describe(Schema& schema) {
@@ -80,13 +88,19 @@ void StochasticWeightAveraging::setup(Context& context, Stage stage) {
 }
 
 void StochasticWeightAveraging::on_fit_start(Context& context) {
+  for (const auto& callback : context.options().callbacks) {
+    if (dynamic_cast<const EMAWeightAveraging*>(callback.get()) == nullptr) continue;
+    warn(
+        "EMAWeightAveraging and StochasticWeightAveraging both set the final weights, so only the "
+        "one that is listed last counts there.");
+  }
   if (context.optimizer_count() != 1) {
     throw OptionError("trainer.callbacks",
                       fmt::format("has StochasticWeightAveraging, which takes one optimizer, not "
                                   "{}. Use EMAWeightAveraging.",
                                   context.optimizer_count()));
   }
-  const size_t groups = context.group_settings(0).size();
+  const size_t groups = unnamed_groups(context).size();
   if (options_.swa_lrs.size() == 1 || options_.swa_lrs.size() == groups) return;
   throw OptionError("trainer.callbacks",
                     fmt::format("has {} swa_lrs. Give one, or one for each of the {} groups.",
@@ -97,7 +111,7 @@ void StochasticWeightAveraging::on_train_epoch_start(Context& context) {
   const int64_t start = options_.swa_epoch_start.of(context.options().max_epochs.value_or(0));
   // Once begun it goes on, though a resumed run with more epochs would have begun later.
   if (average_.count() == 0 && context.current_epoch() + 1 < start) return;
-  const std::vector<GroupSettings> groups = context.group_settings(0);
+  const std::vector<GroupSettings> groups = unnamed_groups(context);
   if (first_rates_.size() != groups.size()) {
     first_epoch_ = context.current_epoch();
     first_rates_.clear();
@@ -122,10 +136,12 @@ void StochasticWeightAveraging::anneal(Context& context, int64_t epochs) {
 }
 
 void StochasticWeightAveraging::on_train_end(Context& context) {
-  if (average_.count() == 0 || context.current_epoch() < context.options().max_epochs.value_or(0)) {
-    note(
-        "StochasticWeightAveraging: the fit has ended early, so the module keeps its last "
-        "weights.");
+  const bool is_early = context.current_epoch() < context.options().max_epochs.value_or(0);
+  // An average of the untrained weights alone would undo the whole run.
+  if (is_early || applied_at_update_ <= 0) {
+    note(fmt::format("StochasticWeightAveraging: {}, so the module keeps its last weights.",
+                     is_early ? "the fit has ended before max_epochs"
+                              : "no epoch from swa_epoch_start on began with trained weights"));
     return;
   }
   State parameters = average_.weights();

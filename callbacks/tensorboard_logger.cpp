@@ -3,6 +3,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
+#include <fulmen/core/version_folders.h>
 
 #include <cmath>
 

@@ -1,4 +1,4 @@
-#include <fulmen/callbacks/logged_steps.h>
+#include <fulmen/callbacks/moments.h>
 #include <fulmen/callbacks/throughput_monitor.h>
 
 namespace fulmen {

@@ -6,7 +6,10 @@ namespace fulmen::detail {
 
 void describe_average_device(Schema& schema, std::optional<std::string>& device) {
   schema.field("device", device, "Where the average is kept: on the CPU, or with the module")
-      .one_of({"cpu", "cuda"});
+      .one_of({"cpu", "cuda"})
+      .alias("cuda:0", "cuda")
+      // What LightningCLI prints for a default of torch.device("cpu").
+      .alias("Unable to serialize instance cpu", "cpu");
 }
 
 void WeightAverage::add(const Context& context, double share, bool averages_buffers, bool on_cpu) {

@@ -19,9 +19,7 @@ std::optional<std::string> help_topic(const std::vector<std::string>& words) {
     if (name != words[index]) return words[index].substr(name.size() + 1);
     if (index + 1 < words.size() && !words[index + 1].starts_with('-')) return words[index + 1];
     if (of_section) return name.substr(2, name.rfind('.') - 2);
-    const bool has_own_help =
-        words.front() == "compare" || words.front() == "export" || words.front() == "lr-find";
-    return has_own_help ? words.front() : "";
+    return std::ranges::count(kCommandsWithOptions, words.front()) > 0 ? words.front() : "";
   }
   return std::nullopt;
 }
@@ -93,8 +91,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
 
   if (takes_no_config(words, arguments, where)) return arguments;
 
-  const std::vector<std::string> commands = {"fit",     "validate", "test",  "predict",
-                                             "compare", "lr-find",  "export"};
+  const std::vector<std::string> commands(std::begin(kConfigCommands), std::end(kConfigCommands));
   for (auto word = words.begin(); word != words.end(); ++word) {
     const size_t equals = word->find('=');
     const std::string name = word->substr(0, equals);

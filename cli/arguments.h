@@ -2,7 +2,15 @@
 
 #include <fulmen/core/node.h>
 
+#include <span>
+
 namespace fulmen::detail {
+
+/// The commands that take a config, and the ones among them that add options of their own.
+constexpr std::string_view kConfigCommands[] = {"fit",     "validate", "test",  "predict",
+                                                "compare", "lr-find",  "export"};
+constexpr std::span<const std::string_view> kCommandsWithOptions =
+    std::span(kConfigCommands).last(3);
 
 /// A command line, with its config files read.
 struct Arguments {

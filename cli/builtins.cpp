@@ -79,7 +79,7 @@ App::App() {
   add<ProgressBar>("TQDMProgressBar", "The same as ProgressBar");
   add<ProgressBar>("RichProgressBar", "The same as ProgressBar");
 
-  add<CsvLogger>("CSVLogger", "Writes metrics.csv");
+  add<CSVLogger>("CSVLogger", "Writes metrics.csv");
   add<TensorBoardLogger>("TensorBoardLogger",
                          "Writes scalars, histograms and options for TensorBoard");
 

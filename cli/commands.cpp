@@ -14,6 +14,7 @@
 #include <fulmen/core/files.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
+#include <fulmen/core/version_folders.h>
 #include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/trainer/checkpoint_search.h>
@@ -140,12 +141,13 @@ std::optional<std::string> answer_without_config(const Arguments& arguments,
 int run_command(const Arguments& arguments, const Catalog& catalog) {
   Node tree = completed_from_checkpoint(arguments.config);
   try {
-    if (arguments.command == "export" && !arguments.print_config) {
+    if (arguments.command == "export") {
+      if (arguments.print_config) tree.where.fail("export takes no --print_config. Leave it out.");
       export_weights(tree, catalog);
       return 0;
     }
     std::optional<LrFindOptions> range;
-    if (arguments.command == "lr-find") take_options(tree, range.emplace());
+    if (arguments.command == "lr-find") take_options(tree, schema_of(range.emplace()));
     const auto compared =
         arguments.command == "compare" ? std::optional(take_compare_options(tree)) : std::nullopt;
     const Config config(tree, catalog);

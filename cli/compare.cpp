@@ -8,6 +8,7 @@
 #include <fulmen/core/random.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
+#include <fulmen/core/version_folders.h>
 #include <fulmen/device/gpu.h>
 #include <fulmen/distributed/job.h>
 #include <fulmen/plugins/precisions.h>
@@ -83,8 +84,7 @@ double final_training_loss(const std::vector<double>& losses,
 
 // The options that shape a cast model go only to the precisions that they mean something to.
 AmpOptions amp_for(const std::string& precision, AmpOptions amp) {
-  const PrecisionPolicy policy = policy_of(precision);
-  if (!policy.weights || !c10::isReducedFloatingType(*policy.weights)) {
+  if (!policy_of(precision).has_16_bit_weights()) {
     amp.master_weights.reset();
     amp.keep_batchnorm_fp32.reset();
     amp.stochastic_rounding = false;
@@ -93,8 +93,7 @@ AmpOptions amp_for(const std::string& precision, AmpOptions amp) {
 }
 
 std::string contender_name(const std::string& precision, const AmpOptions& amp) {
-  const PrecisionPolicy policy = policy_of(precision);
-  const at::ScalarType own = policy.autocast.value_or(policy.weights.value_or(at::kFloat));
+  const at::ScalarType own = policy_of(precision).compute_type();
   const bool changed = amp.dtype && own == (amp.dtype == "float16" ? at::kBFloat16 : at::kHalf);
   return changed ? precision + ":" + *amp.dtype : precision;
 }
@@ -196,29 +195,6 @@ void rehearse(const Config& config, const CompareOptions& options) {
 }
 
 }  // namespace
-
-CompareOptions take_compare_options(Node& tree) {
-  CompareOptions options;
-  const Node own = take_options(tree, options);
-  const Location& where = nearest_node(own, "precisions").where;
-  std::vector<std::string> names;
-  for (std::string listed : options.precisions) {
-    std::erase(listed, ' ');
-    for (const std::string& spelling : split(listed, ',')) {
-      try {
-        names.push_back(policy_of(spelling).name);
-      } catch (const OptionError& error) {
-        where.fail("an entry of option 'precisions' " + error.problem());
-      }
-      if (std::ranges::count(names, names.back()) > 1)
-        where.fail(fmt::format("option 'precisions' lists {} twice. Remove one.", names.back()));
-    }
-  }
-  if (names.size() < 2)
-    where.fail("option 'precisions' needs at least two, as in 32-true,16-mixed.");
-  options.precisions = names;
-  return options;
-}
 
 int compare(const Config& config, const CompareOptions& options) {
   refuse_what_cannot_be_compared(config, options);

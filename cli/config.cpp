@@ -24,15 +24,13 @@ uint64_t read_seed(const Node* given) {
 
 template <class Options>
 void read_section(Options& options, const Node& section, const std::string& name) {
-  Schema schema;
-  options.describe(schema);
+  const Schema schema = schema_of(options);
   read_options(schema, section, name);
 }
 
 template <class Options>
 Node write_section(Options options) {
-  Schema schema;
-  options.describe(schema);
+  const Schema schema = schema_of(options);
   return write_options(schema);
 }
 

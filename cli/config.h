@@ -38,12 +38,6 @@ struct TrainerSection {
 /// Takes a command's own options out of the config, and reads them. Returns them as they were
 /// typed.
 Node take_options(Node& tree, const Schema& schema);
-template <class Options>
-Node take_options(Node& tree, Options& options) {
-  Schema schema;
-  options.describe(schema);
-  return take_options(tree, std::as_const(schema));
-}
 
 /// A class that the config names, with its options read and checked.
 template <class Base, class... Args>

@@ -36,18 +36,14 @@ struct Exported {
 };
 
 Exported weights_to_export(const Config& config) {
-  if (config.ckpt_path) {
-    const auto found = find_checkpoint(*config.ckpt_path, config.trainer.default_root_dir);
-    if (!found) {
-      throw OptionError("ckpt_path",
-                        fmt::format("is 'last', but {} holds no checkpoint. Name a file.",
-                                    config.trainer.default_root_dir.string()));
-    }
-    for (const std::string& problem : found->passed_over) warn(printable(problem));
-    return {found->state.part("model"), found->path};
+  const auto found = find_checkpoint(config.ckpt_path.value(), config.trainer.default_root_dir);
+  if (!found) {
+    throw OptionError("ckpt_path",
+                      fmt::format("is 'last', but {} holds no checkpoint. Name a file.",
+                                  config.trainer.default_root_dir.string()));
   }
-  if (config.weights_path) return {read_weights(*config.weights_path), *config.weights_path};
-  throw OptionError("ckpt_path", "is required. Set it to the checkpoint to export.");
+  for (const std::string& problem : found->passed_over) warn(printable(problem));
+  return {found->state.part("model"), found->path};
 }
 
 void write_for_transformers(const Config& config, const Exported& exported,
@@ -77,14 +73,25 @@ void ExportOptions::describe(Schema& schema) {
 
 void export_weights(Node tree, const Catalog& catalog) {
   ExportOptions options;
-  take_options(tree, options);
+  take_options(tree, schema_of(options));
   const fs::path& output = options.output;
   if (fs::exists(output) && !fs::is_empty(output)) {
     throw OptionError("output", fmt::format("names '{}', which is there already. Remove it, or "
                                             "choose another name.",
                                             output.string()));
   }
-  const bool is_plain = lowercase(output.extension().string()) == ".safetensors";
+  // The one in a run's saved config is what that run started from.
+  const Node* checkpoint = tree.find("ckpt_path");
+  if (checkpoint == nullptr || checkpoint->is_null() ||
+      (checkpoint->where.label != "command line" && !means_last(*checkpoint)))
+    throw OptionError("ckpt_path",
+                      "is required on the command line. Pass --ckpt_path FILE, or last.");
+  const std::string extension = lowercase(output.extension().string());
+  if (extension == ".pt" || extension == ".pth" || extension == ".bin" || extension == ".ckpt" ||
+      extension == ".onnx")
+    throw OptionError("output",
+                      "names a format that fulmen does not write. End it in .safetensors.");
+  const bool is_plain = extension == ".safetensors";
   const Config config(needed_for_export(std::move(tree), /*builds_model=*/!is_plain), catalog);
   const Exported exported = weights_to_export(config);
   if (is_plain) {

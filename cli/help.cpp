@@ -1,5 +1,6 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
+#include <fulmen/cli/arguments.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/help.h>
@@ -48,8 +49,7 @@ Exit status: 0 done; 1 the run failed; 2 bad config or input file.
 template <class Options>
 std::string section_help(std::string_view title) {
   Options options;
-  Schema schema;
-  options.describe(schema);
+  const Schema schema = schema_of(options);
   return fmt::format("{}:\n{}", title, options_help(schema));
 }
 
@@ -97,12 +97,12 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
     return section_help<StrategyOptions>("Options of trainer.strategy, under init_args");
   if (topic == "amp") return section_help<AmpOptions>("Options of amp");
 
-  const bool overview = topic.empty() || topic == "fit" || topic == "validate" || topic == "test" ||
-                        topic == "predict" || topic == "report";
+  const bool overview =
+      topic.empty() || topic == "report" || std::ranges::count(kConfigCommands, topic) > 0;
   const std::string wanted = lowercase(topic.substr(topic.rfind('.') + 1));
   std::string text = overview ? std::string(kUsage) + "\n" + list_text(catalog, "") : "";
-  std::vector<std::string> topics = {"config",  "trainer", "strategy", "amp",
-                                     "compare", "lr-find", "export"};
+  std::vector<std::string> topics = {"config", "trainer", "strategy", "amp"};
+  topics.insert(topics.end(), kCommandsWithOptions.begin(), kCommandsWithOptions.end());
   catalog.for_each([&](std::string_view section, const auto& registry) {
     if (topic == section) text += class_list(section, registry);
     for (const auto& [name, entry] : registry.entries()) {

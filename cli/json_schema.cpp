@@ -117,8 +117,7 @@ Json options_of(const Schema& schema) {
 template <class Options>
 Json section_of() {
   Options options;
-  Schema schema;
-  options.describe(schema);
+  const Schema schema = schema_of(options);
   return options_of(schema);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/cli/comparison.h>
+#include <fulmen/cli/judgement.h>
 
 namespace fulmen::detail {
 

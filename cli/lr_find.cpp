@@ -1,5 +1,6 @@
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
+#include <fulmen/callbacks/ranks.h>
 #include <fulmen/cli/lr_find.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
@@ -7,6 +8,7 @@
 #include <fulmen/report/chart.h>
 
 #include <cmath>
+#include <set>
 
 namespace fulmen::detail {
 namespace {
@@ -46,7 +48,7 @@ class RangeTest : public Callback {
 
   void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
                           int64_t /*index*/) override {
-    if (!loss.is_passed_over() && (context.world_size() == 1 || batch.size() > 0))
+    if (loss_counts(context, loss, batch))
       window_ += at::tensor({loss.value.item<double>() * loss.weight, loss.weight}, at::kDouble);
     if (context.global_step() == step_) return;
     const at::Tensor sums = context.all_reduce(window_, Reduce::sum);
@@ -87,6 +89,22 @@ class RangeTest : public Callback {
   double average_ = 0;
   double best_ = NAN;
 };
+
+// Whether five steps in a row are lower than the first ones, by more than noise could make them.
+bool has_fallen(std::span<const Sample> losses) {
+  constexpr size_t kStretch = 5;
+  if (losses.size() < 2 * kStretch) return false;
+  std::vector<double> jumps;
+  double lowest = INFINITY;
+  for (size_t index = 0; index + kStretch <= losses.size(); ++index) {
+    jumps.push_back(std::abs(losses[index + 1].y - losses[index].y));
+    lowest = std::min(lowest, mean_of(losses.subspan(index, kStretch)));
+  }
+  // The median jump between neighbours is about one standard deviation of the noise.
+  const auto middle = jumps.begin() + std::ssize(jumps) / 2;
+  std::ranges::nth_element(jumps, middle);
+  return mean_of(losses.first(std::max(kStretch, losses.size() / 5))) - lowest > 2 * *middle;
+}
 
 // The rate of the steepest fall on the way to the lowest loss. The first points are mostly noise.
 std::optional<double> suggested_rate(const std::vector<Sample>& smoothed) {
@@ -144,7 +162,13 @@ Config for_range_test(Config config) {
   trainer.max_time.reset();
   trainer.limit_val_batches = 0;
   trainer.logger = trainer.enable_checkpointing = trainer.enable_model_summary = false;
-  config.callbacks.clear();
+  std::erase_if(config.callbacks, [](const Choice<Callback>& choice) {
+    const std::set<std::string> unwanted = {"PrintPrediction", "SpikeDetection",
+                                            "StochasticWeightAveraging", "Timer"};
+    const Callback::Role role = choice.build()->role();
+    return role == Callback::Role::checkpoint || role == Callback::Role::monitor ||
+           unwanted.contains(choice.class_name);
+  });
   config.loggers.clear();
   config.lr_scheduler.reset();
   return config;
@@ -183,15 +207,16 @@ void find_learning_rate(Config config, const LrFindOptions& options) {
   if (test->losses.empty())
     throw OptionError("trainer", "allows no training step, so there is no rate to find.");
 
-  const std::optional<double> suggestion = suggested_rate(test->smoothed);
+  const std::optional<double> suggestion =
+      has_fallen(test->losses) ? suggested_rate(test->smoothed) : std::nullopt;
   const std::filesystem::path folder = trainer.run_dir().value();
   write_curve(folder, *test, options, suggestion);
   if (test->has_diverged)
     print(fmt::format("The loss took off at a rate of {:.2g}.", test->losses.back().x));
-  print(suggestion
-            ? fmt::format("Suggested learning rate: {:.2g}", *suggestion)
-            : "There is no suggestion: the loss did not fall. Try another --min_lr or --max_lr, "
-              "or a larger --num_training.");
+  print(suggestion ? fmt::format("Suggested learning rate: {:.2g}", *suggestion)
+                   : "There is no suggestion: the loss did not clearly fall. Try another --min_lr "
+                     "or --max_lr, "
+                     "or a larger --num_training.");
   print(fmt::format("The plot is in {}", (folder / "lr_find.svg").string()));
 }
 

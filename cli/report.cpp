@@ -3,6 +3,8 @@
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
+#include <fulmen/core/version_folders.h>
+#include <fulmen/plugins/precisions.h>
 #include <fulmen/report/findings.h>
 #include <fulmen/report/page.h>
 #include <fulmen/trainer/settings.h>
@@ -53,6 +55,16 @@ Settings settings_in(const fs::path& path) {
   return settings;
 }
 
+bool computes_in_float16(const RunLog& run) {
+  if (run.setting("amp.enabled") == "false") return false;
+  const std::vector<PrecisionPolicy> policies = all_policies();
+  const auto policy =
+      std::ranges::find(policies, run.setting("trainer.precision"), &PrecisionPolicy::name);
+  if (policy == policies.end() || !c10::isReducedFloatingType(policy->compute_type())) return false;
+  const std::string dtype = run.setting("amp.dtype");
+  return dtype == "float16" || (dtype != "bfloat16" && policy->compute_type() == at::kHalf);
+}
+
 void refuse_other_file(const fs::path& output) {
   if (!fs::exists(output)) return;
   if (fs::is_regular_file(output) && (fs::is_empty(output) || output.extension() == ".html" ||
@@ -85,6 +97,7 @@ std::string write_report(const Arguments& arguments) {
     RunLog& run = runs.emplace_back(folder);
     run.name = name;
     run.settings = settings_in(folder / "config.yaml");
+    run.is_float16 = computes_in_float16(run);
     for (const std::string& finding : findings_of(run))
       text += fmt::format("{}: {}\n", name, finding);
   }

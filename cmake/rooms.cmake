@@ -35,7 +35,8 @@ function(fulmen_add_room room)
     PUBLIC ${arg_USES} fulmen::torch
     PRIVATE ${FULMEN_FMT} ${arg_PRIVATE})
   set_target_properties(fulmen_${room} PROPERTIES
-    EXPORT_NAME ${room} POSITION_INDEPENDENT_CODE ON UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
+    EXPORT_NAME detail_${room} POSITION_INDEPENDENT_CODE ON
+    UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
   fulmen_enable_warnings(fulmen_${room})
   if(FULMEN_INSTALL)
     install(TARGETS fulmen_${room} EXPORT fulmen)

@@ -2,14 +2,10 @@
 #include <fulmen/core/descriptor.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/node.h>
 
 #include <cerrno>
-#include <charconv>
 #include <cstring>
 #include <fcntl.h>
-#include <functional>
-#include <map>
 #include <random>
 #include <sys/file.h>
 #include <unistd.h>
@@ -19,7 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kVersionPrefix = "version_";
 constexpr std::string_view kTemporaryPrefix = ".fulmen-";
 constexpr std::string_view kTemporarySuffix = ".tmp";
 
@@ -62,20 +57,6 @@ void remove_if_abandoned(const fs::path& path) {
 // Makes a new name survive a power cut. Some file systems cannot sync a folder, which is no error.
 void sync_folder_of(const fs::path& path) {
   Descriptor(path.has_parent_path() ? path.parent_path() : ".", O_RDONLY | O_DIRECTORY).sync();
-}
-
-std::map<int64_t, fs::path, std::greater<>> versions_by_number(const fs::path& root) {
-  std::map<int64_t, fs::path, std::greater<>> found;
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(root, absent)) {
-    const std::string name = entry.path().filename().string();
-    if (!name.starts_with(kVersionPrefix)) continue;
-    int32_t number = 0;
-    const char* end = name.data() + name.size();
-    const auto parsed = std::from_chars(name.data() + kVersionPrefix.size(), end, number);
-    if (parsed.ec == std::errc() && parsed.ptr == end && number >= 0) found[number] = entry.path();
-  }
-  return found;
 }
 
 [[noreturn]] void refuse_folder(const fs::path& folder, const std::error_code& cause) {
@@ -130,32 +111,12 @@ void create_folder(const fs::path& folder) {
   if (cause) refuse_folder(folder, cause);
 }
 
-std::vector<fs::path> version_folders(const fs::path& root) {
-  std::vector<fs::path> folders;
-  for (const auto& [number, folder] : versions_by_number(root)) folders.push_back(folder);
-  return folders;
-}
-
-fs::path create_version_folder(const fs::path& root, const std::optional<std::string>& version) {
-  if (!version) return create_version_folder(root);
-  const bool is_number = Node::scalar(*version).as_integer().has_value();
-  fs::path folder = root / fmt::format("{}{}", is_number ? kVersionPrefix : "", *version);
-  create_folder(folder);
-  return folder;
-}
-
-fs::path create_version_folder(const fs::path& root) {
-  create_folder(root);
-  const auto existing = versions_by_number(root);
-  for (int64_t number = existing.empty() ? 0 : existing.begin()->first + 1;; ++number) {
-    fs::path folder = root / fmt::format("{}{}", kVersionPrefix, number);
-    std::error_code cause;
-    if (fs::create_directory(folder, cause)) {
-      sync_folder_of(folder);
-      return folder;
-    }
-    if (cause && cause != std::errc::file_exists) refuse_folder(folder, cause);
-  }
+bool create_new_folder(const fs::path& folder) {
+  std::error_code cause;
+  const bool is_new = fs::create_directory(folder, cause);
+  if (is_new) sync_folder_of(folder);
+  if (cause && cause != std::errc::file_exists) refuse_folder(folder, cause);
+  return is_new;
 }
 
 }  // namespace fulmen::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,16 +26,8 @@ void remove_abandoned_files(const std::filesystem::path& folder, bool below);
 
 /// Throws InputError when the folder cannot be made.
 void create_folder(const std::filesystem::path& folder);
-
-/// The `version_N` folders under `root`, highest N first.
-std::vector<std::filesystem::path> version_folders(const std::filesystem::path& root);
-
-/// Creates the next `version_N` under `root`. Processes that race get different folders.
-std::filesystem::path create_version_folder(const std::filesystem::path& root);
-
-/// Creates the folder of a Lightning logger's `version`: a number, a name, or else the next number.
-std::filesystem::path create_version_folder(const std::filesystem::path& root,
-                                            const std::optional<std::string>& version);
+/// The same, in a folder that is there; false if the name is taken.
+bool create_new_folder(const std::filesystem::path& folder);
 
 }  // namespace detail
 }  // namespace fulmen

@@ -48,6 +48,12 @@ struct BadValue : std::exception {
 /// Reads and writes one type of option.
 template <class T>
 struct Codec {
+  static_assert(
+      std::is_same_v<T, bool> || std::is_same_v<T, double> || std::is_same_v<T, std::string> ||
+          std::is_same_v<T, std::filesystem::path> || std::is_same_v<T, BatchCount> ||
+          std::is_same_v<T, Duration>,
+      "An option is a bool, a number, a string, a path, a Duration or a BatchCount, or an "
+      "optional, vector, array or map of those. For an enum, use a string with one_of.");
   static std::string name();
   static T read(const Node& node);
   static Node write(const T& value);

@@ -113,11 +113,21 @@ class Schema {
   std::deque<detail::FieldSpec> fields_;
 };
 
+namespace detail {
+
+/// It refers to `options`.
+Schema schema_of(auto& options) {
+  Schema schema;
+  options.describe(schema);
+  return schema;
+}
+
+}  // namespace detail
+
 /// Applies the checks of `describe` to options that were set in C++. Throws InputError.
 template <class Options>
 Options checked(Options options, const std::string& class_name) {
-  Schema schema;
-  options.describe(schema);
+  const Schema schema = detail::schema_of(options);
   detail::read_options(schema, detail::write_options(schema), class_name);
   return options;
 }

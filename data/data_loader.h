@@ -51,8 +51,6 @@ class DataLoader : public Stateful {
 
   /// Batches in an epoch.
   int64_t size() const;
-  /// Samples in the batches from `begin` to `end - 1`.
-  int64_t samples_in(int64_t begin, int64_t end) const;
   const Options& options() const { return options_; }
   const std::shared_ptr<const Dataset>& dataset() const { return dataset_; }
 
@@ -69,6 +67,8 @@ class DataLoader : public Stateful {
 
   /// The samples that all ranks together take in one batch.
   int64_t stride() const;
+  /// Samples in the batches from `begin` to `end - 1`.
+  int64_t samples_in(int64_t begin, int64_t end) const;
   int64_t own_samples_in(int64_t index) const;
   Batch load(int64_t index) const;
   bool wants_thread() const;
@@ -92,6 +92,9 @@ struct detail::LoaderAccess {
   /// From here on, `size` and `samples_in` count for all ranks together.
   static void feed(DataLoader& loader, const Feed& feed);
   static int64_t stride(const DataLoader& loader) { return loader.stride(); }
+  static int64_t samples_in(const DataLoader& loader, int64_t begin, int64_t end) {
+    return loader.samples_in(begin, end);
+  }
   /// This rank's, in one batch. Where the last samples do not go round that is 0, and the loader
   /// gives a stand-in: rank 0's sample.
   static int64_t own_samples_in(const DataLoader& loader, int64_t index) {

@@ -42,7 +42,7 @@ class TextData : public DataModule {
   /// The text of a prediction's "tokens".
   std::optional<std::string> render(const Batch& prediction) const override;
 
-  bool has_tokenizer() const { return tokenizer_ != nullptr; }
+  const Options& options() const { return options_; }
   /// Writes the files of a tokenizer that gives `transformers` the same tokens, bytes or not.
   void save_tokenizer(const std::filesystem::path& folder) const;
 

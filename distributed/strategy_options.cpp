@@ -56,8 +56,7 @@ StrategyOptions Codec<StrategyOptions>::read(const Node& node) {
     check_strategy_name(node);
     return options;
   }
-  Schema schema;
-  options.describe(schema);
+  const Schema schema = schema_of(options);
   // LightningCLI keeps what it passes on to PyTorch's DDP under dict_kwargs.
   for (const Node& entry : node.children) {
     if (entry.key == "class_path") {
@@ -77,8 +76,7 @@ StrategyOptions Codec<StrategyOptions>::read(const Node& node) {
 
 Node Codec<StrategyOptions>::write(StrategyOptions options) {
   if (options == StrategyOptions()) return Node::string("auto");
-  Schema schema;
-  options.describe(schema);
+  const Schema schema = schema_of(options);
   Node object = Node::map();
   object.set("class_path", Node::string("DDPStrategy"));
   object.set("init_args", write_options(schema));

@@ -74,7 +74,8 @@ Gpt::Gpt(const Options& options, const detail::GptShape& shape)
 
 void Gpt::setup(Context& context, Stage /*stage*/) {
   const auto* text = dynamic_cast<const TextData*>(&context.data());
-  if (text == nullptr || text->has_tokenizer() || !pretrained_ || shape_.vocab_size <= 256) return;
+  if (text == nullptr || text->options().tokenizer || !pretrained_ || shape_.vocab_size <= 256)
+    return;
   warn(
       fmt::format("the data's tokens are bytes, and the pretrained model knows others. Set "
                   "data.tokenizer to {}.",

@@ -62,11 +62,11 @@ GptShape read_gpt2_shape(const fs::path& folder) {
   if (!fs::exists(path)) {
     throw OptionError(
         "pretrained",
-        fmt::format("names '{}', which {}. Download a model to a folder first, as with: hf "
-                    "download distilbert/distilgpt2 config.json model.safetensors tokenizer.json "
-                    "tokenizer_config.json --local-dir FOLDER",
-                    folder.string(),
-                    fs::exists(folder) ? "holds no config.json" : "does not exist"));
+        fmt::format(
+            "names '{}', which {}. Pass --model.pretrained FOLDER, after a download such as: hf "
+            "download distilbert/distilgpt2 config.json model.safetensors tokenizer.json "
+            "tokenizer_config.json --local-dir FOLDER",
+            folder.string(), fs::exists(folder) ? "holds no config.json" : "does not exist"));
   }
   GptShape shape;
   with_json_file(path, [&](const Json& config) { shape = shape_in(config, path); });

@@ -7,7 +7,6 @@
 namespace fulmen::detail {
 
 at::Tensor checked_labels(const Batch& batch, int64_t classes, const std::string& option) {
-  constexpr int64_t kIgnored = -100;
   const at::Tensor labels = batch.on_host("y").flatten();
   const at::Tensor whole = labels.to(at::kLong);
   if (labels.is_floating_point() && !whole.to(labels.scalar_type()).equal(labels)) {
@@ -21,11 +20,16 @@ at::Tensor checked_labels(const Batch& batch, int64_t classes, const std::string
                                             "label {}. Raise it, or correct the data.",
                                             classes - 1, label));
     }
-    if (label < 0 && label != kIgnored)
+    if (label < 0 && label != kIgnoredLabel)
       throw InputError(fmt::format(
           "'y' holds the label {}, which is out of range. Number the classes from 0.", label));
   }
   return batch["y"].flatten().to(at::kLong);
+}
+
+at::Tensor accuracy(const at::Tensor& scores, const at::Tensor& labels) {
+  const at::Tensor flat = labels.flatten().to(at::kLong);
+  return scores.argmax(1).eq(flat).sum(at::kDouble) / flat.ne(kIgnoredLabel).sum().clamp_min(1);
 }
 
 }  // namespace fulmen::detail

@@ -1,12 +1,18 @@
 #pragma once
 
-#include <fulmen/data/batch.h>
+#include <fulmen/data/text_data.h>
 
 namespace fulmen::detail {
 
+/// The label that LibTorch's losses ignore by default.
+constexpr int64_t kIgnoredLabel = TextData::kIgnoredTarget;
+
 /// The class labels in 'y', of any type, as a row of int64. Each must be a whole number below
-/// `classes`, or the -100 that the loss ignores. `option` is the one that sets the number of
+/// `classes`, or that one. `option` is the one that sets the number of
 /// classes.
 at::Tensor checked_labels(const Batch& batch, int64_t classes, const std::string& option);
+
+/// The share of the rows whose highest score is at their label, of those that are not ignored.
+at::Tensor accuracy(const at::Tensor& scores, const at::Tensor& labels);
 
 }  // namespace fulmen::detail

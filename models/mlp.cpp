@@ -86,8 +86,7 @@ void Mlp::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor& target = batch["y"];
   log(split + "_loss", loss_of(output, batch), {.prog_bar = true});
   if (options_.loss == "cross_entropy" && target.numel() == batch.size()) {
-    log(split + "_acc", output.argmax(1).eq(target.flatten()).to(at::kDouble).mean(),
-        {.prog_bar = true});
+    log(split + "_acc", detail::accuracy(output, target), {.prog_bar = true});
   }
 }
 

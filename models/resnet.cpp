@@ -176,10 +176,9 @@ at::Tensor ResNet::labels_of(const Batch& batch) const {
 }
 
 Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {
-  constexpr int64_t kIgnoredLabel = -100;
   const at::Tensor loss =
       at::cross_entropy_loss(forward(batch["x"]), labels_of(batch), {}, at::Reduction::Mean,
-                             kIgnoredLabel, options_.label_smoothing);
+                             detail::kIgnoredLabel, options_.label_smoothing);
   log("train_loss", loss);
   return {loss, batch.size()};
 }
@@ -187,8 +186,7 @@ Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {
 void ResNet::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor logits = forward(batch["x"]);
   log(split + "_loss", at::cross_entropy_loss(logits, labels_of(batch)), {.prog_bar = true});
-  log(split + "_acc", logits.argmax(1).eq(batch["y"].flatten()).to(at::kDouble).mean(),
-      {.prog_bar = true});
+  log(split + "_acc", detail::accuracy(logits, batch["y"]), {.prog_bar = true});
 }
 
 void ResNet::validation_step(const Batch& batch, int64_t /*index*/) { evaluate(batch, "val"); }
@@ -200,7 +198,7 @@ Batch ResNet::predict_step(const Batch& batch, int64_t /*index*/) {
 
 Optimizers ResNet::configure_optimizers() {
   return std::make_unique<SGD>(parameter_groups(),
-                               SgdOptions{.lr = 0.1, .momentum = 0.9, .weight_decay = 1e-4});
+                               SGDOptions{.lr = 0.1, .momentum = 0.9, .weight_decay = 1e-4});
 }
 
 }  // namespace fulmen

@@ -89,6 +89,8 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
 /// The options that PyTorch's optimizers have in common, beside `lr` and `weight_decay`.
 void describe_common_options(Schema& schema, bool& maximize);
 
+void check_nesterov(bool nesterov, double momentum, double dampening);
+
 /// The gradient of the objective: negated to maximize, plus the L2 penalty.
 at::Tensor penalized(const at::Tensor& gradient, const at::Tensor& parameter, bool maximize,
                      double weight_decay);
@@ -120,9 +122,19 @@ class OptimizerWith : public BuiltinOptimizer {
   }
 
  private:
+  // These are for the trainer, which calls them on the base class.
+  using BuiltinOptimizer::can_treat_gradients;
+  using BuiltinOptimizer::device_kernels;
+  using BuiltinOptimizer::load_state_of;
+  using BuiltinOptimizer::state_of;
+  using BuiltinOptimizer::uncount_update;
+  using BuiltinOptimizer::update_all;
+  using BuiltinOptimizer::use_kernels;
+
   struct Held final : GroupOptions {
     explicit Held(const Options& options) : values(checked(options, "optimizer")) {
-      if constexpr (requires { values.check(); }) values.check();
+      if constexpr (requires { values.nesterov; })
+        check_nesterov(values.nesterov, values.momentum, values.dampening);
     }
 
     std::unique_ptr<OptimizerOptions> clone() const override {

@@ -11,7 +11,7 @@
 
 namespace fulmen {
 
-void RmspropOptions::describe(Schema& schema) {
+void RMSpropOptions::describe(Schema& schema) {
   schema.field("lr", lr, "Learning rate").min(0);
   schema.field("alpha", alpha, "Decay rate of the average squared gradient").min(0).max(1);
   schema.field("eps", eps, "Added to the denominator").min(0);

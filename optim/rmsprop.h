@@ -4,7 +4,7 @@
 
 namespace fulmen {
 
-struct RmspropOptions {
+struct RMSpropOptions {
   double lr = 1e-2;
   double alpha = 0.99;
   double eps = 1e-8;
@@ -17,7 +17,7 @@ struct RmspropOptions {
 };
 
 /// `torch.optim.RMSprop`.
-class RMSprop final : public detail::OptimizerWith<RmspropOptions> {
+class RMSprop final : public detail::OptimizerWith<RMSpropOptions> {
  public:
   explicit RMSprop(const std::vector<ParameterGroup>& groups, const Options& options = {});
   explicit RMSprop(const std::vector<at::Tensor>& parameters, const Options& options = {})

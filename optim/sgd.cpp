@@ -5,7 +5,7 @@
 
 namespace fulmen {
 
-void SgdOptions::describe(Schema& schema) {
+void SGDOptions::describe(Schema& schema) {
   schema.field("lr", lr, "Learning rate").min(0);
   schema.field("momentum", momentum, "Share of the last update that carries over").min(0);
   schema.field("dampening", dampening, "Share of the gradient kept out of the momentum").min(0);
@@ -14,7 +14,7 @@ void SgdOptions::describe(Schema& schema) {
   detail::describe_common_options(schema, maximize);
 }
 
-void SgdOptions::check() const {
+void detail::check_nesterov(bool nesterov, double momentum, double dampening) {
   if (nesterov && (momentum == 0 || dampening != 0)) {
     throw OptionError("nesterov", "needs a momentum above 0 and a dampening of 0.");
   }

@@ -4,7 +4,7 @@
 
 namespace fulmen {
 
-struct SgdOptions {
+struct SGDOptions {
   double lr = 1e-3;
   double momentum = 0;
   double dampening = 0;
@@ -13,11 +13,10 @@ struct SgdOptions {
   bool maximize = false;
 
   void describe(Schema& schema);
-  void check() const;
 };
 
 /// `torch.optim.SGD`.
-class SGD final : public detail::OptimizerWith<SgdOptions> {
+class SGD final : public detail::OptimizerWith<SGDOptions> {
  public:
   explicit SGD(const std::vector<ParameterGroup>& groups, const Options& options = {});
   explicit SGD(const std::vector<at::Tensor>& parameters, const Options& options = {})

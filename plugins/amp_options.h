@@ -4,13 +4,36 @@
 
 namespace fulmen {
 
+/// A fixed scale such as 128, or "dynamic".
+class LossScale {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): `.loss_scale = 128` should just work.
+  LossScale(double fixed) : text_(detail::Codec<double>::write(fixed).text) {}
+  LossScale(const char* text) : text_(text) {}
+  LossScale(std::string text) : text_(std::move(text)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  const std::string& text() const { return text_; }
+  bool operator==(const LossScale&) const = default;
+
+ private:
+  std::string text_;
+};
+
+template <>
+struct detail::Codec<LossScale> {
+  static std::string name() { return Codec<std::string>::name(); }
+  static LossScale read(const Node& node) { return Codec<std::string>::read(node); }
+  static Node write(const LossScale& scale) { return Codec<std::string>::write(scale.text()); }
+};
+
 /// Tunes a precision: the `amp:` section of a config.
 struct AmpOptions {
   bool enabled = true;
   /// "float16" or "bfloat16". Unset, the precision decides.
   std::optional<std::string> dtype;
-  /// "dynamic", or a fixed scale such as "128". Unset, the precision decides.
-  std::optional<std::string> loss_scale;
+  /// Unset, the precision decides.
+  std::optional<LossScale> loss_scale;
   double init_scale = 65536;
   double growth_factor = 2;
   double backoff_factor = 0.5;

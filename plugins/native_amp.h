@@ -29,7 +29,6 @@ namespace fulmen {
 class NativeAmp : public PrecisionPlugin {
  public:
   using Options = AmpOptions;
-  using PrecisionPlugin::PrecisionPlugin;
 
   /// For a Trainer, which makes the calls below itself.
   explicit NativeAmp(const Options& options = {});

@@ -6,7 +6,7 @@
 
 namespace fulmen {
 
-PrecisionPlugin::PrecisionPlugin(const PrecisionPolicy& policy, const AmpOptions& options)
+PrecisionPlugin::PrecisionPlugin(const detail::PrecisionPolicy& policy, const AmpOptions& options)
     : stepper_(std::make_unique<detail::Stepper>(detail::PrecisionSettings(policy, options))) {
   // Now, rather than once a loader's thread may be using the dispatcher.
   const detail::PrecisionSettings& settings = stepper_->settings();

@@ -18,8 +18,8 @@ Stepper& stepper_of(PrecisionPlugin& plugin);
 /// the loss scale; it cannot change the step's order.
 class PrecisionPlugin : public Stateful {
  public:
-  /// Throws OptionError when the options make no sense under the policy.
-  PrecisionPlugin(const PrecisionPolicy& policy, const AmpOptions& options);
+  /// Internal: derive from NativeAmp, HalfPrecision or FullPrecision.
+  PrecisionPlugin(const detail::PrecisionPolicy& policy, const AmpOptions& options);
   PrecisionPlugin(const PrecisionPlugin&) = delete;
   PrecisionPlugin& operator=(const PrecisionPlugin&) = delete;
   ~PrecisionPlugin() override;
@@ -47,7 +47,6 @@ class PrecisionPlugin : public Stateful {
 class FullPrecision : public PrecisionPlugin {
  public:
   using Options = AmpOptions;
-  using PrecisionPlugin::PrecisionPlugin;
   explicit FullPrecision(const Options& options = {});
 };
 
@@ -55,7 +54,6 @@ class FullPrecision : public PrecisionPlugin {
 class HalfPrecision : public PrecisionPlugin {
  public:
   using Options = AmpOptions;
-  using PrecisionPlugin::PrecisionPlugin;
   explicit HalfPrecision(const Options& options = {});
 };
 

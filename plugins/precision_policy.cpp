@@ -13,13 +13,13 @@ constexpr double kSmallestScale = std::numeric_limits<float>::min();
 // The fixed scale that the options ask for, or none for a dynamic one.
 std::optional<double> fixed_scale(const AmpOptions& options, bool dynamic_by_default) {
   if (!options.loss_scale) return dynamic_by_default ? std::nullopt : std::optional(1.0);
-  if (lowercase(*options.loss_scale) == "dynamic") return std::nullopt;
-  const auto scale = Node::scalar(*options.loss_scale).as_number();
+  if (lowercase(options.loss_scale->text()) == "dynamic") return std::nullopt;
+  const auto scale = Node::scalar(options.loss_scale->text()).as_number();
   if (scale && *scale >= kSmallestScale && *scale <= kLargestScale) return scale;
   throw OptionError(
       "amp.loss_scale",
       fmt::format("must be 'dynamic' or a positive number that float32 can hold, not '{}'.",
-                  *options.loss_scale));
+                  options.loss_scale->text()));
 }
 
 ScalerSettings scaler_settings(const AmpOptions& options, bool dynamic_by_default) {

@@ -4,7 +4,7 @@
 #include <fulmen/precision/grad_scaler.h>
 #include <fulmen/precision/master_weights.h>
 
-namespace fulmen {
+namespace fulmen::detail {
 
 /// What a precision is, before AmpOptions tune it.
 struct PrecisionPolicy {
@@ -17,6 +17,9 @@ struct PrecisionPolicy {
     dynamic_for_float16,
   };
 
+  at::ScalarType compute_type() const { return autocast.value_or(weights.value_or(at::kFloat)); }
+  bool has_16_bit_weights() const { return weights && c10::isReducedFloatingType(*weights); }
+
   std::string name = "32-true";
   /// The type that the model and floating-point inputs are cast to, if any.
   std::optional<at::ScalarType> weights;
@@ -26,8 +29,6 @@ struct PrecisionPolicy {
   bool master_weights = false;
   Scale scale = Scale::never;
 };
-
-namespace detail {
 
 /// A policy with its options applied.
 struct PrecisionSettings {
@@ -47,5 +48,4 @@ struct PrecisionSettings {
   int64_t max_consecutive_skips;
 };
 
-}  // namespace detail
-}  // namespace fulmen
+}  // namespace fulmen::detail

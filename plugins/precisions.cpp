@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
-#include <fulmen/plugins/native_amp.h>
 #include <fulmen/plugins/precisions.h>
 
 #include <map>
@@ -45,11 +44,7 @@ PrecisionPolicy policy_of(const std::string& spelling) {
 
 std::unique_ptr<PrecisionPlugin> make_precision_plugin(const std::string& spelling,
                                                        const AmpOptions& options) {
-  const PrecisionPolicy policy = policy_of(spelling);
-  if (policy.autocast) return std::make_unique<NativeAmp>(policy, options);
-  if (policy.weights && c10::isReducedFloatingType(*policy.weights))
-    return std::make_unique<HalfPrecision>(policy, options);
-  return std::make_unique<FullPrecision>(policy, options);
+  return std::make_unique<PrecisionPlugin>(policy_of(spelling), options);
 }
 
 }  // namespace fulmen::detail

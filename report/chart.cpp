@@ -141,17 +141,6 @@ std::string band(const std::vector<Stretch>& stretches, const Ruler& across, con
 
 }  // namespace
 
-double mean_of(std::span<const Sample> samples) {
-  double sum = 0;
-  double count = 0;
-  for (const Sample& sample : samples) {
-    if (!std::isfinite(sample.y)) continue;
-    sum += sample.y;
-    ++count;
-  }
-  return count > 0 ? sum / count : NAN;
-}
-
 // The colours start with Okabe and Ito's, which colour-blind readers can tell apart.
 std::string Pen::attributes() const {
   constexpr const char* kColours[] = {"#444444", "#D55E00", "#0072B2", "#009E73", "#CC79A7",

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/report/samples.h>
+
 #include <cstdint>
 #include <span>
 #include <string>
@@ -7,14 +9,6 @@
 
 // Line charts in SVG.
 namespace fulmen::detail {
-
-struct Sample {
-  double x;
-  double y;
-};
-
-/// Of the finite values of y; NaN if there are none.
-double mean_of(std::span<const Sample> samples);
 
 /// Curves that agree lie on top of each other, so they can differ in dashes as well as in colour.
 struct Pen {

@@ -58,27 +58,31 @@ void check_norms(const RunLog& run, const std::string& column, Findings& finding
 
 // A dynamic scale starts too high by design, and comes down in the first steps.
 size_t skips_to_settle(const RunLog& run) {
-  const std::span<const Sample> scales = run.column("loss_scale");
   size_t count = 0;
-  while (count < run.skips.size() && run.skips[count].step == static_cast<double>(count)) ++count;
-  const bool has_settled = !scales.empty() && scales.back().y > 1 && !run.is_skipped(run.last_step);
-  return has_settled && count <= 16 ? count : 0;
+  for (double scale = INFINITY; count < std::min<size_t>(run.skips.size(), 16); ++count) {
+    const RunLog::Skip& skip = run.skips[count];
+    if (skip.step >= 32 || skip.loss_scale <= 1 || skip.loss_scale >= scale) break;
+    scale = skip.loss_scale;
+  }
+  return count;
 }
 
 void check_skips(const RunLog& run, Findings& findings) {
-  const size_t steps =
-      run.has_all_skips ? static_cast<size_t>(run.steps()) : run.column("step_skipped").size();
+  const size_t rows = run.column("step_skipped").size();
+  const size_t steps = run.has_all_skips ? static_cast<size_t>(run.steps()) : rows;
   if (share_of(run.skips.size() - skips_to_settle(run), steps) < 0.05) return;
   std::map<std::string, size_t> reasons;
   for (const RunLog::Skip& skip : run.skips) ++reasons[skip.reason];
   const std::string reason =
       std::ranges::max_element(reasons, {}, [](const auto& entry) { return entry.second; })->first;
+  // With no row, there is no telling how long the run was.
+  const std::string count =
+      rows == 0 ? fmt::format("{} step(s) were skipped before a row was logged", run.skips.size())
+                : fmt::format("{} of steps were skipped ({} of {})",
+                              percent(share_of(run.skips.size(), steps)), run.skips.size(), steps);
   findings.push_back(
-      fmt::format("{} of steps were skipped ({} of {}){}. Look for NaN in the data, lower the "
-                  "learning rate, or "
-                  "try bf16-mixed.",
-                  percent(share_of(run.skips.size(), steps)), run.skips.size(), steps,
-                  reason.empty() ? "" : "; the usual reason is: " + reason));
+      fmt::format("{}{}. Look for NaN in the data, lower the learning rate, or try bf16-mixed.",
+                  count, reason.empty() ? "" : "; the usual reason is: " + reason));
 }
 
 void check_scale(const RunLog& run, Findings& findings) {
@@ -147,12 +151,6 @@ void check_loss(const RunLog& run, const std::string& name, Findings& findings) 
 }
 
 void check_layers(const RunLog& run, Findings& findings) {
-  const std::string precision = run.setting("trainer.precision");
-  const std::string dtype = run.setting("amp.dtype");
-  const bool is_float16 =
-      dtype == "float16" ||
-      (dtype != "bfloat16" &&
-       (precision.starts_with("16") || (precision.starts_with('O') && precision != "O0")));
   std::vector<LayerSummary> layers = layers_of(run);
   const auto overflows = std::ranges::max_element(layers, {}, &LayerSummary::first_overflows);
   if (overflows != layers.end() && overflows->first_overflows > 16) {
@@ -165,7 +163,7 @@ void check_layers(const RunLog& run, Findings& findings) {
     return layer.underflow + (layer.least_headroom.value_or(INFINITY) > 28 ? layer.zeros : 0);
   };
   std::erase_if(layers, [&](const LayerSummary& layer) { return !(lost(layer) >= 0.1); });
-  if (!is_float16 || layers.empty()) return;
+  if (!run.is_float16 || layers.empty()) return;
   const LayerSummary worst = std::ranges::max(layers, {}, lost);
   findings.push_back(
       fmt::format("Gradients seem to vanish in float16 in {} layer(s); in '{}', {} of the values. "
@@ -177,7 +175,7 @@ void check_layers(const RunLog& run, Findings& findings) {
 }  // namespace
 
 std::vector<std::string> findings_of(const RunLog& run) {
-  if (run.columns.empty() && run.skips.empty())
+  if (run.columns.empty() && run.skips.size() == skips_to_settle(run))
     return {"Nothing was logged. If the run was short, lower trainer.log_every_n_steps."};
   Findings findings;
   for (const std::string& name : run.losses()) check_loss(run, name, findings);

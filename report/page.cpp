@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/report/chart.h>
 #include <fulmen/report/findings.h>
 #include <fulmen/report/layers.h>
 #include <fulmen/report/markup.h>

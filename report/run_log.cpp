@@ -102,12 +102,17 @@ RunLog::RunLog(const fs::path& folder) : columns(read_columns(folder / "metrics.
   if (const fs::path path = folder / "skipped_steps.csv"; fs::exists(path) && !fs::is_empty(path)) {
     StepTable table(path);
     const size_t reason = table.index_of("reason");
-    while (table.next()) skips.push_back({table.step(), csv_text(table.cell(reason))});
+    const size_t scale = table.index_of("loss_scale");
+    while (table.next())
+      skips.push_back({table.step(), csv_text(table.cell(reason)), table.number(scale)});
     has_all_skips = true;
   }
   const std::span<const Sample> logged = column("step_skipped");
   for (const auto& [step, skipped] : logged) {
-    if (skipped == 1) skips.push_back({step});
+    if (skipped != 1) continue;
+    const std::span<const Sample> scales = column("loss_scale");
+    const auto scale = std::ranges::lower_bound(scales, step, {}, &Sample::x);
+    skips.push_back({step, "", scale != scales.end() ? scale->y : 1});
   }
   std::ranges::stable_sort(skips, {}, &Skip::step);
   skips.erase(std::ranges::unique(skips, {}, &Skip::step).begin(), skips.end());

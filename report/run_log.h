@@ -1,10 +1,12 @@
 #pragma once
 
-#include <fulmen/report/chart.h>
+#include <fulmen/report/samples.h>
 
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <string>
+#include <vector>
 
 namespace fulmen::detail {
 
@@ -14,6 +16,7 @@ struct RunLog {
     double step;
     /// Empty if only `metrics.csv` tells of it.
     std::string reason;
+    double loss_scale = 1;
   };
 
   /// Reads `metrics.csv`, and `skipped_steps.csv` if it is there. The run may still be writing
@@ -33,6 +36,8 @@ struct RunLog {
   double steps() const { return last_step - first_step + 1; }
 
   std::string name;
+  /// Whether gradients were computed in float16.
+  bool is_float16 = false;
   /// From `config.yaml`, by their dotted names.
   std::map<std::string, std::string> settings;
   /// Each by step.

@@ -129,7 +129,7 @@ def main(temporary: Path) -> None:
     check_tokens(folder)
 
     text = TEXTS[2] + (ROOT / "LICENSE").read_text()
-    once = ("--trainer.max_steps=1", "--trainer.precision=32", "--trainer.enable_checkpointing=0")
+    once = ("--trainer.max_steps=1", "--trainer.precision=32", "--trainer.enable_checkpointing=no")
     before = their_loss(folder, text)
     first, _ = fit(folder, temporary / "float32", text, *once)
     assert abs(first - before) < 1e-3, (first, before)

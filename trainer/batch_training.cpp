@@ -71,7 +71,7 @@ std::pair<int64_t, int64_t> BatchTraining::window_of(int64_t index) const {
 double BatchTraining::share_of(int64_t index) const {
   const auto [start, end] = window_of(index);
   return static_cast<double>(LoaderAccess::own_samples_in(plan_.train, index)) /
-         static_cast<double>(plan_.train.samples_in(start, end));
+         static_cast<double>(LoaderAccess::samples_in(plan_.train, start, end));
 }
 
 void BatchTraining::note_rates() {

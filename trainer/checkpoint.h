@@ -4,7 +4,6 @@
 #include <fulmen/core/state.h>
 
 #include <filesystem>
-#include <functional>
 
 // The checkpoint file, as docs/checkpoints.md describes it.
 namespace fulmen::detail {
@@ -34,12 +33,6 @@ bool is_checkpoint(const State& file);
 /// The checks of `read_checkpoint`, on a file that has been read.
 State verified_checkpoint(State file, const std::filesystem::path& path);
 
-/// What it takes to turn `base` into `other`, apart from the entries that `stays`: entries for a
-/// checkpoint to keep under `name`.
-State difference(const State& base, const State& other, const std::string& name,
-                 const std::function<bool(const std::string&)>& stays = {});
-/// The checkpoint with the difference of that name applied, if it has one.
-State with_difference(State checkpoint, const std::string& name);
 /// The difference that leads to the state that training goes on from.
 constexpr const char* kResumePoint = "resume";
 

@@ -3,6 +3,7 @@
 #include <fulmen/core/node.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/torch_file.h>
+#include <fulmen/core/version_folders.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/checkpoint_search.h>
 

@@ -8,6 +8,9 @@
 namespace fulmen {
 
 class Module;
+namespace detail {
+class Run;
+}
 
 /// What a hook may see of the run and do to it. On purpose, nothing here leads to an optimizer or
 /// to the precision plugin: a hook cannot step.
@@ -74,7 +77,8 @@ class Context {
   /// Overwrites those that are named, masters and all.
   virtual void set_weights(const State& weights) = 0;
   /// Runs `training_step` on an epoch's batches, with no backward pass, hooks or logs, as for batch
-  /// norm's statistics. False for a ManualModule, which has no such step.
+  /// norm's statistics. A batch that makes a buffer non-finite is undone. False for a ManualModule,
+  /// which has no such step.
   virtual bool forward_training_data() = 0;
 
   void log(const std::string& name, double value, const LogOptions& options = {}) {
@@ -102,10 +106,11 @@ class Context {
   /// Runs `predict_step` as `Trainer::predict` would, without its hooks.
   virtual Batch predict(const Batch& batch) = 0;
 
- protected:
+ private:
+  // No one else may derive, so that calls can be added.
+  friend class detail::Run;
   Context() = default;
 
- private:
   /// The value is in `tensor`, if that is defined.
   virtual void record(const std::string& name, double value, const at::Tensor& tensor,
                       const LogOptions& options) = 0;

@@ -3,6 +3,7 @@
 #include <fulmen/core/csv.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/version_folders.h>
 #include <fulmen/trainer/csv_logger.h>
 
 #include <algorithm>
@@ -15,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path folder_for(const CsvLoggerOptions& options, const fs::path& run_dir) {
+fs::path folder_for(const CSVLoggerOptions& options, const fs::path& run_dir) {
   if (!options.save_dir) return run_dir;
   const fs::path folder =
       detail::create_version_folder(*options.save_dir / options.name, options.version);
@@ -31,7 +32,7 @@ fs::path folder_for(const CsvLoggerOptions& options, const fs::path& run_dir) {
 
 }  // namespace
 
-void CsvLoggerOptions::describe(Schema& schema) {
+void CSVLoggerOptions::describe(Schema& schema) {
   schema.field("save_dir", save_dir, "Write to save_dir/name/version_N, not to the run folder");
   schema.field("name", name, "The folder under save_dir");
   schema.field("version", version, "A number or a folder name; by default the next free number");
@@ -39,9 +40,9 @@ void CsvLoggerOptions::describe(Schema& schema) {
   schema.without_effect("flush_logs_every_n_steps");
 }
 
-CsvLogger::CsvLogger(const Options& options) : options_(checked(options, "CSVLogger")) {}
+CSVLogger::CSVLogger(const Options& options) : options_(checked(options, "CSVLogger")) {}
 
-void CsvLogger::open(const fs::path& run_dir) {
+void CSVLogger::open(const fs::path& run_dir) {
   path_ = folder_for(options_, run_dir) / "metrics.csv";
   columns_.clear();
   header_size_ = 0;
@@ -49,7 +50,7 @@ void CsvLogger::open(const fs::path& run_dir) {
 }
 
 // Rewrites the file: a reader expects the same cells in every line.
-void CsvLogger::add_columns(const std::vector<std::string>& names) {
+void CSVLogger::add_columns(const std::vector<std::string>& names) {
   columns_.insert(columns_.end(), names.begin(), names.end());
   std::string text = "step";
   for (const std::string& name : columns_) text += "," + detail::csv_cell(name);
@@ -65,8 +66,8 @@ void CsvLogger::add_columns(const std::vector<std::string>& names) {
   size_ = text.size();
 }
 
-void CsvLogger::log_metrics(const Metrics& metrics, int64_t step) {
-  if (path_.empty()) throw Error("CsvLogger::log_metrics was called before open().");
+void CSVLogger::log_metrics(const Metrics& metrics, int64_t step) {
+  if (path_.empty()) throw Error("CSVLogger::log_metrics was called before open().");
   std::vector<std::string> unseen;
   for (const auto& [name, value] : metrics) {
     if (std::ranges::find(columns_, name) == columns_.end()) unseen.push_back(name);

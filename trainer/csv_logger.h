@@ -6,7 +6,11 @@
 
 namespace fulmen {
 
-struct CsvLoggerOptions {
+namespace detail {
+class RunOutput;
+}
+
+struct CSVLoggerOptions {
   std::optional<std::filesystem::path> save_dir;
   std::string name = "lightning_logs";
   std::optional<std::string> version;
@@ -16,17 +20,17 @@ struct CsvLoggerOptions {
 
 /// Writes `metrics.csv`. Every run has one of these, unless `logger` is false; list another with
 /// a `save_dir` to have a copy where Lightning's CSVLogger would put it.
-class CsvLogger : public Logger {
+class CSVLogger : public Logger {
  public:
-  using Options = CsvLoggerOptions;
-  explicit CsvLogger(const Options& options = {});
+  using Options = CSVLoggerOptions;
+  explicit CSVLogger(const Options& options = {});
 
   void open(const std::filesystem::path& run_dir) override;
   void log_metrics(const Metrics& metrics, int64_t step) override;
 
-  bool writes_to_run_dir() const { return !options_.save_dir; }
-
  private:
+  friend class detail::RunOutput;
+  bool writes_to_run_dir() const { return !options_.save_dir; }
   void add_columns(const std::vector<std::string>& names);
 
   Options options_;

@@ -110,64 +110,6 @@ bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader,
   return has_step;
 }
 
-struct Source {
-  DataLoader loader;
-  int64_t batches;
-};
-
-// Gets a run that does not train ready: its data, its weights and its folder.
-Source prepare(Run& run, std::optional<DataLoader> loader, const std::string& split,
-               const BatchCount& limit) {
-  if (!loader) {
-    throw OptionError(
-        "data",
-        fmt::format(
-            "has nothing for '{0}'. Set that option of the data, or override {0}_dataloader.",
-            split));
-  }
-  // Predictions need not have a row for each sample, so there the ranks take whole batches in turn.
-  const DataLoader own = run.shared_out(*loader);
-  if (run.stage() != Stage::predict) loader = own;
-  const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
-  if (const auto checkpoint = run.state().load_start()) {
-    run.state().restore_listeners(*checkpoint);
-    if (const State progress = checkpoint->part("progress"); !progress.empty()) {
-      run.status().epoch = progress.integer("epoch");
-      run.status().global_step = progress.integer("global_step");
-    }
-  }
-  run.stepper().equalize_ranks();
-  run.open_output();
-  return {*loader, batches};
-}
-
-// `own` holds batches rank, rank + size, ...
-std::vector<Batch> predictions_of_all_ranks(Group& group, const std::vector<Batch>& own,
-                                            int64_t batches) {
-  if (!group.is_job()) return own;
-  MessageWriter message;
-  for (const Batch& prediction : own) {
-    State tensors;
-    message.number(prediction.end() - prediction.begin());
-    for (const auto& [name, tensor] : prediction) {
-      message.text(name);
-      if (tensor.defined()) tensors.set_tensor(name, tensor);
-    }
-    message.state(tensors);
-  }
-  const std::vector<std::string> messages = group.exchange("the predictions", message.bytes());
-  std::vector<MessageReader> readers(messages.begin(), messages.end());
-  std::vector<Batch> all(batches);
-  for (int64_t index = 0; index < batches; ++index) {
-    MessageReader& reader = readers[index % group.size()];
-    for (auto left = reader.number<ptrdiff_t>(); left > 0; --left)
-      all[index].set(reader.text(), {});
-    const State tensors = reader.state();
-    for (const auto& [name, tensor] : tensors.tensors()) all[index].set(name, tensor);
-  }
-  return all;
-}
-
 }  // namespace
 
 EvaluationMode::EvaluationMode(torch::nn::Module& module) {
@@ -191,43 +133,41 @@ bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches, const PassEv
   return evaluation_pass(run, kValidation, loader, batches, events);
 }
 
+EvaluationSource prepare_evaluation(Run& run, std::optional<DataLoader> loader,
+                                    const std::string& split, const BatchCount& limit) {
+  if (!loader) {
+    throw OptionError(
+        "data",
+        fmt::format(
+            "has nothing for '{0}'. Set that option of the data, or override {0}_dataloader.",
+            split));
+  }
+  // Predictions need not have a row for each sample, so there the ranks take whole batches in turn.
+  const DataLoader own = run.shared_out(*loader);
+  if (run.stage() != Stage::predict) loader = own;
+  const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
+  if (const auto checkpoint = run.state().load_start()) {
+    run.state().restore_listeners(*checkpoint);
+    if (const State progress = checkpoint->part("progress"); !progress.empty()) {
+      run.status().epoch = progress.integer("epoch");
+      run.status().global_step = progress.integer("global_step");
+    }
+  }
+  run.stepper().equalize_ranks();
+  run.open_output();
+  return {*loader, batches};
+}
+
 void evaluate(Run& run) {
   const bool is_test = run.stage() == Stage::test;
   const TrainerOptions& options = run.options();
-  Source source =
-      is_test ? prepare(run, run.data().test_dataloader(), "test", options.limit_test_batches)
-              : prepare(run, run.data().val_dataloader(), "val", options.limit_val_batches);
+  EvaluationSource source = is_test ? prepare_evaluation(run, run.data().test_dataloader(), "test",
+                                                         options.limit_test_batches)
+                                    : prepare_evaluation(run, run.data().val_dataloader(), "val",
+                                                         options.limit_val_batches);
   if (source.batches > 0) {
     evaluation_pass(run, is_test ? kTest : kValidation, source.loader, source.batches, {});
   }
-}
-
-std::vector<Batch> predict(Run& run) {
-  Source source =
-      prepare(run, run.data().predict_dataloader(), "predict", run.options().limit_predict_batches);
-  std::vector<Batch> predictions;
-  if (source.batches == 0) return predictions;
-  run.status().num_batches = source.batches;
-  const EvaluationMode mode(run.module());
-
-  run.call_and_settle("on_predict_start", &Hooks::on_predict_start);
-  run.call_and_settle("on_predict_epoch_start", &Hooks::on_predict_epoch_start);
-  for (int64_t index = run.global_rank(); index < source.batches; index += run.world_size()) {
-    if (index == 0 || run.world_size() > 1)
-      source.loader.seek(0, index, run.world_size() > 1 ? index + 1 : source.batches);
-    const Batch batch = run.next_batch(source.loader).value();
-    run.call("on_predict_batch_start", &Hooks::on_predict_batch_start, batch, index);
-    Batch prediction;
-    run.watch(run.module(), "predict_step", [&] {
-      const ForwardScope scope = run.forward_scope();
-      prediction = run.module().predict_step(batch, index);
-    });
-    run.call("on_predict_batch_end", &Hooks::on_predict_batch_end, prediction, batch, index);
-    predictions.push_back(on_cpu(prediction));
-  }
-  run.call_and_settle("on_predict_epoch_end", &Hooks::on_predict_epoch_end);
-  run.call_and_settle("on_predict_end", &Hooks::on_predict_end);
-  return predictions_of_all_ranks(run.group(), predictions, source.batches);
 }
 
 }  // namespace fulmen::detail

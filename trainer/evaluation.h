@@ -31,6 +31,15 @@ struct PassEvents {
 /// out to have no validation_step.
 bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches, const PassEvents& events);
 
+struct EvaluationSource {
+  DataLoader loader;
+  int64_t batches;
+};
+
+/// Gets a run that does not train ready: its data, its weights and its folder.
+EvaluationSource prepare_evaluation(Run& run, std::optional<DataLoader> loader,
+                                    const std::string& split, const BatchCount& limit);
+
 /// The body of Trainer::validate and Trainer::test.
 void evaluate(Run& run);
 /// The body of Trainer::predict.

@@ -5,7 +5,8 @@
 
 namespace fulmen {
 
-double monitored(const Metrics& metrics, const std::string& name, const std::string& watcher) {
+double monitored_metric(const Metrics& metrics, const std::string& name,
+                        const std::string& watcher) {
   if (const auto found = metrics.find(name); found != metrics.end()) return found->second;
   std::vector<std::string> names;
   names.reserve(metrics.size());

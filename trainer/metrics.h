@@ -11,9 +11,11 @@ using Metrics = std::map<std::string, double>;
 
 /// The metric that `watcher` acts on. Throws InputError, with the names that there are, when it
 /// has not been logged.
-double monitored(const Metrics& metrics, const std::string& name, const std::string& watcher);
+double monitored_metric(const Metrics& metrics, const std::string& name,
+                        const std::string& watcher);
 
-enum class Reduce : uint8_t { mean, sum, min, max };
+/// The numbers are in checkpoints.
+enum class Reduce : uint8_t { mean = 0, sum = 1, min = 2, max = 3 };
 
 /// How a logged value is kept. The defaults are Lightning's: per step during a training batch, and
 /// per epoch anywhere else. With both, the two are named `<name>_step` and `<name>_epoch`.

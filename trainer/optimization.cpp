@@ -166,7 +166,8 @@ void Optimization::observe(Interval interval, const Metrics& metrics, bool may_b
     if (interval != entry.config.interval || !std::exchange(entry.observation_due, false)) continue;
     const std::string monitor = entry.config.lr_scheduler->monitor().value_or("");
     if (may_be_missing && !metrics.contains(monitor)) continue;
-    entry.config.lr_scheduler->observe(monitored(metrics, monitor, "The learning-rate schedule"));
+    entry.config.lr_scheduler->observe(
+        monitored_metric(metrics, monitor, "The learning-rate schedule"));
     ++entry.count;
     entry.apply_schedule();
   }

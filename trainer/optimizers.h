@@ -29,7 +29,9 @@ struct OptimizerConfig {
 ///
 ///     return std::make_unique<AdamW>(parameters());
 ///     return {std::make_unique<AdamW>(parameters()), schedule, Interval::step};
-///     return Optimizers().add({std::move(first)}).add({std::move(second), schedule});
+///     return Optimizers()
+///         .add({.optimizer = std::move(first)})
+///         .add({.optimizer = std::move(second), .lr_scheduler = schedule});
 class Optimizers {
  public:
   Optimizers() = default;

@@ -9,6 +9,14 @@
 #include <cmath>
 
 namespace fulmen::detail {
+namespace {
+
+bool is_spoiled(const at::Tensor& now, const at::Tensor& before) {
+  return now.is_floating_point() && !now.is_sparse() && now.sizes() == before.sizes() &&
+         now.isfinite().lt(before.isfinite()).any().item<bool>();
+}
+
+}  // namespace
 
 State Run::weights() const {
   State precise;
@@ -85,10 +93,19 @@ bool Run::forward_training_data() {
   loader.seek(status_.epoch, 0, status_.plan->train_batches);
   for (int64_t index = 0; const std::optional<Batch> batch = next_batch(loader); ++index) {
     if (LoaderAccess::own_samples_in(loader, index) == 0) continue;
+    std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
+    for (const at::Tensor& buffer : buffers_of(module_)) {
+      if (buffer.defined()) buffers.emplace_back(buffer, buffer.clone());
+    }
     watch(module_, "training_step", [&] {
       const ForwardScope scope = forward_scope();
       module_.training_step(*batch, index);
     });
+    if (!std::ranges::any_of(buffers,
+                             [](const auto& pair) { return is_spoiled(pair.first, pair.second); }))
+      continue;
+    // All of them, since a batch norm also counts its batches.
+    for (const auto& [buffer, before] : buffers) buffer.detach().copy_(before);
   }
   return true;
 }

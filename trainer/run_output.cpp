@@ -2,6 +2,7 @@
 #include <fulmen/core/csv.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/version_folders.h>
 #include <fulmen/trainer/csv_logger.h>
 #include <fulmen/trainer/run_output.h>
 
@@ -13,10 +14,10 @@ namespace fulmen::detail {
 RunOutput::RunOutput(const TrainerOptions& options, Group& group)
     : group_(&group), root_(options.default_root_dir), loggers_(options.loggers) {
   const bool listed = std::ranges::any_of(loggers_, [](const auto& logger) {
-    const auto* csv = dynamic_cast<const CsvLogger*>(logger.get());
+    const auto* csv = dynamic_cast<const CSVLogger*>(logger.get());
     return csv != nullptr && csv->writes_to_run_dir();
   });
-  if (options.logger && !listed) loggers_.insert(loggers_.begin(), std::make_shared<CsvLogger>());
+  if (options.logger && !listed) loggers_.insert(loggers_.begin(), std::make_shared<CSVLogger>());
   if (group.rank() != 0) loggers_.clear();
 }
 

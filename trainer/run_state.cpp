@@ -6,6 +6,7 @@
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/rank_state.h>
 #include <fulmen/trainer/run.h>
+#include <fulmen/trainer/state_difference.h>
 #include <fulmen/trainer/weights.h>
 
 namespace fulmen::detail {

@@ -32,13 +32,9 @@ Settings settings_of(const Node& config) {
 }
 
 Settings settings_of(TrainerOptions options) {
-  Schema trainer;
-  options.describe(trainer);
-  Schema amp;
-  options.amp.describe(amp);
   Node config = Node::map();
-  config.set("trainer", write_options(trainer));
-  config.set("amp", write_options(amp));
+  config.set("trainer", write_options(schema_of(options)));
+  config.set("amp", write_options(schema_of(options.amp)));
   return settings_of(config);
 }
 

@@ -124,12 +124,6 @@ void TrainerOptions::describe(Schema& schema) {
   describe_absent_options(schema);
 }
 
-bool TrainerOptions::validates_each_epoch() const {
-  const auto* interval = std::get_if<BatchCount>(&val_check_interval);
-  return check_val_every_n_epoch == 1 && interval != nullptr && interval->is_fraction() &&
-         interval->value() == 1;
-}
-
 namespace detail {
 
 std::string Codec<Determinism>::name() { return "true, false or warn"; }
@@ -138,12 +132,12 @@ Determinism Codec<Determinism>::read(const Node& node) {
   if (lowercase(node.text) == "warn") return Determinism::warn;
   const auto strict = node.as_boolean();
   if (!strict) refuse_value(node, name());
-  return *strict ? Determinism::refuse : Determinism::allow;
+  return *strict ? Determinism::strict : Determinism::off;
 }
 
 Node Codec<Determinism>::write(Determinism value) {
   return value == Determinism::warn ? Node::string("warn")
-                                    : Codec<bool>::write(value == Determinism::refuse);
+                                    : Codec<bool>::write(value == Determinism::strict);
 }
 
 using CountOrTime = std::variant<BatchCount, Duration>;

@@ -14,8 +14,9 @@ class Callback;
 class Logger;
 class PrecisionPlugin;
 
-/// What to do about an operation that has no deterministic form.
-enum class Determinism : uint8_t { allow, warn, refuse };
+/// Whether to choose deterministic algorithms. An operation that has none warns, or fails if
+/// strict.
+enum class Determinism : uint8_t { off, warn, strict };
 
 /// Lightning's Trainer arguments, with its meanings and defaults.
 struct TrainerOptions {
@@ -58,7 +59,7 @@ struct TrainerOptions {
 
   int64_t fast_dev_run = 0;
   BatchCount overfit_batches = 0.0;
-  Determinism deterministic = Determinism::allow;
+  Determinism deterministic = Determinism::off;
   bool detect_anomaly = false;
   /// "simple" or "trace".
   std::optional<std::string> profiler;
@@ -78,9 +79,6 @@ struct TrainerOptions {
 
   /// Lists the plain values: not `amp`, which is a section of its own, nor the last four.
   void describe(Schema& schema);
-
-  /// Whether validation runs once at the end of every epoch, as it does by default.
-  bool validates_each_epoch() const;
 };
 
 namespace detail {

@@ -65,7 +65,8 @@ State read_weights(const fs::path& path) {
   return detail::is_checkpoint(file) ? detail::verified_checkpoint(file, path).part("model") : file;
 }
 
-void load_weights(const torch::nn::Module& module, const State& weights, const fs::path& source) {
+void load_weights(const torch::nn::Module& module, const State& weights,
+                  const std::string& source) {
   const State own = detail::weights_of(module);
   const State given = unwrapped(weights, own);
   if (std::vector<std::string> problems = misfits(own, given); !problems.empty()) {
@@ -76,7 +77,7 @@ void load_weights(const torch::nn::Module& module, const State& weights, const f
     }
     throw InputError(
         fmt::format("{}: does not fit the model: {}. Use the model options that it was made with.",
-                    source.string(), fmt::join(problems, "; ")));
+                    source, fmt::join(problems, "; ")));
   }
   const c10::AutoGradMode no_grad(false);
   for (const auto& [name, tensor] : given.tensors()) own.tensor(name).copy_(tensor);

@@ -16,7 +16,7 @@ State read_weights(const std::filesystem::path& path);
 /// Changes nothing unless all names and shapes fit. `source` is for the message. Call it before a
 /// Trainer does its work: in a hook, use `Context::set_weights`.
 void load_weights(const torch::nn::Module& module, const State& weights,
-                  const std::filesystem::path& source);
+                  const std::string& source = "the weights");
 
 namespace detail {
 

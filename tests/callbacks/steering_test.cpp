@@ -3,6 +3,7 @@
 #include <fulmen/callbacks/gradient_accumulation_scheduler.h>
 #include <fulmen/callbacks/lambda_callback.h>
 #include <fulmen/callbacks/spike_detection.h>
+#include <fulmen/callbacks/stochastic_weight_averaging.h>
 #include <fulmen/callbacks/timer.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/optim/sgd.h>
@@ -13,11 +14,6 @@
 
 namespace fulmen::test {
 namespace {
-
-template <class Made>
-std::shared_ptr<Made> made(const typename Made::Options& options) {
-  return std::make_shared<Made>(options);
-}
 
 TEST(AccumulationSchedule, SetsEachEpochsWindowsAndThePlannedEnd) {
   for (const auto& [max_steps, planned] : {std::pair(-1, 5 + 2 + 2 + 3), {8, 8}, {99, 12}}) {
@@ -100,6 +96,21 @@ TEST(BackboneFinetuning, JoinsAnOptimizerThatLeftTheFrozenOutAndThenItsSchedule)
   EXPECT_EQ(headed.body.item<double>(), -(0.125 + 0.125 + 0.25 + 0.125));
   EXPECT_EQ(headed.norm->bias.item<double>(), 0);
   EXPECT_FALSE(headed.norm->is_training());
+}
+
+TEST(BackboneFinetuning, KeepsItsOwnRateBesideSwa) {
+  Headed headed;
+  const auto spy = std::make_shared<Spy>();
+  std::vector<double> rates;
+  spy->batch_end = [&](Context& context) { rates.push_back(context.group_settings(0).back().lr); };
+  fit(headed, gradients_of({1}),
+      {.max_epochs = 3,
+       .callbacks = {made<BackboneFinetuning>(
+                         {.unfreeze_backbone_at_epoch = 0, .backbone_initial_lr = 0.25}),
+                     made<StochasticWeightAveraging>(
+                         {.swa_lrs = {0.75}, .swa_epoch_start = 1, .annealing_epochs = 0})}},
+      spy);
+  EXPECT_THAT(rates, ElementsAre(0.25, 0.5, 0.75));
 }
 
 TEST(BackboneFinetuning, NamesTheSubmodulesWhenThereIsNoBackbone) {

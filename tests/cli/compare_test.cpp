@@ -46,7 +46,7 @@ struct Faint : Module {
     log("val_acc", 1 + extra);
   }
   Optimizers configure_optimizers() override {
-    return std::make_unique<SGD>(parameters(), SgdOptions{.lr = 0.1 / options.size});
+    return std::make_unique<SGD>(parameters(), SGDOptions{.lr = 0.1 / options.size});
   }
 
   Options options;

@@ -55,6 +55,18 @@ TEST_F(LrFind, GivesTheSameCurveOnTwoRanks) {
   EXPECT_THAT(curve("loss", 1), testing::Pointwise(DoubleNear(1e-4), curve("loss", 0)));
 }
 
+TEST_F(LrFind, KeepsTheCallbacksThatShapeTheStepAndSuggestsNothingFromNoise) {
+  for (const char* batches : {"{0: 1}", "{0: 2}"}) {
+    const Result result =
+        run_in(folder, "lr-find", mlp_config(),
+               {"--seed_everything=1", "--data.shuffle=true", "--max_lr=1e-6", "--num_training=50",
+                "--trainer.callbacks=[ModelCheckpoint, GradientAccumulationScheduler]",
+                "--trainer.callbacks.scheduling", batches});
+    EXPECT_THAT(result.out, HasSubstr("There is no suggestion")) << result.err;
+  }
+  EXPECT_NEAR(curve("loss", 1)[0], (curve("loss", 0)[0] + curve("loss", 0)[1]) / 2, 1e-5);
+}
+
 TEST_F(LrFind, RefusesARangeThatIsNone) {
   EXPECT_THAT(find_with({"--min_lr=2"}).err, HasSubstr("must be above min_lr"));
   EXPECT_THAT(find_with({"--ckpt_path=last"}).err, HasSubstr("Use weights_path"));

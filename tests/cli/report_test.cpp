@@ -72,12 +72,18 @@ TEST_F(Report, SaysInWordsWhatLooksWrong) {
               }),
               AllOf(HasSubstr("has not fallen"), HasSubstr("was zero in 100%"),
                     HasSubstr("rate was 0 in 100%")));
-  EXPECT_THAT(findings_on([](Step& step, int number) { step.skipped = number < 8; }),
+  EXPECT_THAT(findings_on([](Step& step, int number) {
+                step.skipped = number < 9 && number != 5;
+                step.loss_scale = 1 << std::max(10, 20 - number);
+              }),
               Not(HasSubstr("skipped")));
   folder.write("run/metrics.csv", "step,val_loss\n9,3\n19,1\n29,2\n");
   EXPECT_THAT(report({folder / "run"}).out, HasSubstr("'val_loss' was lowest at step 19"));
   folder.write("run/metrics.csv", "step,val_loss\n");
+  folder.write("run/skipped_steps.csv", "step,loss_scale,reason\n0,64,a\n2,32,a\n");
   EXPECT_THAT(report({folder / "run"}).out, HasSubstr("Nothing was logged"));
+  folder.write("run/skipped_steps.csv", "step,loss_scale,reason\n0,1,a\n");
+  EXPECT_THAT(report({folder / "run"}).out, HasSubstr("1 step(s) were skipped before a row"));
 }
 
 TEST_F(Report, ShowsSkipsBetweenTheRowsTheLayersAndWhatDiffers) {
@@ -113,7 +119,7 @@ TEST_F(Report, KeepsUsersNamesAsText) {
   const fs::path second = write_run("other", {});
   folder.write("other/metrics.csv",
                "step,<i>loss,\"'=<i>,\"\"a\n\xFF\",gradients/<i>/norm\n0,nan,1,1\n1,1,2,2\n");
-  folder.write("other/skipped_steps.csv", "step,reason\n1,<i>\n");
+  folder.write("other/skipped_steps.csv", "step,loss_scale,reason\n1,1,<i>\n");
   const std::string page = page_on({first, second});
   EXPECT_THAT(page, Not(HasSubstr("<i>")));
   EXPECT_THAT(page, HasSubstr("&#60;i&#62;&#38;&#39;"));

@@ -76,8 +76,7 @@ TEST_F(CallbacksOnRanks, ASpikeOnOneEndsAll) {
 TEST_F(CallbacksOnRanks, OneRanksTimerStopsAll) {
   if (!is_rank_of(2)) return;
   Probe probe;
-  const auto timer =
-      std::make_shared<Timer>(TimerOptions{.duration = Duration(rank() == 1 ? 1e-9 : 1e9)});
+  const auto timer = made<Timer>({.duration = Duration(rank() == 1 ? 1e-9 : 1e9)});
   fit(probe, gradients_of({1, 1, 1, 1, 1, 1}), {.callbacks = {timer}});
   EXPECT_EQ(probe.moved(), 1);
 }
@@ -91,8 +90,8 @@ TEST_F(CallbacksOnRanks, SwaTakesBatchNormsStatisticsFromAll) {
     return Loss(probe.w.sum());
   };
   fit(probe, gradients_of({1, 10, 3, 30}, 2),
-      {.callbacks = {std::make_shared<StochasticWeightAveraging>(
-           StochasticWeightAveragingOptions{.swa_lrs = {1}, .swa_epoch_start = 1})}});
+      {.max_epochs = 2,
+       .callbacks = {made<StochasticWeightAveraging>({.swa_lrs = {1}, .swa_epoch_start = 1})}});
   EXPECT_FLOAT_EQ(norm->running_mean.item<float>(), 11);
 }
 

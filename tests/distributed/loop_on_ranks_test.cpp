@@ -208,7 +208,7 @@ struct Drifting : Module {
     return {loss, batch.size()};
   }
   Optimizers configure_optimizers() override {
-    return std::make_unique<SGD>(parameters(), SgdOptions{.lr = 10, .momentum = 0.9});
+    return std::make_unique<SGD>(parameters(), SGDOptions{.lr = 10, .momentum = 0.9});
   }
   State state_dict() const override {
     State state;

@@ -122,7 +122,7 @@ TEST_F(StepOnRanks, UnusedParametersNeitherHangNorDecay) {
     return std::make_unique<SGD>(
         std::vector<ParameterGroup>{{{probe.w, on_one}},
                                     {.parameters = {on_none}, .weight_decay = 0.5}},
-        SgdOptions{.lr = 1});
+        SGDOptions{.lr = 1});
   };
   fit(probe, gradients_of({2, 4, 6, 8}), {.strategy = {.bucket_cap_mb = 1e-6}});
   EXPECT_EQ(weight(), -10);
@@ -268,7 +268,7 @@ struct TwoManualSteps : ManualModule {
   Optimizers configure_optimizers() override {
     Optimizers all;
     for (const at::Tensor& weight : weights)
-      all.add({std::make_unique<SGD>(std::vector{weight}, SgdOptions{.lr = 1})});
+      all.add({std::make_unique<SGD>(std::vector{weight}, SGDOptions{.lr = 1})});
     return all;
   }
   std::vector<at::Tensor> weights = {register_parameter("a", at::zeros({1})),

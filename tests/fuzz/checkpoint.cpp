@@ -1,5 +1,6 @@
 #include <fulmen/core/safetensors.h>
 #include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/state_difference.h>
 
 #include "target.h"
 

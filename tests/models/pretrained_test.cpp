@@ -92,6 +92,7 @@ TEST_F(Pretrained, ExportReplacesNothingAndKeepsFoldersForGpt) {
   EXPECT_THAT(export_to(folder.path()).err, HasSubstr("is there already"));
   EXPECT_THAT(export_to(runs / "new").err, HasSubstr("end the name in .safetensors"));
   EXPECT_FALSE(fs::exists(runs / "new"));
+  EXPECT_THAT(export_to(runs / "new.pt").err, HasSubstr("does not write"));
   EXPECT_THAT(run({"export", "--output", runs / "new.safetensors"}).err,
               HasSubstr("'ckpt_path' is required"));
   EXPECT_TRUE(succeeded(run_in(runs, "export", mlp_config(),

@@ -86,7 +86,7 @@ TEST(ParameterGroups, KeepTheirOwnOptionsUnderASchedule) {
   const at::Tensor other = probe.register_parameter("other", at::zeros({1}));
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) { return probe.w + other; };
   probe.optimizers = [&] {
-    auto sgd = std::make_unique<SGD>(std::vector{probe.w}, SgdOptions{.lr = 1});
+    auto sgd = std::make_unique<SGD>(std::vector{probe.w}, SGDOptions{.lr = 1});
     sgd->add_group({other}, {.lr = 4, .maximize = true});
     return Optimizers(std::move(sgd), std::make_shared<ExponentialLR>(ExponentialLROptions{0.5}),
                       Interval::step);

@@ -34,9 +34,7 @@ TEST(Precisions, ComputeInTheTypesOfTheirTable) {
       {{.precision = "o1"}, {kF32, kF32, kF32, kF16, kF32, kF32}, 65536},
       {{.precision = "O2"}, {kF16, kF32, kF16, kF16, kF32, kF32}, 65536},
       {{.precision = "O3"}, {kF16, kF16, kF16, kF16, kF32, kF32}, 1},
-      {{.precision = "O0", .amp = {.loss_scale = "128"}},
-       {kF32, kF32, kF32, kF32, kF32, kF32},
-       128},
+      {{.precision = "O0", .amp = {.loss_scale = 128}}, {kF32, kF32, kF32, kF32, kF32, kF32}, 128},
       {{.precision = "O2",
         .amp = {.dtype = "bfloat16", .loss_scale = "1", .keep_batchnorm_fp32 = false}},
        {kB16, kB16, kB16, kB16, kF32, kF32},
@@ -221,7 +219,7 @@ TEST(Masters, GetAnUpdateOfTheClippedNormAtEveryApexLevel) {
     };
     const at::Tensor start = flat();
     probe.optimizers = [&] {
-      return std::make_unique<SGD>(probe.parameters(), SgdOptions{.lr = 100});
+      return std::make_unique<SGD>(probe.parameters(), SGDOptions{.lr = 100});
     };
     probe.step = [&](const Batch& batch, int64_t /*index*/) {
       const at::Tensor loss = at::cross_entropy_loss(linear->forward(batch["x"]), batch["y"]);
@@ -247,7 +245,7 @@ TEST(MixedGroups, ShareOneOverflowDecisionThatStartsCleanEachStep) {
   const at::Tensor wide = at::zeros({1}).requires_grad_();
   probe.optimizers = [&] {
     return std::make_unique<SGD>(std::vector<ParameterGroup>{{{probe.w}}, {{wide}}},
-                                 SgdOptions{.lr = 1});
+                                 SGDOptions{.lr = 1});
   };
   // First only the 16-bit gradient overflows, then only the float32 one, then neither.
   probe.step = [&](const Batch& batch, int64_t index) {

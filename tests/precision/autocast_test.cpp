@@ -29,7 +29,7 @@ TEST(Autocast, LetsAConvolutionLearnEvenAfterANoGradPass) {
     auto conv = probe.register_module("conv", torch::nn::Conv2d(2, 2, 3));
     const at::Tensor images = at::randn({8, 2, 6, 6});
     probe.optimizers = [&] {
-      return std::make_unique<SGD>(probe.parameters(), SgdOptions{.lr = 0.05});
+      return std::make_unique<SGD>(probe.parameters(), SGDOptions{.lr = 0.05});
     };
     probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
       const at::Tensor x = images.to(conv->weight.scalar_type());

@@ -20,6 +20,11 @@ inline TrainerOptions quiet(TrainerOptions options = {}) {
   return options;
 }
 
+template <class Made>
+std::shared_ptr<Made> made(const typename Made::Options& options) {
+  return std::make_shared<Made>(options);
+}
+
 /// One batch for each value, which it holds as "g".
 inline DataLoader gradients_of(const std::vector<double>& values, int64_t batch_size = 1) {
   return DataLoader({{"g", at::tensor(values, at::kFloat)}}, {.batch_size = batch_size});
@@ -37,7 +42,7 @@ struct Probe : Module {
     if (validate) validate(batch);
   }
   Optimizers configure_optimizers() override {
-    return optimizers ? optimizers() : std::make_unique<SGD>(parameters(), SgdOptions{.lr = 1});
+    return optimizers ? optimizers() : std::make_unique<SGD>(parameters(), SGDOptions{.lr = 1});
   }
   double moved() const { return w.norm().item<double>(); }
 

@@ -110,8 +110,8 @@ TEST_F(Logging, ReachesEveryLogger) {
     std::vector<int64_t> seen;
   };
   const auto steps = std::make_shared<Steps>();
-  fit_logging({.loggers = {steps, std::make_shared<CsvLogger>(
-                                      CsvLoggerOptions{.save_dir = folder.path()})}});
+  fit_logging({.loggers = {steps, std::make_shared<CSVLogger>(
+                                      CSVLoggerOptions{.save_dir = folder.path()})}});
   EXPECT_THAT(steps->seen, ElementsAre(0, 1));
   EXPECT_EQ(read_text(folder / "lightning_logs/version_0/metrics.csv"), read_text(csv));
 }

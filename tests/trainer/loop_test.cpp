@@ -172,7 +172,7 @@ TEST(Debugging, DeterministicHoldsForTheRunAlone) {
     return probe.w * 1;
   };
   EXPECT_THAT(error_of<std::exception>(
-                  [&] { fit(probe, gradients_of({1}), {.deterministic = Determinism::refuse}); }),
+                  [&] { fit(probe, gradients_of({1}), {.deterministic = Determinism::strict}); }),
               HasSubstr("does not have a deterministic implementation"));
   EXPECT_FALSE(at::globalContext().deterministicAlgorithms());
   fit(probe, gradients_of({1}), {.deterministic = Determinism::warn});

@@ -8,7 +8,7 @@ namespace fulmen::test {
 namespace {
 
 std::unique_ptr<SGD> sgd_on(const at::Tensor& weight) {
-  return std::make_unique<SGD>(std::vector{weight}, SgdOptions{.lr = 1});
+  return std::make_unique<SGD>(std::vector{weight}, SGDOptions{.lr = 1});
 }
 
 // Two weights at 0, each with an SGD of its own at a rate of 1.
@@ -147,7 +147,7 @@ TEST_P(Several, ParametersMayBeFrozenUnfrozenOrUnused) {
   const at::Tensor unused = probe.register_parameter("unused", at::ones({1}));
   probe.optimizers = [&] {
     return std::make_unique<SGD>(
-        std::vector<ParameterGroup>{{{probe.w, late}}, {{unused}, {}, 0.5}}, SgdOptions{.lr = 1});
+        std::vector<ParameterGroup>{{{probe.w, late}}, {{unused}, {}, 0.5}}, SGDOptions{.lr = 1});
   };
   probe.step = [&](const Batch& /*batch*/, int64_t index) {
     late.requires_grad_(index == 1);

@@ -109,7 +109,7 @@ TEST(Weights, OutsideTheModuleAreResumedToo) {
     const at::Tensor outside = at::zeros({1}).requires_grad_();
     probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) { return probe.w + outside; };
     probe.optimizers = [&] {
-      return std::make_unique<SGD>(std::vector{probe.w, outside}, SgdOptions{.lr = 1});
+      return std::make_unique<SGD>(std::vector{probe.w, outside}, SGDOptions{.lr = 1});
     };
     Trainer({.max_steps = steps, .default_root_dir = folder.path()})
         .fit(probe, gradients_of({0}), {}, {.ckpt_path = "last"});
@@ -147,7 +147,7 @@ struct Busy : ManualModule {
     std::vector<at::Tensor> dense = norm->parameters();
     dense.push_back(gain);
     Optimizers both(std::make_unique<AdamW>(dense));
-    both.add({std::make_unique<SGD>(std::vector{table}, SgdOptions{.lr = 1})});
+    both.add({std::make_unique<SGD>(std::vector{table}, SGDOptions{.lr = 1})});
     return both;
   }
   State state_dict() const override {

@@ -51,9 +51,9 @@ struct CountedSgd : torch::optim::SGD {
 };
 
 Optimizers optimizer_of_kind(int64_t kind, const std::vector<at::Tensor>& w, int& counted_steps) {
-  if (kind == 0) return std::make_unique<SGD>(w, SgdOptions{.lr = kRate, .momentum = 0.5});
+  if (kind == 0) return std::make_unique<SGD>(w, SGDOptions{.lr = kRate, .momentum = 0.5});
   if (kind == 1) return std::make_unique<CountedSgd>(w, counted_steps);
-  if (kind == 2) return std::make_unique<RMSprop>(w, RmspropOptions{.lr = kRate, .alpha = 0.75});
+  if (kind == 2) return std::make_unique<RMSprop>(w, RMSpropOptions{.lr = kRate, .alpha = 0.75});
   if (kind == 3) return std::make_unique<Adam>(w, AdamOptions{.lr = kRate, .betas = {0.5, 0.75}});
   if (kind == 4)
     return std::make_unique<torch::optim::Adam>(

@@ -67,7 +67,7 @@ TEST_P(Step, ClipsWhatAHookLeftBehind) {
 
 TEST_P(Step, HoldsTheScheduleWhileStepsAreSkipped) {
   probe.optimizers = [&] {
-    return Optimizers(std::make_unique<SGD>(probe.parameters(), SgdOptions{.lr = 1}),
+    return Optimizers(std::make_unique<SGD>(probe.parameters(), SGDOptions{.lr = 1}),
                       std::make_shared<ExponentialLR>(ExponentialLROptions{0.5}), Interval::step);
   };
   spy->epoch_end = [](Context& context) {
@@ -223,7 +223,7 @@ TEST_P(Step, TrainsParametersOutsideTheModule) {
   const at::Tensor outside = at::zeros({1}).requires_grad_();
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) { return 3 * probe.w + 4 * outside; };
   probe.optimizers = [&] {
-    return std::make_unique<SGD>(std::vector{probe.w, outside}, SgdOptions{.lr = 1});
+    return std::make_unique<SGD>(std::vector{probe.w, outside}, SGDOptions{.lr = 1});
   };
   fit_on(gradients_of({0}), {.gradient_clip_val = 1});
   EXPECT_NEAR(outside.item<double>(), -0.8, 2 * rounding());

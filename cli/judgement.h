@@ -1,20 +1,9 @@
 #pragma once
 
-#include <fulmen/core/schema.h>
+#include <fulmen/cli/compare_options.h>
 #include <fulmen/trainer/metrics.h>
 
 namespace fulmen::detail {
-
-/// The options of `fulmen compare`.
-struct CompareOptions {
-  std::vector<std::string> precisions = {"32-true", "16-mixed", "bf16-mixed"};
-  int64_t seeds = 1;
-  double tolerance = 0.02;
-  std::optional<std::string> metric;
-  std::optional<std::string> mode;
-
-  void describe(Schema& schema);
-};
 
 /// One precision's run from one seed.
 struct Trial {

@@ -2,7 +2,16 @@
 
 #include <fulmen/trainer/context.h>
 
+// When the built-in callbacks act.
 namespace fulmen::detail {
+
+/// Lightning's default: at an epoch's end, unless validation runs at other times than that.
+inline bool acts_at_epoch_end(const Context& context) {
+  const auto* interval = std::get_if<BatchCount>(&context.options().val_check_interval);
+  return !context.has_validation() ||
+         (context.options().check_val_every_n_epoch == 1 && interval != nullptr &&
+          interval->is_fraction() && interval->value() == 1);
+}
 
 /// Whether a step, or a batch of an evaluation, is one of those that get a row.
 inline bool is_logged(const Context& context, int64_t step,

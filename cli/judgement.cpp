@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/cli/comparison.h>
+#include <fulmen/cli/judgement.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>
@@ -98,22 +98,6 @@ class Judge {
 };
 
 }  // namespace
-
-void CompareOptions::describe(Schema& schema) {
-  schema.field("precisions", precisions, "Separated by commas; the first is the reference");
-  schema.field("seeds", seeds, "Runs of each precision, from seed_everything upwards").min(1);
-  schema
-      .field("tolerance", tolerance,
-             "How much worse is too much, as a share of the reference's value")
-      .min(0);
-  schema.field(
-      "metric", metric,
-      "What to judge on; by default val_loss, or else train_loss. A test_ metric runs the test");
-  schema
-      .field("mode", mode,
-             "Whether lower or higher is better; by default higher only for a name with 'acc'")
-      .one_of({"min", "max"});
-}
 
 Judgement judge(const std::vector<Contender>& contenders, const CompareOptions& options) {
   Metrics available;
