@@ -13,7 +13,8 @@ inline bool on_any_rank(Context& context, bool own) {
 
 /// False for a batch that was passed over, or that stands in on a rank without samples.
 inline bool loss_counts(const Context& context, const Loss& loss, const Batch& batch) {
-  return !loss.is_passed_over() && (context.world_size() == 1 || batch.size() > 0);
+  const int64_t rows = batch.size();
+  return !loss.is_passed_over() && (context.world_size() == 1 || rows > 0);
 }
 
 }  // namespace fulmen::detail

@@ -9,7 +9,6 @@
 #include <fulmen/cli/lr_find.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/report.h>
-#include <fulmen/cli/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/safetensors.h>
@@ -44,9 +43,7 @@ Node completed_from_checkpoint(Node given) {
       root.is_scalar() && !root.text.empty() ? Codec<fs::path>::read(root) : fs::current_path();
   const auto found = find_checkpoint(path, folder);
   if (!found || !found->state.contains("config")) return given;
-  const Node saved =
-      parse_config(found->state.text("config"),
-                   {"the config in " + found->path.string(), found->path.parent_path()});
+  const Node saved = saved_config(*found);
   if (const Node* seed = saved.find("seed_everything"); seed != nullptr && !has_seed)
     given.set("seed_everything", *seed);
   if (has_model) return given;
@@ -106,7 +103,9 @@ void run_config(const std::string& command, Config config) {
   const auto [module, data] = config.seed_and_build();
   Trainer trainer(config.trainer_options());
   const RunOptions run = config.run_options();
-  if (command != "fit" && !config.ckpt_path && !config.weights_path) {
+  const auto pretrained = run.settings.find("model.init_args.pretrained");
+  const bool is_pretrained = pretrained != run.settings.end() && pretrained->second != "null";
+  if (command != "fit" && !config.ckpt_path && !config.weights_path && !is_pretrained) {
     warn("neither ckpt_path nor weights_path is set, so the model has its initial weights.");
   }
 
@@ -139,7 +138,8 @@ std::optional<std::string> answer_without_config(const Arguments& arguments,
 }
 
 int run_command(const Arguments& arguments, const Catalog& catalog) {
-  Node tree = completed_from_checkpoint(arguments.config);
+  Node tree = arguments.command == "export" ? arguments.config
+                                            : completed_from_checkpoint(arguments.config);
   try {
     if (arguments.command == "export") {
       if (arguments.print_config) tree.where.fail("export takes no --print_config. Leave it out.");

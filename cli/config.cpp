@@ -137,6 +137,11 @@ bool draws_seed(const Node* seed) {
 
 bool means_last(const Node& ckpt_path) { return lowercase(ckpt_path.text) == "last"; }
 
+Node saved_config(const FoundCheckpoint& checkpoint) {
+  return parse_config(checkpoint.state.text("config"),
+                      {"the config in " + checkpoint.path.string(), checkpoint.path.parent_path()});
+}
+
 void Sections::describe(Schema& schema) {
   schema.field("seed_everything", seed_everything,
                "A seed, or true to draw one; the saved config holds it");
@@ -182,6 +187,14 @@ Node take_options(Node& tree, const Schema& schema) {
   const auto is_own = [&](const Node& entry) { return has_option(schema, entry.key); };
   std::ranges::copy_if(tree.children, std::back_inserter(own.children), is_own);
   std::erase_if(tree.children, is_own);
+  Sections sections;
+  std::vector<std::string> names;
+  for (const FieldSpec& field : fields_of(schema)) names.push_back(field.name);
+  for (const Node& entry : tree.children) {
+    if (has_option(schema_of(sections), entry.key) || entry.is_map()) continue;
+    entry.key_where.fail(
+        fmt::format("unknown option '{}'. {}", entry.key, suggest(entry.key, names)));
+  }
   read_options(schema, own, "");
   return own;
 }
@@ -194,6 +207,12 @@ Config::Config(const Node& tree, const Catalog& catalog) {
                          }) > 0;
   const Node* given_checkpoint = tree.find("ckpt_path");
   Sections sections{.may_resume = given_checkpoint != nullptr && !given_checkpoint->is_null()};
+  for (const Node& entry : top.children) {
+    if (TrainerSection inner;
+        has_option(schema_of(inner), entry.key) && !has_option(schema_of(sections), entry.key))
+      entry.key_where.fail(
+          fmt::format("unknown option '{0}'. Did you mean 'trainer.{0}'?", entry.key));
+  }
   read_section(sections, top, "");
   seed = read_seed(tree.find("seed_everything"));
   ckpt_path = from_last ? "last" : sections.ckpt_path;

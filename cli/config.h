@@ -2,6 +2,7 @@
 
 #include <fulmen/cli/catalog.h>
 #include <fulmen/core/error.h>
+#include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {
@@ -9,6 +10,9 @@ namespace fulmen::detail {
 /// Whether `seed_everything`, which may be absent, leaves the seed to chance.
 bool draws_seed(const Node* seed);
 bool means_last(const Node& ckpt_path);
+
+/// The one that a checkpoint holds.
+Node saved_config(const FoundCheckpoint& checkpoint);
 
 /// The top level of a config.
 struct Sections {

@@ -10,43 +10,65 @@
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/weights.h>
 
+#include <set>
+
 namespace fulmen::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-// The data may be gone by now, and the classes that trained the weights may be another program's.
-Node needed_for_export(Node tree, bool builds_model) {
-  Node root = nearest_node(tree, "trainer.default_root_dir");
-  const Node* data_class = nearest_node(tree, "data").find("class_path");
-  const bool has_text = data_class != nullptr && lowercase(data_class->text).ends_with("textdata");
-  std::erase_if(tree.children, [&](const Node& section) {
-    if (section.key == "model") return !builds_model;
-    if (section.key == "data") return !builds_model || !has_text;
-    return section.key == "trainer" || section.key == "optimizer" || section.key == "lr_scheduler";
+bool is_typed(const Node& value) { return value.where.label == "command line"; }
+
+void keep_typed_values(Node& map) {
+  for (Node& entry : map.children) {
+    if (entry.is_map()) keep_typed_values(entry);
+  }
+  std::erase_if(map.children, [](const Node& entry) {
+    return entry.is_map() ? entry.children.empty() : !is_typed(entry);
   });
-  if (root.is_scalar()) set_option(tree, "trainer.default_root_dir", std::move(root));
-  if (tree.find("data") != nullptr) set_option(tree, "data.path", Node::scalar("/"));
-  return tree;
 }
 
-struct Exported {
-  State weights;
-  fs::path source;
-};
-
-Exported weights_to_export(const Config& config) {
-  const auto found = find_checkpoint(config.ckpt_path.value(), config.trainer.default_root_dir);
+FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog) {
+  // The one in a run's saved config is what that run started from.
+  const Node* path = given.find("ckpt_path");
+  if (path == nullptr || path->is_null() || (!is_typed(*path) && !means_last(*path)))
+    throw OptionError("ckpt_path",
+                      "is required on the command line. Pass --ckpt_path FILE, or last.");
+  // The classes that trained the weights may be another program's.
+  Node root = nearest_node(given, "trainer.default_root_dir");
+  for (const char* section : {"trainer", "model", "data", "optimizer", "lr_scheduler"})
+    given.set(section, {});
+  if (root.is_scalar()) set_option(given, "trainer.default_root_dir", std::move(root));
+  const Config config(given, catalog);
+  auto found = find_checkpoint(config.ckpt_path.value(), config.trainer.default_root_dir);
   if (!found) {
     throw OptionError("ckpt_path",
                       fmt::format("is 'last', but {} holds no checkpoint. Name a file.",
                                   config.trainer.default_root_dir.string()));
   }
   for (const std::string& problem : found->passed_over) warn(printable(problem));
-  return {found->state.part("model"), found->path};
+  return std::move(*found);
 }
 
-void write_for_transformers(const Config& config, const Exported& exported,
+// As they were trained: a config file lacks what was then typed beside it, such as n_head.
+Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog) {
+  Node tree = Node::map(given.where);
+  if (checkpoint.state.contains("config")) {
+    merge_config(tree, saved_config(checkpoint));
+    keep_typed_values(given);
+  }
+  merge_config(tree, std::move(given));
+  const Node* data_class = nearest_node(tree, "data").find("class_path");
+  const bool has_text = data_class != nullptr && lowercase(data_class->text).ends_with("textdata");
+  std::erase_if(tree.children, [&](const Node& section) {
+    return section.key != "model" && (section.key != "data" || !has_text);
+  });
+  // The text may be gone by now.
+  if (has_text) set_option(tree, "data.path", {});
+  return {tree, catalog};
+}
+
+void write_for_transformers(const Config& config, const FoundCheckpoint& checkpoint,
                             const fs::path& folder) {
   const auto module = config.model ? config.model->build() : nullptr;
   const auto* gpt = dynamic_cast<const Gpt*>(module.get());
@@ -56,7 +78,7 @@ void write_for_transformers(const Config& config, const Exported& exported,
         "names a folder for transformers, which takes a config whose model is Gpt. For "
         "plain weights, end the name in .safetensors.");
   }
-  load_weights(*gpt, exported.weights, exported.source);
+  load_weights(*gpt, checkpoint.state.part("model"), checkpoint.path);
   const auto data = config.data ? config.data->build() : nullptr;
   gpt->save_pretrained(folder);
   if (const auto* text = dynamic_cast<const TextData*>(data.get())) text->save_tokenizer(folder);
@@ -80,31 +102,24 @@ void export_weights(Node tree, const Catalog& catalog) {
                                             "choose another name.",
                                             output.string()));
   }
-  // The one in a run's saved config is what that run started from.
-  const Node* checkpoint = tree.find("ckpt_path");
-  if (checkpoint == nullptr || checkpoint->is_null() ||
-      (checkpoint->where.label != "command line" && !means_last(*checkpoint)))
-    throw OptionError("ckpt_path",
-                      "is required on the command line. Pass --ckpt_path FILE, or last.");
   const std::string extension = lowercase(output.extension().string());
-  if (extension == ".pt" || extension == ".pth" || extension == ".bin" || extension == ".ckpt" ||
-      extension == ".onnx")
+  const std::set<std::string> other_formats = {".bin", ".ckpt", ".gguf",      ".onnx",
+                                               ".pt",  ".pth",  ".safetensor"};
+  if (other_formats.contains(extension))
     throw OptionError("output",
                       "names a format that fulmen does not write. End it in .safetensors.");
-  const bool is_plain = extension == ".safetensors";
-  const Config config(needed_for_export(std::move(tree), /*builds_model=*/!is_plain), catalog);
-  const Exported exported = weights_to_export(config);
-  if (is_plain) {
-    State file;
+  const FoundCheckpoint checkpoint = checkpoint_to_export(tree, catalog);
+  if (extension == ".safetensors") {
+    State file = checkpoint.state.part("model");
     file.set_text("format", "pt");
-    for (const auto& [name, tensor] : exported.weights.tensors()) file.set_tensor(name, tensor);
     create_folder(output.parent_path());
     write_safetensors(output, file);
   } else {
-    write_for_transformers(config, exported, output);
+    write_for_transformers(model_and_tokenizer(std::move(tree), checkpoint, catalog), checkpoint,
+                           output);
   }
-  print(printable(
-      fmt::format("The weights of {} are in {}", exported.source.string(), output.string())));
+  print(printable(fmt::format("The weights of {} are in the {} {}", checkpoint.label(),
+                              fs::is_directory(output) ? "folder" : "file", output.string())));
 }
 
 }  // namespace fulmen::detail

@@ -191,7 +191,7 @@ void find_learning_rate(Config config, const LrFindOptions& options) {
   if (options.max_lr <= options.min_lr)
     throw OptionError("max_lr", fmt::format("must be above min_lr ({:g}).", options.min_lr));
   const auto [module, data] = config.seed_and_build();
-  // The saved config is the user's, so that running lr-find on it repeats this.
+  // The saved config is the user's, not the one that is cut down for the test.
   const std::string given = config.to_text();
   config = for_range_test(std::move(config));
   TrainerOptions trainer_options = config.trainer_options();

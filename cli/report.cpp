@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/cli/report.h>
 #include <fulmen/cli/yaml.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
@@ -18,16 +19,20 @@ namespace {
 namespace fs = std::filesystem;
 
 // A run's own folder, or else the runs in it.
-std::vector<fs::path> runs_in(const fs::path& given) {
+std::vector<fs::path> runs_in(const fs::path& given, bool may_be_empty) {
   if (fs::is_regular_file(given) && given.filename() == "metrics.csv") return {given.parent_path()};
   std::vector<fs::path> runs = {given};
   if (!fs::exists(given / "metrics.csv")) runs = version_folders(given);
   std::ranges::reverse(runs);
   std::erase_if(runs, [](const fs::path& run) { return !fs::exists(run / "metrics.csv"); });
   if (!runs.empty()) return runs;
-  throw InputError(
-      fmt::format("{}: {}. Name a run's version_N folder, or the folder that holds those.",
-                  given.string(), fs::exists(given) ? "holds no metrics.csv" : "does not exist"));
+  if (may_be_empty && fs::exists(given / "config.yaml")) {
+    note(printable(fmt::format("{} has no metrics.csv, so it is left out.", given.string())));
+    return runs;
+  }
+  throw InputError(fmt::format(
+      "{}: {}. Name the version_N folder of a run that logs, or the folder that holds those.",
+      given.string(), fs::exists(given) ? "holds no metrics.csv" : "does not exist"));
 }
 
 // As many of the paths' last parts as it takes to tell them apart.
@@ -82,12 +87,16 @@ std::string write_report(const Arguments& arguments) {
   };
   std::vector<fs::path> folders;
   for (const std::string& operand : arguments.operands) {
-    for (const fs::path& run : runs_in(path_of(operand))) {
+    const bool may_be_empty = !folders.empty() || &operand != &arguments.operands.back();
+    for (const fs::path& run : runs_in(path_of(operand), may_be_empty)) {
       if (std::ranges::count(folders, fs::canonical(run)) == 0)
         folders.push_back(fs::canonical(run));
     }
   }
   const fs::path output = path_of(arguments.output.value_or("report.html"));
+  if (arguments.output.value_or("").ends_with('/'))
+    throw InputError(
+        fmt::format("{}: names a folder. Give --output a file's name.", output.string()));
   refuse_other_file(output);
 
   std::vector<RunLog> runs;

@@ -243,8 +243,11 @@ Node parse_value(const std::string& text, const Location& where) {
   const bool is_map = text.starts_with('{') && text.ends_with('}') &&
                       (text == "{}" || text.find(": ") != std::string::npos ||
                        text.find("\":") != std::string::npos);
-  if (is_map || text.find_first_of("[\"'") == 0)
-    return Reader(where, /*with_lines=*/false).read(text);
+  // And "[INST] Hello" is a prompt.
+  const bool is_enclosed =
+      text.size() > 1 && text.find_first_of("[\"'") == 0 &&
+      text[text.find_last_not_of(" \n")] == (text.front() == '[' ? ']' : text.front());
+  if (is_map || is_enclosed) return Reader(where, /*with_lines=*/false).read(text);
   return Node::scalar(text, where);
 }
 

@@ -89,7 +89,8 @@ class Prompts : public Dataset {
 }  // namespace
 
 void TextDataOptions::describe(Schema& schema) {
-  schema.field("path", path, "A text file, or a folder of them").required().must_exist();
+  schema.field("path", path, "A text file, or a folder of them; all but predict need it")
+      .must_exist();
   schema.field("exclude", exclude, "Names or patterns to leave out of a folder, such as *.log");
   schema.field(
       "tokenizer", tokenizer,
@@ -113,7 +114,10 @@ void TextData::setup(Stage stage) {
 
 void TextData::read_text() {
   if (corpus_) return;
-  const auto text = std::make_shared<const detail::TextCorpus>(options_.path, options_.exclude);
+  if (!options_.path)
+    throw OptionError("data.path", "is required. Set it to a text file, or a folder of them.");
+  const std::filesystem::path& path = *options_.path;
+  const auto text = std::make_shared<const detail::TextCorpus>(path, options_.exclude);
   std::shared_ptr<const detail::TokenSource> corpus = text;
   if (tokenizer_) corpus = std::make_shared<detail::TokenizedCorpus>(*text, *tokenizer_);
   const int64_t size = corpus->size();
@@ -121,7 +125,7 @@ void TextData::read_text() {
     throw OptionError(
         "data.path",
         fmt::format("names '{}', which is empty of text. Name a text file, or a folder of them.",
-                    options_.path.string()));
+                    path.string()));
   }
   train_size_ = size - std::llround(static_cast<double>(size) * options_.val_fraction);
   if (train_size_ <= options_.block_size) {
@@ -129,7 +133,7 @@ void TextData::read_text() {
         "data.path",
         fmt::format("names '{}', whose {} {} of text leave {} to train on, and a block needs "
                     "{}. Use more text, or a smaller block_size.",
-                    options_.path.string(), size, tokenizer_ ? "tokens" : "bytes", train_size_,
+                    path.string(), size, tokenizer_ ? "tokens" : "bytes", train_size_,
                     options_.block_size + 1));
   }
   corpus_ = std::move(corpus);
@@ -138,9 +142,9 @@ void TextData::read_text() {
 std::optional<DataLoader> TextData::train_dataloader() {
   read_text();
   const auto cut = options_.loader.shuffle ? Blocks::Cut::shifted : Blocks::Cut::fixed;
-  return DataLoader(
-      std::make_shared<Blocks>(corpus_, options_.path, 0, train_size_, options_.block_size, cut),
-      options_.loader);
+  return DataLoader(std::make_shared<Blocks>(corpus_, options_.path.value(), 0, train_size_,
+                                             options_.block_size, cut),
+                    options_.loader);
 }
 
 std::optional<DataLoader> TextData::val_dataloader() {
@@ -148,7 +152,7 @@ std::optional<DataLoader> TextData::val_dataloader() {
   if (train_size_ == corpus_->size()) return std::nullopt;
   // The last training token is the context of the first validation target.
   return DataLoader(
-      std::make_shared<Blocks>(corpus_, options_.path, train_size_ - 1, corpus_->size(),
+      std::make_shared<Blocks>(corpus_, options_.path.value(), train_size_ - 1, corpus_->size(),
                                options_.block_size, Blocks::Cut::complete),
       detail::for_evaluation(options_.loader));
 }

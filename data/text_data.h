@@ -10,7 +10,8 @@ class TokenSource;
 }  // namespace detail
 
 struct TextDataOptions {
-  std::filesystem::path path;
+  /// Prediction needs none.
+  std::optional<std::filesystem::path> path;
   std::vector<std::string> exclude;
   std::optional<std::filesystem::path> tokenizer;
   int64_t block_size = 64;

@@ -53,8 +53,8 @@ int32_t token_id(const Json& id, const fs::path& path) {
 
 bool is_set(const Json& object, const char* key) {
   const auto value = object.find(key);
-  return value != object.end() && !value->is_null() && *value != false && *value != "" &&
-         *value != 0;
+  if (value == object.end() || value->is_null()) return false;
+  return value->is_string() ? !value->get<std::string>().empty() : *value != false && *value != 0;
 }
 
 void add_tokens(Vocabulary& vocabulary, const Json& ids, const fs::path& path) {

@@ -89,16 +89,25 @@ void check_scale(const RunLog& run, Findings& findings) {
   const std::span<const Sample> scales = run.column("loss_scale");
   if (scales.empty()) return;
   const double highest = std::ranges::max(scales, {}, &Sample::y).y;
-  if (!(scales.back().y <= 8 && highest >= 16 * scales.back().y)) return;
+  const bool has_fallen = scales.back().y <= 8 && highest >= 16 * scales.back().y;
+  if (!has_fallen) return;
   findings.push_back(fmt::format(
       "The loss scale fell from {:g} to {:g}, where small gradients are lost in float16. Something "
       "keeps overflowing: try bf16-mixed, or a lower learning rate.",
       highest, scales.back().y));
 }
 
-void check_training_loss(const std::string& name, std::span<const Sample> values,
-                         Findings& findings) {
-  if (values.size() < kFewestForTrend) return;
+void check_training_loss(const RunLog& run, const std::string& name, Findings& findings) {
+  const std::span<const Sample> values = run.column(name);
+  if (values.size() < kFewestForTrend) {
+    findings.push_back(
+        fmt::format("'{}' has {} row(s), too few to judge a trend by. A lower "
+                    "trainer.log_every_n_steps gives more.",
+                    name, values.size()));
+    return;
+  }
+  // A run that resumes late may have little left to learn.
+  const bool has_most_steps = run.first_step < run.steps();
   std::vector<double> tenths;
   for (size_t tenth = 0; tenth < 10; ++tenth) {
     const size_t start = tenth * values.size() / 10;
@@ -113,7 +122,7 @@ void check_training_loss(const std::string& name, std::span<const Sample> values
                     "the learning "
                     "rate, or clip.",
                     name, best, tenths.back()));
-  } else if (tenths.back() > tenths.front() - 0.01 * std::abs(tenths.front())) {
+  } else if (has_most_steps && tenths.back() > tenths.front() - 0.01 * std::abs(tenths.front())) {
     findings.push_back(fmt::format(
         "'{}' has not fallen: it was {:.4g} in the first tenth of the run, and is {:.4g} in the "
         "last. Check the learning rate, as with fulmen lr-find.",
@@ -146,7 +155,7 @@ void check_loss(const RunLog& run, const std::string& name, Findings& findings) 
   } else if (name.starts_with("val") && !name.ends_with("_step")) {
     check_validation_loss(name, values, findings);
   } else if ((name.starts_with("train") || name == "loss") && !name.ends_with("_epoch")) {
-    check_training_loss(name, values, findings);
+    check_training_loss(run, name, findings);
   }
 }
 
@@ -176,7 +185,9 @@ void check_layers(const RunLog& run, Findings& findings) {
 
 std::vector<std::string> findings_of(const RunLog& run) {
   if (run.columns.empty() && run.skips.size() == skips_to_settle(run))
-    return {"Nothing was logged. If the run was short, lower trainer.log_every_n_steps."};
+    return {
+        "Nothing was logged: the run trained for fewer steps than trainer.log_every_n_steps, or "
+        "for none."};
   Findings findings;
   for (const std::string& name : run.losses()) check_loss(run, name, findings);
   for (const std::string& name : run.norms()) check_norms(run, name, findings);

@@ -53,7 +53,7 @@ class StepTable {
   }
   double step() const {
     const double step = number(step_column_);
-    if (!(step >= 0 && step < 1e15)) refuse("the step is out of range");
+    if (std::isnan(step) || step < 0 || step >= 1e15) refuse("the step is out of range");
     return step;
   }
 

@@ -1,7 +1,7 @@
 """Runs the snippets of the README and docs/, and follows their links: manual.py BUILD_DIR
 
-A page's C++ is one program, which CMake has built, and which runs that page's YAML. Each page starts
-in a new folder with a few configs. A block after a "Not run" comment is left out.
+A page's C++ is one program, which CMake has built, and which runs that page's YAML. Each page
+starts in a new folder with a few configs. A block after a "Not run" comment is left out.
 """
 
 import os
@@ -24,7 +24,9 @@ fulmen() {{
 }}
 ./dev() {{ if [[ $1 == run ]]; then fulmen "${{@:2}}"; else [[ $* == test ]]; fi; }}
 """
-PROJECT = "cmake_minimum_required(VERSION 3.25)\nproject(p CXX)\nadd_executable(my_trainer main.cpp)\n"
+PROJECT = (
+    "cmake_minimum_required(VERSION 3.25)\nproject(p CXX)\nadd_executable(my_trainer main.cpp)\n"
+)
 
 
 def run(folder: Path, *words: object) -> None:

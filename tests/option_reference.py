@@ -8,8 +8,10 @@ from pathlib import Path
 PAGE = Path(__file__).parent.parent / "docs/options.md"
 START = """# Option reference
 
-Generated from the options' schemas, by `python3 tests/option_reference.py build/release/fulmen --write`.
-`fulmen --help NAME` prints any part, also for your own classes. [Configs](config.md) has the layout.
+Generated from the options' schemas, by
+`python3 tests/option_reference.py build/release/fulmen --write`.
+`fulmen --help NAME` prints any part, also for your own classes.
+[Configs](config.md) has the layout.
 """
 SECTIONS = {
     "config": "Top level",

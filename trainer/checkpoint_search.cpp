@@ -78,6 +78,12 @@ void remember_checkpoint(const fs::path& run_dir, const fs::path& path,
       << checksum << ' ' << fs::absolute(path).string() << '\n';
 }
 
+std::string FoundCheckpoint::label() const {
+  constexpr const char* kStep = "progress.global_step";
+  return state.contains(kStep) ? fmt::format("{} (step {})", path.string(), state.integer(kStep))
+                               : path.string();
+}
+
 std::optional<FoundCheckpoint> find_checkpoint(const fs::path& ckpt_path, const fs::path& root) {
   if (ckpt_path != "last") {
     if (is_torch_file(ckpt_path)) {

@@ -15,6 +15,9 @@ void remember_checkpoint(const std::filesystem::path& run_dir, const std::filesy
                          const std::string& checksum);
 
 struct FoundCheckpoint {
+  /// The path, and the step if it holds one.
+  std::string label() const;
+
   std::filesystem::path path;
   State state;
   /// What is wrong with each newer one.

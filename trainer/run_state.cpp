@@ -75,6 +75,8 @@ std::optional<State> RunState::load_start() {
   }
 
   const std::string path = found->path.string();
+  // Before the state is moved out.
+  const std::string label = found->label();
   for (const std::string& problem : found->passed_over) warn(printable(problem));
   if (!found->passed_over.empty())
     warn(fmt::format("falling back to the newest whole checkpoint, {}", path));
@@ -92,8 +94,17 @@ std::optional<State> RunState::load_start() {
   load_weights(module, weights, path);
   note(resumes ? fmt::format("Resuming from {} at step {}", path,
                              checkpoint.integer("progress.global_step"))
-               : fmt::format("Loaded {}", path));
-  if (resumes) report_changes(checkpoint.part("settings").texts(), settings());
+               : fmt::format("Loaded {}", label));
+  Settings saved = checkpoint.part("settings").texts();
+  Settings present = settings();
+  // Weights may well fit a model that computes something else with them.
+  const auto is_beside_the_point = [&](const auto& entry) {
+    return !resumes && (saved.empty() || (!entry.first.starts_with("model.") &&
+                                          !entry.first.ends_with(".tokenizer")));
+  };
+  std::erase_if(present, is_beside_the_point);
+  std::erase_if(saved, is_beside_the_point);
+  report_changes(saved, present);
   return checkpoint;
 }
 

@@ -70,6 +70,8 @@ TEST_F(LrFind, KeepsTheCallbacksThatShapeTheStepAndSuggestsNothingFromNoise) {
 TEST_F(LrFind, RefusesARangeThatIsNone) {
   EXPECT_THAT(find_with({"--min_lr=2"}).err, HasSubstr("must be above min_lr"));
   EXPECT_THAT(find_with({"--ckpt_path=last"}).err, HasSubstr("Use weights_path"));
+  EXPECT_THAT(find_with({"--min-lr=1"}).err, HasSubstr("Did you mean 'min_lr'?"));
+  EXPECT_THAT(run({"fit", "--max_epochs=1"}).err, HasSubstr("Did you mean 'trainer.max_epochs'?"));
   EXPECT_EQ(find_with({"--num_training=1"}).status, 2);
 }
 

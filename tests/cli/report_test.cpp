@@ -77,6 +77,7 @@ TEST_F(Report, SaysInWordsWhatLooksWrong) {
                 step.loss_scale = 1 << std::max(10, 20 - number);
               }),
               Not(HasSubstr("skipped")));
+  EXPECT_THAT(report({write_run("short", {}, "amp: {}", 5)}).out, HasSubstr("5 row(s), too few"));
   folder.write("run/metrics.csv", "step,val_loss\n9,3\n19,1\n29,2\n");
   EXPECT_THAT(report({folder / "run"}).out, HasSubstr("'val_loss' was lowest at step 19"));
   folder.write("run/metrics.csv", "step,val_loss\n");

@@ -1,8 +1,6 @@
 // tests/against_transformers.py compares GPT-2's own tokenizer with that of transformers.
 #include <fulmen/core/random.h>
 
-#include <random>
-
 #include "support/errors.h"
 #include "support/tokenizers.h"
 
@@ -50,9 +48,8 @@ TEST_F(Tokenizing, KeepsWordsNumbersAndAddedTokensApart) {
 TEST_F(Tokenizing, GivesALongTextTheTokensThatItHasInOnePiece) {
   const std::vector<std::string> parts = {
       "a", "b", "c", " ", "  ", "\n", "'s", "'l", "1", "é", "語", "<|endoftext|>", "<|"};
-  std::mt19937 random(3);
   std::string text;
-  while (text.size() < 2'000'000) text += parts[random() % parts.size()];
+  while (text.size() < 2'000'000) text += parts[detail::mix(3, text.size()) % parts.size()];
   text += std::string(600'001, 'a') + "!";
   const Batch all = data_on(text).train_dataloader()->next().value();
   const at::Tensor read = at::cat({all["x"].flatten(), all["y"][-1]});

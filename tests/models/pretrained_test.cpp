@@ -86,6 +86,23 @@ TEST_F(Pretrained, IsFineTunedAndExportedWithItsMastersThoughTheTextIsGone) {
   EXPECT_EQ(read_text(runs / "out/folder/merges.txt"), read_text(folder / "merges.txt"));
 }
 
+TEST_F(Pretrained, IsExportedAsItWasTrainedWhateverTheConfigFileSays) {
+  ASSERT_TRUE(
+      succeeded(fine_tune({"--model.pretrained=null", "--model.vocab_size=259",
+                           "--model.block_size=128", "--model.n_embd=8", "--model.n_head=8"})));
+  ASSERT_TRUE(succeeded(run_in(runs, "export", source_path("configs/finetune_gpt2.yaml"),
+                               {"--ckpt_path=last", "--output", runs / "out"})));
+  EXPECT_THAT(read_text(runs / "out/config.json"), HasSubstr(R"("n_head": 8)"));
+  EXPECT_THAT(run({"validate", "--ckpt_path", last_of(runs), "--model.n_head=2"}).err,
+              AllOf(HasSubstr("(step 3)"), HasSubstr("n_head: 8 -> 2")));
+
+  const Result sampled = run({"predict", "--model=Gpt", "--model.pretrained", runs / "out",
+                              "--model.max_new_tokens=2", "--data=TextData", "--data.tokenizer",
+                              runs / "out", "--data.prompts=[A] the", "--trainer.fast_dev_run=1"});
+  EXPECT_THAT(sampled.out, testing::StartsWith("[A] the"));
+  EXPECT_THAT(sampled.err, Not(HasSubstr("warning")));
+}
+
 TEST_F(Pretrained, ExportReplacesNothingAndKeepsFoldersForGpt) {
   ASSERT_TRUE(succeeded(run_in(runs, "fit", mlp_config())));
   EXPECT_THAT(export_to(folder / "model.safetensors").err, HasSubstr("is there already"));

@@ -10,7 +10,7 @@ namespace fulmen::test {
 /// Writes the bytes' tokenizer with these merges added, whose tokens are numbered from 256, and
 /// then "<|endoftext|>". In a merge, U+0120 stands for a space.
 inline fs::path write_tokenizer(const TempDir& folder, const std::vector<std::string>& merges) {
-  TextData({.path = folder.path()}).save_tokenizer(folder.path());
+  TextData(TextDataOptions()).save_tokenizer(folder.path());
   auto ids = nlohmann::json::parse(read_text(folder / "vocab.json"));
   std::string lines;
   for (std::string merge : merges) {
