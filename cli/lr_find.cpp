@@ -65,7 +65,6 @@ class RangeTest : public Callback {
   }
 
   std::vector<Sample> losses;
-  std::vector<Sample> smoothed;
   bool has_diverged = false;
 
  private:
@@ -73,12 +72,11 @@ class RangeTest : public Callback {
     constexpr double kKept = 0.98;
     losses.push_back({rate_, loss});
     average_ = kKept * average_ + (1 - kKept) * loss;
-    smoothed.push_back({rate_, average_ / (1 - std::pow(kKept, losses.size()))});
-    best_ = std::fmin(best_, smoothed.back().y);
+    const double smoothed = average_ / (1 - std::pow(kKept, losses.size()));
+    best_ = std::fmin(best_, smoothed);
     // As a distance, so that it holds for a loss below 0 too.
-    has_diverged =
-        options_.early_stop_threshold &&
-        !(smoothed.back().y - best_ <= (*options_.early_stop_threshold - 1) * std::abs(best_));
+    has_diverged = options_.early_stop_threshold &&
+                   !(smoothed - best_ <= (*options_.early_stop_threshold - 1) * std::abs(best_));
   }
 
   LrFindOptions options_;
@@ -106,42 +104,46 @@ bool has_fallen(std::span<const Sample> losses) {
   return mean_of(losses.first(std::max(kStretch, losses.size() / 5))) - lowest > 2 * *middle;
 }
 
-// The rate of the steepest fall on the way to the lowest loss. The first points are mostly noise.
-std::optional<double> suggested_rate(const std::vector<Sample>& smoothed) {
-  constexpr ptrdiff_t kReach = 2;
-  const ptrdiff_t first = std::max(kReach, std::min<ptrdiff_t>(10, std::ssize(smoothed) / 4));
-  if (std::ssize(smoothed) <= first) return std::nullopt;
-  const ptrdiff_t lowest =
-      std::ranges::min_element(smoothed.begin() + first, smoothed.end(), {}, &Sample::y) -
-      smoothed.begin();
+// Where the loss fell most, from the steps before a rate to those after it. A running average would
+// lag, and lead to a rate at which training is already unstable.
+std::optional<double> suggested_rate(std::span<const Sample> losses) {
+  if (!has_fallen(losses)) return std::nullopt;
+  const size_t reach = std::max<size_t>(2, losses.size() / 12);
   std::optional<double> rate;
   double steepest = 0;
-  for (ptrdiff_t index = first; index + kReach <= lowest; ++index) {
-    const double fall = smoothed[index - kReach].y - smoothed[index + kReach].y;
+  for (size_t index = reach; index + reach < losses.size(); ++index) {
+    const double fall =
+        mean_of(losses.subspan(index - reach, reach)) - mean_of(losses.subspan(index + 1, reach));
     if (!(fall > steepest)) continue;
     steepest = fall;
-    rate = smoothed[index].x;
+    rate = losses[index].x;
   }
   return rate;
 }
 
-void write_curve(const std::filesystem::path& folder, const RangeTest& test,
+std::vector<Sample> smoothed(std::span<const Sample> losses) {
+  std::vector<Sample> means;
+  for (size_t index = 0; index < losses.size(); ++index) {
+    const size_t reach = std::min({size_t{3}, index, losses.size() - 1 - index});
+    means.push_back({losses[index].x, mean_of(losses.subspan(index - reach, 2 * reach + 1))});
+  }
+  return means;
+}
+
+void write_curve(const std::filesystem::path& folder, std::span<const Sample> losses,
                  const LrFindOptions& options, std::optional<double> suggestion) {
-  std::string table = "lr,loss,smoothed_loss\n";
-  for (size_t index = 0; index < test.losses.size(); ++index)
-    table += fmt::format("{},{},{}\n", test.losses[index].x, test.losses[index].y,
-                         test.smoothed[index].y);
+  std::string table = "lr,loss\n";
+  for (const auto& [rate, loss] : losses) table += fmt::format("{},{}\n", rate, loss);
   write_file_atomically(folder / "lr_find.csv", {table});
   // A loss that has taken off would flatten the rest.
-  size_t shown = test.losses.size();
-  const double first = test.losses.front().y;
-  while (shown > 2 && !(test.losses[shown - 2].y <= first + std::abs(first) / 2)) --shown;
-  if (shown > 2 && !(test.losses[shown - 1].y <= first + 2 * std::abs(first))) --shown;
+  const double highest = losses.front().y + std::abs(losses.front().y) / 2;
+  while (losses.size() > 2 && !(losses.back().y <= highest))
+    losses = losses.first(losses.size() - 1);
+  const std::vector<Sample> means = smoothed(losses);
   Chart chart{.title = "Training loss: each step's (dotted), and smoothed",
               .x_label = "learning rate",
               .x_axis = options.mode == "linear" ? Chart::Axis::linear : Chart::Axis::logarithmic,
-              .lines = {{std::span(test.losses).first(shown), {6, 2}},
-                        {std::span(test.smoothed).first(shown), {2}}}};
+              .lines = {{losses, {6, 2}}, {means, {2}}}};
   if (suggestion)
     chart.places = {{*suggestion, fmt::format("suggested: {:.2g}", *suggestion), {1, 1}}};
   constexpr Frame kFrame{.height = 400};
@@ -207,10 +209,9 @@ void find_learning_rate(Config config, const LrFindOptions& options) {
   if (test->losses.empty())
     throw OptionError("trainer", "allows no training step, so there is no rate to find.");
 
-  const std::optional<double> suggestion =
-      has_fallen(test->losses) ? suggested_rate(test->smoothed) : std::nullopt;
+  const std::optional<double> suggestion = suggested_rate(test->losses);
   const std::filesystem::path folder = trainer.run_dir().value();
-  write_curve(folder, *test, options, suggestion);
+  write_curve(folder, test->losses, options, suggestion);
   if (test->has_diverged)
     print(fmt::format("The loss took off at a rate of {:.2g}.", test->losses.back().x));
   print(suggestion ? fmt::format("Suggested learning rate: {:.2g}", *suggestion)

@@ -14,9 +14,9 @@ class Averaging : public InEveryPrecision {};
 INSTANTIATE_TEST_SUITE_P(Each, Averaging, testing::ValuesIn(precisions()));
 
 TEST_P(Averaging, EmaTakesInOnlyAppliedSteps) {
-  fit_on(gradients_of({0.25, kNan, kNan, 0.5}),
+  fit_on(gradients_of({0.25, 0.5, kNan, kNan, 0.25}),
          {.callbacks = {made<EMAWeightAveraging>({.decay = 0.5})}});
-  EXPECT_NEAR(probe.w.item<double>(), -(0.25 + 0.75) / 2, rounding());
+  EXPECT_NEAR(probe.w.item<double>(), -((0.25 + 0.75) / 2 + 1) / 2, rounding());
 }
 
 TEST_P(Averaging, EmaValidatesTheAverageAndTrainsOnFromTheWeights) {
@@ -45,9 +45,9 @@ TEST(Ema, AveragesTheMastersAndGivesThemBackAfterValidation) {
 
 TEST(Ema, CountsAppliedStepsForItsInterval) {
   Probe probe;
-  fit(probe, gradients_of({1, kNan, 1, 1, 1}),
+  fit(probe, gradients_of({1, 1, 1, kNan, 1, 1}),
       {.callbacks = {made<EMAWeightAveraging>({.decay = 0.5, .update_every_n_steps = 2})}});
-  EXPECT_EQ(probe.w.item<double>(), -(1 + 3) / 2);
+  EXPECT_EQ(probe.w.item<double>(), -((1 + 3) / 2.0 + 5) / 2);
 }
 
 TEST(Ema, IsWhatACheckpointOffersWhileTrainingResumesFromTheWeights) {

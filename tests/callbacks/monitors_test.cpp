@@ -114,7 +114,7 @@ TEST_F(Monitors, ThroughputMonitorCountsEveryBatchAndGivesRatesThatFit) {
 }
 
 TEST_F(Monitors, DeviceStatsMonitorLogsPercentagesAtTheTrainersPace) {
-  fit_logging(probe, gradients_of({1, 1, 1, 1}),
+  fit_logging(probe, gradients_of({1, 1, 1, 1, 1}),
               {.log_every_n_steps = 2, .callbacks = {std::make_shared<DeviceStatsMonitor>()}});
   for (const std::string hook : {"on_train_batch_start", "on_train_batch_end"}) {
     const std::string name = "DeviceStatsMonitor." + hook;
