@@ -22,7 +22,8 @@ archive=$(sed -n 's/.*package: \(.*\) generated.*/\1/p' log)
 mkdir unpacked
 tar -xzf "$archive" -C unpacked --strip-components=1
 expect '^fulmen [0-9]' env -i unpacked/bin/fulmen --version
-if grep -rlF "$root" unpacked/include unpacked/lib*/cmake; then
+# As a whole word, since another folder's name may start with the checkout's.
+if grep -rlwF "$root" unpacked/include unpacked/lib*/cmake; then
   echo "package.sh: those files point into the checkout." >&2
   exit 1
 fi

@@ -202,22 +202,42 @@ TEST_F(Checkpoint, RunsStartedAtOnceGetAFolderEach) {
   EXPECT_EQ(folders.size(), 4);
 }
 
-// It was written by format_1.yaml, which stops in the middle of an epoch.
-TEST_F(Checkpoint, OfFormat1OpensWholeAndTrainsOn) {
-  const fs::path kept = source_path("tests/checkpoints/format_1.safetensors");
-  const fs::path data = mlp_config().parent_path() / "data.safetensors";
-  const auto resume = [&](const char* steps) {
-    return run({"fit", "--ckpt_path", kept, "--data.train", data, "--data.val", data,
-                "--trainer.default_root_dir", root.path(), "--trainer.max_steps", steps});
-  };
-  ASSERT_TRUE(succeeded(resume("9")));
-  // Whatever is read is written again. A later fulmen may write more.
-  const State old = read_safetensors(kept);
-  std::vector<std::string> lost = differences(old, read_safetensors(last_of(root)));
-  std::erase_if(lost, [&](const std::string& name) { return !old.contains(name); });
-  EXPECT_THAT(lost, IsEmpty());
+class KeptCheckpoint : public Checkpoint {
+ protected:
+  Result resume(const std::string& name, const char* steps) const {
+    return run({"fit", "--ckpt_path", source_path("tests/checkpoints/" + name), "--data.train",
+                data, "--data.val", has_validation ? data : "null", "--trainer.default_root_dir",
+                root.path(), "--trainer.max_steps", steps});
+  }
 
-  ASSERT_TRUE(succeeded(resume("13")));
+  // Whatever is read is written again. A later fulmen may write more.
+  void expect_whole(const std::string& name, const char* steps) const {
+    ASSERT_TRUE(succeeded(resume(name, steps)));
+    const State old = read_safetensors(source_path("tests/checkpoints/" + name));
+    std::vector<std::string> lost = differences(old, read_safetensors(last_of(root)));
+    std::erase_if(lost, [&](const std::string& key) { return !old.contains(key); });
+    EXPECT_THAT(lost, IsEmpty());
+  }
+
+  std::string data = mlp_config().parent_path() / "data.safetensors";
+  bool has_validation = true;
+};
+
+// Each was written by the config of its name, which stops in the middle of an epoch.
+TEST_F(KeptCheckpoint, OfFormat1WithCallbacksOpensWholeAndTrainsOn) {
+  has_validation = false;
+  expect_whole("format_1_callbacks.safetensors", "5");
+  ASSERT_TRUE(succeeded(resume("format_1_callbacks.safetensors", "-1")));
+  // The ends of the run that wrote it, left unbroken.
+  const State end = read_safetensors(last_of(root, 1));
+  EXPECT_NEAR(end.tensor("model.layers.0.bias")[1].item<double>(), -0.043198, 1e-5);
+  EXPECT_NEAR(end.tensor("callbacks.EMAWeightAveraging.0.average.layers.0.bias")[1].item<double>(),
+              -0.036522, 1e-5);
+}
+
+TEST_F(KeptCheckpoint, OfFormat1OpensWholeAndTrainsOn) {
+  expect_whole("format_1.safetensors", "9");
+  ASSERT_TRUE(succeeded(resume("format_1.safetensors", "13")));
   // The losses of the run that wrote it, left unbroken.
   EXPECT_THAT(column_of(rows_with(root / "version_1/metrics.csv", "train_loss"), "train_loss"),
               testing::Pointwise(testing::DoubleNear(5e-3), {1.9638, 1.8105, 1.8004, 1.7397}));
