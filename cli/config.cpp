@@ -207,13 +207,14 @@ Config::Config(const Node& tree, const Catalog& catalog) {
                          }) > 0;
   const Node* given_checkpoint = tree.find("ckpt_path");
   Sections sections{.may_resume = given_checkpoint != nullptr && !given_checkpoint->is_null()};
+  const Schema top_level = schema_of(sections);
   for (const Node& entry : top.children) {
-    if (TrainerSection inner;
-        has_option(schema_of(inner), entry.key) && !has_option(schema_of(sections), entry.key))
+    if (has_option(top_level, entry.key)) continue;
+    if (TrainerSection inner; has_option(schema_of(inner), entry.key))
       entry.key_where.fail(
           fmt::format("unknown option '{0}'. Did you mean 'trainer.{0}'?", entry.key));
   }
-  read_section(sections, top, "");
+  read_options(top_level, top, "");
   seed = read_seed(tree.find("seed_everything"));
   ckpt_path = from_last ? "last" : sections.ckpt_path;
   weights_path = sections.weights_path;

@@ -104,7 +104,7 @@ bool Run::forward_training_data() {
     if (!std::ranges::any_of(buffers,
                              [](const auto& pair) { return is_spoiled(pair.first, pair.second); }))
       continue;
-    // All of them, since a batch norm also counts its batches.
+    // Integers too, unlike a BufferSnapshot: a batch norm weighs each batch by its count.
     for (const auto& [buffer, before] : buffers) buffer.detach().copy_(before);
   }
   return true;

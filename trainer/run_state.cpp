@@ -13,8 +13,20 @@ namespace fulmen::detail {
 
 namespace fs = std::filesystem;
 
+namespace {
+
 // The module's own weights, where a callback has put others under "model".
 constexpr const char* kTrainedPart = "trained";
+
+// Weights may well fit a model that computes something else with them.
+Settings of_the_model(Settings settings) {
+  std::erase_if(settings, [](const auto& entry) {
+    return !entry.first.starts_with("model.") && !entry.first.ends_with(".tokenizer");
+  });
+  return settings;
+}
+
+}  // namespace
 
 std::vector<std::pair<std::string, Stateful*>> RunState::stateful_parts() const {
   std::vector<std::pair<std::string, Stateful*>> parts = {{"module", &run_.module()},
@@ -95,16 +107,12 @@ std::optional<State> RunState::load_start() {
   note(resumes ? fmt::format("Resuming from {} at step {}", path,
                              checkpoint.integer("progress.global_step"))
                : fmt::format("Loaded {}", label));
-  Settings saved = checkpoint.part("settings").texts();
-  Settings present = settings();
-  // Weights may well fit a model that computes something else with them.
-  const auto is_beside_the_point = [&](const auto& entry) {
-    return !resumes && (saved.empty() || (!entry.first.starts_with("model.") &&
-                                          !entry.first.ends_with(".tokenizer")));
-  };
-  std::erase_if(present, is_beside_the_point);
-  std::erase_if(saved, is_beside_the_point);
-  report_changes(saved, present);
+  const Settings saved = checkpoint.part("settings").texts();
+  if (resumes) {
+    report_changes(saved, settings());
+  } else if (!saved.empty()) {
+    report_changes(of_the_model(saved), of_the_model(settings()));
+  }
   return checkpoint;
 }
 
