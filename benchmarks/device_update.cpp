@@ -12,21 +12,20 @@ namespace {
 // Stage 4 reads the gradient. AdamW reads and writes it, the weight and two averages.
 constexpr int64_t kValuesMovedPerWeight = 9;
 
-// `item` waits for the device. So many runs hide that wait, and the first one's launch.
-double seconds_per_run(const std::function<void()>& run, const at::Tensor& written) {
-  constexpr int kRuns = 20;
+// `item` waits for the device. Many runs hide that wait, and the first one's launch.
+double seconds_per_run(int64_t runs, const std::function<void()>& run, const at::Tensor& written) {
   run();
   written[0].item();
   const Clock::time_point start = Clock::now();
-  for (int count = 0; count < kRuns; ++count) run();
+  for (int64_t count = 0; count < runs; ++count) run();
   written[0].item();
-  return seconds_since(start) / kRuns;
+  return seconds_since(start) / static_cast<double>(runs);
 }
 
 }  // namespace
 
 void time_device_update(const std::string& accelerator, const std::string& kernels, int64_t tensors,
-                        int64_t size) {
+                        int64_t size, int64_t runs) {
   const at::TensorOptions there = at::device(c10::Device(accelerator));
   torch::nn::Module model;
   std::vector<at::Tensor> weights;
@@ -42,6 +41,7 @@ void time_device_update(const std::string& accelerator, const std::string& kerne
     weights[index].mutable_grad() = gradients[index];
   const auto judge = kernels == "cuda" ? detail::judge_with_cuda : detail::judge_with_aten;
   const double update = seconds_per_run(
+      runs,
       [&] {
         const detail::Verdict verdict = judge(gradients, /*unscale=*/1, /*max_norm=*/1);
         optimizer.update_all(nullptr, {}, &verdict, /*keeps_gradients=*/true);
@@ -50,7 +50,7 @@ void time_device_update(const std::string& accelerator, const std::string& kerne
 
   const at::Tensor from = at::ones({tensors * size * kValuesMovedPerWeight / 2}, there);
   const at::Tensor to = at::empty_like(from);
-  const double copy = seconds_per_run([&] { to.copy_(from); }, to);
+  const double copy = seconds_per_run(runs, [&] { to.copy_(from); }, to);
   fmt::print("{{\"seconds\": {}, \"share_of_copy\": {}, \"weight\": {}}}\n", update, copy / update,
              weights.back()[0].item<double>());
 }

@@ -24,13 +24,13 @@ ROUNDS = int(os.environ.get("FULMEN_BENCH_ROUNDS", "15"))
 # For a comparison that takes long, and whose result is far from close.
 FEW_ROUNDS = min(ROUNDS, 3)
 TOLERANCE = {"32-true": 2e-3, "16-mixed": 1e-2, "bf16-mixed": 3e-2}
-GPT = {"n_layer": 4, "n_head": 4, "n_embd": 128, "block_size": 64}
+GPT = {"block_size": 64, "bias": False, "activation": "gelu"}
 ADAMW = {"class_path": "AdamW", "init_args": {"lr": 1e-3}}
 SGD = {"class_path": "SGD", "init_args": {"lr": 0.05, "momentum": 0.9}}
 # The class, its options, the optimizer, the batch size, and the steps to time.
 MODELS: dict[str, tuple[str, Json, Json, int, int]] = {
     "mlp": ("Mlp", {"sizes": [49, 32, 10]}, ADAMW, 16, 600),
-    "gpt": ("Gpt", {**GPT, "bias": False, "activation": "gelu"}, ADAMW, 12, 15),
+    "gpt": ("Gpt", {**GPT, "n_layer": 4, "n_head": 4, "n_embd": 128}, ADAMW, 12, 15),
     "gpt_gpu": ("Gpt", {**GPT, "n_layer": 6, "n_head": 6, "n_embd": 384}, ADAMW, 64, 60),
     "lstm": ("Lstm", {"embedding_size": 64, "hidden_size": 192}, SGD, 16, 30),
     "resnet": ("ResNet", {"depth": 8, "width": 16}, SGD, 64, 15),

@@ -62,6 +62,14 @@ struct Stopwatch : Callback {
   Clock::time_point start;
 };
 
+// Waits once in each step, to show that the counter counts.
+struct ReadsLoss : Callback {
+  void on_train_batch_end(Context& /*context*/, const Loss& loss, const Batch& /*batch*/,
+                          int64_t /*index*/) override {
+    loss.value.item();
+  }
+};
+
 }  // namespace
 }  // namespace fulmen::bench
 
@@ -70,11 +78,12 @@ int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 4 && words[0] == "update") {
     time_update(words[1], std::stol(words[2]), std::stol(words[3]));
-  } else if (words.size() == 5 && words[0] == "device_update") {
-    time_device_update(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
+  } else if (words.size() == 6 && words[0] == "device_update") {
+    time_device_update(words[1], words[2], std::stol(words[3]), std::stol(words[4]),
+                       std::stol(words[5]));
   } else if (words.size() == 5 && words[0] == "plain_mlp") {
     time_plain_mlp(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
   } else {
-    return fulmen::App().add<Stopwatch>("Stopwatch").run(words);
+    return fulmen::App().add<Stopwatch>("Stopwatch").add<ReadsLoss>("ReadsLoss").run(words);
   }
 }

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/data/dataset.h>
+#include <fulmen/device/transfer.h>
 
 namespace fulmen {
 
@@ -23,7 +24,9 @@ Batch TensorDataset::load(std::span<const int64_t> rows, uint64_t /*seed*/) cons
   const at::Tensor index = at::tensor(at::IntArrayRef(rows.data(), rows.size()), at::kLong);
   Batch batch;
   for (const auto& [name, tensor] : tensors_) {
-    batch.set(name, tensor.detach().index_select(0, index.to(tensor.device())));
+    const at::Tensor there =
+        detail::pinned_for(index, tensor.device()).to(tensor.device(), /*non_blocking=*/true);
+    batch.set(name, tensor.detach().index_select(0, there));
   }
   return batch;
 }

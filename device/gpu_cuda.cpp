@@ -5,10 +5,33 @@
 #include <fulmen/core/profiler.h>
 #include <fulmen/device/gpu.h>
 
+#include <climits>
 #include <cstdlib>
+#include <dlfcn.h>
+#include <filesystem>
 #include <nvtx3/nvToolsExt.h>
 
 namespace fulmen::detail {
+namespace {
+
+// NVRTC compiles cuDNN's attention and several of ATen's kernels. PyPI's opens its builtins by name
+// alone, which works only if they are loaded already, as they are after `import torch`.
+[[gnu::constructor]] void preload_nvrtc_builtins() {
+  namespace fs = std::filesystem;
+  void* torch = dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  char folder[PATH_MAX];
+  if (torch == nullptr || dlinfo(torch, RTLD_DI_ORIGIN, folder) != 0) return;
+  const fs::path packages = fs::path(folder) / "../../nvidia";
+  std::error_code absent;
+  for (const fs::path& package : fs::directory_iterator(packages, absent)) {
+    for (const fs::path& file : fs::directory_iterator(package / "lib", absent)) {
+      if (file.filename().string().starts_with("libnvrtc-builtins.so"))
+        dlopen(file.c_str(), RTLD_LAZY | RTLD_GLOBAL);
+    }
+  }
+}
+
+}  // namespace
 
 int64_t gpu_count() { return c10::cuda::device_count(); }
 

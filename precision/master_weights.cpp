@@ -65,8 +65,8 @@ at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
     at::parallel_for(0, narrow.numel(), 32768, [&](int64_t begin, int64_t end) {
       adopt_changes(values.from(begin), masters + begin, end - begin);
     });
-  } else if (const at::Tensor rounded = master.to(narrow.scalar_type()); !rounded.equal(narrow)) {
-    master.copy_(at::where(rounded.eq(narrow), master, narrow));
+  } else {
+    master.copy_(at::where(master.to(narrow.scalar_type()).eq(narrow), master, narrow));
   }
   return master;
 }

@@ -22,6 +22,7 @@ add_executable(fulmen_tests
   core/safetensors_test.cpp
   data/data_test.cpp
   data/tokenizer_test.cpp
+  device/nvrtc_test.cpp
   device/on_device_test.cpp
   distributed/callbacks_on_ranks_test.cpp
   distributed/job_test.cpp

@@ -158,6 +158,7 @@ class EveryClass : public testing::TestWithParam<std::string> {
     Words words = words_for_each_class().at(GetParam());
     std::ranges::replace(words, std::string("--data.path={folder}"),
                          "--data.path=" + inputs.path().string());
+    words.insert(words.end(), always.begin(), always.end());
     words.insert(words.end(), more.begin(), more.end());
     return run_in(root, "fit", config, words, App().add<Breaker>("Breaker"));
   }
@@ -178,6 +179,7 @@ class EveryClass : public testing::TestWithParam<std::string> {
     }
   }
 
+  Words always;
   TempDir inputs;
   TempDir unbroken;
   fs::path config = inputs.write("run.yaml", kResumedConfig);
@@ -223,6 +225,21 @@ TEST_P(EveryClass, ResumesBitForBitHoweverItStopped) {
   ASSERT_EQ(stopped.status, 143) << stopped.err;
   ASSERT_TRUE(succeeded(fit_in(signalled, {"--ckpt_path=last"})));
   expect_same_end(signalled, 1, "a signal");
+}
+
+TEST_P(EveryClass, ResumesBitForBitOnDeviceIfDeterministic) {
+  always = {"--trainer.accelerator", test_accelerator(), "--trainer.devices=1",
+            "--trainer.update_kernels=aten", "--trainer.deterministic=true"};
+  // cuDNN keeps the random state of the dropout between layers to itself.
+  if (GetParam() == "Lstm") always.emplace_back("--model.num_layers=1");
+  const TempDir periodic;
+  Breaker::folder = periodic.path();
+  const Result whole = fit_in(unbroken, {});
+  Breaker::folder.clear();
+  ASSERT_TRUE(succeeded(whole));
+  const TempDir root;
+  ASSERT_TRUE(succeeded(fit_in(root, {"--ckpt_path", periodic / "4"})));
+  expect_same_end(root, 0, "a save after batch 4");
 }
 
 }  // namespace
