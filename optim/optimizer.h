@@ -5,6 +5,7 @@
 #include <fulmen/core/state.h>
 #include <fulmen/optim/device_step.h>
 #include <fulmen/optim/parameter_group.h>
+#include <fulmen/optim/step_guard.h>
 #include <torch/optim/optimizer.h>
 
 #include <unordered_map>
@@ -39,6 +40,7 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
  public:
   at::Tensor step(LossClosure closure = nullptr) final;
 
+  void report_to(const std::shared_ptr<StepGuard::Status>& guard) { guard_ = guard; }
   void use_kernels(Kernels kernels) { kernels_ = kernels; }
   /// Those of device_step.h that will take the gradients as they are now, if any.
   std::optional<Kernels> device_kernels(const MasterWeights* masters) const;
@@ -81,6 +83,7 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
                     c10::function_ref<void(const UpdateTensors&)> take);
 
   SlotNames slot_names_;
+  std::weak_ptr<StepGuard::Status> guard_;
   Kernels kernels_ = Kernels::usual;
   std::vector<const void*> last_updated_;
   std::unordered_map<const void*, ParameterState> states_;
@@ -126,6 +129,7 @@ class OptimizerWith : public BuiltinOptimizer {
   using BuiltinOptimizer::can_treat_gradients;
   using BuiltinOptimizer::device_kernels;
   using BuiltinOptimizer::load_state_of;
+  using BuiltinOptimizer::report_to;
   using BuiltinOptimizer::state_of;
   using BuiltinOptimizer::uncount_update;
   using BuiltinOptimizer::update_all;

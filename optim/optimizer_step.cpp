@@ -2,6 +2,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
+#include <fulmen/core/error.h>
 #include <fulmen/optim/optimizer.h>
 #include <fulmen/optim/update_job.h>
 #include <fulmen/precision/master_weights.h>
@@ -128,6 +129,10 @@ bool BuiltinOptimizer::can_treat_gradients(const MasterWeights& masters) const {
 }
 
 at::Tensor BuiltinOptimizer::step(LossClosure closure) {
+  if (const auto guard = guard_.lock(); guard && guard->is_armed) {
+    guard->has_stepped = true;
+    throw Error("optimizer.step() was called on an optimizer that fulmen steps. Remove the call.");
+  }
   at::Tensor loss;
   if (closure) {
     const c10::AutoGradMode with_grad(true);

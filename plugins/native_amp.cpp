@@ -5,6 +5,17 @@
 #include <fulmen/plugins/stepper.h>
 
 namespace fulmen {
+namespace {
+
+void refuse_stray_step(const detail::Stepper& stepper, std::string_view call) {
+  if (stepper.stray_step() == nullptr) return;
+  throw Error(
+      fmt::format("before {}, the optimizer has stepped by itself. Expected this plugin's step() "
+                  "in place of optimizer.step().",
+                  call));
+}
+
+}  // namespace
 
 NativeAmp::NativeAmp(const Options& options)
     : PrecisionPlugin(detail::policy_of("16-mixed"), options) {}
@@ -26,18 +37,13 @@ detail::Stepper& NativeAmp::checked_stepper(std::string_view call) {
                     call));
   }
   detail::Stepper& stepper = detail::stepper_of(*this);
+  refuse_stray_step(stepper, call);
   if (const std::string* name = stepper.altered_gradient()) {
     throw Error(
         fmt::format("before {}, the gradient of '{}' was altered while it was still multiplied by "
                     "the loss scale. Clip with this plugin's clip_grad_norm() or in the hook of "
                     "its step(), and call zero_grad() only after step().",
                     call, *name));
-  }
-  if (stepper.window_is_open() && weights_ && weights_->first_altered() != nullptr) {
-    throw Error(
-        fmt::format("before {}, the weights changed between backward() and step(). Expected this "
-                    "plugin's step() in place of optimizer.step().",
-                    call));
   }
   return stepper;
 }
@@ -47,11 +53,8 @@ AutocastGuard NativeAmp::begin_forward() {
   return {own_loop_device_.value_or(c10::kCPU), autocast_dtype()};
 }
 
-void NativeAmp::backward(const at::Tensor& loss, double weight) {
-  detail::Stepper& stepper = checked_stepper("backward()");
-  stepper.backward(loss, weight, {});
-  weights_.emplace(stepper.slot(0).parameters, stepper.usual_seal_depth(),
-                   detail::Seal::Subject::weights);
+void NativeAmp::backward(const at::Tensor& loss, double weight, const BackwardOptions& options) {
+  checked_stepper("backward()").backward(loss, weight, {.graph = options});
 }
 
 double NativeAmp::clip_grad_norm(double max_norm) {
@@ -70,7 +73,11 @@ void NativeAmp::clip_grad_value(double max_value) {
 
 StepOutcome NativeAmp::step(const std::function<void(Gradients&)>& before_step) {
   detail::Stepper& stepper = checked_stepper("step()");
-  stepper.step(before_step, /*replay=*/{});
+  const auto checked_hook = [&](Gradients& gradients) {
+    before_step(gradients);
+    refuse_stray_step(stepper, "the end of step()'s hook");
+  };
+  stepper.step(before_step ? checked_hook : detail::Stepper::Hook(), /*replay=*/{});
   StepOutcome outcome = stepper.take_outcomes().front();
   // With no gradients left, a leftover optimizer.step() in the loop does nothing.
   stepper.zero_grad(0);

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <fulmen/plugins/backward_options.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/gradients.h>
-#include <fulmen/precision/seal.h>
 
 #include <functional>
 
@@ -45,7 +45,7 @@ class NativeAmp : public PrecisionPlugin {
 
   /// In place of `loss.backward()`. Several calls before one step give the mean of their
   /// gradients, weighted by `weight`: do not divide the loss by their number.
-  void backward(const at::Tensor& loss, double weight = 1);
+  void backward(const at::Tensor& loss, double weight = 1, const BackwardOptions& options = {});
 
   /// In place of `clip_grad_norm_`, between `backward` and `step`. Returns the true norm.
   double clip_grad_norm(double max_norm);
@@ -62,7 +62,6 @@ class NativeAmp : public PrecisionPlugin {
   detail::Stepper& checked_stepper(std::string_view call);
 
   std::optional<c10::DeviceType> own_loop_device_;
-  std::optional<detail::Seal> weights_;
 };
 
 }  // namespace fulmen

@@ -19,7 +19,8 @@ OptimizerSlot::OptimizerSlot(const torch::nn::Module& model, torch::optim::Optim
       builtin(dynamic_cast<BuiltinOptimizer*>(&owner)),
       index(number),
       may_use_closure(!is_first_order(owner)),
-      parameters(trained_parameters(model, owner, number)) {}
+      parameters(trained_parameters(model, owner, number)),
+      guard(owner) {}
 
 void OptimizerSlot::drop_gradients() {
   for (const NamedParameter& parameter : parameters) parameter.tensor.mutable_grad().reset();

@@ -2,6 +2,7 @@
 
 #include <fulmen/device/transfer.h>
 #include <fulmen/optim/device_step.h>
+#include <fulmen/optim/step_guard.h>
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/plugins/trained_parameters.h>
 #include <fulmen/precision/kernels.h>
@@ -52,6 +53,7 @@ struct OptimizerSlot : Stateful {
   /// Its step may evaluate the loss again, as LBFGS does.
   bool may_use_closure;
   std::vector<NamedParameter> parameters;
+  StepGuard guard;
 
   Clip clip;
 

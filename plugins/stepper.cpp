@@ -70,6 +70,21 @@ void Stepper::open_window() {
   for (OptimizerSlot& slot : slots_) slot.phase = Phase::scaled;
   window_ = {};
   window_open_ = true;
+  arm_guards();
+}
+
+// Between the windows of an own loop there are no gradients for a step to use, and the loop may
+// save or load its optimizer, which a canary would upset.
+void Stepper::arm_guards() {
+  for (const OptimizerSlot& slot : slots_)
+    slot.guard.set_armed(mode_ != Mode::own_loop || window_open_ || slot.builtin != nullptr);
+}
+
+const OptimizerSlot* Stepper::stray_step() const {
+  for (const OptimizerSlot& slot : slots_) {
+    if (slot.guard.saw_step()) return &slot;
+  }
+  return nullptr;
 }
 
 void Stepper::backward(const at::Tensor& loss, double weight, const Part& part) {
@@ -93,12 +108,12 @@ void Stepper::backward(const at::Tensor& loss, double weight, const Part& part) 
     begin_reduction(parameters_);
     reduction_->follow_backward();
   }
-  run_backward(loss, factor, {});
+  run_backward(loss, factor, {}, part.graph);
   if (reduction_) reduction_->send_rest();
 }
 
-void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only_for,
-                              double share) {
+void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only_for, double share,
+                              const BackwardOptions& options) {
   refuse_inside_hook("manual_backward()");
   check_loss(loss);
   std::vector<at::Tensor> targets;
@@ -116,7 +131,7 @@ void Stepper::manual_backward(const at::Tensor& loss, std::optional<size_t> only
   // No targets would mean all of them, so an optimizer that is frozen whole gets no pass.
   if (only_for && targets.empty()) return;
   widen_gradients();
-  run_backward(loss, window_.add(1, 1, parameters_) * share, targets);
+  run_backward(loss, window_.add(1, 1, parameters_) * share, targets, options);
 }
 
 // Only before they are added to, rescaled or read: the update takes 16-bit gradients as they are.
@@ -125,7 +140,8 @@ void Stepper::widen_gradients() {
 }
 
 void Stepper::run_backward(const at::Tensor& loss, double factor,
-                           const std::vector<at::Tensor>& only_for) {
+                           const std::vector<at::Tensor>& only_for,
+                           const BackwardOptions& options) {
   const Span span("backward");
   const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
   const c10::AutoGradMode with_grad(true);
@@ -137,7 +153,7 @@ void Stepper::run_backward(const at::Tensor& loss, double factor,
   const at::Tensor scaled = scale_on_device_.defined() ? times(scale_on_device_.mul(factor))
                             : known != 1               ? times(known)
                                                        : loss;
-  scaled.backward({}, std::nullopt, /*create_graph=*/false,
+  scaled.backward({}, options.retain_graph, options.create_graph,
                   only_for.empty() ? std::nullopt : std::optional<at::TensorList>(only_for));
   unshare_gradients(parameters_);
   seal();
@@ -154,17 +170,15 @@ void Stepper::run_backward(const at::Tensor& loss, double factor,
 }
 
 void Stepper::seal_for_hook() {
-  // It may well divide by the scale.
+  // A hook that divides a float16 gradient by the scale would round small values to 0.
   widen_gradients();
   seal_to(Seal::Depth::full);
 }
 
-void Stepper::seal() { seal_to(usual_seal_depth()); }
-
-Seal::Depth Stepper::usual_seal_depth() const {
+void Stepper::seal() {
   // No sample can be had from a GPU without waiting, which only the automatic loop avoids.
   const bool on_gpu = !parameters_.front().tensor.is_cpu();
-  return on_gpu && mode_ != Mode::automatic ? Seal::Depth::full : Seal::Depth::sampled;
+  seal_to(on_gpu && mode_ != Mode::automatic ? Seal::Depth::full : Seal::Depth::sampled);
 }
 
 void Stepper::seal_to(Seal::Depth depth) {
@@ -271,8 +285,12 @@ StepOutcome Stepper::manual_step(size_t optimizer, const Hook& before_step) {
 // Stage 6: the only place where an optimizer is stepped.
 void Stepper::apply(OptimizerSlot& slot, const Hook& before_step, const Replay& replay) {
   const Span span("optimizer step");
-  const auto close = c10::make_scope_exit([&] { slot.close(); });
+  const auto close = c10::make_scope_exit([&] {
+    slot.close();
+    arm_guards();
+  });
   if (slot.outcome.applied()) {
+    slot.guard.set_armed(false);
     const AutocastGuard no_autocast = without_autocast(slot);
     const WeightCopy start(slot.may_use_closure ? tensors_of(slot.parameters)
                                                 : std::vector<at::Tensor>());
@@ -319,6 +337,7 @@ void Stepper::evaluate_again(OptimizerSlot& slot, const Hook& before_step, const
   replay();
   with_gradients("step()", before_step);
   window_open_ = false;
+  slot.guard.set_armed(false);
   if (!slot.outcome.applied()) throw StepAbandoned();
   slot.outcome.grad_norm = first_norm;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/plugins/backward_options.h>
 #include <fulmen/plugins/claim.h>
 #include <fulmen/plugins/optimizer_slot.h>
 #include <fulmen/plugins/precision_policy.h>
@@ -42,6 +43,7 @@ class Stepper : public Stateful {
     /// It is the last, and no hook will alter its gradients: they may go to the other ranks at
     /// once.
     bool may_be_sent = false;
+    BackwardOptions graph;
   };
 
   explicit Stepper(const PrecisionSettings& settings);
@@ -76,7 +78,8 @@ class Stepper : public Stateful {
 
   // Manual optimization. Gradients add up until their optimizer steps or drops them.
   /// `share` is this rank's part of the batch.
-  void manual_backward(const at::Tensor& loss, std::optional<size_t> only_for, double share);
+  void manual_backward(const at::Tensor& loss, std::optional<size_t> only_for, double share,
+                       const BackwardOptions& options);
   void zero_grad(size_t optimizer);
   /// A skipped step leaves its true gradients to be looked at; the caller then drops them.
   StepOutcome manual_step(size_t optimizer, const Hook& before_step);
@@ -99,8 +102,8 @@ class Stepper : public Stateful {
   void seal_for_hook();
   /// Seals them again as a backward pass does.
   void seal();
-  /// What `seal` uses.
-  Seal::Depth usual_seal_depth() const;
+  /// An optimizer that has stepped outside `step` and `manual_step`, or null.
+  const OptimizerSlot* stray_step() const;
   /// A parameter whose scaled gradient was altered since the seal, or null.
   const std::string* altered_gradient() const;
 
@@ -123,9 +126,11 @@ class Stepper : public Stateful {
 
   void list_parameters();
   void refresh_parameters();
+  void arm_guards();
   void refuse_unsupported_closure(const OptimizerSlot& slot) const;
   void refuse_inside_hook(std::string_view call) const;
-  void run_backward(const at::Tensor& loss, double factor, const std::vector<at::Tensor>& only_for);
+  void run_backward(const at::Tensor& loss, double factor, const std::vector<at::Tensor>& only_for,
+                    const BackwardOptions& options);
   void widen_gradients();
   void choose_scale_on_device();
   void seal_to(Seal::Depth depth);

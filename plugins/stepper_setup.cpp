@@ -45,6 +45,7 @@ void Stepper::set_optimizers(const std::vector<torch::optim::Optimizer*>& optimi
     throw;
   }
   for (const NamedParameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+  arm_guards();
 }
 
 void Stepper::clear_optimizers() {
@@ -91,6 +92,7 @@ void Stepper::list_parameters() {
 // A hand-written loop may add a group to its optimizer at any time.
 void Stepper::refresh_parameters() {
   for (OptimizerSlot& slot : slots_) {
+    const auto without_canary = slot.guard.disarmed();
     if (trains_exactly(*slot.optimizer, slot.parameters)) continue;
     slot.parameters = trained_parameters(*model_, *slot.optimizer, slot.index);
     list_parameters();
@@ -145,6 +147,7 @@ void Stepper::load_state_dict(const State& state) {
   windows_ = state.integer("windows");
   skipped_windows_ = state.integer("skipped_windows");
   window_open_ = state.integer("window_open") != 0;
+  arm_guards();
   scaler_.load_state_dict(state.part("scaler"));
   for (OptimizerSlot& slot : slots_) {
     // An optimizer may have been added since.
@@ -153,6 +156,7 @@ void Stepper::load_state_dict(const State& state) {
     if (window_open_ && mode_ != Mode::manual) slot.phase = Phase::scaled;
   }
   if (const State window = state.part("window"); !window.empty()) {
+    for (const NamedParameter& parameter : untrained_) parameter.tensor.mutable_grad().reset();
     const Float32View view(masters_, tensors_of(parameters_));
     window_.load(window, scaler_.scale(), parameters_);
     seal();

@@ -34,11 +34,10 @@ size_t first_nonzero(std::string_view bytes) {
 
 }  // namespace
 
-Seal::Seal(const std::vector<NamedParameter>& parameters, Depth depth, Subject subject)
-    : parameters_(&parameters), subject_(subject) {
+Seal::Seal(const std::vector<NamedParameter>& parameters, Depth depth) : parameters_(&parameters) {
   marks_.reserve(parameters.size());
   for (const NamedParameter& parameter : parameters) {
-    const at::Tensor& tensor = subject_of(parameter);
+    const at::Tensor& tensor = parameter.tensor.grad();
     marks_.push_back(depth == Depth::full
                          ? mark_of(tensor, 0, std::string_view::npos)
                          : mark_of(tensor, first_nonzero(bytes_of(tensor)), kSampleBytes));
@@ -50,7 +49,7 @@ std::vector<uint64_t> Seal::norms_on_gpu() const {
   std::vector<at::Tensor> tensors;
   std::vector<size_t> indices;
   for (size_t index = 0; index < parameters_->size(); ++index) {
-    const at::Tensor& tensor = subject_of((*parameters_)[index]);
+    const at::Tensor& tensor = (*parameters_)[index].tensor.grad();
     if (!tensor.defined() || tensor.is_cpu()) continue;
     tensors.push_back(tensor.is_sparse() ? tensor._values() : tensor);
     indices.push_back(index);
@@ -75,7 +74,7 @@ const std::string* Seal::first_altered() const {
   for (size_t index = 0; index < marks_.size(); ++index) {
     const Mark& mark = marks_[index];
     const NamedParameter& parameter = (*parameters_)[index];
-    if (mark != mark_of(subject_of(parameter), mark.offset, mark.length) ||
+    if (mark != mark_of(parameter.tensor.grad(), mark.offset, mark.length) ||
         (!norms.empty() && norms[index] != norms_[index]))
       return &parameter.name;
   }

@@ -4,9 +4,9 @@
 
 namespace fulmen::detail {
 
-/// Tells whether gradients, or weights, have been altered since it was made.
+/// Tells whether gradients have been altered since it was made.
 ///
-/// Version counters are not enough: LibTorch's `clip_grad_norm_` and SGD write through `.data()`,
+/// Version counters are not enough: LibTorch's `clip_grad_norm_` writes through `.data()`,
 /// which they do not see. So the seal also hashes values.
 class Seal {
  public:
@@ -19,10 +19,7 @@ class Seal {
     full,
   };
 
-  enum class Subject : uint8_t { gradients, weights };
-
-  Seal(const std::vector<NamedParameter>& parameters, Depth depth,
-       Subject subject = Subject::gradients);
+  Seal(const std::vector<NamedParameter>& parameters, Depth depth);
 
   /// The name of a parameter that was affected, or null.
   const std::string* first_altered() const;
@@ -41,12 +38,8 @@ class Seal {
   static Mark mark_of(const at::Tensor& tensor, size_t offset, size_t length);
   /// One for each parameter: the bits of its norm where `full` has to go by that, or else 0.
   std::vector<uint64_t> norms_on_gpu() const;
-  const at::Tensor& subject_of(const NamedParameter& parameter) const {
-    return subject_ == Subject::weights ? parameter.tensor : parameter.tensor.grad();
-  }
 
   const std::vector<NamedParameter>* parameters_;
-  Subject subject_;
   std::vector<Mark> marks_;
   std::vector<uint64_t> norms_;
 };

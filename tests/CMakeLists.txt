@@ -50,6 +50,7 @@ add_executable(fulmen_tests
   trainer/resume_test.cpp
   trainer/step_property_test.cpp
   trainer/step_test.cpp
+  trainer/stray_step_test.cpp
   trainer/weights_test.cpp)
 target_include_directories(fulmen_tests PRIVATE .)
 target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}"

@@ -5,11 +5,12 @@
 
 namespace fulmen {
 
-void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer) {
+void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer,
+                                         const BackwardOptions& options) {
   training_->from_manual_step([&] {
     training_->last_loss_ = loss;
     training_->run_.backward(loss, [&] {
-      training_->stepper_.manual_backward(loss, optimizer, training_->manual_share_);
+      training_->stepper_.manual_backward(loss, optimizer, training_->manual_share_, options);
     });
   });
 }
@@ -57,7 +58,7 @@ void BatchTraining::begin() {
 }
 
 void BatchTraining::from_manual_step(const std::function<void()>& call) {
-  run_.refuse_altered_gradients();
+  run_.check_order();
   const AutocastGuard hooks_run_without_autocast(run_.device().type(), std::nullopt);
   call();
 }
@@ -128,6 +129,7 @@ bool BatchTraining::finish_batch(int64_t index) {
     if (!stepper_.end_window()) return false;
   } else {
     note_rates();
+    run_.refuse_stray_step();
     stepper_.step(stage_five_, [this] {
       for (const auto& [number, batch] : window_batches_)
         forward_and_backward(batch, number, /*closes_window=*/false);

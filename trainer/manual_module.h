@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/plugins/backward_options.h>
 #include <fulmen/trainer/module.h>
 
 namespace fulmen {
@@ -18,7 +19,9 @@ class ManualOptimization {
 
   /// Adds the loss's gradients to those that are waiting. With `optimizer`, only that one's
   /// parameters get any: a generator's loss then leaves nothing behind in the discriminator.
-  void manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer = std::nullopt);
+  /// For two losses from one graph: `manual_backward(first, 0, {.retain_graph = true})`.
+  void manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer = std::nullopt,
+                       const BackwardOptions& options = {});
 
   /// Unscales, calls `on_before_optimizer_step`, clips, steps, and drops the used gradients.
   /// Throws if there has been no `manual_backward` for this optimizer since its last step.

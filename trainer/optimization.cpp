@@ -177,6 +177,7 @@ State Optimization::state_dict() const {
   State all;
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
+    const auto without_canary = stepper_.slot(index).guard.disarmed();
     State state = save_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters,
                                  entry.first_options);
     for (const NamedParameter& parameter : stepper_.slot(index).parameters) {
@@ -223,6 +224,7 @@ void Optimization::resume(const State& state, int64_t epochs,
       warn(fmt::format("the checkpoint has no optimizer {}, so that one starts afresh.", index));
       continue;
     }
+    const auto without_canary = stepper_.slot(index).guard.disarmed();
     load_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters, saved,
                    entry.first_options);
     for (const NamedParameter& parameter : stepper_.slot(index).parameters) {

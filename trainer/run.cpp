@@ -169,11 +169,16 @@ void Run::wind_down_after(const std::exception& error) {
       warn("while winding down: something that is not a std::exception was thrown.");
     }
   };
-  for (Hooks* listener : listeners_) attempt([&] { listener->on_exception(*this, error); });
+  for (Hooks* listener : listeners_)
+    attempt(
+        [&] { blame(*listener, "on_exception", [&] { listener->on_exception(*this, error); }); });
   for (bool more = true; more;) attempt([&] { more = close_next_part(); });
 }
 
-std::string Run::Culprit::text() const { return fmt::format("{}::{}", class_name(*owner), hook); }
+std::string Run::Culprit::text() const {
+  return owner != nullptr ? fmt::format("{}::{}", class_name(*owner), hook)
+                          : "a schedule, a logger or another thread";
+}
 
 ForwardScope Run::forward_scope() const {
   return {{device().type(), precision().autocast_dtype()},

@@ -142,16 +142,24 @@ class Run final : public Context {
     group().note_activity(&typeid(owner), name);
     return code();
   }
-  /// The same, and refuses a change to scaled gradients.
+  /// The same, and ends the run if the code has broken the order of the step.
   void watch(const Hooks& owner, std::string_view name, const auto& code) {
     blame(owner, name, [&] {
-      code();
-      refuse_altered_gradients();
+      try {
+        code();
+      } catch (...) {
+        // Whatever a stray step throws, the step is the thing to mend.
+        refuse_stray_step();
+        throw;
+      }
+      check_order();
     });
   }
 
-  /// Throws if the code that is being watched has changed scaled gradients.
-  void refuse_altered_gradients();
+  /// Throws if the code that is running has stepped an optimizer or changed scaled gradients.
+  void check_order();
+  /// Once an optimizer has stepped by itself, this throws for good.
+  void refuse_stray_step(std::string_view suspect = "");
 
   ForwardScope forward_scope() const;
   /// The loader's next batch, as the module is to see it.
@@ -270,6 +278,7 @@ class Run final : public Context {
   std::optional<ModuleOnDevice> on_device_;
   RunState state_{*this};
   Culprit culprit_;
+  std::string stray_step_;
   size_t closed_parts_ = 0;
   bool attached_ = false;
   std::set<std::string> progress_bar_names_;

@@ -172,7 +172,11 @@ State RunState::everything() const {
   if (const Stateful* fit = run_.status().fit_state) state.merge(fit->state_dict());
   for (const auto& entry : stateful_parts()) {
     const Stateful& part = *entry.second;
-    state.set_part(entry.first, run_.blame(part, "state_dict", [&] { return part.state_dict(); }));
+    state.set_part(entry.first, run_.blame(part, "state_dict", [&] {
+      State own = part.state_dict();
+      run_.refuse_stray_step();
+      return own;
+    }));
   }
   if (run_.group().is_job() && run_.status().fit_state != nullptr) {
     std::vector<State> shares;
@@ -194,6 +198,7 @@ State RunState::everything() const {
 }
 
 void RunState::write(const fs::path& path, const State& state) {
+  run_.refuse_stray_step();
   last_is_behind_ = true;
   if (!run_.is_global_zero()) return;
   const Span span("writing checkpoints");

@@ -32,8 +32,15 @@ Stepper::Hook Run::set_up_stage_five() {
 }
 
 void Run::backward(const Loss& loss, const std::function<void()>& pass) {
+  constexpr std::string_view kBackwardHook = "a tensor's hook in the backward pass";
   call("on_before_backward", &Hooks::on_before_backward, loss);
-  pass();
+  try {
+    pass();
+  } catch (...) {
+    refuse_stray_step(kBackwardHook);
+    throw;
+  }
+  refuse_stray_step(kBackwardHook);
   bool fully_sealed = false;
   for (Hooks* listener : listeners_) {
     if (!overrides(*listener, plain_hooks_, &Hooks::on_after_backward)) continue;
@@ -43,7 +50,19 @@ void Run::backward(const Loss& loss, const std::function<void()>& pass) {
   if (fully_sealed) stepper().seal();
 }
 
-void Run::refuse_altered_gradients() {
+void Run::refuse_stray_step(std::string_view suspect) {
+  const OptimizerSlot* slot = stepper().stray_step();
+  if (slot != nullptr && stray_step_.empty()) {
+    stray_step_ = fmt::format(
+        "{} called step() on optimizer {} ({}), which only fulmen may step. Remove the call. To "
+        "choose when to step, derive from ManualModule and call ManualOptimization::step.",
+        suspect.empty() ? culprit_.text() : suspect, slot->index, optimizer_name(slot->index));
+  }
+  if (!stray_step_.empty()) throw Error(stray_step_);
+}
+
+void Run::check_order() {
+  refuse_stray_step();
   const std::string* parameter = stepper().altered_gradient();
   if (parameter == nullptr) return;
   throw Error(fmt::format(

@@ -76,16 +76,6 @@ TEST_F(OwnLoop, CatchesALeftoverClip) {
               HasSubstr("'w' was altered while it was still multiplied"));
 }
 
-TEST_F(OwnLoop, CatchesALeftoverStep) {
-  backward(1);
-  amp.step();
-  optimizer.step();
-  EXPECT_EQ(model.moved(), 1);
-  backward(1);
-  optimizer.step();
-  EXPECT_THAT(error_of([&] { amp.step(); }), HasSubstr("in place of optimizer.step()"));
-}
-
 TEST_F(OwnLoop, CoversAGroupThatIsAddedLater) {
   backward(1);
   amp.step();

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/ScopeExit.h>
+
+#include <memory>
+
+namespace torch::optim {
+class Optimizer;
+}
+
+namespace fulmen::detail {
+
+/// Notices a call of an optimizer's `step()` that fulmen did not make.
+///
+/// It watches the optimizer and not the weights, which hooks and forward passes may change on
+/// purpose. fulmen's own optimizers report such a call, and throw. Any other class gets a canary
+/// while the guard is armed: one more parameter, which always has a gradient, so that a step moves
+/// it.
+class StepGuard {
+ public:
+  /// What one of fulmen's optimizers shares with its guard.
+  struct Status {
+    bool is_armed = false;
+    bool has_stepped = false;
+  };
+
+  explicit StepGuard(torch::optim::Optimizer& optimizer);
+  StepGuard(const StepGuard&) = delete;
+  StepGuard& operator=(const StepGuard&) = delete;
+  ~StepGuard() { set_armed(false); }
+
+  /// Returns whether it was armed.
+  bool set_armed(bool armed) const;
+  /// While the result lives, the optimizer may step, and holds its own parameters alone.
+  [[nodiscard]] auto disarmed() const {
+    return c10::make_scope_exit([this, was_armed = set_armed(false)] { set_armed(was_armed); });
+  }
+
+  /// Whether the optimizer has ever stepped while the guard was armed.
+  bool saw_step() const;
+
+ private:
+  struct Canary;
+
+  torch::optim::Optimizer* optimizer_;
+  std::shared_ptr<Status> status_ = std::make_shared<Status>();
+  at::Tensor parameter_;
+  /// Owned by `parameter_`. Null for one of fulmen's optimizers.
+  Canary* canary_ = nullptr;
+};
+
+}  // namespace fulmen::detail
