@@ -1,7 +1,7 @@
 fulmen_add_room(callbacks
   SOURCES adaptive_clipping.cpp backbone_finetuning.cpp checkpoint_name.cpp device_stats_monitor.cpp
           early_stopping.cpp ema_weight_averaging.cpp event_file.cpp
-          gradient_accumulation_scheduler.cpp gradient_monitor.cpp lambda_callback.cpp
+          gradient_accumulation_scheduler.cpp gradient_monitor.cpp kept_checkpoints.cpp lambda_callback.cpp
           learning_rate_monitor.cpp model_checkpoint.cpp print_prediction.cpp spike_detection.cpp
           stochastic_weight_averaging.cpp tensorboard_logger.cpp throughput_monitor.cpp timer.cpp
           weight_average.cpp

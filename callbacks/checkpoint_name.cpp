@@ -29,29 +29,45 @@ std::string fill(const std::string& field, const Metrics& metrics, bool with_nam
   std::ranges::replace_if(
       name, [](unsigned char letter) { return letter == '/' || letter == '\\' || letter < ' '; },
       '_');
+  const std::string label = with_name ? name + "=" : "";
+  if (std::isnan(value)) return label + "nan";
   try {
-    return (with_name ? name + "=" : "") +
-           (as_integer ? fmt::format(fmt::runtime(format), std::llround(value))
-                       : fmt::format(fmt::runtime(format), value));
+    return label + (as_integer ? fmt::format(fmt::runtime(format), std::llround(value))
+                               : fmt::format(fmt::runtime(format), value));
   } catch (const fmt::format_error&) {
     refuse("{" + field + "}");
   }
 }
 
-}  // namespace
-
-std::string checkpoint_name(const std::string& pattern, const Metrics& metrics,
-                            bool with_metric_names) {
+// `replace` is given what stands between each pair of braces.
+std::string with_fields_replaced(const std::string& pattern, const auto& replace) {
   std::string name;
   size_t done = 0;
   for (size_t open = pattern.find('{'); open != std::string::npos; open = pattern.find('{', done)) {
     const size_t close = pattern.find('}', open);
     if (close == std::string::npos) refuse(pattern.substr(open));
     name += pattern.substr(done, open - done);
-    name += fill(pattern.substr(open + 1, close - open - 1), metrics, with_metric_names);
+    name += replace(pattern.substr(open + 1, close - open - 1));
     done = close + 1;
   }
   return name + pattern.substr(done);
+}
+
+}  // namespace
+
+std::string checkpoint_name(const std::string& pattern, const Metrics& metrics,
+                            bool with_metric_names) {
+  return with_fields_replaced(
+      pattern, [&](const std::string& field) { return fill(field, metrics, with_metric_names); });
+}
+
+std::set<std::string> metrics_in_name(const std::string& pattern) {
+  std::set<std::string> names;
+  with_fields_replaced(pattern, [&](const std::string& field) {
+    names.insert(field.substr(0, field.find(':')));
+    return fill(field, {}, /*with_name=*/false);
+  });
+  return names;
 }
 
 }  // namespace fulmen::detail

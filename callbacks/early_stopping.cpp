@@ -31,6 +31,8 @@ void EarlyStopping::setup(Context& /*context*/, Stage stage) {
   if (stage != Stage::fit) return;
   best_.reset();
   checks_without_gain_ = 0;
+  checked_batches_.reset();
+  has_validated_ = false;
   stop_.reset();
 }
 
@@ -49,20 +51,24 @@ void EarlyStopping::on_train_epoch_end(Context& context) {
 }
 
 void EarlyStopping::on_validation_end(Context& context) {
+  has_validated_ = has_validated_ || !context.sanity_checking();
   if (!checks_at_epoch_end(context)) check(context);
+}
+
+void EarlyStopping::on_train_end(Context& context) {
+  if (!checked_batches_ && !best_ && context.options().fast_dev_run == 0)
+    warn(fmt::format("EarlyStopping never saw '{}', so it had no effect.", options_.monitor));
 }
 
 void EarlyStopping::check(Context& context) {
   if (context.stage() != Stage::fit || context.sanity_checking() ||
       context.options().fast_dev_run > 0)
     return;
-  // max_steps may end the fit before its first validation.
-  const bool may_be_missing = !options_.strict || context.planned_steps() == context.global_step();
-  if (may_be_missing && !context.metrics().contains(options_.monitor)) {
-    if (options_.strict) warn(fmt::format("EarlyStopping never saw '{}'.", options_.monitor));
-    return;
-  }
-  const double value = monitored_metric(context.metrics(), options_.monitor, "EarlyStopping");
+  const std::optional<Measurement> measured = context.measurement(options_.monitor);
+  if (!measured && options_.strict && (has_validated_ || !context.has_validation()))
+    monitored_metric(context.metrics(), options_.monitor, "EarlyStopping");
+  if (!measured || std::exchange(checked_batches_, measured->batches) == measured->batches) return;
+  const double value = measured->value;
   const bool counts = !reason_to_stop({value, 0});
   if (counts) count(value);
   stop_if_due(context, {value, counts ? checks_without_gain_ : 0});
@@ -115,6 +121,7 @@ State EarlyStopping::state_dict() const {
   state.set_text("watches", options_.monitor + " " + options_.mode);
   if (best_) state.set_number("best", *best_);
   state.set_integer("checks_without_gain", checks_without_gain_);
+  if (checked_batches_) state.set_integer("checked_batches", *checked_batches_);
   if (stop_) {
     state.set_number("stop.value", stop_->value);
     state.set_integer("stop.checks_without_gain", stop_->checks_without_gain);
@@ -123,7 +130,10 @@ State EarlyStopping::state_dict() const {
 }
 
 void EarlyStopping::load_state_dict(const State& state) {
-  if (state.text("watches") != options_.monitor + " " + options_.mode) return;
+  if (!detail::watches_the_same("EarlyStopping", state.text("watches"),
+                                options_.monitor + " " + options_.mode))
+    return;
+  if (state.contains("checked_batches")) checked_batches_ = state.integer("checked_batches");
   if (state.contains("best")) best_ = state.number("best");
   checks_without_gain_ = state.integer("checks_without_gain");
   if (state.contains("stop.value"))

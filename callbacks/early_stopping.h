@@ -30,6 +30,7 @@ class EarlyStopping : public Callback {
   void on_fit_start(Context& context) override;
   void on_train_epoch_end(Context& context) override;
   void on_validation_end(Context& context) override;
+  void on_train_end(Context& context) override;
 
   State state_dict() const override;
   void load_state_dict(const State& state) override;
@@ -51,6 +52,9 @@ class EarlyStopping : public Callback {
   Options options_;
   std::optional<double> best_;
   int64_t checks_without_gain_ = 0;
+  /// Of the latest Measurement that was checked.
+  std::optional<int64_t> checked_batches_;
+  bool has_validated_ = false;
   /// What the latest request to stop was based on.
   std::optional<Reading> stop_;
 };

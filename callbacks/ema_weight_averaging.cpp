@@ -1,4 +1,5 @@
 #include <fulmen/callbacks/ema_weight_averaging.h>
+#include <fulmen/core/console.h>
 
 namespace fulmen {
 
@@ -26,6 +27,7 @@ EMAWeightAveraging::EMAWeightAveraging(const Options& options)
 void EMAWeightAveraging::setup(Context& /*context*/, Stage stage) {
   average_ = {};
   applied_before_epoch_ = 0;
+  is_validated_ = owes_update_ = false;
   is_training_ = stage == Stage::fit;
 }
 
@@ -33,8 +35,15 @@ void EMAWeightAveraging::update(const Context& context) {
   average_.add(context, 1 - options_.decay, options_.use_buffers, options_.device == "cpu");
 }
 
+void EMAWeightAveraging::update_if_owed(const Context& context) {
+  if (std::exchange(owes_update_, false)) update(context);
+}
+
+void EMAWeightAveraging::on_train_epoch_start(Context& context) { update_if_owed(context); }
+
 void EMAWeightAveraging::on_train_batch_start(Context& context, const Batch& /*batch*/,
                                               int64_t /*index*/) {
+  is_validated_ = false;
   applied_before_batch_ = detail::applied_windows(context);
 }
 
@@ -50,17 +59,21 @@ void EMAWeightAveraging::on_train_batch_end(Context& context, const Loss& /*loss
 void EMAWeightAveraging::on_train_epoch_end(Context& context) {
   const int64_t applied = detail::applied_windows(context);
   const std::optional<int64_t> first = options_.update_starting_at_epoch;
-  if (std::exchange(applied_before_epoch_, applied) < applied && first &&
-      context.current_epoch() >= *first)
-    update(context);
+  owes_update_ = std::exchange(applied_before_epoch_, applied) < applied && first &&
+                 context.current_epoch() >= *first;
+  if (!is_validated_) update_if_owed(context);
 }
 
 void EMAWeightAveraging::on_train_end(Context& context) {
+  update_if_owed(context);
+  if (average_.count() == 0)
+    warn("EMAWeightAveraging had no effect: the fit has ended before its first update.");
   context.set_weights(average_.weights());
   is_training_ = false;
 }
 
-void EMAWeightAveraging::on_validation_epoch_start(Context& context) {
+void EMAWeightAveraging::on_validation_start(Context& context) {
+  is_validated_ = !context.sanity_checking();
   if (weights_to_save().empty()) return;
   const State present = context.weights();
   for (const auto& [name, tensor] : present.tensors()) {
@@ -71,16 +84,12 @@ void EMAWeightAveraging::on_validation_epoch_start(Context& context) {
   context.set_weights(average_.weights());
 }
 
-void EMAWeightAveraging::put_trained_weights_back(Context& context) {
+void EMAWeightAveraging::after_evaluation(Context& context) {
   context.set_weights(std::exchange(trained_weights_, {}));
 }
 
-void EMAWeightAveraging::on_validation_epoch_end(Context& context) {
-  put_trained_weights_back(context);
-}
-
 void EMAWeightAveraging::on_exception(Context& context, const std::exception& /*error*/) {
-  put_trained_weights_back(context);
+  after_evaluation(context);
 }
 
 State EMAWeightAveraging::weights_to_save() const {
@@ -90,6 +99,8 @@ State EMAWeightAveraging::weights_to_save() const {
 State EMAWeightAveraging::state_dict() const {
   State state = average_.state_dict();
   state.set_integer("applied_before_epoch", applied_before_epoch_);
+  state.set_integer("is_validated", is_validated_ ? 1 : 0);
+  state.set_integer("owes_update", owes_update_ ? 1 : 0);
   return state;
 }
 
@@ -97,6 +108,9 @@ void EMAWeightAveraging::load_state_dict(const State& state) {
   if (!is_training_) return;
   average_.load_state_dict(state);
   applied_before_epoch_ = state.integer("applied_before_epoch");
+  if (!state.contains("owes_update")) return;
+  is_validated_ = state.integer("is_validated") != 0;
+  owes_update_ = state.integer("owes_update") != 0;
 }
 
 }  // namespace fulmen

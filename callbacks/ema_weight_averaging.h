@@ -24,13 +24,14 @@ class EMAWeightAveraging : public Callback {
   explicit EMAWeightAveraging(const Options& options = {});
 
   void setup(Context& context, Stage stage) override;
+  void on_train_epoch_start(Context& context) override;
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
   void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
                           int64_t index) override;
   void on_train_epoch_end(Context& context) override;
   void on_train_end(Context& context) override;
-  void on_validation_epoch_start(Context& context) override;
-  void on_validation_epoch_end(Context& context) override;
+  void on_validation_start(Context& context) override;
+  void after_evaluation(Context& context) override;
   void on_exception(Context& context, const std::exception& error) override;
 
   State weights_to_save() const override;
@@ -39,13 +40,17 @@ class EMAWeightAveraging : public Callback {
 
  private:
   void update(const Context& context);
-  void put_trained_weights_back(Context& context);
+  void update_if_owed(const Context& context);
 
   Options options_;
   detail::WeightAverage average_;
   bool is_training_ = false;
   int64_t applied_before_batch_ = 0;
   int64_t applied_before_epoch_ = 0;
+  /// Whether a validation has run since the last batch. A checkpoint is then ranked by its score,
+  /// so the update at the epoch's end is owed until the checkpoints are written.
+  bool is_validated_ = false;
+  bool owes_update_ = false;
   /// While the module has the average.
   State trained_weights_;
 };

@@ -6,6 +6,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/text.h>
 
 #include <algorithm>
 #include <cmath>
@@ -13,6 +14,26 @@
 namespace fulmen {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+// The metrics that describe the module as it is now; any other is NaN.
+Metrics current_metrics(const Context& context, const std::set<std::string>& names) {
+  Metrics metrics = {{"epoch", static_cast<double>(context.current_epoch())},
+                     {"step", static_cast<double>(context.global_step())}};
+  for (const std::string& name : names) {
+    if (const auto measured = context.measurement(name))
+      metrics[name] = measured->is_current ? measured->value : NAN;
+  }
+  return metrics;
+}
+
+bool is_resumed_from(const Context& context, const fs::path& path) {
+  std::error_code absent;
+  return context.ckpt_path() && fs::equivalent(*context.ckpt_path(), path, absent);
+}
+
+}  // namespace
 
 void ModelCheckpointOptions::describe(Schema& schema) {
   schema.field("dirpath", dirpath, "Where to save; by default the run's checkpoints folder");
@@ -42,7 +63,12 @@ void ModelCheckpointOptions::describe(Schema& schema) {
 }
 
 ModelCheckpoint::ModelCheckpoint(const Options& options)
-    : options_(checked(options, "ModelCheckpoint")) {
+    : options_(checked(options, "ModelCheckpoint")),
+      metric_names_(detail::metrics_in_name(options_.filename)),
+      kept_(options_.save_top_k, !options_.monitor || options_.mode == "max") {
+  if (options_.monitor) metric_names_.insert(*options_.monitor);
+  metric_names_.erase("epoch");
+  metric_names_.erase("step");
   if (!options_.every_n_train_steps && !options_.train_time_interval && !options_.every_n_epochs) {
     options_.every_n_epochs = 1;
   }
@@ -57,41 +83,43 @@ ModelCheckpoint::ModelCheckpoint(const Options& options)
                       "needs a metric to rank by. Set 'monitor', to 'step' with mode 'max' if you "
                       "want the newest.");
   }
-  detail::checkpoint_name(options_.filename, {}, /*with_metric_names=*/false);
 }
 
 std::optional<fs::path> ModelCheckpoint::best_model_path() const {
-  return kept_.empty() ? std::nullopt : std::optional(kept_.front().path);
+  return kept_.best() != nullptr ? std::optional(kept_.best()->path) : std::nullopt;
 }
 
 std::optional<double> ModelCheckpoint::best_model_score() const {
-  return kept_.empty() || !options_.monitor ? std::nullopt : std::optional(kept_.front().score);
+  return kept_.best() != nullptr && options_.monitor ? std::optional(kept_.best()->score)
+                                                     : std::nullopt;
 }
 
 void ModelCheckpoint::setup(Context& context, Stage stage) {
   if (stage != Stage::fit) return;
   if (options_.dirpath && context.options().enable_checkpointing && context.is_global_zero())
     prepare_folder(*options_.dirpath);
+  if (!options_.monitor && options_.mode == "max")
+    warn("ModelCheckpoint's mode has no effect without 'monitor': the newest file is kept.");
   last_step_saved_.reset();
   folder_.clear();
+  last_path_.clear();
   kept_.clear();
-  has_validated_ = waiting_for_validation_ = false;
+  has_validated_ = is_due_ = false;
 }
 
 void ModelCheckpoint::on_fit_start(Context& context) {
   if (!context.options().enable_checkpointing) return;
   folder_ = fs::absolute(options_.dirpath ? *options_.dirpath : context.run_dir() / "checkpoints");
+  // A file that is there already is another run's, unless this run goes on from that one.
+  const fs::path usual = folder_ / "last.safetensors";
+  if (options_.save_last && options_.dirpath && last_path_.parent_path() != usual.parent_path())
+    last_path_ = free_path(context, "last", is_resumed_from(context, usual) ? usual : "");
   if (!last_step_saved_) last_step_saved_ = context.global_step();
   last_timed_save_ = std::chrono::steady_clock::now();
 }
 
 bool ModelCheckpoint::is_active(const Context& context) const {
-  return context.stage() == Stage::fit && !folder_.empty() && !context.sanity_checking() &&
-         context.global_step() != last_step_saved_;
-}
-
-bool ModelCheckpoint::saves_at_epoch_end(const Context& context) const {
-  return options_.save_on_train_epoch_end.value_or(detail::acts_at_epoch_end(context));
+  return context.stage() == Stage::fit && !folder_.empty() && !context.sanity_checking();
 }
 
 bool ModelCheckpoint::is_epoch_to_save(const Context& context) const {
@@ -99,117 +127,153 @@ bool ModelCheckpoint::is_epoch_to_save(const Context& context) const {
   return every > 0 && (context.current_epoch() + 1) % every == 0;
 }
 
-namespace {
-
-Metrics with_position(const Context& context) {
-  Metrics metrics = context.metrics();
-  metrics["epoch"] = static_cast<double>(context.current_epoch());
-  metrics["step"] = static_cast<double>(context.global_step());
-  return metrics;
+size_t ModelCheckpoint::count_current_metrics(const Context& context) const {
+  return std::ranges::count_if(metric_names_, [&](const std::string& name) {
+    return context.measurement(name).value_or(Measurement()).is_current;
+  });
 }
 
-}  // namespace
-
 void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
-                                         const Batch& /*batch*/, int64_t /*index*/) {
+                                         const Batch& /*batch*/, int64_t index) {
   const auto now = std::chrono::steady_clock::now();
   const int64_t every = options_.every_n_train_steps.value_or(0);
-  bool due = every > 0 && context.global_step() % every == 0;
+  bool has_run_out = every > 0 && context.global_step() % every == 0;
   if (options_.train_time_interval) {
     // Each rank has a clock of its own.
     const bool is_time = now - last_timed_save_ >= *options_.train_time_interval;
-    due = detail::on_any_rank(context, is_time);
+    has_run_out = detail::on_any_rank(context, is_time);
   }
-  if (!due || !is_active(context)) return;
-  last_timed_save_ = now;
-  // A validation metric belongs to the weights that it was measured on, so wait for the next one.
-  const bool validation_metric = options_.monitor && context.has_validation() &&
-                                 !with_position(context).contains(*options_.monitor);
-  waiting_for_validation_ = waiting_for_validation_ || validation_metric;
-  if (!waiting_for_validation_) save(context);
+  const bool more_will_be_logged =
+      context.validation_is_due() || index + 1 == context.num_batches();
+  if (has_run_out && context.global_step() != last_step_saved_) {
+    last_timed_save_ = now;
+    trigger(context, more_will_be_logged);
+  } else if (is_due_ && options_.monitor && context.measurement(*options_.monitor)) {
+    save_if_measured(context, more_will_be_logged);
+  }
+}
+
+void ModelCheckpoint::on_validation_start(Context& context) {
+  had_metrics_before_validation_ = count_current_metrics(context) > 0;
 }
 
 void ModelCheckpoint::on_validation_end(Context& context) {
-  if (context.stage() != Stage::fit || context.sanity_checking()) return;
+  if (!is_active(context)) return;
   has_validated_ = true;
-  const bool waited = std::exchange(waiting_for_validation_, false);
-  if (is_active(context) &&
-      (waited || (!saves_at_epoch_end(context) && is_epoch_to_save(context)))) {
-    save(context);
-  }
+  const bool at_epoch_end =
+      options_.save_on_train_epoch_end.value_or(detail::acts_at_epoch_end(context));
+  // Hooks at the epoch's end may change the weights, so a save does not wait for them if the
+  // validation has logged all that it needs.
+  const bool has_all = !metric_names_.empty() && !had_metrics_before_validation_ &&
+                       count_current_metrics(context) == metric_names_.size();
+  if (is_epoch_to_save(context) &&
+      (!at_epoch_end || (has_all && !options_.save_on_train_epoch_end)))
+    trigger(context, /*more_will_be_logged=*/false);
+  save_if_measured(context, /*more_will_be_logged=*/detail::acts_at_epoch_end(context));
 }
 
 void ModelCheckpoint::on_train_epoch_end(Context& context) {
-  if (is_active(context) && saves_at_epoch_end(context) && is_epoch_to_save(context)) save(context);
+  if (options_.save_on_train_epoch_end.value_or(detail::acts_at_epoch_end(context)) &&
+      is_epoch_to_save(context))
+    trigger(context, /*more_will_be_logged=*/false);
+  save_if_measured(context, /*more_will_be_logged=*/false);
 }
 
 void ModelCheckpoint::on_train_end(Context& context) {
-  if (!folder_.empty()) save_last(context);
+  if (folder_.empty()) return;
+  save_last(context);
+  if (kept_.best() != nullptr || options_.save_top_k == 0) return;
+  warn(is_due_ ? fmt::format("ModelCheckpoint has kept no file: '{}' has not been measured since a "
+                             "save was due.",
+                             options_.monitor.value_or(""))
+               : "ModelCheckpoint has kept no file: the fit has ended before a save was due.");
 }
 
 void ModelCheckpoint::on_exception(Context& context, const std::exception& error) {
   if (dynamic_cast<const Interrupted*>(&error) != nullptr && !folder_.empty()) save_last(context);
-  if (options_.save_on_exception && is_active(context))
-    context.save_checkpoint(free_path(context, {}), options_.save_weights_only);
+  if (options_.save_on_exception && is_active(context) && context.global_step() != last_step_saved_)
+    context.save_checkpoint(free_path(context, file_name(context), {}), options_.save_weights_only);
 }
 
-void ModelCheckpoint::save(Context& context) {
-  last_step_saved_ = context.global_step();
-  const Metrics metrics = with_position(context);
+void ModelCheckpoint::trigger(Context& context, bool more_will_be_logged) {
+  const int64_t step = context.global_step();
+  if (!is_active(context) || std::exchange(last_step_saved_, step) == step) return;
+  is_due_ = true;
+  save_if_measured(context, more_will_be_logged);
+  // The newest state needs no score.
+  if (is_due_) save_last(context);
+}
+
+void ModelCheckpoint::save_if_measured(Context& context, bool more_will_be_logged) {
+  if (!is_due_ || !is_active(context)) return;
+  if (more_will_be_logged && count_current_metrics(context) < metric_names_.size()) return;
   const std::string monitor = options_.monitor.value_or("step");
-  if (!metrics.contains(monitor) && context.has_validation() && !has_validated_) {
-    warn(fmt::format("ModelCheckpoint saves nothing yet: '{}' has not been logged.", monitor));
-  } else if (options_.save_top_k != 0) {
-    keep_if_good(context, monitored_metric(metrics, monitor, "ModelCheckpoint"));
+  if (metric_names_.contains(monitor) && options_.save_top_k != 0) {
+    const std::optional<Measurement> measured = context.measurement(monitor);
+    if (!measured && (has_validated_ || !context.has_validation()))
+      monitored_metric(context.metrics(), monitor, "ModelCheckpoint");
+    // To keep every file takes no score.
+    if (!measured.value_or(Measurement()).is_current && options_.save_top_k > 0) return;
   }
+  is_due_ = false;
+  last_step_saved_ = context.global_step();
+  const Metrics metrics = current_metrics(context, metric_names_);
+  const double score = metrics.contains(monitor) ? metrics.at(monitor) : NAN;
+  if (kept_.admits(score)) keep(context, score);
   save_last(context);
 }
 
-void ModelCheckpoint::keep_if_good(Context& context, double score) {
-  const double sign = options_.monitor && options_.mode == "min" ? -1 : 1;
-  if (std::isnan(score)) score = -sign * std::numeric_limits<double>::infinity();
-  const auto rank = std::ranges::count_if(
-      kept_, [&](const Kept& kept) { return sign * kept.score >= sign * score; });
-  const bool limited = options_.save_top_k > 0;
-  if (limited && rank >= options_.save_top_k) return;
-
-  // A fit that max_steps cuts short may offer the last validation's score again, for other weights.
-  const bool stale = context.planned_steps() == context.global_step() &&
-                     std::ranges::count(kept_, score, &Kept::score) > 0;
-  if (limited && stale) return;
-
-  std::vector<fs::path> dropped;
-  for (; limited && std::ssize(kept_) >= options_.save_top_k; kept_.pop_back())
-    dropped.push_back(kept_.back().path);
-  const fs::path path = free_path(context, dropped.empty() ? "" : dropped.back());
-  kept_.insert(kept_.begin() + rank, {path, score});
+void ModelCheckpoint::keep(Context& context, double score) {
+  std::vector<fs::path> dropped = kept_.make_room();
+  // Never the file that the run was given, nor one in the folder of the run that this one resumes.
+  std::erase_if(dropped, [&](const fs::path& old) {
+    const fs::path inside = old.lexically_relative(folder_);
+    return inside.empty() || *inside.begin() == ".." || is_resumed_from(context, old);
+  });
+  const fs::path path =
+      free_path(context, file_name(context), dropped.empty() ? "" : dropped.back());
+  kept_.add(path, score);
   context.save_checkpoint(path, options_.save_weights_only);
   if (options_.verbose) note(fmt::format("ModelCheckpoint: saved {}", path.string()));
-
-  if (!context.is_global_zero()) return;
-  // Only now that the new one is safe, and never out of the folder of the run that this resumes.
+  // Only now that the new one is safe.
   for (const fs::path& old : dropped) {
-    const bool still_kept = std::ranges::count(kept_, old, &Kept::path) > 0;
-    const fs::path inside = old.lexically_relative(folder_);
-    if (!still_kept && !inside.empty() && *inside.begin() != "..") fs::remove(old);
+    if (context.is_global_zero() && !kept_.contains(old)) fs::remove(old);
   }
 }
 
 void ModelCheckpoint::save_last(Context& context) const {
   // The run's own folder has one already.
-  if (options_.save_last && options_.dirpath) {
-    context.save_checkpoint(folder_ / "last.safetensors", options_.save_weights_only);
-  }
+  if (options_.save_last && options_.dirpath)
+    context.save_checkpoint(last_path_, options_.save_weights_only);
 }
 
-fs::path ModelCheckpoint::free_path(const Context& context, const fs::path& replaced) const {
-  const std::string name = detail::checkpoint_name(options_.filename, with_position(context),
-                                                   options_.auto_insert_metric_name);
-  fs::path path = folder_ / (name + ".safetensors");
-  for (int version = 1; options_.enable_version_counter && path != replaced && fs::exists(path);
-       ++version) {
-    path = folder_ / fmt::format("{}-v{}.safetensors", name, version);
+std::string ModelCheckpoint::file_name(const Context& context) {
+  for (const std::string& name : metric_names_) {
+    if (context.measurement(name) || (context.has_validation() && !has_validated_) ||
+        std::exchange(has_warned_of_name_, true))
+      continue;
+    std::vector<std::string> logged;
+    for (const auto& entry : context.metrics()) logged.push_back(entry.first);
+    warn(
+        fmt::format("ModelCheckpoint's filename has '{}', which has not been logged, so it shows "
+                    "as 0. {}",
+                    name, detail::suggest(name, logged)));
   }
+  const std::string name = detail::checkpoint_name(
+      options_.filename, current_metrics(context, metric_names_), options_.auto_insert_metric_name);
+  // That file is written over with the newest state.
+  return name == "last" && (options_.save_last || !options_.dirpath) ? "last-v1" : name;
+}
+
+fs::path ModelCheckpoint::free_path(const Context& context, const std::string& name,
+                                    const fs::path& replaced) {
+  fs::path path = folder_ / (name + ".safetensors");
+  // A run that keeps every file under one name does not try all of its versions again.
+  int version = options_.save_top_k < 0 && last_version_.first == name ? last_version_.second : 0;
+  while (path != replaced && fs::exists(path) &&
+         (options_.enable_version_counter || is_resumed_from(context, path)))
+    path = folder_ / fmt::format("{}-v{}.safetensors", name, ++version);
+  last_version_ = {name, version};
   return path;
 }
 
@@ -218,24 +282,26 @@ State ModelCheckpoint::state_dict() const {
   state.set_text("ranked_by", options_.monitor.value_or("") + " " + options_.mode);
   if (last_step_saved_) state.set_integer("last_step_saved", *last_step_saved_);
   state.set_integer("has_validated", has_validated_ ? 1 : 0);
-  state.set_integer("waiting_for_validation", waiting_for_validation_ ? 1 : 0);
-  for (size_t rank = 0; rank < kept_.size(); ++rank) {
-    state.set_text(fmt::format("kept.{}.path", rank), kept_[rank].path.string());
-    state.set_number(fmt::format("kept.{}.score", rank), kept_[rank].score);
-  }
+  state.set_integer("waiting_for_validation", is_due_ ? 1 : 0);
+  state.set_part("kept", kept_.state_dict());
+  state.set_text("last.path", last_path_.string());
   return state;
 }
 
 void ModelCheckpoint::load_state_dict(const State& state) {
-  if (state.text("ranked_by") != options_.monitor.value_or("") + " " + options_.mode) return;
+  // In early checkpoints it always had this name.
+  if (state.contains("last.path")) {
+    last_path_ = state.text("last.path");
+  } else if (options_.dirpath) {
+    last_path_ = fs::absolute(*options_.dirpath) / "last.safetensors";
+  }
+  if (!detail::watches_the_same("ModelCheckpoint", state.text("ranked_by"),
+                                options_.monitor.value_or("") + " " + options_.mode))
+    return;
   if (state.contains("last_step_saved")) last_step_saved_ = state.integer("last_step_saved");
   has_validated_ = state.integer("has_validated") != 0;
-  waiting_for_validation_ = state.integer("waiting_for_validation") != 0;
-  kept_.clear();
-  for (State kept = state.part("kept.0"); !kept.empty();
-       kept = state.part(fmt::format("kept.{}", kept_.size()))) {
-    kept_.push_back({kept.text("path"), kept.number("score")});
-  }
+  is_due_ = state.integer("waiting_for_validation") != 0;
+  kept_.load_state_dict(state.part("kept"));
 }
 
 }  // namespace fulmen

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <fulmen/callbacks/kept_checkpoints.h>
 #include <fulmen/trainer/callback.h>
+
+#include <set>
 
 namespace fulmen {
 
@@ -40,6 +43,7 @@ class ModelCheckpoint : public Callback {
   void on_fit_start(Context& context) override;
   void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
                           int64_t index) override;
+  void on_validation_start(Context& context) override;
   void on_validation_end(Context& context) override;
   void on_train_epoch_end(Context& context) override;
   void on_train_end(Context& context) override;
@@ -49,27 +53,32 @@ class ModelCheckpoint : public Callback {
   void load_state_dict(const State& state) override;
 
  private:
-  struct Kept {
-    std::filesystem::path path;
-    double score;
-  };
-
   bool is_active(const Context& context) const;
-  bool saves_at_epoch_end(const Context& context) const;
   bool is_epoch_to_save(const Context& context) const;
-  void save(Context& context);
-  void keep_if_good(Context& context, double score);
+  size_t count_current_metrics(const Context& context) const;
+  /// An interval has run out. The save is due until the monitored metric has measured the weights.
+  void trigger(Context& context, bool more_will_be_logged);
+  void save_if_measured(Context& context, bool more_will_be_logged);
+  void keep(Context& context, double score);
   void save_last(Context& context) const;
-  std::filesystem::path free_path(const Context& context,
-                                  const std::filesystem::path& replaced) const;
+  std::filesystem::path free_path(const Context& context, const std::string& name,
+                                  const std::filesystem::path& replaced);
+  std::string file_name(const Context& context);
 
   Options options_;
+  /// The monitored one, and those in the file name.
+  std::set<std::string> metric_names_;
   std::filesystem::path folder_;
-  /// Best first.
-  std::vector<Kept> kept_;
+  detail::KeptCheckpoints kept_;
+  /// Of `save_last`, once it has been chosen.
+  std::filesystem::path last_path_;
   std::optional<int64_t> last_step_saved_;
   bool has_validated_ = false;
-  bool waiting_for_validation_ = false;
+  bool is_due_ = false;
+  bool had_metrics_before_validation_ = false;
+  bool has_warned_of_name_ = false;
+  /// The name that last needed a version, and that version.
+  std::pair<std::string, int> last_version_;
   std::chrono::steady_clock::time_point last_timed_save_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/core/console.h>
 #include <fulmen/trainer/context.h>
 
 // When the built-in callbacks act.
@@ -11,6 +12,16 @@ inline bool acts_at_epoch_end(const Context& context) {
   return !context.has_validation() ||
          (context.options().check_val_every_n_epoch == 1 && interval != nullptr &&
           interval->is_fraction() && interval->value() == 1);
+}
+
+/// Whether saved state is for the metric and mode that a callback has now. It says so if not.
+inline bool watches_the_same(const std::string& callback, const std::string& saved,
+                             const std::string& present) {
+  if (saved != present) {
+    warn(callback + " starts afresh: its state in the checkpoint is for '" + saved +
+         "', and it now has '" + present + "'. Callbacks of one class are matched in order.");
+  }
+  return saved == present;
 }
 
 /// Whether a step, or a batch of an evaluation, is one of those that get a row.

@@ -7,6 +7,7 @@ add_executable(fulmen_tests
   callbacks/averaging_test.cpp
   callbacks/callbacks_test.cpp
   callbacks/clipping_test.cpp
+  callbacks/measurement_test.cpp
   callbacks/monitors_test.cpp
   callbacks/steering_test.cpp
   cli/compare_test.cpp

@@ -136,16 +136,17 @@ bool BatchTraining::finish_batch(int64_t index) {
     });
     window_batches_.clear();
   }
-  run_.backlog().add([this, step = run_.status().global_step++] { take_outcomes(step); });
+  run_.backlog().add([this, step = run_.status().global_step++,
+                      batches = run_.status().metrics.batches()] { take_outcomes(step, batches); });
   if (!stepper_.step_is_queued() || run_.is_heard(&Hooks::on_after_optimizer_step))
     run_.backlog().settle();
   return true;
 }
 
-void BatchTraining::take_outcomes(int64_t step) {
+void BatchTraining::take_outcomes(int64_t step, int64_t batches) {
   const std::vector<StepOutcome> outcomes = stepper_.take_outcomes();
   columns_ = columns_of(outcomes);
-  for (const auto& [name, value] : columns_) run_.status().latest[name] = value;
+  for (const auto& [name, value] : columns_) run_.status().metrics.set(name, value, batches);
   if (manual_ != nullptr) return;
   for (const StepOutcome& outcome : outcomes) {
     if (!outcome.applied()) run_.write_skip(outcome, step);

@@ -40,7 +40,7 @@ class BatchTraining : public Stateful {
   Loss forward_and_backward(const Batch& batch, int64_t index, bool closes_window);
   void open_window();
   void note_rates();
-  void take_outcomes(int64_t step);
+  void take_outcomes(int64_t step, int64_t batches);
   void after_step(const StepOutcome& outcome);
   Metrics columns_of(const std::vector<StepOutcome>& outcomes) const;
   /// Runs a call that the module makes from inside its `manual_step`.

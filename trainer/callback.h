@@ -26,6 +26,10 @@ class Callback : public Hooks {
   /// own are then kept for resuming only.
   virtual State weights_to_save() const { return {}; }
 
+  /// Follows everyone's `on_validation_epoch_end` or `on_test_epoch_end`. A callback that has put
+  /// other weights into the module takes them out here, once nothing more can measure them.
+  virtual void after_evaluation(Context& /*context*/) {}
+
   virtual void on_sanity_check_start(Context& /*context*/) {}
   virtual void on_sanity_check_end(Context& /*context*/) {}
 };

@@ -28,6 +28,8 @@ class Context {
   virtual bool sanity_checking() const = 0;
   /// Whether this fit validates at all.
   virtual bool has_validation() const = 0;
+  /// In `on_train_batch_end`: whether a validation follows this batch.
+  virtual bool validation_is_due() const = 0;
 
   /// Where the module and its batches are, from the end of `setup` on.
   virtual c10::Device device() const = 0;
@@ -94,11 +96,16 @@ class Context {
   virtual const Metrics& metrics() const = 0;
   /// Those of them that were logged with `prog_bar`.
   virtual Metrics progress_bar_metrics() const = 0;
+  /// One of them, with when it was measured. Base a decision on this: `metrics()` also holds values
+  /// that you have acted on already, or that earlier weights scored.
+  virtual std::optional<Measurement> measurement(const std::string& name) const = 0;
 
   /// Ends the fit once the window is complete and `min_epochs` and `min_steps` are met.
   virtual void request_stop() = 0;
   /// This run's `version_N` folder. It is created when first needed.
   virtual const std::filesystem::path& run_dir() = 0;
+  /// The checkpoint that this call has loaded, if any. Do not remove it.
+  virtual const std::optional<std::filesystem::path>& ckpt_path() const = 0;
   /// Asked for in the middle of a training batch or a validation, the whole state is written at its
   /// end. After a failure, only the weights are written, and never over another file.
   /// Call it on every rank; rank 0 writes.

@@ -100,9 +100,11 @@ bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader,
     if (!status.sanity_checking) ++status.evaluated_batches;
   }
   run.agree_and_settle("the end of an evaluation");
-  metrics.publish_epoch(status.latest);
+  metrics.publish_epoch(status.metrics);
   run.call_and_settle(hooks.epoch_end.name, hooks.epoch_end.function);
-  run.write_row(metrics.publish_epoch(status.latest), run.row_step());
+  for (const auto& callback : run.callbacks())
+    run.watch(*callback, "after_evaluation", [&] { callback->after_evaluation(run); });
+  run.write_row(metrics.publish_epoch(status.metrics), run.row_step());
 
   status.loop_metrics = nullptr;
   events.before_end();

@@ -76,7 +76,7 @@ void FitLoop::run(std::optional<State> checkpoint) {
 void FitLoop::sanity_check() {
   const int64_t wanted = options_.num_sanity_val_steps;
   if (!status_.has_validation || !plan_.val || wanted == 0) return;
-  const Metrics before = status_.latest;
+  const MetricStore before = status_.metrics;
   status_.sanity_checking = true;
   for (const auto& callback : run_.callbacks()) {
     run_.watch(*callback, "on_sanity_check_start", [&] { callback->on_sanity_check_start(run_); });
@@ -88,7 +88,7 @@ void FitLoop::sanity_check() {
   }
   run_.agree_and_settle("on_sanity_check_end");
   status_.sanity_checking = false;
-  status_.latest = before;
+  status_.metrics = before;
 }
 
 void FitLoop::train() {
@@ -132,6 +132,7 @@ void FitLoop::train_batch(const Batch& loaded) {
   const int64_t index = batch_;
   const Batch batch = without_stand_in(loaded, plan_.train, index);
   metrics_.set_batch(batch.size());
+  status_.metrics.set_batches(total_batches_ + 1);
   state_.hold_requests(true);
   run_.call("on_train_batch_start", &Hooks::on_train_batch_start, batch, index);
   Loss loss = training_.run_batch(loaded, index);
@@ -141,6 +142,7 @@ void FitLoop::train_batch(const Batch& loaded) {
   const bool ends_window = training_.finish_batch(index);
   if (batch_ == plan_.train_batches) optimization_.advance_epoch();
   check_time();
+  status_.validation_is_due = validation_is_due();
   if (batch_end_needs_metrics_) run_.agree("the end of a training batch");
 
   state_.hold_requests(false);
@@ -154,7 +156,7 @@ void FitLoop::train_batch(const Batch& loaded) {
 
 void FitLoop::log_window() {
   const int64_t every = options_.log_every_n_steps;
-  const bool is_due = every > 0 && (status_.global_step % every == 0 || status_.stop_requested);
+  const bool is_due = every > 0 && (status_.global_step % every == 0 || stopping_early());
   run_.backlog().add([this, is_due, step = status_.global_step - 1] {
     Metrics row = metrics_.take_step_row();
     if (!is_due) return;
@@ -165,13 +167,14 @@ void FitLoop::log_window() {
 
 void FitLoop::finish_batch() {
   const bool may_validate = next_ == Next::validation && validates_in_this_epoch();
-  const bool due = may_validate && validation_is_due();
+  const std::optional<bool> decided = std::exchange(status_.validation_is_due, std::nullopt);
+  const bool due = may_validate && (decided ? *decided : validation_is_due());
   if (due || (may_validate && stopping_early())) {
     if (!due) state_.mark_resume_point();
     validate();
   }
   run_.backlog().add([this, may_be_missing = status_.has_validation && !has_validated_] {
-    optimization_.observe(Interval::step, status_.latest, may_be_missing);
+    optimization_.observe(Interval::step, status_.metrics, may_be_missing);
   });
   next_ = Next::batch;
   const bool epoch_end_saves = batch_ >= plan_.train_batches || must_stop();
@@ -210,7 +213,7 @@ void FitLoop::finish_epoch() {
   const bool complete = batch_ >= plan_.train_batches;
   if (!complete) state_.mark_resume_point();
   if (next_ != Next::after_epoch) {
-    metrics_.publish_epoch(status_.latest);
+    metrics_.publish_epoch(status_.metrics);
     call_epoch_end(/*monitors=*/false);
     run_.watch(run_.module(), "on_train_epoch_end",
                [&] { run_.module().on_train_epoch_end(run_); });
@@ -218,10 +221,11 @@ void FitLoop::finish_epoch() {
     if (complete) next_ = Next::after_epoch;
     call_epoch_end(/*monitors=*/true);
     run_.agree_and_settle("on_train_epoch_end");
-    run_.write_row(metrics_.publish_epoch(status_.latest), run_.row_step());
+    run_.write_row(metrics_.publish_epoch(status_.metrics), run_.row_step());
   }
   if (!complete) return;
-  optimization_.observe(Interval::epoch, status_.latest, status_.has_validation && !has_validated_);
+  optimization_.observe(Interval::epoch, status_.metrics,
+                        status_.has_validation && !has_validated_);
   metrics_.reset_epoch();
   ++status_.epoch;
   batch_ = 0;
@@ -277,6 +281,7 @@ bool FitLoop::validates_in_this_epoch() const {
 }
 
 bool FitLoop::validation_is_due() const {
+  if (!validates_in_this_epoch()) return false;
   if (const auto* interval = std::get_if<Duration>(&options_.val_check_interval)) {
     return run_.group().any("val_check_interval", Clock::now() - last_validation_ >= *interval);
   }

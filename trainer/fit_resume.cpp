@@ -48,7 +48,7 @@ State FitLoop::state_dict() const {
   // The loaders' positions follow from the progress.
   state.set_tensor("loader.train.seed", plan_.train.state_dict().tensor("seed"));
   if (plan_.val) state.set_tensor("loader.val.seed", plan_.val->state_dict().tensor("seed"));
-  state.set_part("metrics.latest", to_state(status_.latest));
+  state.set_part("metrics", status_.metrics.state_dict());
   state.set_part("metrics.train", metrics_.state_dict());
   state.set_part("random", random_to_restore_ ? *random_to_restore_ : random_state(run_.device()));
   if (is_branched_) state.set_integer(std::string("random.") + kIsBranched, 1);
@@ -94,7 +94,8 @@ void FitLoop::load_state_dict(const State& state) {
   if (plan_.val) restore_seed(*plan_.val, state.part("loader.val"));
   random_to_restore_ = state.part("random");
   training_flags_ = state.part("flags");
-  status_.latest = to_metrics(state.part("metrics.latest"));
+  status_.metrics.set_batches(total_batches_);
+  status_.metrics.load_state_dict(state.part("metrics"));
   metrics_.load_state_dict(state.part("metrics.train"));
   // A finished window's row was the first run's to write.
   if (!stepper_.window_is_open()) metrics_.take_step_row();

@@ -54,25 +54,25 @@ LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& optio
           .prog_bar = options.prog_bar};
 }
 
-void LoopMetrics::file(const LogEntry& entry, Metrics& latest) {
+void LoopMetrics::file(const LogEntry& entry, MetricStore& store, int64_t batches) {
   const std::string& name = entry.name;
   if (entry.on_step) {
     const std::string key = entry.on_epoch ? name + "_step" : name;
-    latest[name] = latest[key] = entry.value;
+    for (const std::string& each : {name, key}) store.set(each, entry.value, batches);
     if (entry.logger) step_row_[key] = entry.value;
   }
   if (!entry.on_epoch || entry.weight == 0) return;
   const Sum fresh{{.reduce = entry.reduce}, entry.logger, entry.on_step};
   Sum& sum = sums_.try_emplace(name, fresh).first->second;
   sum.add(entry.value, entry.weight);
-  if (!entry.in_batch) latest[name] = sum.result();
+  if (!entry.in_batch) store.set(name, sum.result(), batches);
 }
 
-Metrics LoopMetrics::publish_epoch(Metrics& latest) const {
+Metrics LoopMetrics::publish_epoch(MetricStore& store) const {
   Metrics row;
   for (const auto& [name, sum] : sums_) {
     const std::string key = sum.also_per_step ? name + "_epoch" : name;
-    latest[name] = latest[key] = sum.result();
+    for (const std::string& each : {name, key}) store.set(each, sum.result(), store.batches());
     if (sum.for_logger) row[key] = sum.result();
   }
   return row;
@@ -99,18 +99,6 @@ void LoopMetrics::load_state_dict(const State& state) {
                    fields[3].item<bool>(),
                    fields[4].item<bool>()};
   }
-}
-
-State to_state(const Metrics& metrics) {
-  State state;
-  for (const auto& [name, value] : metrics) state.set_number(name, value);
-  return state;
-}
-
-Metrics to_metrics(const State& state) {
-  Metrics metrics;
-  for (const auto& [name, value] : state.tensors()) metrics[name] = value.item<double>();
-  return metrics;
 }
 
 }  // namespace fulmen::detail

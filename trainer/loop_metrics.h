@@ -1,7 +1,6 @@
 #pragma once
 
-#include <fulmen/core/state.h>
-#include <fulmen/trainer/metrics.h>
+#include <fulmen/trainer/metric_store.h>
 
 #include <utility>
 
@@ -42,12 +41,12 @@ class LoopMetrics : public Stateful {
 
   /// All but the value. Throws if the options make no sense here.
   LogEntry entry_for(const std::string& name, const LogOptions& options, bool in_training) const;
-  /// Also updates `latest` with what can be known of the metric yet.
-  void file(const LogEntry& entry, Metrics& latest);
+  /// Also gives the store what can be known of the metric yet, as measured after `batches`.
+  void file(const LogEntry& entry, MetricStore& store, int64_t batches);
 
   Metrics take_step_row() { return std::exchange(step_row_, {}); }
-  /// Puts the epoch's values in `latest`, and returns those that are for the loggers.
-  Metrics publish_epoch(Metrics& latest) const;
+  /// Puts the epoch's values in the store, and returns those that are for the loggers.
+  Metrics publish_epoch(MetricStore& store) const;
   void reset_epoch() { sums_.clear(); }
 
   State state_dict() const override;
@@ -63,8 +62,5 @@ class LoopMetrics : public Stateful {
   Metrics step_row_;
   std::map<std::string, Sum> sums_;
 };
-
-State to_state(const Metrics& metrics);
-Metrics to_metrics(const State& state);
 
 }  // namespace fulmen::detail

@@ -14,6 +14,16 @@ using Metrics = std::map<std::string, double>;
 double monitored_metric(const Metrics& metrics, const std::string& name,
                         const std::string& watcher);
 
+/// A metric's latest value, and the weights that it measured.
+struct Measurement {
+  double value = 0;
+  /// The training batches that had been run, or begun, when it was logged. This tells the weights
+  /// apart better than a step does, since a batch can change buffers without a step.
+  int64_t batches = 0;
+  /// No batch has been trained on since, so it describes the module as it is now.
+  bool is_current = false;
+};
+
 /// The numbers are in checkpoints.
 enum class Reduce : uint8_t { mean = 0, sum = 1, min = 2, max = 3 };
 

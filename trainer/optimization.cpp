@@ -161,13 +161,16 @@ void Optimization::advance_epoch() {
   for (Entry& entry : entries_) entry.advance(Interval::epoch);
 }
 
-void Optimization::observe(Interval interval, const Metrics& metrics, bool may_be_missing) {
+void Optimization::observe(Interval interval, const MetricStore& metrics, bool may_be_missing) {
   for (Entry& entry : entries_) {
     if (interval != entry.config.interval || !std::exchange(entry.observation_due, false)) continue;
     const std::string monitor = entry.config.lr_scheduler->monitor().value_or("");
-    if (may_be_missing && !metrics.contains(monitor)) continue;
-    entry.config.lr_scheduler->observe(
-        monitored_metric(metrics, monitor, "The learning-rate schedule"));
+    const std::optional<Measurement> measured = metrics.find(monitor);
+    if (!measured && !may_be_missing)
+      monitored_metric(metrics.latest(), monitor, "The learning-rate schedule");
+    if (!measured || std::exchange(entry.observed_batches, measured->batches) == measured->batches)
+      continue;
+    entry.config.lr_scheduler->observe(measured->value);
     ++entry.count;
     entry.apply_schedule();
   }
@@ -187,6 +190,8 @@ State Optimization::state_dict() const {
     if (entry.config.lr_scheduler) {
       state.set_integer(entry.count_key(), entry.count);
       state.set_integer("schedule.observation_due", entry.observation_due ? 1 : 0);
+      if (entry.observed_batches >= 0)
+        state.set_integer("schedule.observed_batches", entry.observed_batches);
       state.set_part(entry.schedule_key(), entry.config.lr_scheduler->state_dict());
     }
     for (size_t group = 0; group < entry.groups.size(); ++group) {
@@ -209,6 +214,8 @@ void Optimization::Entry::resume_schedule(const State& saved, int64_t count_so_f
     count = saved.integer(count_key());
     observation_due = saved.integer("schedule.observation_due") != 0 && schedule.monitor();
   }
+  if (saved.contains("schedule.observed_batches"))
+    observed_batches = saved.integer("schedule.observed_batches");
   if (const State own = saved.part(schedule_key()); !own.empty()) schedule.load_state_dict(own);
   apply_schedule();
 }

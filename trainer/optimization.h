@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/plugins/stepper.h>
+#include <fulmen/trainer/metric_store.h>
 #include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {
@@ -37,8 +38,8 @@ class Optimization {
   // A schedule that watches a metric advances only at the next `observe`.
   void advance_step(size_t optimizer);
   void advance_epoch();
-  /// With `may_be_missing`, a metric that is not there yet is no error.
-  void observe(Interval interval, const Metrics& metrics, bool may_be_missing);
+  /// Each measurement counts once. With `may_be_missing`, one that is not there yet is no error.
+  void observe(Interval interval, const MetricStore& metrics, bool may_be_missing);
 
   State state_dict() const;
   /// After the stepper has resumed. `epochs` are those whose batches are all done.
@@ -71,6 +72,8 @@ class Optimization {
     std::optional<int64_t> planned_count;
     int64_t count = 0;
     bool observation_due = false;
+    /// Of the latest Measurement that the schedule was given.
+    int64_t observed_batches = -1;
   };
 
   void set_apart(const NamedGroup& named);

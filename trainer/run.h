@@ -47,7 +47,9 @@ struct Status {
   bool sanity_checking = false;
   bool has_validation = false;
   bool stop_requested = false;
-  Metrics latest;
+  /// Decided once for each batch, from `on_train_batch_end` on.
+  std::optional<bool> validation_is_due;
+  MetricStore metrics;
 
   /// Where `log` goes. With none, a value gets a row of its own.
   LoopMetrics* loop_metrics = nullptr;
@@ -188,6 +190,7 @@ class Run final : public Context {
   Stage stage() const override { return stage_; }
   bool sanity_checking() const override { return status_.sanity_checking; }
   bool has_validation() const override { return status_.has_validation; }
+  bool validation_is_due() const override { return status_.validation_is_due.value_or(false); }
   c10::Device device() const override { return equipment_.placement.device; }
   int64_t global_rank() const override { return group().rank(); }
   int64_t world_size() const override { return group().size(); }
@@ -213,9 +216,13 @@ class Run final : public Context {
   void log_row(Metrics row, int64_t step) override;
   void log_histogram(const std::string& name, const at::Tensor& values) override;
   const Metrics& metrics() const override;
+  std::optional<Measurement> measurement(const std::string& name) const override;
   Metrics progress_bar_metrics() const override;
   void request_stop() override;
   const std::filesystem::path& run_dir() override { return equipment_.output.folder(); }
+  const std::optional<std::filesystem::path>& ckpt_path() const override {
+    return state_.loaded_path();
+  }
   void save_checkpoint(const std::filesystem::path& path, bool weights_only) override {
     state_.save(path, weights_only);
   }
@@ -246,7 +253,7 @@ class Run final : public Context {
   bool defers_logs() const { return group().is_job() || backlog_.runs_ahead(); }
   void record(const std::string& name, double value, const at::Tensor& tensor,
               const LogOptions& options) override;
-  void file(const LogEntry& entry, LoopMetrics* loop, int64_t step);
+  void file(const LogEntry& entry, LoopMetrics* loop, int64_t step, int64_t batches);
   void file_later(SharedLogs logs);
   void share_random_state();
   std::vector<at::Tensor> tensors_of_ranks(std::string_view call, const at::Tensor& own) const;

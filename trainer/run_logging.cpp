@@ -45,23 +45,24 @@ void Run::record(const std::string& name, double value, const at::Tensor& tensor
   if (defers_logs()) {
     pending_logs_.add(std::move(entry), stays_on_device ? tensor : at::Tensor());
   } else {
-    file(entry, status_.loop_metrics, row_step());
+    file(entry, status_.loop_metrics, row_step(), status_.metrics.batches());
   }
 }
 
-void Run::file(const LogEntry& entry, LoopMetrics* loop, int64_t step) {
+void Run::file(const LogEntry& entry, LoopMetrics* loop, int64_t step, int64_t batches) {
   if (entry.prog_bar) progress_bar_names_.insert(entry.name);
   if (loop != nullptr && !entry.has_own_row) {
-    loop->file(entry, status_.latest);
+    loop->file(entry, status_.metrics, batches);
     return;
   }
-  status_.latest[entry.name] = entry.value;
+  status_.metrics.set(entry.name, entry.value, batches);
   if (entry.logger) write_row({{entry.name, entry.value}}, step);
 }
 
 void Run::file_later(SharedLogs logs) {
-  backlog_.add([this, shared = std::move(logs), loop = status_.loop_metrics, step = row_step()] {
-    for (const LogEntry& entry : shared.reduced()) file(entry, loop, step);
+  backlog_.add([this, shared = std::move(logs), loop = status_.loop_metrics, step = row_step(),
+                batches = status_.metrics.batches()] {
+    for (const LogEntry& entry : shared.reduced()) file(entry, loop, step, batches);
   });
 }
 
@@ -80,15 +81,20 @@ void Run::log_histogram(const std::string& name, const at::Tensor& values) {
 
 const Metrics& Run::metrics() const {
   catch_up();
-  if (pending_logs_.empty() || is_glancing_) return status_.latest;
+  MetricStore& store = status_.metrics;
+  if (pending_logs_.empty() || is_glancing_) return store.latest();
   // A hook expects to find what was logged just before it, though the ranks have not met since.
   // The reduced values will replace these.
   LoopMetrics loop = status_.loop_metrics != nullptr ? *status_.loop_metrics : LoopMetrics();
   for (const LogEntry& entry : pending_logs_.own()) {
-    if (entry.has_own_row) status_.latest[entry.name] = entry.value;
-    loop.file(entry, status_.latest);
+    if (entry.has_own_row) store.set(entry.name, entry.value, store.batches());
+    loop.file(entry, store, store.batches());
   }
-  return status_.latest;
+  return store.latest();
+}
+
+std::optional<Measurement> Run::measurement(const std::string& name) const {
+  return metrics().contains(name) ? status_.metrics.find(name) : std::nullopt;
 }
 
 Metrics Run::progress_bar_metrics() const {

@@ -86,7 +86,7 @@ std::optional<State> RunState::load_start() {
     return std::nullopt;
   }
 
-  const std::string path = found->path.string();
+  const std::string path = loaded_path_.emplace(found->path).string();
   // Before the state is moved out.
   const std::string label = found->label();
   for (const std::string& problem : found->passed_over) warn(printable(problem));

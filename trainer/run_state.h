@@ -19,6 +19,7 @@ class RunState {
   /// Gives the module, the data and the callbacks their own state back.
   void restore_listeners(const State& checkpoint);
 
+  const std::optional<std::filesystem::path>& loaded_path() const { return loaded_path_; }
   Settings settings() const;
 
   void save(const std::filesystem::path& path, bool weights_only);
@@ -56,6 +57,7 @@ class RunState {
   void save_after_failure(std::filesystem::path path);
 
   Run& run_;
+  std::optional<std::filesystem::path> loaded_path_;
   Health health_ = Health::sound;
   bool last_is_behind_ = false;
   bool holds_requests_ = false;
