@@ -20,13 +20,16 @@ int App::run(const std::vector<std::string>& arguments) const {
   const detail::SignalScope signals(detail::SignalScope::Response::exit);
   const detail::MemoryGuard memory;
   detail::keep_freed_memory();
+  detail::take_print_failure();
   try {
     const detail::Arguments parsed = detail::parse_arguments(arguments);
-    std::optional<std::string> text = detail::answer_without_config(parsed, catalog_);
-    if (!text) return detail::run_command(parsed, catalog_);
-    text->pop_back();
-    print(*text);
-    return 0;
+    const std::optional<std::string> text = detail::answer_without_config(parsed, catalog_);
+    if (text) print(std::string_view(*text).substr(0, text->size() - 1));
+    const int status = text ? 0 : detail::run_command(parsed, catalog_);
+    if (const std::string cause = detail::take_print_failure(); !cause.empty())
+      throw Error("the results could not be written to stdout: " + cause +
+                  ". Send them elsewhere.");
+    return status;
   } catch (const Interrupted& interruption) {
     note(detail::printable(interruption.what()));
     return 128 + interruption.signal();

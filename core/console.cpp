@@ -1,8 +1,10 @@
 #include <fulmen/core/console.h>
 
 #include <atomic>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <string>
 #include <sys/ioctl.h>
@@ -12,6 +14,7 @@ namespace fulmen {
 namespace {
 
 std::atomic<bool> console_is_muted = false;
+std::atomic<int> print_failure = 0;
 
 void show(std::FILE* stream, const std::string& text, bool is_status) {
   if (console_is_muted) return;
@@ -19,8 +22,9 @@ void show(std::FILE* stream, const std::string& text, bool is_status) {
   static bool status_on_screen = false;
   const std::scoped_lock lock(mutex);
   if (status_on_screen) std::fputs("\r\033[K", stderr);
-  std::fwrite(text.data(), 1, text.size(), stream);
-  std::fflush(stream);
+  const bool is_written =
+      std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  if (!is_written && stream == stdout && errno != EPIPE) print_failure = errno;
   status_on_screen = is_status && !text.empty();
 }
 
@@ -36,6 +40,11 @@ void note(std::string_view text) { show(stderr, std::string(text) + '\n', false)
 void warn(std::string_view text) { note("warning: " + std::string(text)); }
 
 void detail::mute_console(bool muted) { console_is_muted = muted; }
+
+std::string detail::take_print_failure() {
+  const int cause = print_failure.exchange(0);
+  return cause != 0 ? std::strerror(cause) : "";
+}
 
 bool detail::stderr_is_terminal() {
   const char* kind = std::getenv("TERM");

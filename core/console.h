@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 namespace fulmen {
@@ -17,6 +18,10 @@ namespace detail {
 
 /// Drops all of the above from here on, so that a job's ranks speak as one.
 void mute_console(bool muted);
+
+/// Why a result could not be written to stdout since the last call, or "". A reader that has
+/// closed its pipe, as `head` does, wanted no more.
+std::string take_print_failure();
 
 bool stderr_is_terminal();
 /// Draws a line on the terminal that the next line replaces. Empty text clears it.
