@@ -1,13 +1,11 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/event_file.h>
-#include <fulmen/core/error.h>
 
 #include <array>
+#include <atomic>
 #include <bit>
-#include <cerrno>
 #include <chrono>
 #include <cstring>
-#include <fcntl.h>
 #include <unistd.h>
 
 namespace fulmen::detail {
@@ -45,6 +43,13 @@ double seconds_since_1970() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
+std::string record_of(const Proto& event) {
+  const std::string length = little_endian<uint64_t>(event.encoded().size());
+  return length + masked_checksum(length) + event.encoded() + masked_checksum(event.encoded());
+}
+
+std::atomic<int> event_files_started = 0;
+
 }  // namespace
 
 void Proto::add_varint(uint64_t value) {
@@ -77,33 +82,19 @@ Proto& Proto::bytes(int field, std::string_view value) {
   return *this;
 }
 
-EventFile::EventFile(const std::filesystem::path& folder) {
-  // TensorBoard reads the files with "tfevents" in their names, in the order of those.
-  for (int number = 0; number == 0 || (!file_.is_open() && errno == EEXIST); ++number) {
-    path_ = folder /
-            fmt::format("events.out.tfevents.{:.6f}.{}.{}", seconds_since_1970(), getpid(), number);
-    file_ = Descriptor(path_, O_WRONLY | O_CREAT | O_EXCL);
-  }
-  if (!file_.is_open())
-    throw Error(fmt::format("{}: cannot be written: {}.", path_.string(), std::strerror(errno)));
-  write_record(
-      Proto().float64(kWallTime, seconds_since_1970()).bytes(kFileVersion, "brain.Event:2"));
-}
+// TensorBoard reads the files with "tfevents" in their names, in the order of those.
+EventFile::EventFile(const std::filesystem::path& folder)
+    : file_(folder / fmt::format("events.out.tfevents.{:.6f}.{}.{}", seconds_since_1970(), getpid(),
+                                 event_files_started++),
+            record_of(Proto()
+                          .float64(kWallTime, seconds_since_1970())
+                          .bytes(kFileVersion, "brain.Event:2"))) {}
 
 void EventFile::add(const Proto& summary, int64_t step) {
-  write_record(Proto()
-                   .float64(kWallTime, seconds_since_1970())
-                   .integer(kEventStep, step)
-                   .message(kEventSummary, summary));
-}
-
-void EventFile::write_record(const Proto& event) {
-  const std::string length = little_endian<uint64_t>(event.encoded().size());
-  if (file_.write_all(length + masked_checksum(length) + event.encoded() +
-                      masked_checksum(event.encoded())))
-    return;
-  throw Error(fmt::format("{}: cannot be written: {}. Free some space, and resume.", path_.string(),
-                          std::strerror(errno)));
+  file_.append(record_of(Proto()
+                             .float64(kWallTime, seconds_since_1970())
+                             .integer(kEventStep, step)
+                             .message(kEventSummary, summary)));
 }
 
 }  // namespace fulmen::detail

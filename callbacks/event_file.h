@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/core/descriptor.h>
+#include <fulmen/core/log_file.h>
 
 #include <cstdint>
 
@@ -33,12 +33,11 @@ class EventFile {
 
   /// Writes a `Summary` at once, so that TensorBoard shows a run as it goes.
   void add(const Proto& summary, int64_t step);
+  /// Makes the file again if it has been removed.
+  void restore() { file_.restore(); }
 
  private:
-  void write_record(const Proto& event);
-
-  std::filesystem::path path_;
-  Descriptor file_;
+  LogFile file_;
 };
 
 }  // namespace fulmen::detail

@@ -1,7 +1,6 @@
 #include <ATen/core/Tensor.h>
 #include <fulmen/callbacks/tensorboard_logger.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 
@@ -72,12 +71,9 @@ TensorBoardLogger::TensorBoardLogger(const Options& options)
     : options_(checked(options, "TensorBoardLogger")) {}
 
 void TensorBoardLogger::open(const std::filesystem::path& run_dir) {
-  std::filesystem::path folder =
-      options_.save_dir
-          ? detail::create_version_folder(*options_.save_dir / options_.name, options_.version)
-          : run_dir;
+  std::filesystem::path folder = detail::logger_folder("TensorBoardLogger", options_.save_dir,
+                                                       options_.name, options_.version, run_dir);
   if (options_.sub_dir) folder /= *options_.sub_dir;
-  detail::create_folder(folder);
   file_.emplace(folder);
 }
 

@@ -28,6 +28,9 @@ class TensorBoardLogger : public Logger {
   void log_hyperparams(const std::map<std::string, std::string>& options) override;
   /// Values that are not finite are left out.
   void log_histogram(const std::string& name, const at::Tensor& values, int64_t step) override;
+  void flush() override {
+    if (file_) file_->restore();
+  }
 
  private:
   std::string tag_of(const std::string& name) const;

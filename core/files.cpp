@@ -96,6 +96,14 @@ void write_file_atomically(const fs::path& path, const std::vector<std::string_v
   sync_folder_of(path);
 }
 
+fs::path free_name_beside(const fs::path& path) {
+  for (int number = 1;; ++number) {
+    fs::path other = path.parent_path() / fmt::format("{}-{}{}", path.stem().string(), number,
+                                                      path.extension().string());
+    if (!fs::exists(other)) return other;
+  }
+}
+
 void remove_abandoned_files(const fs::path& folder, bool below) {
   std::error_code unreadable;
   for (fs::recursive_directory_iterator entry(folder, unreadable), end; entry != end;

@@ -20,6 +20,9 @@ std::string read_file(const std::filesystem::path& path, size_t limit = std::str
 void write_file_atomically(const std::filesystem::path& path,
                            const std::vector<std::string_view>& parts);
 
+/// For `a/b.c`, the first of `a/b-1.c`, `a/b-2.c`, ... that does not exist.
+std::filesystem::path free_name_beside(const std::filesystem::path& path);
+
 /// Removes the temporary files that killed processes have left in a folder or below it. Those of
 /// writes that are under way stay.
 void remove_abandoned_files(const std::filesystem::path& folder, bool below);

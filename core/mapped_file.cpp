@@ -26,6 +26,19 @@ MappedFile::~MappedFile() {
   if (address_ != nullptr) munmap(address_, size_);
 }
 
+void MappedFile::stream(std::string_view part,
+                        const std::function<void(std::string_view)>& take) const {
+  constexpr size_t kPieceBytes = size_t{4} << 20U;
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  for (size_t done = 0; done < part.size(); done += kPieceBytes) {
+    const std::string_view piece = part.substr(done, kPieceBytes);
+    take(piece);
+    if (address_ == nullptr || piece.size() < page) continue;
+    const size_t start = (piece.data() - bytes().data()) / page * page;
+    madvise(static_cast<char*>(address_) + start, piece.size(), MADV_DONTNEED);
+  }
+}
+
 bool MappedFile::map(const Descriptor& file, Access access) {
   const off_t end = lseek(file.get(), 0, SEEK_END);
   if (end <= 0) return false;

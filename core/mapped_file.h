@@ -2,6 +2,8 @@
 
 #include <fulmen/core/descriptor.h>
 
+#include <functional>
+
 namespace fulmen::detail {
 
 /// A file's bytes, which the system reads as they are touched and may drop again. What cannot be
@@ -22,6 +24,8 @@ class MappedFile {
     return address_ != nullptr ? std::string_view(static_cast<const char*>(address_), size_)
                                : copy_;
   }
+  /// Passes a part of `bytes()` to `take` piece by piece, and keeps none of it in memory.
+  void stream(std::string_view part, const std::function<void(std::string_view)>& take) const;
 
  private:
   bool map(const Descriptor& file, Access access);

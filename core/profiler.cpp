@@ -5,8 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <cstring>
-#include <fcntl.h>
 
 namespace fulmen::detail {
 namespace {
@@ -48,16 +46,17 @@ void Profiler::end() {
 
 void Profiler::write_trace(const std::filesystem::path& path) {
   trace_path_ = path;
-  trace_file_ = Descriptor(path, O_WRONLY | O_CREAT | O_TRUNC);
   flush_trace();
 }
 
 // A trace is not worth a run, so a failure only ends the trace.
 void Profiler::flush_trace() {
-  if (!trace_file_.is_open() || !trace_file_.write_all(trace_)) {
-    const std::string cause = std::strerror(errno);
-    warn(fmt::format("{}: the trace ends here: {}.", std::exchange(trace_path_, {}).string(),
-                     cause));
+  try {
+    if (!trace_file_) trace_file_.emplace(trace_path_, "");
+    trace_file_->append(trace_);
+  } catch (const std::exception& error) {
+    warn(std::string("the trace ends here: ") + error.what());
+    trace_path_.clear();
     keeps_trace_ = false;
   }
   trace_.clear();

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <fulmen/core/descriptor.h>
+#include <fulmen/core/log_file.h>
 
 #include <chrono>
 #include <map>
+#include <optional>
 #include <typeindex>
 #include <vector>
 
@@ -57,7 +58,7 @@ class Profiler {
   bool keeps_trace_ = false;
   std::string trace_ = "[";
   std::filesystem::path trace_path_;
-  Descriptor trace_file_;
+  std::optional<LogFile> trace_file_;
 };
 
 /// A stretch of time that a Profiler, if there is one, counts under this name and class.

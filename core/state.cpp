@@ -1,6 +1,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/state.h>
+#include <fulmen/core/text.h>
 
 namespace fulmen {
 namespace {
@@ -83,6 +84,8 @@ State State::part(const std::string& prefix) const {
   found.prefix_ = prefix_ + prefix + ".";
   return found;
 }
+
+std::string Stateful::state_key() const { return detail::class_name(typeid(*this)); }
 
 void State::refuse_missing(const std::string& name) const {
   throw InputError("the saved state has no '" + prefix_ + name +

@@ -51,6 +51,9 @@ class Stateful {
   virtual ~Stateful() = default;
   virtual State state_dict() const { return {}; }
   virtual void load_state_dict(const State& /*state*/) {}
+  /// What a checkpoint files the state of a callback, a schedule or an optimizer under. By default
+  /// it is the class's name; after renaming a class, return the old name.
+  virtual std::string state_key() const;
 };
 
 }  // namespace fulmen

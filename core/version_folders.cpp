@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/node.h>
 #include <fulmen/core/version_folders.h>
@@ -36,7 +37,15 @@ std::vector<fs::path> version_folders(const fs::path& root) {
   return folders;
 }
 
-fs::path create_version_folder(const fs::path& root, const std::optional<std::string>& version) {
+fs::path logger_folder(const std::string& logger, const std::optional<fs::path>& save_dir,
+                       const std::string& name, const std::optional<std::string>& version,
+                       const fs::path& run_dir) {
+  if (!save_dir) {
+    if (version || name != "lightning_logs")
+      warn(logger + "'s name and version have no effect without save_dir.");
+    return run_dir;
+  }
+  const fs::path root = *save_dir / name;
   if (!version) return create_version_folder(root);
   const bool is_number = Node::scalar(*version).as_integer().has_value();
   fs::path folder = root / fmt::format("{}{}", is_number ? kVersionPrefix : "", *version);

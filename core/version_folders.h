@@ -13,8 +13,13 @@ std::vector<std::filesystem::path> version_folders(const std::filesystem::path& 
 /// Creates the next `version_N` under `root`. Processes that race get different folders.
 std::filesystem::path create_version_folder(const std::filesystem::path& root);
 
-/// Creates the folder of a Lightning logger's `version`: a number, a name, or else the next number.
-std::filesystem::path create_version_folder(const std::filesystem::path& root,
-                                            const std::optional<std::string>& version);
+/// Creates the folder that a logger with Lightning's options writes to: `save_dir/name/version`,
+/// where `version` is a number, a name, or else the next number. Without `save_dir` it is
+/// `run_dir`.
+std::filesystem::path logger_folder(const std::string& logger,
+                                    const std::optional<std::filesystem::path>& save_dir,
+                                    const std::string& name,
+                                    const std::optional<std::string>& version,
+                                    const std::filesystem::path& run_dir);
 
 }  // namespace fulmen::detail
