@@ -24,7 +24,8 @@ void WeightAverage::add(const Context& context, double share, bool averages_buff
             .dtype(is_integer ? tensor.scalar_type()
                               : c10::promoteTypes(tensor.scalar_type(), at::kFloat));
     const bool is_new = !weights_.contains(name) || weights_.tensor(name).sizes() != tensor.sizes();
-    if (is_new || is_integer || (!averages_buffers && buffers.contains(name))) {
+    if (is_new || is_integer || tensor.layout() != at::kStrided ||
+        (!averages_buffers && buffers.contains(name))) {
       weights_.set_tensor(name, tensor.to(form, /*non_blocking=*/false, /*copy=*/true));
       continue;
     }

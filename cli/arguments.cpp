@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/cli/arguments.h>
+#include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/option_types.h>
@@ -30,6 +31,9 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
     const std::filesystem::path path = Codec<std::filesystem::path>::read(Node::scalar(value));
     Node file = read_config(path);
     if (!std::filesystem::is_regular_file(path)) arguments.piped_config = value;
+    if (path.filename() == "config.yaml" &&
+        std::filesystem::absolute(path).parent_path().filename().string().starts_with("version_"))
+      follow_moved_file(file, path);
     // Messages about what is missing then name the file.
     if (arguments.config.children.empty()) arguments.config.where = file.where;
     merge_config(arguments.config, std::move(file));

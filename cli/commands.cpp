@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/callbacks/model_checkpoint.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/config.h>
@@ -7,6 +8,7 @@
 #include <fulmen/cli/init.h>
 #include <fulmen/cli/json_schema.h>
 #include <fulmen/cli/lr_find.h>
+#include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/report.h>
 #include <fulmen/core/console.h>
@@ -35,25 +37,26 @@ Node completed_from_checkpoint(Node given) {
   if (ckpt_path == nullptr || ckpt_path->text.empty() || (has_model && has_seed)) return given;
 
   const Node root = nearest_node(given, "trainer.default_root_dir");
-  const fs::path path = means_last(*ckpt_path) ? "last" : Codec<fs::path>::read(*ckpt_path);
+  const std::optional<std::string> word = search_word(*ckpt_path);
+  const fs::path path = word ? fs::path(*word) : Codec<fs::path>::read(*ckpt_path);
   std::error_code unreadable;
   // The check of the config has more to say about a file that is not there.
-  if (path != "last" && !fs::exists(path, unreadable)) return given;
+  if (!word && !fs::exists(path, unreadable)) return given;
   const fs::path folder =
       root.is_scalar() && !root.text.empty() ? Codec<fs::path>::read(root) : fs::current_path();
-  const auto found = find_checkpoint(path, folder);
+  const auto found = find_checkpoint(path, folder, Contents::none);
   if (!found || !found->state.contains("config")) return given;
-  const Node saved = saved_config(*found);
+  Node saved = saved_config(*found);
   if (const Node* seed = saved.find("seed_everything"); seed != nullptr && !has_seed)
     given.set("seed_everything", *seed);
   if (has_model) return given;
 
   Node config = Node::map(given.where);
+  follow_moved_file(saved, found->path);
   merge_config(config, saved);
-  set_option(config, "weights_path", {});
-  // The runs may have been moved or copied since.
-  if (path == "last")
-    set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(folder));
+  for (const char* name : {"weights_path", "weights_strict", "weights_prefix"})
+    set_option(config, name, {});
+  if (word) set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(folder));
   merge_config(config, given);
   return config;
 }
@@ -94,14 +97,27 @@ void predict(Trainer& trainer, Module& module, DataModule& data, const RunOption
   const auto folder = trainer.run_dir();
   const fs::path path = (folder ? *folder : create_version_folder(options.default_root_dir)) /
                         "predictions.safetensors";
+  create_folder(path.parent_path());
   write_safetensors(path, joined(predictions));
   // On stderr, so that stdout holds the text alone.
   note(fmt::format("Predictions are in {}", path.string()));
 }
 
+void print_best_checkpoints(const TrainerOptions& options) {
+  for (const auto& callback : options.callbacks) {
+    const auto* saver = dynamic_cast<const ModelCheckpoint*>(callback.get());
+    if (saver == nullptr) continue;
+    if (const auto score = saver->best_model_score()) {
+      print(printable(fmt::format("The best checkpoint, with a score of {:.5g}, is {}", *score,
+                                  saver->best_model_path().value_or("").string())));
+    }
+  }
+}
+
 void run_config(const std::string& command, Config config) {
   const auto [module, data] = config.seed_and_build();
-  Trainer trainer(config.trainer_options());
+  const TrainerOptions options = config.trainer_options();
+  Trainer trainer(options);
   const RunOptions run = config.run_options();
   const auto pretrained = run.settings.find("model.init_args.pretrained");
   const bool is_pretrained = pretrained != run.settings.end() && pretrained->second != "null";
@@ -115,6 +131,7 @@ void run_config(const std::string& command, Config config) {
   }
   if (command == "fit") {
     trainer.fit(*module, *data, run);
+    print_best_checkpoints(options);
   } else {
     print_metrics(command == "test" ? trainer.test(*module, *data, run)
                                     : trainer.validate(*module, *data, run));

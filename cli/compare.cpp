@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/loss_chart.h>
+#include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/tensor_memory.h>
 #include <fulmen/core/console.h>
@@ -211,6 +212,7 @@ int compare(const Config& config, const CompareOptions& options) {
       Config run = trial_config(config, options.precisions[index]);
       run.seed += seed;
       run.trainer.default_root_dir = folder / options.precisions[index];
+      confine_outputs(run);
       note(fmt::format("Training in {}, seed {}", contenders[index].name, run.seed));
       const Trial* reference = index > 0 ? &contenders.front().trials.back() : nullptr;
       contenders[index].trials.push_back(run_trial(run, options, start, reference));

@@ -135,7 +135,10 @@ bool draws_seed(const Node* seed) {
   return seed == nullptr || seed->is_null() || seed->as_boolean();
 }
 
-bool means_last(const Node& ckpt_path) { return lowercase(ckpt_path.text) == "last"; }
+std::optional<std::string> search_word(const Node& ckpt_path) {
+  const std::string word = lowercase(ckpt_path.text);
+  return is_search_word(word) ? std::optional(word) : std::nullopt;
+}
 
 Node saved_config(const FoundCheckpoint& checkpoint) {
   return parse_config(checkpoint.state.text("config"),
@@ -153,12 +156,17 @@ void Sections::describe(Schema& schema) {
   schema.field("lr_scheduler", lr_scheduler,
                "The schedule; beside class_path, 'interval' is epoch or step");
   schema
-      .field("ckpt_path", ckpt_path, "A checkpoint to resume or to evaluate; 'last' is the newest")
+      .field("ckpt_path", ckpt_path,
+             "A checkpoint to resume or to evaluate: a file, 'last' or 'best'")
       .must_exist();
   Field weights =
       schema.field("weights_path", weights_path,
                    "A checkpoint, or a file of safetensors or torch.save, to take weights from");
   if (!may_resume) weights.must_exist();
+  schema.field("weights_strict", weights_strict,
+               "False loads the weights that fit by name and shape, and lists the rest");
+  schema.field("weights_prefix", weights_prefix,
+               "Load only the weights whose names start with this, as in 'model.', without it");
   // Lightning's switch for unpickling; loading here never runs code.
   schema.without_effect("weights_only");
   schema.without_effect("verbose");
@@ -200,12 +208,10 @@ Node take_options(Node& tree, const Schema& schema) {
 }
 
 Config::Config(const Node& tree, const Catalog& catalog) {
-  // "last" is a word, not a path.
-  Node top = tree;
-  const bool from_last = std::erase_if(top.children, [](const Node& entry) {
-                           return entry.key == "ckpt_path" && means_last(entry);
-                         }) > 0;
   const Node* given_checkpoint = tree.find("ckpt_path");
+  const auto word = given_checkpoint != nullptr ? search_word(*given_checkpoint) : std::nullopt;
+  Node top = tree;
+  if (word) top.set("ckpt_path", {});
   Sections sections{.may_resume = given_checkpoint != nullptr && !given_checkpoint->is_null()};
   const Schema top_level = schema_of(sections);
   for (const Node& entry : top.children) {
@@ -216,8 +222,10 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   }
   read_options(top_level, top, "");
   seed = read_seed(tree.find("seed_everything"));
-  ckpt_path = from_last ? "last" : sections.ckpt_path;
+  ckpt_path = word ? *word : sections.ckpt_path;
   weights_path = sections.weights_path;
+  weights_strict = sections.weights_strict;
+  weights_prefix = sections.weights_prefix;
 
   TrainerSection section;
   section.options.default_root_dir = std::filesystem::current_path();
@@ -259,7 +267,9 @@ RunOptions Config::run_options() const {
   RunOptions options{.ckpt_path = ckpt_path,
                      .weights_path = weights_path,
                      .config = to_text(),
-                     .settings = settings_of(to_tree())};
+                     .settings = settings_of(to_tree()),
+                     .weights_strict = weights_strict,
+                     .weights_prefix = weights_prefix};
   if (const auto& choice = optimizer) {
     options.optimizer = [choice](const std::vector<ParameterGroup>& groups) {
       return choice->build(groups);
@@ -285,7 +295,9 @@ Node Config::to_tree() const {
                                      .optimizer = write_object(optimizer),
                                      .lr_scheduler = schedule,
                                      .ckpt_path = ckpt_path,
-                                     .weights_path = weights_path});
+                                     .weights_path = weights_path,
+                                     .weights_strict = weights_strict,
+                                     .weights_prefix = weights_prefix});
   tree.set("seed_everything", Node::scalar(std::to_string(seed)));
   return tree;
 }

@@ -9,7 +9,8 @@ namespace fulmen::detail {
 
 /// Whether `seed_everything`, which may be absent, leaves the seed to chance.
 bool draws_seed(const Node* seed);
-bool means_last(const Node& ckpt_path);
+/// "last" or "best" if `ckpt_path` is one of those words, and not a path.
+std::optional<std::string> search_word(const Node& ckpt_path);
 
 /// The one that a checkpoint holds.
 Node saved_config(const FoundCheckpoint& checkpoint);
@@ -20,6 +21,8 @@ struct Sections {
   Node trainer, amp, model, data, optimizer, lr_scheduler;
   std::optional<std::filesystem::path> ckpt_path;
   std::optional<std::filesystem::path> weights_path;
+  bool weights_strict = true;
+  std::string weights_prefix;
   /// The first weights are then not needed, and may be gone.
   bool may_resume = false;
 
@@ -87,6 +90,8 @@ struct Config {
   std::string interval = "epoch";
   std::optional<std::filesystem::path> ckpt_path;
   std::optional<std::filesystem::path> weights_path;
+  bool weights_strict = true;
+  std::string weights_prefix;
 };
 
 }  // namespace fulmen::detail

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/cli/export.h>
+#include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
@@ -31,19 +32,21 @@ void keep_typed_values(Node& map) {
 FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog) {
   // The one in a run's saved config is what that run started from.
   const Node* path = given.find("ckpt_path");
-  if (path == nullptr || path->is_null() || (!is_typed(*path) && !means_last(*path)))
+  if (path == nullptr || path->is_null() || (!is_typed(*path) && !search_word(*path)))
     throw OptionError("ckpt_path",
-                      "is required on the command line. Pass --ckpt_path FILE, or last.");
+                      "is required on the command line. Pass --ckpt_path FILE, last or best.");
+  const std::string path_text = path->text;
   // The classes that trained the weights may be another program's.
   Node root = nearest_node(given, "trainer.default_root_dir");
   for (const char* section : {"trainer", "model", "data", "optimizer", "lr_scheduler"})
     given.set(section, {});
   if (root.is_scalar()) set_option(given, "trainer.default_root_dir", std::move(root));
   const Config config(given, catalog);
-  auto found = find_checkpoint(config.ckpt_path.value(), config.trainer.default_root_dir);
+  auto found =
+      find_checkpoint(config.ckpt_path.value(), config.trainer.default_root_dir, Contents::weights);
   if (!found) {
     throw OptionError("ckpt_path",
-                      fmt::format("is 'last', but {} holds no checkpoint. Name a file.",
+                      fmt::format("is '{}', but {} holds no checkpoint. Name a file.", path_text,
                                   config.trainer.default_root_dir.string()));
   }
   for (const std::string& problem : found->passed_over) warn(printable(problem));
@@ -54,7 +57,9 @@ FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog) {
 Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog) {
   Node tree = Node::map(given.where);
   if (checkpoint.state.contains("config")) {
-    merge_config(tree, saved_config(checkpoint));
+    Node saved = saved_config(checkpoint);
+    follow_moved_file(saved, checkpoint.path);
+    merge_config(tree, std::move(saved));
     keep_typed_values(given);
   }
   merge_config(tree, std::move(given));

@@ -70,13 +70,16 @@ bool computes_in_float16(const RunLog& run) {
   return dtype == "float16" || (dtype != "bfloat16" && policy->compute_type() == at::kHalf);
 }
 
-void refuse_other_file(const fs::path& output) {
+// A page that --output names may be replaced. Under the default name, only an earlier report may.
+void refuse_other_file(const fs::path& output, bool is_named) {
   if (!fs::exists(output)) return;
-  if (fs::is_regular_file(output) && (fs::is_empty(output) || output.extension() == ".html" ||
-                                      read_file(output, 9) == "<!DOCTYPE"))
+  const std::string start = fs::is_regular_file(output) ? read_file(output, 1024) : "a folder";
+  const bool is_page = output.extension() == ".html" || start.starts_with("<!DOCTYPE");
+  if (start.empty() || is_report_page(start) ||
+      (is_named && is_page && fs::is_regular_file(output)))
     return;
-  throw InputError(fmt::format(
-      "{}: is there already, and is no HTML page. Give --output another name.", output.string()));
+  throw InputError(fmt::format("{}: is there already, and is no {}. Give --output another name.",
+                               output.string(), is_named ? "HTML page" : "report of fulmen's"));
 }
 
 }  // namespace
@@ -97,7 +100,7 @@ std::string write_report(const Arguments& arguments) {
   if (arguments.output.value_or("").ends_with('/'))
     throw InputError(
         fmt::format("{}: names a folder. Give --output a file's name.", output.string()));
-  refuse_other_file(output);
+  refuse_other_file(output, /*is_named=*/arguments.output.has_value());
 
   std::vector<RunLog> runs;
   std::string text;

@@ -245,8 +245,11 @@ class PickleMachine {
       case mark:
         marks_.push_back(stack_.size());
         break;
-      // An object's attributes, which `build` sets, are of no use here.
-      case build:
+      case build: {
+        const PickledValue* attributes = pop_value();
+        top()->attributes = attributes;
+        break;
+      }
       case pop:
         pop_value();
         break;

@@ -35,6 +35,8 @@ struct PickledValue {
   const PickledValue* callee = nullptr;
   const PickledValue* arguments = nullptr;
   std::vector<const PickledValue*> items;
+  /// The attributes that an object was then given, if any.
+  const PickledValue* attributes = nullptr;
 };
 
 /// One pickle, of protocol 2 to 5. Its values point into the bytes, and may form cycles.

@@ -1,16 +1,13 @@
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/mapped_file.h>
 #include <fulmen/core/safetensors.h>
-#include <fulmen/core/safetensors_header.h>
+#include <fulmen/core/safetensors_file.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 namespace fulmen {
 namespace {
@@ -20,23 +17,6 @@ static_assert(std::endian::native == std::endian::little, "safetensors is little
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
-
-detail::SafetensorsHeader header_of(const detail::MappedFile& file,
-                                    const std::filesystem::path& path) {
-  try {
-    return detail::SafetensorsHeader(file.bytes());
-  } catch (const InputError& cause) {
-    throw InputError(
-        fmt::format("{}: cannot be read as safetensors: {}. Copy it again, or write it anew.",
-                    path.string(), cause.what()));
-  }
-}
-
-State metadata_in(const detail::SafetensorsHeader& header) {
-  State state;
-  for (const auto& [key, text] : header.metadata) state.set_text(key, text);
-  return state;
-}
 
 std::string header_text(const NamedTensors& tensors, const State& state,
                         const std::filesystem::path& path) {
@@ -71,15 +51,10 @@ std::string header_text(const NamedTensors& tensors, const State& state,
 
 }  // namespace
 
-State detail::read_safetensors_metadata(const std::filesystem::path& path) {
-  return metadata_in(header_of(MappedFile(path), path));
-}
-
 State detail::map_safetensors(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
-  const SafetensorsHeader header = header_of(*file, path);
-  State state = metadata_in(header);
-  for (const auto& [name, entry] : header.tensors) {
+  const auto file = std::make_shared<const SafetensorsFile>(path);
+  State state = file->metadata();
+  for (const auto& [name, entry] : file->header().tensors) {
     const auto keep_mapped = [file](void* /*data*/) {};
     state.set_tensor(name, at::from_blob(const_cast<char*>(entry.data.data()), entry.shape,
                                          keep_mapped, entry.dtype));
@@ -92,15 +67,7 @@ at::Tensor detail::as_stored(const at::Tensor& tensor) {
 }
 
 State read_safetensors(const std::filesystem::path& path) {
-  const detail::MappedFile file(path);
-  const detail::SafetensorsHeader header = header_of(file, path);
-  State state = metadata_in(header);
-  for (const auto& [name, entry] : header.tensors) {
-    const at::Tensor tensor = at::empty(entry.shape, entry.dtype);
-    if (!entry.data.empty()) std::memcpy(tensor.data_ptr(), entry.data.data(), entry.data.size());
-    state.set_tensor(name, tensor);
-  }
-  return state;
+  return detail::SafetensorsFile(path).read();
 }
 
 void write_safetensors(const std::filesystem::path& path, const State& state) {

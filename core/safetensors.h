@@ -15,9 +15,6 @@ void write_safetensors(const std::filesystem::path& path, const State& state);
 
 namespace detail {
 
-/// The metadata alone, which is quick for a file of any size.
-State read_safetensors_metadata(const std::filesystem::path& path);
-
 /// The tensors are read-only views of the file, which must keep each of them aligned.
 State map_safetensors(const std::filesystem::path& path);
 

@@ -108,39 +108,127 @@ at::Tensor rebuild_tensor(const PickledValue& call, const StorageReader& read_st
   return bytes.view(id.dtype).as_strided(shape, strides, offset);
 }
 
-const PickledValue& state_dict_in(const Pickle& pickle) {
-  const PickledValue& root = pickle.root();
-  if (!is_dict(root)) {
-    throw InputError(root.kind == PickledKind::call
-                         ? fmt::format("it holds a call of {}, not a state dict", callee_of(root))
-                         : "it holds no state dict");
+using PickledTensors = std::map<std::string, const PickledValue*>;
+
+// Far above real use. A pickle may hold one value many times over, or inside itself.
+constexpr size_t kMaxNameBytes = 4096;
+constexpr size_t kMaxEntries = 1'000'000;
+
+// Calls `visit(key, value)` for each entry of a dict whose key is text.
+void for_each_entry(const PickledValue& dict, const auto& visit) {
+  for (size_t index = 0; index + 1 < dict.items.size(); index += 2) {
+    if (dict.items[index]->kind == PickledKind::text)
+      visit(std::string(dict.items[index]->text.substr(0, kMaxNameBytes)), *dict.items[index + 1]);
   }
-  for (const std::string_view key : kWrapperKeys) {
-    for (size_t index = 0; index + 1 < root.items.size(); index += 2) {
-      if (root.items[index]->text == key && is_dict(*root.items[index + 1]))
-        return *root.items[index + 1];
-    }
-  }
-  return root;
 }
 
-State rebuild_tensors(const Pickle& pickle, const StorageReader& read_storage) {
-  const auto& items = state_dict_in(pickle).items;
-  State state;
-  for (size_t index = 0; index + 1 < items.size(); index += 2) {
-    if (items[index]->kind != PickledKind::text || items[index]->text.size() > 4096)
-      throw InputError("a key in its dict is not a name");
-    const std::string name(items[index]->text);
-    const PickledValue* value = items[index + 1];
-    if (callee_of(*value).starts_with("torch._utils._rebuild_parameter"))
-      value = &of_kind(argument(*value, 0), PickledKind::call);
-    const std::string callee = callee_of(*value);
-    if (callee != "torch._utils._rebuild_tensor_v2" && callee != "torch._utils._rebuild_tensor") {
-      throw InputError(fmt::format("'{}' is {}not a plain tensor", name,
-                                   callee.empty() ? "" : "a call of " + callee + ", "));
+// The call that makes this tensor or parameter; null for anything else.
+const PickledValue* tensor_call(const PickledValue* value) {
+  if (callee_of(*value).starts_with("torch._utils._rebuild_parameter"))
+    value = &of_kind(argument(*value, 0), PickledKind::call);
+  const std::string callee = callee_of(*value);
+  return callee == "torch._utils._rebuild_tensor_v2" || callee == "torch._utils._rebuild_tensor"
+             ? value
+             : nullptr;
+}
+
+bool is_cpp_module(const PickledValue& value) {
+  return callee_of(value).starts_with("__torch__") && value.attributes != nullptr;
+}
+
+// Finds the tensors that are a model's among whatever else a file holds.
+class TensorSearch {
+ public:
+  PickledTensors run(const PickledValue& root, const std::string& prefix) {
+    if (is_cpp_module(root)) {
+      add_module(root, "");
+      return found_;
     }
-    state.set_tensor(name, rebuild_tensor(*value, read_storage));
+    if (!is_dict(root)) {
+      throw InputError(root.kind == PickledKind::call
+                           ? fmt::format("it holds a call of {}, not a state dict", callee_of(root))
+                           : "it holds no state dict");
+    }
+    find_state_dicts(root, "", /*depth=*/1);
+    for (const auto& [key, dict] : state_dicts_) {
+      if ((prefix + ".").starts_with(key)) add_state_dict(*dict, key);
+    }
+    // "model." may just as well be the start of the names inside the usual dict.
+    if (const PickledValue* usual = usual_dict(root)) {
+      add_state_dict(*usual, "");
+    } else if (state_dicts_.size() <= 1) {
+      add_state_dict(state_dicts_.empty() ? root : *state_dicts_.begin()->second, "");
+    } else {
+      for (const auto& [key, dict] : state_dicts_) add_state_dict(*dict, key);
+    }
+    return found_;
   }
+
+ private:
+  static const PickledValue* usual_dict(const PickledValue& root) {
+    const PickledValue* usual = nullptr;
+    for (const std::string_view wanted : kWrapperKeys) {
+      for_each_entry(root, [&](const std::string& key, const PickledValue& value) {
+        if (usual == nullptr && key == wanted && is_dict(value)) usual = &value;
+      });
+    }
+    return usual;
+  }
+
+  void count_entry(const std::string& name) {
+    if (++entries_ > kMaxEntries || name.size() > kMaxNameBytes)
+      throw InputError("it has too many entries, or nests too deeply");
+  }
+
+  void find_state_dicts(const PickledValue& dict, const std::string& start, int depth) {
+    for_each_entry(dict, [&](const std::string& key, const PickledValue& value) {
+      count_entry(key);
+      if (!is_dict(value) || value.items.empty()) return;
+      size_t tensors = 0;
+      for_each_entry(value, [&](const std::string& name, const PickledValue& inner) {
+        count_entry(name);
+        tensors += tensor_call(&inner) != nullptr ? 1 : 0;
+      });
+      if (2 * tensors == value.items.size()) {
+        state_dicts_[start + key + "."] = &value;
+      } else if (depth < 3) {
+        find_state_dicts(value, start + key + ".", depth + 1);
+      }
+    });
+  }
+
+  void add_state_dict(const PickledValue& dict, const std::string& start) {
+    size_t named = 0;
+    for_each_entry(dict, [&](const std::string& key, const PickledValue& value) {
+      ++named;
+      const PickledValue* call = found_[start + key] = tensor_call(&value);
+      if (call != nullptr) return;
+      const std::string callee = callee_of(value);
+      throw InputError(fmt::format("'{}' is {}not a plain tensor", key,
+                                   callee.empty() ? "" : "a call of " + callee + ", "));
+    });
+    if (2 * named + 1 < dict.items.size()) throw InputError("a key in its dict is not a name");
+  }
+
+  // LibTorch writes a module as a TorchScript object, whose attributes are tensors and modules.
+  void add_module(const PickledValue& module, const std::string& start) {
+    for_each_entry(*module.attributes, [&](const std::string& key, const PickledValue& value) {
+      count_entry(start + key);
+      if (is_cpp_module(value)) add_module(value, start + key + ".");
+      if (const PickledValue* call = tensor_call(&value)) found_[start + key] = call;
+    });
+  }
+
+  std::map<std::string, const PickledValue*> state_dicts_;
+  PickledTensors found_;
+  size_t entries_ = 0;
+};
+
+State rebuild_tensors(const Pickle& pickle, const std::string& prefix,
+                      const StorageReader& read_storage) {
+  State state;
+  for (const auto& [name, call] : TensorSearch().run(pickle.root(), prefix))
+    state.set_tensor(name, rebuild_tensor(*call, read_storage));
   return state;
 }
 
@@ -156,7 +244,7 @@ class BytesAdapter final : public caffe2::serialize::ReadAdapterInterface {
   std::string_view bytes_;
 };
 
-State read_zip(std::string_view file) {
+State read_zip(std::string_view file, const std::string& prefix) {
   caffe2::serialize::PyTorchStreamReader zip(std::make_shared<BytesAdapter>(file));
   std::map<std::string, at::Tensor> records;
   size_t unread = file.size();
@@ -173,12 +261,12 @@ State read_zip(std::string_view file) {
   if (zip.hasRecord("byteorder") && bytes_of(record("byteorder")) != "little")
     throw InputError("it was saved on a big-endian machine");
   std::string_view pickled = bytes_of(record("data.pkl"));
-  return rebuild_tensors(Pickle(pickled),
+  return rebuild_tensors(Pickle(pickled), prefix,
                          [&](const std::string& key) { return record("data/" + key); });
 }
 
 // Five pickles, of which the last lists the storages that follow, each after its length.
-State read_legacy(std::string_view file) {
+State read_legacy(std::string_view file, const std::string& prefix) {
   for (int preamble = 0; preamble < 3; ++preamble) [[maybe_unused]]
     const Pickle skipped(file);
   const Pickle content(file);
@@ -205,7 +293,7 @@ State read_legacy(std::string_view file) {
     const at::Tensor& bytes = storages[key] = at::empty({static_cast<int64_t>(size)}, at::kByte);
     file.remove_prefix(file.copy(static_cast<char*>(bytes.data_ptr()), size));
   }
-  return rebuild_tensors(content, [&](const std::string& key) {
+  return rebuild_tensors(content, prefix, [&](const std::string& key) {
     if (!storages.contains(key)) refuse_tensor();
     return storages.at(key);
   });
@@ -221,11 +309,12 @@ bool is_torch_file(const std::filesystem::path& path) {
          (start.starts_with('\x80') && start.find(kLegacyMagic) != std::string::npos);
 }
 
-State read_torch_file(const std::filesystem::path& path) {
+State read_torch_file(const std::filesystem::path& path, const std::string& prefix) {
   const MappedFile file(path);
   std::string cause;
   try {
-    return file.bytes().starts_with(kZipMagic) ? read_zip(file.bytes()) : read_legacy(file.bytes());
+    return file.bytes().starts_with(kZipMagic) ? read_zip(file.bytes(), prefix)
+                                               : read_legacy(file.bytes(), prefix);
   } catch (const InputError& error) {
     cause = error.what();
   } catch (const c10::Error&) {

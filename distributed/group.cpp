@@ -8,6 +8,7 @@
 #include <fulmen/core/profiler.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/core/signals.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/backends.h>
 #include <fulmen/distributed/group.h>
@@ -293,15 +294,8 @@ void Group::broadcast(const std::vector<at::Tensor>& tensors) {
     links_->begin(values, [&](c10d::Backend& backend) { return backend.broadcast(sent); }).wait();
     int64_t start = 0;
     for (size_t index = 0; rank() != 0 && index < bundle.size(); start += bundle[index++].numel()) {
-      at::Tensor target = bundle[index];
-      at::Tensor source = values.narrow(0, start, target.numel()).view(target.sizes());
-      // An expanded tensor, such as a table of positions, cannot be written as a whole.
-      for (int64_t dim = 0; dim < target.dim(); ++dim) {
-        if (target.stride(dim) != 0) continue;
-        target = target.narrow(dim, 0, 1);
-        source = source.narrow(dim, 0, 1);
-      }
-      target.copy_(source);
+      const at::Tensor& target = bundle[index];
+      copy_into(target, values.narrow(0, start, target.numel()).view(target.sizes()));
     }
   }
 }

@@ -1,6 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/safetensors.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/distributed/message.h>
 
 namespace fulmen::detail {
@@ -11,7 +12,8 @@ MessageWriter& MessageWriter::text(std::string_view value) {
   return *this;
 }
 
-MessageWriter& MessageWriter::state(const State& value) {
+MessageWriter& MessageWriter::state(const State& given) {
+  const State value = encoded(given);
   number(value.texts().size());
   for (const auto& [name, content] : value.texts()) text(name).text(content);
   number(value.tensors().size());
@@ -45,7 +47,7 @@ State MessageReader::state() {
     std::ranges::copy(take(tensor.nbytes()), static_cast<char*>(tensor.data_ptr()));
     value.set_tensor(name, tensor);
   }
-  return value;
+  return decoded(value);
 }
 
 }  // namespace fulmen::detail

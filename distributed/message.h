@@ -17,7 +17,7 @@ class MessageWriter {
     return *this;
   }
   MessageWriter& text(std::string_view value);
-  MessageWriter& state(const State& value);
+  MessageWriter& state(const State& given);
 
   const std::string& bytes() const { return bytes_; }
 

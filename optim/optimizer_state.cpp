@@ -159,6 +159,11 @@ bool restore_layout(stock::Optimizer& optimizer, const std::vector<NamedParamete
 // A user's subclass of a stock optimizer may keep more than the stock state.
 bool saves_itself(stock::Optimizer& optimizer) { return !is_first_order(optimizer); }
 
+std::string state_key_of(stock::Optimizer& optimizer) {
+  const auto* stateful = dynamic_cast<const Stateful*>(&optimizer);
+  return stateful != nullptr ? stateful->state_key() : class_name(typeid(optimizer));
+}
+
 // The archive holds options too. One that the optimizer is now built with another value of takes
 // that value; any other goes on from where the optimizer had moved it.
 State with_changed_options(State archive, const State& first_options, const State& options) {
@@ -215,7 +220,7 @@ State archived_options(stock::Optimizer& optimizer) {
 State save_optimizer(stock::Optimizer& optimizer, const std::vector<NamedParameter>& parameters,
                      const State& first_options) {
   State state;
-  state.set_text("class", class_name(typeid(optimizer)));
+  state.set_text("class", state_key_of(optimizer));
   const auto save_builtin = [&](const BuiltinOptimizer& builtin) {
     for (const auto& [name, tensor] : parameters) {
       state.set_part("state." + name, builtin.state_of(tensor));
@@ -247,7 +252,7 @@ State save_optimizer(stock::Optimizer& optimizer, const std::vector<NamedParamet
 
 void load_optimizer(stock::Optimizer& optimizer, const std::vector<NamedParameter>& parameters,
                     const State& state, const State& first_options) {
-  if (const std::string name = class_name(typeid(optimizer)); name != state.text("class")) {
+  if (const std::string name = state_key_of(optimizer); name != state.text("class")) {
     warn(fmt::format("the checkpoint holds the state of {}, so {} starts afresh.",
                      state.text("class"), name));
     return;

@@ -389,7 +389,11 @@ std::vector<StepOutcome> Stepper::take_outcomes() {
 }
 
 std::string Stepper::non_finite_weight() const {
-  const std::vector<double> norms = scale_and_measure(tensors_of(parameters_), 1);
+  std::vector<at::Tensor> weights = tensors_of(parameters_);
+  for (at::Tensor& weight : weights) {
+    if (weight.is_sparse()) weight = weight._values();
+  }
+  const std::vector<double> norms = scale_and_measure(weights, 1);
   for (size_t index = 0; index < norms.size(); ++index) {
     if (std::isfinite(norms[index])) continue;
     return fmt::format(

@@ -230,6 +230,10 @@ std::string differences_section(const Runs& runs) {
 
 }  // namespace
 
+bool is_report_page(std::string_view start) {
+  return start.starts_with(kHead.substr(0, kHead.find("<style")));
+}
+
 std::string report_page(const Runs& runs) {
   return std::string(kHead) + overview(runs) + findings_section(runs) + charts_section(runs) +
          differences_section(runs) + layers_section(runs) + other_metrics_section(runs) +

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/core/error.h>
-#include <fulmen/core/state.h>
+#include <fulmen/core/safetensors_file.h>
 
 #include <filesystem>
 
@@ -12,7 +12,8 @@ constexpr const char* kFormatVersionKey = "fulmen_format_version";
 constexpr const char* kChecksumKey = "fulmen_checksum";
 /// Training batches so far. Only a checkpoint that can be resumed has it.
 constexpr const char* kBatchesKey = "fulmen_batches";
-constexpr int64_t kFormatVersion = 1;
+/// The newest. It is written only for tensors that version 1 cannot hold.
+constexpr int64_t kFormatVersion = 2;
 
 /// The file may well be whole, so an older one must not be taken in its place.
 class NewerFormat : public InputError {
@@ -23,16 +24,21 @@ class NewerFormat : public InputError {
 /// Returns the checksum.
 std::string write_checkpoint(const std::filesystem::path& path, const State& state);
 
+/// Which tensors to bring into memory. The checksum covers all in any case.
+enum class Contents : uint8_t { none, weights, for_evaluation, all };
+
 /// Throws InputError for a file that is damaged, is no checkpoint, or is one of a newer format.
-State read_checkpoint(const std::filesystem::path& path);
+State read_checkpoint(const SafetensorsFile& file, Contents contents);
 /// One that this process has just written. The tensors are read-only views of the file.
 State map_checkpoint(const std::filesystem::path& path);
 
-/// Whether a safetensors file's content claims to be a checkpoint.
-bool is_checkpoint(const State& file);
-/// The checks of `read_checkpoint`, on a file that has been read.
-State verified_checkpoint(State file, const std::filesystem::path& path);
+/// Whether the file claims to be a checkpoint.
+bool is_checkpoint(const SafetensorsFile& file);
 
+/// The module's own weights, where a callback has put others under "model".
+constexpr const char* kTrainedPart = "trained";
+/// Under "precision": the `state_key` of the plugin whose state is there beside the step's own.
+constexpr const char* kPluginKey = "plugin";
 /// The difference that leads to the state that training goes on from.
 constexpr const char* kResumePoint = "resume";
 

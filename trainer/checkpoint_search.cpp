@@ -1,11 +1,10 @@
 #include <fmt/format.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/node.h>
-#include <fulmen/core/safetensors.h>
 #include <fulmen/core/torch_file.h>
 #include <fulmen/core/version_folders.h>
-#include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/relocation.h>
 
 #include <algorithm>
 #include <fstream>
@@ -15,12 +14,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Each line is a checksum, a space and a path. Another run may since have taken the path over.
+// Each line is a checksum, a space and a path from the run's folder. Another run may since have
+// taken the path over.
 constexpr const char* kListOfOthers = "other_checkpoints.txt";
 
 std::optional<State> metadata_if_readable(const fs::path& path) {
   try {
-    return read_safetensors_metadata(path);
+    return SafetensorsFile(path).metadata();
   } catch (const InputError&) {
     return std::nullopt;
   }
@@ -48,8 +48,9 @@ std::vector<fs::path> checkpoints_of(const fs::path& run_dir) {
     if (batches || path == last) found.emplace_back(batches.value_or(kUnknown), path == last, path);
   }
   std::ifstream others(run_dir / kListOfOthers);
-  for (std::string checksum, path;
-       std::getline(others, checksum, ' ') && std::getline(others, path);) {
+  for (std::string checksum, listed;
+       std::getline(others, checksum, ' ') && std::getline(others, listed);) {
+    const fs::path path = fs::weakly_canonical(run_dir / listed, absent);
     const State metadata = metadata_if_readable(path).value_or(State());
     if (metadata.texts().contains(kChecksumKey) && metadata.text(kChecksumKey) == checksum)
       found.emplace_back(batches_in(metadata).value_or(0), false, path);
@@ -59,6 +60,46 @@ std::vector<fs::path> checkpoints_of(const fs::path& run_dir) {
   paths.reserve(found.size());
   for (const auto& [batches, is_last, path] : found) paths.push_back(path);
   return paths;
+}
+
+std::optional<FoundCheckpoint> newest_in(const std::vector<fs::path>& run_dirs, Contents contents) {
+  std::vector<std::string> problems;
+  for (const fs::path& run_dir : run_dirs) {
+    for (const fs::path& path : checkpoints_of(run_dir)) {
+      try {
+        return FoundCheckpoint{path, read_checkpoint(SafetensorsFile(path), contents), problems};
+      } catch (const NewerFormat&) {
+        throw;
+      } catch (const InputError& error) {
+        problems.emplace_back(error.what());
+      }
+    }
+  }
+  if (problems.empty()) return std::nullopt;
+  throw InputError(
+      fmt::format("{}\nThere is no whole checkpoint under {} to fall back on. To start afresh, "
+                  "leave ckpt_path out.",
+                  problems.front(), run_dirs.back().parent_path().string()));
+}
+
+// From the state of the first ModelCheckpoint that monitors a metric, or else of the first one.
+fs::path best_listed_in(FoundCheckpoint newest) {
+  constexpr std::string_view kBest = ".kept.0.path";
+  Relocation::of_checkpoint(newest.path, newest.state).apply_to(newest.state);
+  std::optional<fs::path> best;
+  const State callbacks = newest.state.part("callbacks");
+  for (const auto& [name, path] : callbacks.texts()) {
+    if (!name.ends_with(kBest)) continue;
+    const std::string ranking = name.substr(0, name.size() - kBest.size()) + ".ranked_by";
+    if (callbacks.contains(ranking) && !callbacks.text(ranking).starts_with(' ')) return path;
+    if (!best) best = path;
+  }
+  if (best) return *best;
+  throw OptionError(
+      "ckpt_path",
+      fmt::format("is 'best', but the run of {} has ranked no checkpoints. Use 'last', "
+                  "or fit with a ModelCheckpoint that has a 'monitor'.",
+                  newest.path.string()));
 }
 
 }  // namespace
@@ -75,7 +116,7 @@ void remember_checkpoint(const fs::path& run_dir, const fs::path& path,
       path.extension() == ".safetensors")
     return;
   std::ofstream(run_dir / kListOfOthers, std::ios::app)
-      << checksum << ' ' << fs::absolute(path).string() << '\n';
+      << checksum << ' ' << fs::proximate(path, run_dir, absent).string() << '\n';
 }
 
 std::string FoundCheckpoint::label() const {
@@ -84,33 +125,30 @@ std::string FoundCheckpoint::label() const {
                                : path.string();
 }
 
-std::optional<FoundCheckpoint> find_checkpoint(const fs::path& ckpt_path, const fs::path& root) {
-  if (ckpt_path != "last") {
-    if (is_torch_file(ckpt_path)) {
-      throw InputError(
-          fmt::format("{}: was written by PyTorch, and only fulmen's checkpoints can be resumed. "
-                      "To start from the weights in it, pass it as weights_path.",
-                      ckpt_path.string()));
-    }
-    return FoundCheckpoint{ckpt_path, read_checkpoint(ckpt_path)};
+bool is_search_word(const fs::path& ckpt_path) {
+  std::error_code absent;
+  return ckpt_path == "last" || (ckpt_path == "best" && !fs::is_regular_file(ckpt_path, absent));
+}
+
+std::optional<FoundCheckpoint> find_checkpoint(const fs::path& ckpt_path, const fs::path& root,
+                                               Contents contents,
+                                               const std::optional<fs::path>& own_run) {
+  if (ckpt_path == "last") return newest_in(version_folders(root), contents);
+  fs::path path = ckpt_path;
+  if (is_search_word(ckpt_path)) {
+    std::vector<fs::path> run_dirs = version_folders(root);
+    if (own_run) run_dirs.insert(run_dirs.begin(), *own_run);
+    std::optional<FoundCheckpoint> newest = newest_in(run_dirs, Contents::none);
+    if (!newest) return std::nullopt;
+    path = best_listed_in(std::move(*newest));
   }
-  std::vector<std::string> problems;
-  for (const fs::path& run_dir : version_folders(root)) {
-    for (const fs::path& path : checkpoints_of(run_dir)) {
-      try {
-        return FoundCheckpoint{path, read_checkpoint(path), problems};
-      } catch (const NewerFormat&) {
-        throw;
-      } catch (const InputError& error) {
-        problems.emplace_back(error.what());
-      }
-    }
+  if (is_torch_file(path)) {
+    throw InputError(
+        fmt::format("{}: was written by PyTorch, and only fulmen's checkpoints can be resumed. "
+                    "To start from the weights in it, pass it as weights_path.",
+                    path.string()));
   }
-  if (problems.empty()) return std::nullopt;
-  throw InputError(
-      fmt::format("{}\nThere is no whole checkpoint under {} to fall back on. To start afresh, "
-                  "leave ckpt_path out.",
-                  problems.front(), root.string()));
+  return FoundCheckpoint{path, read_checkpoint(SafetensorsFile(path), contents)};
 }
 
 }  // namespace fulmen::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/core/state.h>
+#include <fulmen/trainer/checkpoint.h>
 
 #include <filesystem>
 #include <optional>
@@ -24,9 +24,14 @@ struct FoundCheckpoint {
   std::vector<std::string> passed_over;
 };
 
-/// The checkpoint that `ckpt_path` stands for: the file itself, or for "last" the newest whole one
-/// under `root`. Nothing if `root` has none at all; InputError if it has only damaged ones.
-std::optional<FoundCheckpoint> find_checkpoint(const std::filesystem::path& ckpt_path,
-                                               const std::filesystem::path& root);
+/// Whether `ckpt_path` is "last" or "best", rather than the name of a file.
+bool is_search_word(const std::filesystem::path& ckpt_path);
+
+/// The checkpoint that `ckpt_path` stands for: the file itself; for "last", the newest whole one
+/// under `root`; for "best", the one that the same run ranks first, or `own_run` if that has any.
+/// Nothing if `root` has none at all; InputError if it has only damaged ones.
+std::optional<FoundCheckpoint> find_checkpoint(
+    const std::filesystem::path& ckpt_path, const std::filesystem::path& root, Contents contents,
+    const std::optional<std::filesystem::path>& own_run = std::nullopt);
 
 }  // namespace fulmen::detail

@@ -1,8 +1,10 @@
 #pragma once
 
-#include <fulmen/core/descriptor.h>
+#include <fulmen/core/log_file.h>
 #include <fulmen/core/schema.h>
 #include <fulmen/trainer/logger.h>
+
+#include <set>
 
 namespace fulmen {
 
@@ -27,19 +29,20 @@ class CSVLogger : public Logger {
 
   void open(const std::filesystem::path& run_dir) override;
   void log_metrics(const Metrics& metrics, int64_t step) override;
+  void flush() override;
 
  private:
   friend class detail::RunOutput;
   bool writes_to_run_dir() const { return !options_.save_dir; }
-  void add_columns(const std::vector<std::string>& names);
+  std::string header() const;
+  void add_columns(detail::LogFile& file, const Metrics& metrics);
 
   Options options_;
-  std::filesystem::path path_;
-  detail::Descriptor file_;
+  bool is_fit_ = true;
+  std::optional<detail::LogFile> file_;
   /// All but "step", which comes first.
   std::vector<std::string> columns_;
-  size_t header_size_ = 0;
-  size_t size_ = 0;
+  std::set<std::string> known_columns_;
 };
 
 }  // namespace fulmen

@@ -148,13 +148,6 @@ EvaluationSource prepare_evaluation(Run& run, std::optional<DataLoader> loader,
   const DataLoader own = run.shared_out(*loader);
   if (run.stage() != Stage::predict) loader = own;
   const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
-  if (const auto checkpoint = run.state().load_start()) {
-    run.state().restore_listeners(*checkpoint);
-    if (const State progress = checkpoint->part("progress"); !progress.empty()) {
-      run.status().epoch = progress.integer("epoch");
-      run.status().global_step = progress.integer("global_step");
-    }
-  }
   run.stepper().equalize_ranks();
   run.open_output();
   return {*loader, batches};

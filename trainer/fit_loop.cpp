@@ -41,10 +41,7 @@ FitLoop::~FitLoop() {
 }
 
 void FitLoop::run(std::optional<State> checkpoint) {
-  if (checkpoint) {
-    load_state_dict(*checkpoint);
-    state_.restore_listeners(*checkpoint);
-  }
+  if (checkpoint) load_state_dict(*checkpoint);
   const bool resumes = checkpoint.has_value();
   checkpoint.reset();
   if (!resumes) stepper_.equalize_ranks();
@@ -178,14 +175,16 @@ void FitLoop::finish_batch() {
   });
   next_ = Next::batch;
   const bool epoch_end_saves = batch_ >= plan_.train_batches || must_stop();
-  if ((due || state_.last_is_behind()) && !epoch_end_saves) state_.save_last();
+  if ((due || state_.last_is_behind()) && !epoch_end_saves && saves_last_in(status_.epoch))
+    state_.save_last();
 }
 
 void FitLoop::validate() {
   run_.agree_and_settle("the start of validation");
   stop_if_signalled();
   // With the state safe beforehand, a signal need not wait, and a failure loses nothing.
-  const bool may_be_long = run_.group().any("validation", validation_time_ >= kLongValidation);
+  const bool may_be_long = run_.group().any("validation", validation_time_ >= kLongValidation) &&
+                           saves_last_in(status_.epoch);
   if (may_be_long) state_.save_last();
   const Clock::time_point start = Clock::now();
   if (stepper_.window_is_open()) stepper_.broadcast_buffers();
@@ -231,7 +230,7 @@ void FitLoop::finish_epoch() {
   batch_ = 0;
   next_ = Next::epoch_start;
   if (done()) return;
-  state_.save_last();
+  if (saves_last_in(status_.epoch - 1) || run_.signal() != 0) state_.save_last();
   if (run_.signal() != 0) interrupt();
 }
 
@@ -275,6 +274,11 @@ bool FitLoop::must_stop() const {
   return stopping_early() || (plan_.max_steps && status_.global_step >= *plan_.max_steps);
 }
 
+bool FitLoop::saves_last_in(int64_t epoch) const {
+  const int64_t every = options_.save_last_every_n_epochs;
+  return every > 0 && (epoch + 1) % every == 0;
+}
+
 bool FitLoop::validates_in_this_epoch() const {
   return status_.has_validation &&
          (status_.epoch + 1) % options_.check_val_every_n_epoch.value_or(1) == 0;
@@ -297,9 +301,7 @@ void fit(Run& run) {
   run.status().num_batches = plan.train_batches;
   run.status().planned_steps = plan.planned_steps;
   run.status().has_validation = plan.val_batches > 0;
-  // Weights first: configure_optimizers may look at them.
-  std::optional<State> checkpoint = run.state().load_start();
-  FitLoop(run, plan).run(std::move(checkpoint));
+  FitLoop(run, plan).run(run.loader().take_checkpoint());
 }
 
 }  // namespace fulmen::detail

@@ -54,6 +54,7 @@ class FitLoop : public Stateful {
   bool done() const {
     return must_stop() || (plan_.max_epochs && status_.epoch >= *plan_.max_epochs);
   }
+  bool saves_last_in(int64_t epoch) const;
   bool validates_in_this_epoch() const;
   bool validation_is_due() const;
   int64_t resumed_batch(const State& progress) const;

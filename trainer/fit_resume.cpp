@@ -44,7 +44,10 @@ State FitLoop::state_dict() const {
   // As text, so that equal runs have equal tensors.
   state.set_text("seconds", fmt::format("{}", elapsed().count()));
   state.set_part("optimizer", optimization_.state_dict());
+  // The step's own comes second, so that it is whole whatever a plugin overrides.
   state.set_part("precision", run_.precision().state_dict());
+  state.set_part("precision", stepper_.state_dict());
+  state.set_text(std::string("precision.") + kPluginKey, run_.precision().state_key());
   // The loaders' positions follow from the progress.
   state.set_tensor("loader.train.seed", plan_.train.state_dict().tensor("seed"));
   if (plan_.val) state.set_tensor("loader.val.seed", plan_.val->state_dict().tensor("seed"));
@@ -86,7 +89,10 @@ void FitLoop::load_state_dict(const State& state) {
                     "repeat or miss some.",
                     samples, plan_.train.dataset()->size()));
   }
-  run_.precision().load_state_dict(state.part("precision"));
+  const State precision = state.part("precision");
+  run_.precision().load_state_dict(precision);
+  // An early checkpoint lacks this if its plugin left it out.
+  if (precision.contains("windows")) stepper_.load_state_dict(precision);
   optimization_.resume(state.part("optimizer"),
                        status_.epoch + (batch_ >= plan_.train_batches ? 1 : 0),
                        [this](const std::string& name) { return run_.has_listener(name); });

@@ -34,6 +34,11 @@ class Hooks : public Stateful {
   /// The run is failing, or a signal has Interrupted it; `teardown` follows.
   virtual void on_exception(Context& /*context*/, const std::exception& /*error*/) {}
 
+  /// Follows `setup` when the call has a `ckpt_path` or a `weights_path`. The weights are in
+  /// `checkpoint` under "model", and are loaded next: give the module the tensors and shapes that
+  /// they need, or change them.
+  virtual void on_load_checkpoint(Context& /*context*/, State& /*checkpoint*/) {}
+
   virtual void on_fit_start(Context& /*context*/) {}
   virtual void on_train_start(Context& /*context*/) {}
   virtual void on_train_epoch_start(Context& /*context*/) {}

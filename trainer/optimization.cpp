@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer_state.h>
+#include <fulmen/trainer/checkpoint_loader.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/optimization.h>
 
@@ -151,8 +151,7 @@ void Optimization::Entry::advance(Interval interval) {
 }
 
 std::string Optimization::Entry::schedule_key() const {
-  const LrScheduler& schedule = *config.lr_scheduler;
-  return "schedule." + class_name(typeid(schedule));
+  return "schedule." + config.lr_scheduler->state_key();
 }
 
 void Optimization::advance_step(size_t optimizer) { entries_[optimizer].advance(Interval::step); }
@@ -217,6 +216,11 @@ void Optimization::Entry::resume_schedule(const State& saved, int64_t count_so_f
   if (saved.contains("schedule.observed_batches"))
     observed_batches = saved.integer("schedule.observed_batches");
   if (const State own = saved.part(schedule_key()); !own.empty()) schedule.load_state_dict(own);
+  State others = saved.part("schedule");
+  others.erase_part(schedule.state_key());
+  for (const char* name : {"steps", "epochs", "observation_due", "observed_batches"})
+    others.erase(name);
+  warn_of_unclaimed_state(others, "schedule");
   apply_schedule();
 }
 

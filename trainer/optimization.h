@@ -32,7 +32,7 @@ class Optimization {
   }
 
   std::vector<GroupSettings> group_settings(size_t optimizer) const;
-  /// `holder` is the name of the class that asks.
+  /// `holder` is the `state_key` of whoever asks.
   void hold_rate(size_t optimizer, size_t group, std::optional<double> rate, std::string holder);
 
   // A schedule that watches a metric advances only at the next `observe`.

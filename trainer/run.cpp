@@ -57,7 +57,7 @@ Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
   // Ahead of the callbacks that save, or a checkpoint would miss what the module does in that hook.
   savers_ = std::ranges::count(equipment.callbacks, Callback::Role::checkpoint, &Callback::role);
   listeners_.insert(listeners_.end() - static_cast<ptrdiff_t>(savers_), &module);
-  equipment.output.begin(/*new_folder=*/stage == Stage::fit, options.config, state_.settings());
+  equipment.output.begin(/*is_fit=*/stage == Stage::fit, options.config, state_.settings());
   module.context_ = this;
   if (stage == Stage::fit) return;
   status_.epoch = equipment.last_epoch;
@@ -68,10 +68,11 @@ Run::~Run() {
   if (stage_ == Stage::fit) {
     equipment_.last_epoch = status_.epoch;
     equipment_.last_global_step = status_.global_step;
+    equipment_.last_fit_folder = equipment_.output.existing_folder();
   }
   if (attached_) stepper().detach();
   module_.context_ = nullptr;
-  equipment_.output.release_reservation();
+  equipment_.output.end();
 }
 
 void Run::execute(const std::function<void()>& loop) {
@@ -112,12 +113,15 @@ void Run::set_up_and_run(const std::function<void()>& loop) {
   share_random_state();
   blame(data_, "setup", [&] { data_.setup(stage_); });
   call("setup", &Hooks::setup, stage_);
+  lock_root();
+  loader_.read(equipment_.last_fit_folder);
   // After `setup`, in which a module may still build layers.
   on_device_.emplace(module_, device());
   stepper().attach(module_, {&group(), options().strategy, kernels_of(options())});
   attached_ = true;
   // A cast breaks up the block of weights that cuDNN wants of a recurrent layer, and this mends it.
   if (device().is_cuda() && stepper().settings().cast.weights) module_.to(device());
+  loader_.restore();
   loop();
   while (close_next_part()) {
   }
@@ -208,8 +212,15 @@ Batch Run::predict(const Batch& batch) {
   return on_cpu(module_.predict_step(prepared(batch), 0));
 }
 
+void Run::lock_root() {
+  if (stage_ == Stage::fit && options().enable_checkpointing)
+    equipment_.output.lock_root(/*resumes_last=*/run_options_.ckpt_path == "last");
+}
+
 void Run::open_output() {
   const bool saves = stage_ == Stage::fit && options().enable_checkpointing;
+  if (saves && is_global_zero()) create_folder(options().default_root_dir);
+  lock_root();
   if (saves || options().logger || !options().loggers.empty()) run_dir();
   if (!is_global_zero()) return;
   if (options().profiler == "trace") {

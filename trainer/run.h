@@ -6,6 +6,7 @@
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/float32_losses.h>
 #include <fulmen/trainer/backlog.h>
+#include <fulmen/trainer/checkpoint_loader.h>
 #include <fulmen/trainer/loop_metrics.h>
 #include <fulmen/trainer/module_on_device.h>
 #include <fulmen/trainer/optimization.h>
@@ -34,6 +35,7 @@ struct Equipment {
   /// Where the last fit ended, which later evaluations are logged at.
   int64_t last_epoch = 0;
   int64_t last_global_step = 0;
+  std::optional<std::filesystem::path> last_fit_folder;
 };
 
 /// What the loops tell the hooks, through Context.
@@ -179,6 +181,7 @@ class Run final : public Context {
   Backlog& backlog() { return backlog_; }
   Group& group() const { return *equipment_.placement.group; }
   RunState& state() { return state_; }
+  CheckpointLoader& loader() { return loader_; }
   Stepper& stepper() const { return stepper_of(*equipment_.precision); }
   PrecisionPlugin& precision() const { return *equipment_.precision; }
   const RunOptions& run_options() const { return run_options_; }
@@ -221,7 +224,7 @@ class Run final : public Context {
   void request_stop() override;
   const std::filesystem::path& run_dir() override { return equipment_.output.folder(); }
   const std::optional<std::filesystem::path>& ckpt_path() const override {
-    return state_.loaded_path();
+    return loader_.ckpt_path();
   }
   void save_checkpoint(const std::filesystem::path& path, bool weights_only) override {
     state_.save(path, weights_only);
@@ -261,6 +264,7 @@ class Run final : public Context {
   void set_up_and_run(const std::function<void()>& loop);
   /// Tears down the data or one listener, or flushes the logs. False once all of that is done.
   bool close_next_part();
+  void lock_root();
   void report_profile();
   void wind_down_after(const std::exception& error);
   /// The file of the batch that a step has failed on, or "".
@@ -284,6 +288,7 @@ class Run final : public Context {
   int agreed_signal_ = 0;
   std::optional<ModuleOnDevice> on_device_;
   RunState state_{*this};
+  CheckpointLoader loader_{*this};
   Culprit culprit_;
   std::string stray_step_;
   size_t closed_parts_ = 0;

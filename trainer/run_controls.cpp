@@ -1,6 +1,6 @@
 // The part of a Run through which hooks change what is trained, and how.
 #include <fmt/format.h>
-#include <fulmen/core/text.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/fit_plan.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/run.h>
@@ -12,7 +12,7 @@ namespace fulmen::detail {
 namespace {
 
 bool is_spoiled(const at::Tensor& now, const at::Tensor& before) {
-  return now.is_floating_point() && !now.is_sparse() && now.sizes() == before.sizes() &&
+  return now.is_floating_point() && now.layout() == at::kStrided && now.sizes() == before.sizes() &&
          now.isfinite().lt(before.isfinite()).any().item<bool>();
 }
 
@@ -34,11 +34,11 @@ void Run::set_weights(const State& weights) {
           "set_weights: the module has no '{}' of that shape. Use the names of weights().", name));
     }
   }
-  const c10::AutoGradMode no_grad(false);
   for (const auto& [name, tensor] : weights.tensors()) {
     const at::Tensor& target = own.tensor(name);
     const at::Tensor* master = stepper().masters().master_of(target);
-    target.copy_(master != nullptr ? master->copy_(tensor) : tensor);
+    if (master != nullptr) copy_into(*master, tensor);
+    copy_into(target, tensor);
   }
 }
 
@@ -74,13 +74,16 @@ void Run::hold_learning_rate(size_t optimizer, size_t group, std::optional<doubl
   }
   if (rate && (!std::isfinite(*rate) || *rate < 0))
     throw Error(fmt::format("hold_learning_rate: give a rate of 0 or more, not {}.", *rate));
+  const auto holder = std::ranges::find_if(listeners_, [this](const Hooks* listener) {
+    return culprit_.owner != nullptr && typeid(*listener) == *culprit_.owner;
+  });
   status_.optimization->hold_rate(optimizer, group, rate,
-                                  culprit_.owner != nullptr ? class_name(*culprit_.owner) : "");
+                                  holder != listeners_.end() ? (*holder)->state_key() : "");
 }
 
 bool Run::has_listener(const std::string& name) const {
-  return std::ranges::any_of(
-      listeners_, [&](const Hooks* listener) { return class_name(typeid(*listener)) == name; });
+  return std::ranges::any_of(listeners_,
+                             [&](const Hooks* listener) { return listener->state_key() == name; });
 }
 
 bool Run::forward_training_data() {
@@ -105,7 +108,7 @@ bool Run::forward_training_data() {
                              [](const auto& pair) { return is_spoiled(pair.first, pair.second); }))
       continue;
     // Integers too, unlike a BufferSnapshot: a batch norm weighs each batch by its count.
-    for (const auto& [buffer, before] : buffers) buffer.detach().copy_(before);
+    for (const auto& [buffer, before] : buffers) copy_into(buffer, before);
   }
   return true;
 }

@@ -1,13 +1,15 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/csv.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/trainer/csv_logger.h>
+#include <fulmen/trainer/overrides.h>
 #include <fulmen/trainer/run_output.h>
 
 #include <algorithm>
-#include <fcntl.h>
+#include <thread>
 
 namespace fulmen::detail {
 
@@ -21,8 +23,11 @@ RunOutput::RunOutput(const TrainerOptions& options, Group& group)
   if (group.rank() != 0) loggers_.clear();
 }
 
-void RunOutput::begin(bool new_folder, const std::string& config, Settings settings) {
-  if (new_folder) folder_.reset();
+void RunOutput::begin(bool is_fit, const std::string& config, Settings settings) {
+  for (const auto& logger : loggers_) {
+    if (auto* csv = dynamic_cast<CSVLogger*>(logger.get())) csv->is_fit_ = is_fit;
+  }
+  if (is_fit) folder_.reset();
   config_ = config;
   settings_ = std::move(settings);
 }
@@ -57,12 +62,39 @@ void RunOutput::release_reservation() noexcept {
   if (has_made_root_) std::filesystem::remove(root_, in_use);
 }
 
+void RunOutput::end() noexcept {
+  release_reservation();
+  lock_.reset();
+  skips_.reset();
+}
+
+void RunOutput::lock_root(bool resumes_last) {
+  std::error_code unknown;
+  if (group_->rank() != 0 || lock_ || !std::filesystem::is_directory(root_, unknown)) return;
+  // The workers of a job that was just killed may take a moment to follow.
+  constexpr int kTries = 20;
+  for (int tried = 0; lock_.emplace(root_).is_shared() && resumes_last; ++tried) {
+    lock_.reset();
+    if (tried == kTries) {
+      throw OptionError(
+          "ckpt_path", fmt::format("is 'last', but a fit is still running under {}. Wait for it or "
+                                   "stop it, or give this run another trainer.default_root_dir.",
+                                   root_.string()));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+}
+
 const std::filesystem::path& RunOutput::folder() {
-  if (folder_) return *folder_;
-  const std::filesystem::path& folder =
-      folder_.emplace(reserved_ ? *reserved_ : create_version_folder(root_));
+  const bool is_new = !folder_;
+  if (!folder_) folder_ = reserved_ ? *reserved_ : create_version_folder(root_);
+  const std::filesystem::path& folder = *folder_;
   reserved_.reset();
-  if (!config_.empty()) write_file_atomically(folder / "config.yaml", {config_});
+  if (group_->rank() != 0) return folder;
+  create_folder(folder);
+  if (!config_.empty() && !std::filesystem::exists(folder / "config.yaml"))
+    write_file_atomically(folder / "config.yaml", {config_});
+  if (!is_new) return folder;
   for (const auto& logger : loggers_) {
     logger->open(folder);
     logger->log_hyperparams(settings_);
@@ -77,24 +109,37 @@ void RunOutput::write_row(const Metrics& row, int64_t step) {
 }
 
 void RunOutput::write_histogram(const std::string& name, const at::Tensor& values, int64_t step) {
-  if (loggers_.empty()) return;
+  struct PlainLogger : Logger {
+    void log_metrics(const Metrics& /*metrics*/, int64_t /*step*/) override {}
+  };
+  const auto keeps_histograms = [](const auto& logger) {
+    return overrides<Logger>(*logger, PlainLogger(), &Logger::log_histogram);
+  };
+  if (group_->rank() != 0 || lacks_histograms_) return;
+  lacks_histograms_ = std::ranges::none_of(loggers_, keeps_histograms);
+  if (lacks_histograms_) {
+    warn(
+        "histograms are logged, but no logger keeps them. Add TensorBoardLogger to "
+        "trainer.logger.");
+    return;
+  }
   folder();
   for (const auto& logger : loggers_) logger->log_histogram(name, values, step);
 }
 
 void RunOutput::write_skip(const StepOutcome& outcome, int64_t step) {
-  const std::filesystem::path path = folder() / "skipped_steps.csv";
-  std::string text =
-      std::filesystem::exists(path) ? "" : "step,optimizer,outcome,loss_scale,reason\n";
-  text += fmt::format("{},{},{},{},{}\n", step, outcome.optimizer_index,
-                      outcome.kind == StepOutcome::Kind::vetoed ? "vetoed" : "non_finite",
-                      outcome.loss_scale, csv_cell(outcome.reason));
-  if (Descriptor(path, O_WRONLY | O_CREAT | O_APPEND).write_all(text)) return;
-  throw Error(fmt::format("{}: cannot add a row. Check the disk's space.", path.string()));
+  LogFile& file = skips_ ? *skips_
+                         : skips_.emplace(folder() / "skipped_steps.csv",
+                                          "step,optimizer,outcome,loss_scale,reason\n");
+  file.append(fmt::format("{},{},{},{},{}\n", step, outcome.optimizer_index,
+                          outcome.kind == StepOutcome::Kind::vetoed ? "vetoed" : "non_finite",
+                          outcome.loss_scale, csv_cell(outcome.reason)));
 }
 
 void RunOutput::flush() {
   if (!folder_) return;
+  folder();
+  if (skips_) skips_->restore();
   for (const auto& logger : loggers_) logger->flush();
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/core/folder_lock.h>
+#include <fulmen/core/log_file.h>
 #include <fulmen/distributed/group.h>
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/trainer/logger.h>
@@ -15,14 +17,20 @@ class RunOutput {
   /// Only rank 0 of the group writes.
   RunOutput(const TrainerOptions& options, Group& group);
 
-  /// Begins a Trainer call: in a new folder, or else in the last one.
-  void begin(bool new_folder, const std::string& config, Settings settings);
+  /// Begins a Trainer call: a fit in a new folder, any other in the last one.
+  void begin(bool is_fit, const std::string& config, Settings settings);
   /// All ranks call these, at the start and the end. A rank may ask for the folder by itself at any
   /// time, so rank 0 reserves one for all, and removes it again if nothing has gone into it.
   void share_folder();
   void share_whether_used();
-  void release_reservation() noexcept;
+  /// Ends the Trainer call.
+  void end() noexcept;
 
+  /// Marks `default_root_dir`, once it exists, as one that a fit is saving checkpoints under. If
+  /// the fit is to go on from the last of them, it throws when another has done so already.
+  void lock_root(bool resumes_last);
+
+  /// It is made again if it has been removed.
   const std::filesystem::path& folder();
   const std::optional<std::filesystem::path>& existing_folder() const { return folder_; }
 
@@ -33,6 +41,8 @@ class RunOutput {
   void flush();
 
  private:
+  void release_reservation() noexcept;
+
   Group* group_;
   std::filesystem::path root_;
   std::vector<std::shared_ptr<Logger>> loggers_;
@@ -41,6 +51,9 @@ class RunOutput {
   std::optional<std::filesystem::path> folder_;
   std::optional<std::filesystem::path> reserved_;
   bool has_made_root_ = false;
+  bool lacks_histograms_ = false;
+  std::optional<FolderLock> lock_;
+  std::optional<LogFile> skips_;
 };
 
 }  // namespace fulmen::detail

@@ -1,40 +1,23 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/rank_state.h>
+#include <fulmen/trainer/relocation.h>
 #include <fulmen/trainer/run.h>
 #include <fulmen/trainer/state_difference.h>
-#include <fulmen/trainer/weights.h>
 
 namespace fulmen::detail {
 
 namespace fs = std::filesystem;
-
-namespace {
-
-// The module's own weights, where a callback has put others under "model".
-constexpr const char* kTrainedPart = "trained";
-
-// Weights may well fit a model that computes something else with them.
-Settings of_the_model(Settings settings) {
-  std::erase_if(settings, [](const auto& entry) {
-    return !entry.first.starts_with("model.") && !entry.first.ends_with(".tokenizer");
-  });
-  return settings;
-}
-
-}  // namespace
 
 std::vector<std::pair<std::string, Stateful*>> RunState::stateful_parts() const {
   std::vector<std::pair<std::string, Stateful*>> parts = {{"module", &run_.module()},
                                                           {"data", &run_.data()}};
   std::map<std::string, int> seen;
   for (const auto& callback : run_.callbacks()) {
-    const Callback& object = *callback;
-    const std::string name = class_name(typeid(object));
+    const std::string name = callback->state_key();
     parts.emplace_back(fmt::format("callbacks.{}.{}", name, seen[name]++), callback.get());
   }
   return parts;
@@ -44,84 +27,6 @@ Settings RunState::settings() const {
   Settings all = run_.run_options().settings;
   all.merge(settings_of(run_.options()));
   return all;
-}
-
-// Each rank reads the file for itself.
-void RunState::require_same_start(const State* checkpoint) const {
-  std::string own = checkpoint == nullptr ? "no checkpoint" : "a checkpoint";
-  if (checkpoint != nullptr && checkpoint->contains(kBatchesKey))
-    own += fmt::format(" after {} batches", checkpoint->text(kBatchesKey));
-  const std::vector<std::string> all = run_.group().exchange("loading a checkpoint", own);
-  for (size_t rank = 1; rank < all.size(); ++rank) {
-    if (all[rank] == all.front()) continue;
-    throw OptionError("ckpt_path", fmt::format("leads rank 0 to {}, but rank {} to {}. Keep the "
-                                               "runs on a file system that all nodes share.",
-                                               all.front(), rank, all[rank]));
-  }
-}
-
-std::optional<State> RunState::load_start() {
-  const RunOptions& options = run_.run_options();
-  if (!options.ckpt_path && !options.weights_path) return std::nullopt;
-  const Module& module = run_.module();
-  std::vector<at::Tensor> tensors = module.parameters();
-  for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
-  const Float32View into_the_masters(run_.stepper().masters(), tensors);
-
-  const bool resumes = run_.stage() == Stage::fit;
-  const fs::path& root = run_.options().default_root_dir;
-  auto found = options.ckpt_path ? find_checkpoint(*options.ckpt_path, root) : std::nullopt;
-  require_same_start(found ? &found->state : nullptr);
-  if (!found) {
-    if (options.ckpt_path && !resumes) {
-      throw OptionError(
-          "ckpt_path",
-          fmt::format("is 'last', but {} holds no checkpoint. Fit first, or name a file.",
-                      root.string()));
-    }
-    if (options.ckpt_path)
-      note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.",
-                       root.string()));
-    if (const auto& path = options.weights_path) load_weights(module, read_weights(*path), *path);
-    return std::nullopt;
-  }
-
-  const std::string path = loaded_path_.emplace(found->path).string();
-  // Before the state is moved out.
-  const std::string label = found->label();
-  for (const std::string& problem : found->passed_over) warn(printable(problem));
-  if (!found->passed_over.empty())
-    warn(fmt::format("falling back to the newest whole checkpoint, {}", path));
-  if (resumes && !found->state.contains(kBatchesKey)) {
-    throw InputError(
-        fmt::format("{}: holds no training state to resume from. Pass it as weights_path.", path));
-  }
-  State checkpoint = std::move(found->state);
-  if (resumes) {
-    checkpoint = state_of_rank(with_difference(std::move(checkpoint), kResumePoint),
-                               run_.global_rank(), run_.world_size());
-  }
-  State weights = checkpoint.part("model");
-  if (resumes) weights.merge(checkpoint.part(kTrainedPart));
-  load_weights(module, weights, path);
-  note(resumes ? fmt::format("Resuming from {} at step {}", path,
-                             checkpoint.integer("progress.global_step"))
-               : fmt::format("Loaded {}", label));
-  const Settings saved = checkpoint.part("settings").texts();
-  if (resumes) {
-    report_changes(saved, settings());
-  } else if (!saved.empty()) {
-    report_changes(of_the_model(saved), of_the_model(settings()));
-  }
-  return checkpoint;
-}
-
-void RunState::restore_listeners(const State& checkpoint) {
-  for (const auto& entry : stateful_parts()) {
-    const State own = checkpoint.part(entry.first);
-    if (!own.empty())
-      run_.blame(*entry.second, "load_state_dict", [&] { entry.second->load_state_dict(own); });
-  }
 }
 
 State RunState::weights(bool for_resuming) const {
@@ -166,18 +71,21 @@ State RunState::share_of_rank(const State& all) const {
   return own;
 }
 
+State RunState::state_of(const Stateful& owner) const {
+  // The hook that asks for a checkpoint may have stepped just before.
+  run_.refuse_stray_step();
+  return run_.blame(owner, "state_dict", [&] {
+    State own = owner.state_dict();
+    run_.refuse_stray_step();
+    return own;
+  });
+}
+
 State RunState::everything() const {
   run_.agree_and_settle("save_checkpoint");
   State state = weights(/*for_resuming=*/true);
   if (const Stateful* fit = run_.status().fit_state) state.merge(fit->state_dict());
-  for (const auto& entry : stateful_parts()) {
-    const Stateful& part = *entry.second;
-    state.set_part(entry.first, run_.blame(part, "state_dict", [&] {
-      State own = part.state_dict();
-      run_.refuse_stray_step();
-      return own;
-    }));
-  }
+  for (const auto& [name, owner] : stateful_parts()) state.set_part(name, state_of(*owner));
   if (run_.group().is_job() && run_.status().fit_state != nullptr) {
     std::vector<State> shares;
     for (const std::string& message : run_.group().gather(
@@ -186,6 +94,7 @@ State RunState::everything() const {
     add_ranks(state, shares);
   }
   for (const auto& [name, value] : settings()) state.set_text("settings." + name, value);
+  state.set_text(kRootKey, fs::absolute(run_.options().default_root_dir));
   if (!resume_point_ || run_.status().fit_state == nullptr) return state;
   // Going back brings back neither the time spent nor the files that a saver has removed.
   state.merge(
@@ -204,6 +113,8 @@ void RunState::write(const fs::path& path, const State& state) {
   const Span span("writing checkpoints");
   if (prepared_folders_.insert(path.parent_path()).second)
     prepare_folder(fs::absolute(path).parent_path());
+  // Someone may have removed it since.
+  create_folder(path.parent_path());
   const std::string checksum = write_checkpoint(path, state);
   if (state.contains(kBatchesKey) && run_.options().enable_checkpointing)
     remember_checkpoint(run_.run_dir(), path, checksum);
@@ -217,7 +128,11 @@ void RunState::save(const fs::path& path, bool weights_only) {
   } else if (weights_only) {
     // So that rank 0 writes only once the others have seen which names are free.
     if (is_sound()) run_.group().exchange("save_checkpoint");
-    write(path, weights(/*for_resuming=*/false));
+    // All that an evaluation needs.
+    State state = weights(/*for_resuming=*/false);
+    state.set_part("module", state_of(run_.module()));
+    state.set_part("data", state_of(run_.data()));
+    write(path, state);
   } else if (health_ == Health::interrupted) {
     write(path, map_checkpoint(last_checkpoint_in(run_.run_dir())));
   } else if (holds_requests_) {
@@ -241,7 +156,15 @@ void RunState::serve_requests() {
 }
 
 void RunState::save_last() {
-  if (run_.options().enable_checkpointing) write(last_checkpoint_in(run_.run_dir()), everything());
+  if (run_.options().enable_checkpointing) {
+    const fs::path path = last_checkpoint_in(run_.run_dir());
+    const State state = everything();
+    // The hooks that end a fit mostly change nothing.
+    const auto is_time = [](const std::string& name) { return name == "seconds"; };
+    last_is_resume_point_ = last_is_resume_point_ && resume_point_ && fs::exists(path) &&
+                            difference(state, *resume_point_, kResumePoint, is_time).empty();
+    if (!last_is_resume_point_) write(path, state);
+  }
   last_is_behind_ = false;
 }
 
@@ -250,6 +173,7 @@ void RunState::mark_resume_point() {
   // In a file, it takes no memory, and it outlasts a hook that fails.
   save_last();
   if (run_.is_global_zero()) resume_point_ = map_checkpoint(last_checkpoint_in(run_.run_dir()));
+  last_is_resume_point_ = true;
 }
 
 void RunState::note_failure(const std::exception& error) {

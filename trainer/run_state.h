@@ -8,18 +8,13 @@ namespace fulmen::detail {
 
 class Run;
 
-/// Gathers a run's state into checkpoints, at moments from which it can be resumed, and hands a
-/// checkpoint's parts back to their owners.
+/// Gathers a run's state into checkpoints, at moments from which it can be resumed.
 class RunState {
  public:
   explicit RunState(Run& run) : run_(run) {}
 
-  /// Loads `ckpt_path` or `weights_path` into the module. Returns the checkpoint in the first case.
-  std::optional<State> load_start();
-  /// Gives the module, the data and the callbacks their own state back.
-  void restore_listeners(const State& checkpoint);
-
-  const std::optional<std::filesystem::path>& loaded_path() const { return loaded_path_; }
+  /// Everything of the user's that has state, by its name in a checkpoint.
+  std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
   Settings settings() const;
 
   void save(const std::filesystem::path& path, bool weights_only);
@@ -43,8 +38,7 @@ class RunState {
  private:
   enum class Health : uint8_t { sound, interrupted, failed };
 
-  /// Everything of the user's that has state, by its name in a checkpoint.
-  std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
+  State state_of(const Stateful& owner) const;
   State weights(bool for_resuming) const;
   /// The parts that belong to the callbacks that save.
   std::vector<std::string> savers() const;
@@ -52,18 +46,17 @@ class RunState {
   State share_of_rank(const State& all) const;
   /// All ranks must call it, and only rank 0's result is whole.
   State everything() const;
-  void require_same_start(const State* checkpoint) const;
   void write(const std::filesystem::path& path, const State& state);
   void save_after_failure(std::filesystem::path path);
 
   Run& run_;
-  std::optional<std::filesystem::path> loaded_path_;
   Health health_ = Health::sound;
   bool last_is_behind_ = false;
   bool holds_requests_ = false;
   std::set<std::filesystem::path> requests_;
   std::set<std::filesystem::path> prepared_folders_;
   bool has_resume_point_ = false;
+  bool last_is_resume_point_ = false;
   /// On rank 0.
   std::optional<State> resume_point_;
 };

@@ -26,8 +26,8 @@ void flatten(const Node& node, const std::string& name, Settings& settings) {
 Settings settings_of(const Node& config) {
   Settings settings;
   flatten(config, "", settings);
-  settings.erase("ckpt_path");
-  settings.erase("weights_path");
+  for (const char* start : {"ckpt_path", "weights_path", "weights_strict", "weights_prefix"})
+    settings.erase(start);
   return settings;
 }
 

@@ -1,15 +1,10 @@
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/state_difference.h>
 
 namespace fulmen::detail {
 namespace {
 
 constexpr const char* kAbsentSuffix = "_without";
-
-bool same_bits(const at::Tensor& a, const at::Tensor& b) {
-  return a.dtype() == b.dtype() && a.sizes() == b.sizes() &&
-         bytes_of(as_stored(a)) == bytes_of(as_stored(b));
-}
 
 }  // namespace
 

@@ -15,7 +15,7 @@ struct Equipment;
 /// What one Trainer call starts from.
 struct RunOptions {
   /// Resumes everything in `fit`; elsewhere, gives the weights. "last" is the newest whole
-  /// checkpoint under `default_root_dir`.
+  /// checkpoint under `default_root_dir`, and "best" the one that ModelCheckpoint ranks first.
   std::optional<std::filesystem::path> ckpt_path;
   /// Starts from the weights in a checkpoint, a safetensors file or a file of `torch.save`.
   std::optional<std::filesystem::path> weights_path;
@@ -29,6 +29,10 @@ struct RunOptions {
   std::string config;
   /// Options by name, beside the Trainer's own. A resumed run reports those that have changed.
   std::map<std::string, std::string> settings;
+  /// False loads those of `weights_path` that fit by name and shape, and lists the rest.
+  bool weights_strict = true;
+  /// Loads only the names in `weights_path` that start with this, such as "model.", without it.
+  std::string weights_prefix;
 };
 
 /// Runs a module's steps and hooks over its data.

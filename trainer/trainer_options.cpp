@@ -117,6 +117,11 @@ void TrainerOptions::describe(Schema& schema) {
              "Print where the time goes, or write a Chrome trace into the run folder")
       .one_of({"simple", "trace"});
   schema.field("enable_checkpointing", enable_checkpointing, "Keep checkpoints/last.safetensors");
+  schema
+      .field(
+          "save_last_every_n_epochs", save_last_every_n_epochs,
+          "Write that file only in every nth epoch, at the end and on a signal; 0 for in no epoch")
+      .min(0);
   schema.field("enable_progress_bar", enable_progress_bar, "Show progress");
   schema.field("enable_model_summary", enable_model_summary, "List the model's parts at the start");
   schema.field("default_root_dir", default_root_dir, "Each run gets a new version_N folder here");

@@ -65,6 +65,8 @@ struct TrainerOptions {
   std::optional<std::string> profiler;
 
   bool enable_checkpointing = true;
+  /// 0 writes `last.safetensors` only at the end, and on a signal.
+  int64_t save_last_every_n_epochs = 1;
   bool enable_progress_bar = true;
   bool enable_model_summary = true;
   std::filesystem::path default_root_dir = ".";

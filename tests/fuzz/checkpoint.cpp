@@ -1,4 +1,5 @@
 #include <fulmen/core/safetensors.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/state_difference.h>
 
@@ -11,5 +12,6 @@ void fulmen::fuzz::try_input(const std::string& bytes) {
   require(total < bytes.size());
   // Ahead of the checksum, which few inputs would get past.
   detail::with_difference(file, detail::kResumePoint);
-  detail::verified_checkpoint(file, "input");
+  detail::decoded(file);
+  detail::read_checkpoint(detail::SafetensorsFile(as_file(bytes)), detail::Contents::all);
 }

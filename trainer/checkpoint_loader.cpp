@@ -1,0 +1,184 @@
+#include <fmt/format.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/text.h>
+#include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/rank_state.h>
+#include <fulmen/trainer/relocation.h>
+#include <fulmen/trainer/run.h>
+#include <fulmen/trainer/state_difference.h>
+#include <fulmen/trainer/weights.h>
+
+namespace fulmen::detail {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+// Weights may well fit a model that computes something else with them.
+Settings of_the_model(Settings settings) {
+  std::erase_if(settings, [](const auto& entry) {
+    return !entry.first.starts_with("model.") && !entry.first.ends_with(".tokenizer");
+  });
+  return settings;
+}
+
+bool loads_state(const Stateful& owner) {
+  return overrides(owner, Stateful(), &Stateful::load_state_dict);
+}
+
+// Such a buffer is waiting for the first batch to give it a size.
+void size_empty_buffers(const Module& module, const State& weights) {
+  for (const auto& buffer : module.named_buffers()) {
+    if (buffer->numel() == 0 && buffer->layout() == at::kStrided && weights.contains(buffer.key()))
+      buffer->set_data(buffer->new_zeros(weights.tensor(buffer.key()).sizes()));
+  }
+}
+
+}  // namespace
+
+void warn_of_unclaimed_state(const State& left, const std::string& kind) {
+  std::set<std::string> keys;
+  const auto add_keys = [&](const auto& entries) {
+    for (const auto& [name, value] : entries) keys.insert(name.substr(0, name.find('.')));
+  };
+  add_keys(left.tensors());
+  add_keys(left.texts());
+  for (const std::string& key : keys) {
+    warn(printable(fmt::format(
+        "the checkpoint holds the state of a {} '{}', which this run does not have. If you have "
+        "renamed the class, override its state_key to return the old name.",
+        kind, key)));
+  }
+}
+
+// Each rank reads the file for itself.
+void CheckpointLoader::require_same_start(const State* checkpoint) const {
+  std::string own = checkpoint == nullptr ? "no checkpoint" : "a checkpoint";
+  if (checkpoint != nullptr && checkpoint->contains(kBatchesKey))
+    own += fmt::format(" after {} batches", checkpoint->text(kBatchesKey));
+  const std::vector<std::string> all = run_.group().exchange("loading a checkpoint", own);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all.front()) continue;
+    throw OptionError("ckpt_path", fmt::format("leads rank 0 to {}, but rank {} to {}. Keep the "
+                                               "runs on a file system that all nodes share.",
+                                               all.front(), rank, all[rank]));
+  }
+}
+
+bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
+  const std::optional<fs::path>& wanted = run_.run_options().ckpt_path;
+  if (!wanted) return false;
+  const bool resumes = run_.stage() == Stage::fit;
+  const fs::path& root = run_.options().default_root_dir;
+  auto found =
+      find_checkpoint(*wanted, root, resumes ? Contents::all : Contents::for_evaluation, own_run);
+  require_same_start(found ? &found->state : nullptr);
+  if (!found && resumes && *wanted == "last") {
+    note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.",
+                     root.string()));
+    return false;
+  }
+  if (!found) {
+    throw OptionError("ckpt_path",
+                      fmt::format("is '{}', but {} holds no checkpoint. Fit first, or name a file.",
+                                  wanted->string(), root.string()));
+  }
+  const std::string path = ckpt_path_.emplace(found->path).string();
+  for (const std::string& problem : found->passed_over) warn(printable(problem));
+  if (!found->passed_over.empty())
+    warn(fmt::format("falling back to the newest whole checkpoint, {}", path));
+  if (!resumes) {
+    note("Loaded " + found->label());
+    state_ = std::move(found->state);
+    return true;
+  }
+  if (!found->state.contains(kBatchesKey)) {
+    throw InputError(
+        fmt::format("{}: holds no training state to resume from. Pass it as weights_path.", path));
+  }
+  State& checkpoint =
+      state_.emplace(state_of_rank(with_difference(std::move(found->state), kResumePoint),
+                                   run_.global_rank(), run_.world_size()));
+  checkpoint.set_part("model", checkpoint.part(kTrainedPart));
+  Relocation::of_checkpoint(path, checkpoint).apply_to(checkpoint);
+  note(
+      fmt::format("Resuming from {} at step {}", path, checkpoint.integer("progress.global_step")));
+  return true;
+}
+
+void CheckpointLoader::read(const std::optional<fs::path>& own_run) {
+  const RunOptions& options = run_.run_options();
+  if (!options.weights_path && (!options.weights_strict || !options.weights_prefix.empty()))
+    warn("weights_strict and weights_prefix have no effect without weights_path.");
+  const bool has_checkpoint = read_checkpoint(own_run);
+  if (has_checkpoint && options.weights_path)
+    note("note: the checkpoint holds the weights, so weights_path is not used.");
+  if (!has_checkpoint && options.weights_path) {
+    state_.emplace().set_part("model", read_weights(*options.weights_path, options.weights_prefix));
+  }
+  if (!state_) return;
+  run_.call("on_load_checkpoint", &Hooks::on_load_checkpoint, *state_);
+  size_empty_buffers(run_.module(), state_->part("model"));
+}
+
+void CheckpointLoader::restore() {
+  if (!state_) return;
+  const RunOptions& options = run_.run_options();
+  const Module& module = run_.module();
+  {
+    std::vector<at::Tensor> tensors = module.parameters();
+    for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
+    const Float32View into_the_masters(run_.stepper().masters(), tensors);
+    load_weights(module, state_->part("model"),
+                 ckpt_path_.value_or(options.weights_path.value_or("")),
+                 /*strict=*/ckpt_path_ || options.weights_strict);
+  }
+  if (!ckpt_path_) {
+    state_.reset();
+    return;
+  }
+  restore_listeners(*state_);
+  const Settings saved = state_->part("settings").texts();
+  if (run_.stage() == Stage::fit) {
+    report_changes(saved, run_.state().settings());
+    return;
+  }
+  if (!saved.empty()) report_changes(of_the_model(saved), of_the_model(run_.state().settings()));
+  restore_for_evaluation(*state_);
+  state_.reset();
+}
+
+void CheckpointLoader::restore_listeners(const State& checkpoint) const {
+  const bool resumes = run_.stage() == Stage::fit;
+  State left = checkpoint;
+  for (const auto& entry : run_.state().stateful_parts()) {
+    Stateful& owner = *entry.second;
+    const State own = checkpoint.part(entry.first);
+    left.erase_part(entry.first);
+    if (own.empty()) continue;
+    if (resumes && !loads_state(owner)) {
+      warn(fmt::format("the checkpoint holds '{}', but {} has no load_state_dict to take it.",
+                       entry.first, class_name(typeid(owner))));
+    }
+    run_.blame(owner, "load_state_dict", [&] { owner.load_state_dict(own); });
+  }
+  // An evaluation has no need of the callbacks that trained.
+  if (resumes) warn_of_unclaimed_state(left.part("callbacks"), "callback");
+}
+
+void CheckpointLoader::restore_for_evaluation(const State& checkpoint) const {
+  const State progress = checkpoint.part("progress");
+  if (progress.empty()) return;
+  run_.status().epoch = progress.integer("epoch");
+  run_.status().global_step = progress.integer("global_step");
+  // A plugin's own state may decide how the model computes. There is no window to go on with.
+  State precision = checkpoint.part("precision");
+  precision.erase_part("window");
+  precision.erase_part("buffers_before_window");
+  precision.set_integer("window_open", 0);
+  PrecisionPlugin& plugin = run_.precision();
+  if (precision.contains(kPluginKey) && precision.text(kPluginKey) == plugin.state_key())
+    run_.blame(plugin, "load_state_dict", [&] { plugin.load_state_dict(precision); });
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <fulmen/core/state.h>
+
+#include <filesystem>
+#include <optional>
+
+namespace fulmen::detail {
+
+class Run;
+
+/// Reads what a run starts from, `ckpt_path` or `weights_path`, and hands its parts to their owners
+/// before the loaders and the optimizers are built.
+class CheckpointLoader {
+ public:
+  explicit CheckpointLoader(Run& run) : run_(run) {}
+
+  /// Reads the file, and calls `on_load_checkpoint`. The module is not yet cast or moved, so that
+  /// hook may still change what it consists of.
+  void read(const std::optional<std::filesystem::path>& own_run);
+  /// Loads the weights, and then the state of the module, the data and the callbacks.
+  void restore();
+  /// For the fit loop, which takes the rest. Nothing if the run has no checkpoint.
+  std::optional<State> take_checkpoint() { return std::exchange(state_, std::nullopt); }
+
+  const std::optional<std::filesystem::path>& ckpt_path() const { return ckpt_path_; }
+
+ private:
+  bool read_checkpoint(const std::optional<std::filesystem::path>& own_run);
+  void require_same_start(const State* checkpoint) const;
+  void restore_listeners(const State& checkpoint) const;
+  void restore_for_evaluation(const State& checkpoint) const;
+
+  Run& run_;
+  std::optional<State> state_;
+  std::optional<std::filesystem::path> ckpt_path_;
+};
+
+/// Warns of each key that `left` has state under. `kind` is what such state belongs to.
+void warn_of_unclaimed_state(const State& left, const std::string& kind);
+
+}  // namespace fulmen::detail
