@@ -15,6 +15,7 @@ add_executable(fulmen_tests
   cli/data_input_test.cpp
   cli/limits_test.cpp
   cli/lr_find_test.cpp
+  cli/own_files_test.cpp
   cli/plain_commands_test.cpp
   cli/reference_test.cpp
   cli/report_test.cpp
@@ -49,6 +50,7 @@ add_executable(fulmen_tests
   trainer/profiler_test.cpp
   trainer/resume_changed_test.cpp
   trainer/resume_test.cpp
+  trainer/saved_state_test.cpp
   trainer/step_property_test.cpp
   trainer/step_test.cpp
   trainer/stray_step_test.cpp

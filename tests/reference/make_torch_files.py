@@ -41,6 +41,10 @@ def main() -> None:
             "optimizer_states": [torch.optim.Adam(model.parameters()).state_dict()],
             "hyper_parameters": argparse.Namespace(seed=2**70, tags={"a"}, raw=b"x"),
         },
+        "own_key": {"epoch": 3, "net": weights, "best": 0.5},
+        "compiled_part": {n.replace("layer.", "layer._orig_mod."): v for n, v in weights.items()},
+        "submodule": {"state_dict": {f"model.{name}": value for name, value in weights.items()}},
+        "two_networks": {"generator": weights, "critic": {"bias": torch.zeros(1)}},
         "whole_model": model,
         "code": {**weights, "extra": MakesAFolder()},
     }

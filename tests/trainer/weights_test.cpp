@@ -1,4 +1,6 @@
+#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/serialize.h>
 
 #include "support/data_files.h"
 #include "support/training.h"
@@ -26,7 +28,7 @@ std::string refusal_of(const RunOptions& run) {
 
 TEST(TorchSave, IsReadInEachOfItsForms) {
   for (const char* name : {"state_dict", "parameters", "bfloat16", "views", "wrapped", "lightning",
-                           "protocol_5", "legacy"}) {
+                           "protocol_5", "legacy", "own_key", "compiled_part"}) {
     Saved module;
     module.load({.weights_path = torch_file(name)});
     EXPECT_TRUE(module.layer->weight.equal(at::arange(6.0).view({2, 3}))) << name;
@@ -80,6 +82,60 @@ TEST(Weights, ThatDoNotFitAreRefusedByName) {
               }),
               HasSubstr("pass it as weights_path"));
   EXPECT_EQ(probe.moved(), 0);
+}
+
+TEST(Weights, UnderAPrefixLoadByTheOptionThatTheErrorSuggests) {
+  for (const auto& [file, prefix] : std::map<std::string, std::string>{
+           {"submodule", "model."}, {"two_networks", "generator."}}) {
+    EXPECT_THAT(refusal_of({.weights_path = torch_file(file)}),
+                HasSubstr("set 'weights_prefix: " + prefix + "'"));
+    Saved module;
+    module.load({.weights_path = torch_file(file), .weights_prefix = prefix});
+    EXPECT_EQ(module.count.item<int64_t>(), 7) << file;
+  }
+  EXPECT_THAT(refusal_of({.weights_path = torch_file("submodule"), .weights_prefix = "modle."}),
+              HasSubstr("Did you mean 'model.'?"));
+}
+
+TEST(Weights, ThatFitInPartLoadInPartIfNotStrict) {
+  const TempDir folder;
+  const fs::path path = write_tensors(folder / "w.safetensors", {{"layer.weight", at::ones({5, 3})},
+                                                                 {"layer.bias", at::ones({2})},
+                                                                 {"extra", at::ones({1})}});
+  EXPECT_THAT(refusal_of({.weights_path = path}), HasSubstr("weights_strict: false"));
+  Saved module;
+  const at::Tensor before = module.layer->weight.clone();
+  EXPECT_THAT(stderr_of([&] { module.load({.weights_path = path, .weights_strict = false}); }),
+              AllOf(HasSubstr("'layer.weight' is [5, 3]"), HasSubstr("no 'extra'"),
+                    HasSubstr("lacks 'count'")));
+  EXPECT_TRUE(module.layer->bias.equal(at::ones({2})));
+  EXPECT_TRUE(module.layer->weight.equal(before));
+  EXPECT_THAT(refusal_of({.weights_path = torch_file("submodule"), .weights_strict = false}),
+              HasSubstr("weights_prefix"));
+}
+
+TEST(Weights, NeedNotHoldBatchNormsCounter) {
+  const TempDir folder;
+  Probe probe;
+  const auto norm = probe.register_module("norm", torch::nn::BatchNorm1d(1));
+  std::map<std::string, at::Tensor> tensors;
+  for (const char* name :
+       {"w", "norm.weight", "norm.bias", "norm.running_mean", "norm.running_var"})
+    tensors[name] = at::full({1}, 3.0);
+  Trainer(quiet()).validate(probe, gradients_of({1}),
+                            {.weights_path = write_tensors(folder / "w.safetensors", tensors)});
+  EXPECT_EQ(norm->running_mean.item<double>(), 3);
+}
+
+TEST(Weights, ComeFromLibTorchsOwnSave) {
+  const TempDir folder;
+  const auto saved = std::make_shared<Saved>();
+  saved->count.fill_(7);
+  torch::save(saved, (folder / "model.pt").string());
+  Saved module;
+  module.load({.weights_path = folder / "model.pt"});
+  EXPECT_TRUE(module.layer->weight.equal(saved->layer->weight));
+  EXPECT_EQ(module.count.item<int64_t>(), 7);
 }
 
 }  // namespace
