@@ -27,6 +27,9 @@ void AmpOptions::describe(Schema& schema) {
   schema.field("master_weights", master_weights, "Step float32 copies of 16-bit weights");
   schema.field("stochastic_rounding", stochastic_rounding,
                "Round updates of bfloat16 weights at random, so that small ones count");
+  schema.field(
+      "keep_fp32", keep_fp32,
+      "Tensors and modules to leave out when the model is cast to 16 bits, such as *.inv_freq");
 }
 
 }  // namespace fulmen

@@ -45,6 +45,8 @@ struct AmpOptions {
   std::optional<bool> keep_batchnorm_fp32;
   std::optional<bool> master_weights;
   bool stochastic_rounding = false;
+  /// Names of tensors and modules, or patterns such as "*.inv_freq".
+  std::vector<std::string> keep_fp32;
 
   void describe(Schema& schema);
   bool operator==(const AmpOptions&) const = default;

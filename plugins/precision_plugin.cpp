@@ -1,7 +1,7 @@
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/plugins/stepper.h>
-#include <fulmen/precision/float32_losses.h>
+#include <fulmen/precision/operand_casts.h>
 #include <fulmen/precision/widening.h>
 
 namespace fulmen {
@@ -11,7 +11,8 @@ PrecisionPlugin::PrecisionPlugin(const detail::PrecisionPolicy& policy, const Am
   // Now, rather than once a loader's thread may be using the dispatcher.
   const detail::PrecisionSettings& settings = stepper_->settings();
   if (settings.autocast || settings.has_16_bit_weights()) detail::install_widening();
-  if (settings.has_16_bit_weights()) detail::install_float32_losses();
+  if (settings.has_16_bit_weights())
+    detail::install_operand_casts(/*with_layers=*/!settings.cast.keep_fp32.empty());
 }
 
 PrecisionPlugin::~PrecisionPlugin() = default;

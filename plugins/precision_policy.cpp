@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
@@ -104,6 +105,11 @@ PrecisionSettings::PrecisionSettings(PrecisionPolicy policy, const AmpOptions& o
   } else if (wanted.dtype) {
     note(fmt::format("note: {} has no 16-bit type, so amp.dtype is not used.", name));
   }
+  if (has_16_bit_weights()) {
+    cast.keep_fp32 = wanted.keep_fp32;
+  } else if (!wanted.keep_fp32.empty()) {
+    note(fmt::format("note: {} casts no weights to 16 bits, so amp.keep_fp32 is not used.", name));
+  }
   if (policy.scale == Scale::never && wanted.loss_scale) {
     note(fmt::format("note: {} has no loss scale, so amp.loss_scale is not used.", name));
     wanted.loss_scale.reset();
@@ -126,6 +132,8 @@ std::string PrecisionSettings::table() const {
                         scaler.backoff_factor, scaler.hysteresis);
   }
   std::string weights = cast.weights ? type_text(*cast.weights) : "not cast";
+  if (!cast.keep_fp32.empty())
+    weights += fmt::format(", but float32 for {}", fmt::join(cast.keep_fp32, ", "));
   if (cast.stochastic_rounding) weights += ", rounded stochastically";
   return detail::table({{"precision", name},
                         {"weights", weights},

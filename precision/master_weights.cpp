@@ -1,47 +1,75 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
-#include <fulmen/core/text.h>
+#include <fmt/format.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/precision/flat_values.h>
+#include <fulmen/precision/float32_tensors.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>
+#include <fulmen/precision/shared_storage.h>
 #include <torch/nn/module.h>
+
+#include <unordered_set>
 
 namespace fulmen::detail {
 namespace {
 
-bool is_batch_norm(const torch::nn::Module& module) {
-  // The buffer catches a user's subclass; the name catches a layer that tracks no statistics.
-  return module.named_buffers(/*recurse=*/false).contains("running_var") ||
-         class_name(typeid(module)).starts_with("BatchNorm");
+void warn_if_beyond_float16(const std::string& name, const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided || tensor.numel() == 0) return;
+  const auto largest = tensor.detach().nan_to_num(0, 0, 0).abs_().max().item<double>();
+  if (std::isfinite(static_cast<float>(c10::Half(static_cast<float>(largest))))) return;
+  warn(fmt::format("'{}' holds {:g}, which is infinite in float16. List it in amp.keep_fp32.", name,
+                   largest));
 }
 
 }  // namespace
 
 void MasterWeights::cast(const torch::nn::Module& model) {
   if (!settings_.weights) return;
-  const bool kept = settings_.keep_batchnorm_fp32 && is_batch_norm(model);
-  for (const auto& tensors :
-       {model.parameters(/*recurse=*/false), model.buffers(/*recurse=*/false)}) {
-    for (const at::Tensor& tensor : tensors)
-      cast_tensor(tensor, kept ? at::kFloat : *settings_.weights);
+  const at::ScalarType type = *settings_.weights;
+  const std::vector<at::Tensor> named =
+      float32_tensors(model, settings_.keep_fp32, settings_.keep_batchnorm_fp32);
+  std::unordered_set<const void*> kept_memory;
+  for (const at::Tensor& tensor : named) kept_memory.insert(storage_of(tensor));
+
+  std::vector<at::Tensor> kept;
+  std::vector<at::Tensor> others;
+  for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
+    for (const auto& item : tensors) {
+      const at::Tensor& tensor = item.value();
+      if (!tensor.defined() || !tensor.is_floating_point()) continue;
+      const bool is_kept = kept_memory.contains(storage_of(tensor));
+      (is_kept ? kept : others).push_back(tensor);
+      if (!is_kept && type == at::kHalf) warn_if_beyond_float16(item.key(), tensor);
+    }
   }
-  for (const auto& child : model.children()) cast(*child);
+  cast_tensors(kept, at::kFloat);
+  cast_tensors(others, type);
+  if (!c10::isReducedFloatingType(type)) return;
+  // Batch norm alone needs no help: it takes 16-bit inputs as they are.
+  rules_ = {type, settings_.keep_fp32.empty() ? std::vector<at::Tensor>() : kept};
 }
 
-void MasterWeights::cast_tensor(const at::Tensor& tensor, at::ScalarType type) {
-  if (!tensor.defined() || !tensor.is_floating_point()) return;
+void MasterWeights::cast_tensors(const std::vector<at::Tensor>& tensors, at::ScalarType type) {
   if (settings_.master_weights && c10::isReducedFloatingType(type)) {
-    pairs_.try_emplace(tensor.unsafeGetTensorImpl(),
-                       Pair{tensor, tensor.variable_data().to(at::kFloat)});
+    const std::vector<at::Tensor> masters = converted_together(tensors, at::kFloat);
+    for (size_t index = 0; index < tensors.size(); ++index)
+      pairs_.try_emplace(tensors[index].unsafeGetTensorImpl(),
+                         Pair{tensors[index], masters[index]});
   }
-  if (tensor.scalar_type() == type) return;
-  tensor.set_data(tensor.variable_data().to(type));
-  tensor.mutable_grad().reset();
+  const std::vector<at::Tensor> data = converted_together(tensors, type);
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (tensors[index].scalar_type() == type) continue;
+    tensors[index].set_data(data[index]);
+    tensors[index].mutable_grad().reset();
+  }
 }
 
 void MasterWeights::release() {
   for (const auto& [identity, pair] : pairs_) pair.tensor.set_data(precise(pair.tensor));
   pairs_.clear();
+  rules_.reset();
 }
 
 const at::Tensor* MasterWeights::master_of(const at::Tensor& tensor) const {
@@ -57,8 +85,8 @@ at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
   // lost.
   const at::Tensor& master = *found;
   const at::Tensor narrow = tensor.variable_data();
-  if (master.sizes() != narrow.sizes()) {
-    master.set_data(narrow.to(at::kFloat));
+  if (master.sizes() != narrow.sizes() || narrow.layout() != at::kStrided) {
+    if (!same_bits(master.to(narrow.scalar_type()), narrow)) master.set_data(narrow.to(at::kFloat));
   } else if (is_flat(narrow) && same_layout(narrow, master)) {
     const FlatValues values(narrow);
     float* masters = master.data_ptr<float>();
@@ -66,7 +94,7 @@ at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
       adopt_changes(values.from(begin), masters + begin, end - begin);
     });
   } else {
-    master.copy_(at::where(master.to(narrow.scalar_type()).eq(narrow), master, narrow));
+    copy_into(master, at::where(master.to(narrow.scalar_type()).eq(narrow), master, narrow));
   }
   return master;
 }
@@ -86,16 +114,19 @@ void MasterWeights::widen_gradient(const at::Tensor& tensor) const {
 }
 
 Float32View::Float32View(const MasterWeights& masters, const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> sources;
   for (const at::Tensor& tensor : tensors) {
     if (!masters.steps_in_float32(tensor)) continue;
     swaps_.push_back({tensor, tensor.variable_data()});
-    tensor.set_data(masters.precise(tensor).variable_data().to(at::kFloat));
+    sources.push_back(masters.precise(tensor));
   }
+  const std::vector<at::Tensor> wide = converted_together(sources, at::kFloat);
+  for (size_t index = 0; index < wide.size(); ++index) swaps_[index].tensor.set_data(wide[index]);
 }
 
 Float32View::~Float32View() {
   for (const auto& [tensor, narrow] : swaps_) {
-    narrow.copy_(tensor.variable_data());
+    copy_into(narrow, tensor.variable_data());
     tensor.set_data(narrow);
   }
 }
@@ -105,7 +136,7 @@ void Float32View::round_stochastically(uint64_t seed) const {
   const at::Generator generator = at::detail::createCPUGenerator(seed);
   constexpr int32_t kDropped = 1 << 16;
   for (const auto& [tensor, narrow] : swaps_) {
-    if (narrow.scalar_type() != at::kBFloat16) continue;
+    if (narrow.scalar_type() != at::kBFloat16 || narrow.layout() != at::kStrided) continue;
     // bfloat16 is float32's upper half: add noise to the lower half, then cut it off.
     const at::Tensor bits = tensor.variable_data().view(at::kInt);
     const at::Tensor noise =

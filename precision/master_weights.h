@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <fulmen/precision/operand_casts.h>
 
 #include <optional>
 #include <unordered_map>
@@ -18,6 +18,8 @@ struct CastSettings {
   bool keep_batchnorm_fp32 = false;
   bool master_weights = false;
   bool stochastic_rounding = false;
+  /// Patterns of the tensors and modules that are left in float32.
+  std::vector<std::string> keep_fp32;
 };
 
 /// Casts a model, and keeps the float32 masters of its 16-bit tensors where those are wanted.
@@ -28,7 +30,8 @@ class MasterWeights {
  public:
   explicit MasterWeights(const CastSettings& settings) : settings_(settings) {}
 
-  /// Casts floating-point parameters and buffers; `Module::to` would cast integer ones too.
+  /// Casts floating-point parameters and buffers. `Module::to` would cast integer ones too, and
+  /// part those that share memory.
   void cast(const torch::nn::Module& model);
   /// Gives the model its masters back for good, if it has any.
   void release();
@@ -45,6 +48,8 @@ class MasterWeights {
   void widen_gradient(const at::Tensor& tensor) const;
 
   const CastSettings& settings() const { return settings_; }
+  /// Null unless a model has been cast to 16 bits.
+  const OperandRules* operand_rules() const { return rules_ ? &*rules_ : nullptr; }
 
  private:
   struct Pair {
@@ -52,10 +57,11 @@ class MasterWeights {
     at::Tensor master;
   };
 
-  void cast_tensor(const at::Tensor& tensor, at::ScalarType type);
+  void cast_tensors(const std::vector<at::Tensor>& tensors, at::ScalarType type);
 
   CastSettings settings_;
   std::unordered_map<const void*, Pair> pairs_;
+  std::optional<OperandRules> rules_;
 };
 
 /// While it lives, those of the tensors that are stepped in float32 are float32. At its end they

@@ -40,6 +40,7 @@ add_executable(fulmen_tests
   plugins/native_amp_test.cpp
   plugins/precisions_test.cpp
   precision/autocast_test.cpp
+  precision/cast_test.cpp
   support/files.cpp
   trainer/checkpoint_test.cpp
   trainer/hook_order_test.cpp

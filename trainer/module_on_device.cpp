@@ -1,5 +1,6 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
+#include <fulmen/precision/shared_storage.h>
 #include <fulmen/trainer/module_on_device.h>
 #include <torch/nn/module.h>
 
@@ -7,8 +8,14 @@ namespace fulmen::detail {
 namespace {
 
 void move_module(torch::nn::Module& module, c10::Device device) {
-  // `to` would leave them behind.
-  for (const at::Tensor& parameter : module.parameters()) parameter.mutable_grad().reset();
+  std::vector<at::Tensor> tensors = module.parameters();
+  // The gradients would stay behind.
+  for (const at::Tensor& parameter : tensors) parameter.mutable_grad().reset();
+  for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  const std::vector<at::Tensor> moved = converted_together(tensors, device);
+  for (size_t index = 0; index < tensors.size(); ++index) tensors[index].set_data(moved[index]);
+  // A module may override this, to move more or to lay its weights out anew.
   module.to(device);
 }
 

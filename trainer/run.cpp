@@ -186,7 +186,7 @@ std::string Run::Culprit::text() const {
 
 ForwardScope Run::forward_scope() const {
   return {{device().type(), precision().autocast_dtype()},
-          Float32Losses(stepper().settings().has_16_bit_weights())};
+          OperandCasts(stepper().masters().operand_rules())};
 }
 
 Batch Run::prepared(const Batch& batch) const {

@@ -4,7 +4,7 @@
 #include <fulmen/core/profiler.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/precision/autocast.h>
-#include <fulmen/precision/float32_losses.h>
+#include <fulmen/precision/operand_casts.h>
 #include <fulmen/trainer/backlog.h>
 #include <fulmen/trainer/checkpoint_loader.h>
 #include <fulmen/trainer/loop_metrics.h>
@@ -71,7 +71,7 @@ struct Status {
 /// The precision's settings for a forward pass, while it lives.
 struct [[nodiscard]] ForwardScope {
   AutocastGuard autocast;
-  Float32Losses losses;
+  OperandCasts casts;
 };
 
 /// One Trainer call: it passes hooks on, and gives them their Context. The loops drive it.

@@ -145,7 +145,7 @@ struct Unusual : Probe {
 };
 
 TEST_F(SavedState, HoldsAnyTensorThatTrainsAtItsOwnSize) {
-  for (const char* precision : {"32-true", "16-mixed"}) {
+  for (const char* precision : {"32-true", "16-mixed", "O2"}) {
     SCOPED_TRACE(precision);
     const auto fit_to = [&](int64_t epochs, Unusual& module, const RunOptions& run) {
       Trainer trainer(saving({.precision = precision,

@@ -1,0 +1,33 @@
+#include <fmt/format.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/name_patterns.h>
+#include <fulmen/core/text.h>
+
+#include <fnmatch.h>
+
+namespace fulmen::detail {
+
+NamePatterns::NamePatterns(const std::vector<std::string>& patterns) {
+  for (const std::string& text : patterns) patterns_.push_back({text});
+}
+
+bool NamePatterns::matches(const std::string& name) {
+  constexpr size_t kMostNamesKept = 2000;
+  if (!patterns_.empty() && some_names_.size() < kMostNamesKept) some_names_.push_back(name);
+  bool found = false;
+  for (Pattern& pattern : patterns_) {
+    if (fnmatch(pattern.text.c_str(), name.c_str(), 0) == 0) found = pattern.has_matched = true;
+  }
+  return found;
+}
+
+void NamePatterns::warn_of_unmatched(std::string_view option, std::string_view nothing) const {
+  for (const Pattern& pattern : patterns_) {
+    if (pattern.has_matched) continue;
+    const std::string guess = did_you_mean(pattern.text, some_names_);
+    warn(printable(fmt::format("'{}' in {} matches {}. {}", pattern.text, option, nothing,
+                               guess.empty() ? "Correct it, or remove it." : guess)));
+  }
+}
+
+}  // namespace fulmen::detail

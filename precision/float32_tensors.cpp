@@ -1,0 +1,52 @@
+#include <fulmen/core/name_patterns.h>
+#include <fulmen/core/text.h>
+#include <fulmen/precision/float32_tensors.h>
+#include <torch/nn/module.h>
+
+namespace fulmen::detail {
+namespace {
+
+bool is_batch_norm(const torch::nn::Module& module) {
+  // The buffer catches a user's subclass; the name catches a layer that tracks no statistics.
+  return module.named_buffers(/*recurse=*/false).contains("running_var") ||
+         class_name(typeid(module)).starts_with("BatchNorm");
+}
+
+struct Float32Search {
+  void visit(const torch::nn::Module& module, const std::string& prefix, bool is_kept) {
+    auto own = module.named_parameters(/*recurse=*/false).items();
+    for (const auto& buffer : module.named_buffers(/*recurse=*/false)) own.push_back(buffer);
+    std::vector<at::Tensor> named;
+    for (const auto& item : own) {
+      if (patterns.matches(prefix + item.key())) named.push_back(item.value());
+    }
+    // Batch norm's kernels want its tensors in one type.
+    if (is_kept || (is_batch_norm(module) && (with_batch_norm || !named.empty()))) {
+      for (const auto& item : own) found.push_back(item.value());
+    } else {
+      found.insert(found.end(), named.begin(), named.end());
+    }
+    for (const auto& child : module.named_children()) {
+      const std::string name = prefix + child.key();
+      visit(*child.value(), name + ".", patterns.matches(name) || is_kept);
+    }
+  }
+
+  NamePatterns patterns;
+  bool with_batch_norm;
+  std::vector<at::Tensor> found;
+};
+
+}  // namespace
+
+std::vector<at::Tensor> float32_tensors(const torch::nn::Module& model,
+                                        const std::vector<std::string>& patterns,
+                                        bool with_batch_norm) {
+  Float32Search search{NamePatterns(patterns), with_batch_norm};
+  search.visit(model, "", /*is_kept=*/false);
+  search.patterns.warn_of_unmatched("amp.keep_fp32", "no tensor or module of the model");
+  std::erase_if(search.found, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  return search.found;
+}
+
+}  // namespace fulmen::detail
