@@ -1,10 +1,12 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/tensor.h>
 #include <fulmen/callbacks/adaptive_clipping.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/name_patterns.h>
+#include <fulmen/trainer/module.h>
 
 #include <algorithm>
 #include <cmath>
-#include <fnmatch.h>
 
 namespace fulmen {
 namespace {
@@ -29,12 +31,17 @@ void UnitwiseClipOptions::describe(Schema& schema) {
 
 UnitwiseClip::UnitwiseClip(const Options& options) : options_(checked(options, "UnitwiseClip")) {}
 
+void UnitwiseClip::on_fit_start(Context& context) {
+  detail::NamePatterns excluded(options_.exclude);
+  for (const auto& parameter : context.module().named_parameters())
+    excluded.matches(parameter.key());
+  excluded.warn_of_unmatched("UnitwiseClip's exclude", "no parameter");
+}
+
 void UnitwiseClip::on_before_optimizer_step(Context& /*context*/, Gradients& gradients) {
+  detail::NamePatterns excluded(options_.exclude);
   for (const Gradient& gradient : gradients.entries()) {
-    const auto matches = [&](const std::string& pattern) {
-      return fnmatch(pattern.c_str(), gradient.name.c_str(), 0) == 0;
-    };
-    if (gradient.values.numel() == 0 || std::ranges::any_of(options_.exclude, matches)) continue;
+    if (gradient.values.numel() == 0 || excluded.matches(gradient.name)) continue;
     const at::Tensor& whole = gradient.parameter.grad();
     const at::Tensor limits =
         unit_norms(gradient.parameter).clamp_min(options_.eps).mul(options_.clipping);
@@ -100,6 +107,12 @@ void ZClipOptions::describe(Schema& schema) {
 }
 
 ZClip::ZClip(const Options& options) : options_(checked(options, "ZClip")) {}
+
+void ZClip::on_fit_start(Context& context) {
+  detail::warn_if_unused(
+      context.planned_steps() && context.planned_steps() <= options_.warmup_steps, "ZClip",
+      "on a run that ends within its warmup_steps");
+}
 
 // The memory is the count, the mean and the variance.
 double ZClip::threshold(std::vector<double>& memory, double norm) const {

@@ -20,6 +20,7 @@ class UnitwiseClip : public Callback {
   using Options = UnitwiseClipOptions;
   explicit UnitwiseClip(const Options& options = {});
 
+  void on_fit_start(Context& context) override;
   void on_before_optimizer_step(Context& context, Gradients& gradients) override;
 
  private:
@@ -79,6 +80,8 @@ class ZClip final : public detail::LearnedClip {
  public:
   using Options = ZClipOptions;
   explicit ZClip(const Options& options = {});
+
+  void on_fit_start(Context& context) override;
 
  private:
   double threshold(std::vector<double>& memory, double norm) const override;

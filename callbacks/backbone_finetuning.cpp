@@ -52,6 +52,10 @@ void BackboneFinetuningOptions::describe(Schema& schema) {
 BackboneFinetuning::BackboneFinetuning(const Options& options)
     : options_(checked(options, "BackboneFinetuning")) {
   if (options_.backbone.empty()) throw OptionError("backbone", "is empty. Name a submodule.");
+  detail::warn_if_unused(options_.backbone_initial_lr && options_.backbone_initial_ratio_lr !=
+                                                             Options().backbone_initial_ratio_lr,
+                         "BackboneFinetuning's backbone_initial_ratio_lr",
+                         "beside backbone_initial_lr");
   if (!options_.lambda_func) options_.lambda_func = Options().lambda_func;
 }
 

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/device_stats_monitor.h>
 #include <fulmen/callbacks/moments.h>
+#include <fulmen/callbacks/needs_logger.h>
 #include <fulmen/device/stats.h>
 
 namespace fulmen {
@@ -13,6 +14,10 @@ DeviceStatsMonitor::DeviceStatsMonitor(const Options& options)
     : options_(checked(options, "DeviceStatsMonitor")) {}
 
 // The CPU's load is counted from the last reading.
+void DeviceStatsMonitor::on_fit_start(Context& context) {
+  detail::warn_without_logger(context, "DeviceStatsMonitor");
+}
+
 void DeviceStatsMonitor::setup(Context& /*context*/, Stage /*stage*/) { device_stats(c10::kCPU); }
 
 void DeviceStatsMonitor::log(Context& context, const std::string& hook, int64_t step) const {

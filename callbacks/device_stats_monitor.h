@@ -17,6 +17,7 @@ class DeviceStatsMonitor : public Callback {
   using Options = DeviceStatsMonitorOptions;
   explicit DeviceStatsMonitor(const Options& options = {});
 
+  void on_fit_start(Context& context) override;
   void setup(Context& context, Stage stage) override;
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
   void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,

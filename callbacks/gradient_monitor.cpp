@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/gradient_monitor.h>
 #include <fulmen/callbacks/moments.h>
+#include <fulmen/callbacks/needs_logger.h>
 #include <fulmen/core/console.h>
 #include <fulmen/trainer/module.h>
 
@@ -70,6 +71,10 @@ void GradientMonitorOptions::describe(Schema& schema) {
 
 GradientMonitor::GradientMonitor(const Options& options)
     : options_(checked(options, "GradientMonitor")) {}
+
+void GradientMonitor::on_fit_start(Context& context) {
+  detail::warn_without_logger(context, "GradientMonitor");
+}
 
 void GradientMonitor::on_train_start(Context& context) {
   last_overflow_ = -1;

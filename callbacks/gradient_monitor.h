@@ -22,6 +22,7 @@ class GradientMonitor : public Callback {
   using Options = GradientMonitorOptions;
   explicit GradientMonitor(const Options& options = {});
 
+  void on_fit_start(Context& context) override;
   void on_train_start(Context& context) override;
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
   void on_before_optimizer_step(Context& context, Gradients& gradients) override;

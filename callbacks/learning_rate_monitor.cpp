@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/learning_rate_monitor.h>
+#include <fulmen/callbacks/needs_logger.h>
 
 namespace fulmen {
 
@@ -13,6 +14,10 @@ void LearningRateMonitorOptions::describe(Schema& schema) {
 
 LearningRateMonitor::LearningRateMonitor(const Options& options)
     : options_(checked(options, "LearningRateMonitor")) {}
+
+void LearningRateMonitor::on_fit_start(Context& context) {
+  detail::warn_without_logger(context, "LearningRateMonitor");
+}
 
 void LearningRateMonitor::on_train_epoch_start(Context& context) {
   if (options_.logging_interval == "epoch") log_settings(context);

@@ -19,6 +19,7 @@ class LearningRateMonitor : public Callback {
   using Options = LearningRateMonitorOptions;
   explicit LearningRateMonitor(const Options& options = {});
 
+  void on_fit_start(Context& context) override;
   void on_train_epoch_start(Context& context) override;
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
 

@@ -98,8 +98,8 @@ void ModelCheckpoint::setup(Context& context, Stage stage) {
   if (stage != Stage::fit) return;
   if (options_.dirpath && context.options().enable_checkpointing && context.is_global_zero())
     prepare_folder(*options_.dirpath);
-  if (!options_.monitor && options_.mode == "max")
-    warn("ModelCheckpoint's mode has no effect without 'monitor': the newest file is kept.");
+  detail::warn_if_unused(!options_.monitor && options_.mode == "max", "ModelCheckpoint's mode",
+                         "without 'monitor': the newest file is kept");
   last_step_saved_.reset();
   folder_.clear();
   last_path_.clear();

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/ranks.h>
 #include <fulmen/callbacks/spike_detection.h>
+#include <fulmen/core/console.h>
 
 #include <cmath>
 #include <fstream>
@@ -35,6 +36,11 @@ bool SpikeDetection::is_spike(double loss) const {
   const double distance = std::abs(loss - mean());
   return distance >= std::abs(options_.atol.value_or(0)) &&
          distance >= std::abs(options_.rtol.value_or(0) * mean());
+}
+
+void SpikeDetection::on_fit_start(Context& context) {
+  detail::warn_if_unused(context.num_batches() <= options_.warmup, "SpikeDetection",
+                         "on epochs that end within its warmup");
 }
 
 void SpikeDetection::on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,

@@ -32,6 +32,7 @@ class SpikeDetection : public Callback {
   explicit SpikeDetection(const Options& options = {});
 
   void setup(Context& /*context*/, Stage /*stage*/) override { losses_.clear(); }
+  void on_fit_start(Context& context) override;
   void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
                           int64_t index) override;
 

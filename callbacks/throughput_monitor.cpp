@@ -1,4 +1,5 @@
 #include <fulmen/callbacks/moments.h>
+#include <fulmen/callbacks/needs_logger.h>
 #include <fulmen/callbacks/throughput_monitor.h>
 
 namespace fulmen {
@@ -29,8 +30,14 @@ void ThroughputMonitorOptions::describe(Schema& schema) {
 
 ThroughputMonitor::ThroughputMonitor(const Options& options)
     : options_(checked(options, "ThroughputMonitor")) {
+  detail::warn_if_unused(options_.available_flops && !options_.flops_per_batch,
+                         "ThroughputMonitor's available_flops", "without flops_per_batch");
   if (!options_.batch_size_fn) options_.batch_size_fn = &Batch::size;
   if (!options_.length_fn) options_.length_fn = tokens_in;
+}
+
+void ThroughputMonitor::on_fit_start(Context& context) {
+  detail::warn_without_logger(context, "ThroughputMonitor");
 }
 
 void ThroughputMonitor::count(Meter& meter, const Batch& batch) const {

@@ -27,6 +27,7 @@ class ThroughputMonitor : public Callback {
   using Options = ThroughputMonitorOptions;
   explicit ThroughputMonitor(const Options& options = {});
 
+  void on_fit_start(Context& context) override;
   void setup(Context& /*context*/, Stage /*stage*/) override { training_ = {}; }
   void on_train_start(Context& /*context*/) override { training_.watch.start(); }
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;

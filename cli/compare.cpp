@@ -89,6 +89,7 @@ AmpOptions amp_for(const std::string& precision, AmpOptions amp) {
     amp.master_weights.reset();
     amp.keep_batchnorm_fp32.reset();
     amp.stochastic_rounding = false;
+    amp.keep_fp32.clear();
   }
   return amp;
 }

@@ -2,6 +2,7 @@
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
@@ -231,6 +232,11 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   section.options.default_root_dir = std::filesystem::current_path();
   read_section(section, sections.trainer, "trainer");
   trainer = section.options;
+  // The fit cannot tell this from the default. A saved config lists both options.
+  const Node* algorithm = sections.trainer.find("gradient_clip_algorithm");
+  warn_if_unused(algorithm != nullptr && lowercase(algorithm->text) == "norm" &&
+                     sections.trainer.find("gradient_clip_val") == nullptr,
+                 "trainer.gradient_clip_algorithm", "without gradient_clip_val");
   trainer.precision = policy_of(trainer.precision).name;
   read_section(trainer.amp, sections.amp, "amp");
   if (const auto wanted = section.logger.as_boolean()) {

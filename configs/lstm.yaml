@@ -21,7 +21,7 @@ data:
   class_path: TextData
   init_args:
     path: ..
-    exclude: ["build*", "cmake-build-*", distilgpt2, runs, "version_*", LICENSE, "*.csv", "*.json", "*.svg"]
+    exclude: ["*build*", "*gpt2*", "run*", "version_*", LICENSE, "*.csv", "*.json", "*.svg"]
     block_size: 64
     batch_size: 16
 optimizer:

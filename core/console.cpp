@@ -39,6 +39,11 @@ void print(std::string_view text) { show(stdout, std::string(text) + '\n', false
 void note(std::string_view text) { show(stderr, std::string(text) + '\n', false); }
 void warn(std::string_view text) { note("warning: " + std::string(text)); }
 
+void detail::warn_if_unused(bool is_unused, std::string_view option,
+                            std::string_view circumstance) {
+  if (is_unused) warn(std::string(option) + " has no effect " + std::string(circumstance) + ".");
+}
+
 void detail::mute_console(bool muted) { console_is_muted = muted; }
 
 std::string detail::take_print_failure() {

@@ -16,6 +16,9 @@ void warn(std::string_view text);
 
 namespace detail {
 
+/// Warns that "<option> has no effect <circumstance>.", if `is_unused`.
+void warn_if_unused(bool is_unused, std::string_view option, std::string_view circumstance);
+
 /// Drops all of the above from here on, so that a job's ranks speak as one.
 void mute_console(bool muted);
 

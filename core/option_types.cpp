@@ -122,6 +122,13 @@ template <>
 fs::path Codec<fs::path>::read(const Node& node) {
   if (!node.is_scalar() || node.text.empty()) refuse_value(node, "a path");
   fs::path path = node.text;
+  const size_t scheme = node.text.find("://");
+  if (scheme != std::string::npos && scheme > 0 && node.text.find('/') > scheme) {
+    if (lowercase(node.text).starts_with("file:///")) return node.text.substr(scheme + 3);
+    throw BadValue(node.where, fmt::format("is the URL '{}', but fulmen only uses local paths. "
+                                           "Mount that storage, or copy the files.",
+                                           node.text));
+  }
   if (const char* home = std::getenv("HOME"); home != nullptr && *path.begin() == "~") {
     path = home + node.text.substr(1);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/core/error.h>
 #include <fulmen/core/node.h>
 
 #include <array>
@@ -37,8 +38,11 @@ class BatchCount {
 namespace detail {
 
 /// Thrown by a codec; the schema adds the option's name.
-struct BadValue : std::exception {
-  BadValue(Location at, std::string text) : where(std::move(at)), problem(std::move(text)) {}
+struct BadValue : InputError {
+  BadValue(Location at, std::string text)
+      : InputError((at.label.empty() ? "" : at.label + ": ") + "the value " + text),
+        where(std::move(at)),
+        problem(std::move(text)) {}
   Location where;
   std::string problem;
 };

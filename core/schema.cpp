@@ -186,6 +186,7 @@ void read_options(const Schema& schema, const Node& map, const std::string& path
                                path.empty() ? "the config" : path, map.brief()));
   }
   const auto& fields = fields_of(schema);
+  std::vector<std::string> unused;
   for (const Node& entry : map.children) {
     const std::string name = qualified(path, entry.key);
     const auto field = std::ranges::find(fields, entry.key, &FieldSpec::name);
@@ -198,12 +199,16 @@ void read_options(const Schema& schema, const Node& map, const std::string& path
       entry.key_where.fail(
           fmt::format("unknown option '{}'. {}", name, suggest(entry.key, active_names(schema))));
     }
+    if (field->use == FieldSpec::Use::without_effect && !entry.is_null()) unused.push_back(name);
     try {
       read_field(*field, entry);
     } catch (const BadValue& bad) {
       bad.where.fail(fmt::format("option '{}' {}", name, bad.problem));
     }
   }
+  if (!unused.empty())
+    note(
+        fmt::format("note: fulmen has no use for {}. No result changes.", fmt::join(unused, ", ")));
   for (const FieldSpec& field : fields) {
     if (field.required && is_blank(map.find(field.name))) {
       map.where.fail(fmt::format("option '{}' is required. Set it to: {}.",

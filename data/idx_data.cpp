@@ -2,6 +2,7 @@
 #include <ATen/ops/stack.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/random.h>
 #include <fulmen/data/idx.h>
@@ -136,6 +137,8 @@ const IdxData::Split& IdxData::training_files() {
   const int64_t size = training_files_.size();
   train_size_ =
       std::max<int64_t>(1, size - std::llround(static_cast<double>(size) * options_.val_fraction));
+  detail::warn_if_unused(options_.val_fraction > 0 && train_size_ == size, "data.val_fraction",
+                         "on so few images: it leaves none to validate on");
   // A few thousand images, evenly spread, give these to three digits.
   const at::Tensor sample =
       training_files_.images.slice(0, 0, train_size_, train_size_ / 4096 + 1).to(at::kFloat);

@@ -3,11 +3,13 @@
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/name_patterns.h>
+#include <fulmen/core/text.h>
 #include <fulmen/data/text_corpus.h>
 
 #include <algorithm>
 #include <cstring>
-#include <fnmatch.h>
+#include <set>
 
 namespace fulmen::detail {
 namespace {
@@ -20,33 +22,51 @@ constexpr size_t kMaxMappings = 20'000;
 // A large file is judged by its start, as in git.
 constexpr size_t kStartBytes = 8000;
 
-bool is_left_out(const fs::path& relative, const std::vector<std::string>& exclude) {
-  const std::string name = relative.filename().string();
-  return name.starts_with('.') || std::ranges::any_of(exclude, [&](std::string pattern) {
-           if (pattern.ends_with('/')) pattern.pop_back();
-           return fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
-                  fnmatch(pattern.c_str(), relative.c_str(), 0) == 0;
-         });
-}
-
 // Or a run would train on its own logs when it resumes.
 bool is_run_folder(const fs::path& path) {
   return path.filename().string().starts_with("version_") &&
          (fs::exists(path / "metrics.csv") || fs::exists(path / "config.yaml"));
 }
 
-std::vector<fs::path> files_under(const fs::path& folder,
-                                  const std::vector<std::string>& exclude) try {
-  std::vector<fs::path> files;
-  for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
-    if (is_left_out(entry->path().lexically_relative(folder), exclude) ||
-        is_run_folder(entry->path())) {
-      entry.disable_recursion_pending();
-    } else if (entry->is_regular_file()) {
-      files.push_back(entry->path());
-    }
+bool lies_in(const fs::path& path, const fs::path& folder) {
+  return *path.lexically_relative(folder).begin() != "..";
+}
+
+std::vector<fs::path> files_under(const fs::path& folder, std::vector<std::string> exclude) try {
+  for (std::string& pattern : exclude) {
+    if (pattern.ends_with('/')) pattern.pop_back();
   }
-  std::ranges::sort(files);
+  NamePatterns excluded(exclude);
+  std::vector<fs::path> files;
+  std::vector<fs::path> covered = {fs::canonical(folder)};
+  // In the order of the names, so that the same one of two links is followed on every machine.
+  for (std::set<fs::path> open = {folder}; !open.empty();) {
+    const fs::path path = open.extract(open.begin()).value();
+    const std::string name = path.filename();
+    if (path != folder) {
+      const bool by_name = excluded.matches(name);
+      const bool by_path = excluded.matches(path.lexically_relative(folder));
+      if (by_name || by_path || name.starts_with('.') || is_run_folder(path)) continue;
+    }
+    std::error_code broken;
+    const fs::file_status status = fs::status(path, broken);
+    if (fs::is_regular_file(status)) files.push_back(path);
+    if (broken)
+      warn(printable(fmt::format("{} is left out: {}.", path.string(), broken.message())));
+    if (!fs::is_directory(status)) continue;
+    if (path != folder && fs::is_symlink(path)) {
+      const fs::path target = fs::canonical(path);
+      if (std::ranges::any_of(covered, [&](const fs::path& other) {
+            return lies_in(target, other) || lies_in(other, target);
+          })) {
+        warn(printable(path.string() + " is left out: it links to text that is read already."));
+        continue;
+      }
+      covered.push_back(target);
+    }
+    open.insert(fs::directory_iterator(path), fs::directory_iterator());
+  }
+  excluded.warn_of_unmatched("data.exclude", "nothing in " + folder.string());
   return files;
 } catch (const fs::filesystem_error& error) {
   throw InputError(fmt::format(
@@ -71,21 +91,29 @@ bool is_binary(std::string_view bytes) {
 TextCorpus::TextCorpus(const fs::path& path, const std::vector<std::string>& exclude)
     : path_(path) {
   if (fs::is_directory(path)) {
-    for (const fs::path& file : files_under(path, exclude)) add(file, /*even_if_binary=*/false);
+    std::vector<fs::path> binary;
+    for (const fs::path& file : files_under(path, exclude)) {
+      if (!add(file, /*even_if_binary=*/false)) binary.push_back(file);
+    }
+    if (!binary.empty()) {
+      note(printable(fmt::format("note: {} file(s) are not text, and are left out, such as {}",
+                                 binary.size(), binary.front().string())));
+    }
   } else {
+    if (!exclude.empty()) note("note: data.path is one file, so data.exclude is not used.");
     add(path, /*even_if_binary=*/true);
   }
   if (converted_size_ > 0)
     converted_ = std::make_unique<MappedFile>(converted_file_, MappedFile::Access::scattered);
 }
 
-void TextCorpus::add(const fs::path& file, bool even_if_binary) {
+bool TextCorpus::add(const fs::path& file, bool even_if_binary) {
   std::error_code no_size;
   const size_t size = fs::file_size(file, no_size);
   const bool in_memory = no_size || memory_.size() + size <= kMemoryBudget;
   const std::string bytes = read_file(file, in_memory ? std::string::npos : kStartBytes);
   const bool binary = is_binary(bytes);
-  if (binary && !even_if_binary) return;
+  if (binary && !even_if_binary) return false;
   if (binary)
     warn(fmt::format("{} does not look like text. If it is compressed, unpack it first.",
                      file.string()));
@@ -101,6 +129,7 @@ void TextCorpus::add(const fs::path& file, bool even_if_binary) {
     if (++mappings_ <= kMaxMappings)
       pieces_.back().mapping = std::make_unique<MappedFile>(file, MappedFile::Access::scattered);
   }
+  return true;
 }
 
 void TextCorpus::add_converted(const fs::path& file) {

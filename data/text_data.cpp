@@ -1,6 +1,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/random.h>
@@ -136,6 +137,8 @@ void TextData::read_text() {
                     path.string(), size, tokenizer_ ? "tokens" : "bytes", train_size_,
                     options_.block_size + 1));
   }
+  detail::warn_if_unused(options_.val_fraction > 0 && train_size_ == size, "data.val_fraction",
+                         "on so little text: it leaves none to validate on");
   corpus_ = std::move(corpus);
 }
 

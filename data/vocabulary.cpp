@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
@@ -122,6 +123,35 @@ void read_separate_files(Vocabulary& vocabulary, const fs::path& folder) {
   });
 }
 
+// A token that only a name such as "bos_token" makes special keeps its id, or gets the next one.
+void add_named_token(Vocabulary& vocabulary, const Json& token, const fs::path& path) {
+  if (!token.is_string() && !token.is_object()) return;
+  const auto content = (token.is_object() ? token.at("content") : token).get<std::string>();
+  const auto is_it = [&](const Vocabulary::Token& other) { return other.bytes == content; };
+  if (content.empty() || std::ranges::any_of(vocabulary.added, is_it)) return;
+  if (token.is_object() &&
+      (is_set(token, "lstrip") || is_set(token, "rstrip") || is_set(token, "single_word"))) {
+    warn(printable(fmt::format("{}: lstrip, rstrip and single_word have no effect on '{}'.",
+                               path.string(), content)));
+  }
+  int32_t next = 0;
+  for (const auto* tokens : {&vocabulary.tokens, &vocabulary.added}) {
+    for (const Vocabulary::Token& other : *tokens) next = std::max(next, other.id + 1);
+  }
+  const auto known = std::ranges::find_if(vocabulary.tokens, is_it);
+  vocabulary.added.push_back({content, known != vocabulary.tokens.end() ? known->id : next});
+}
+
+// In the order in which transformers numbers them.
+void add_named_tokens(Vocabulary& vocabulary, const Json& names, const fs::path& path) {
+  for (const char* key :
+       {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"})
+    add_named_token(vocabulary, names.value(key, Json()), path);
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    for (const Json& token : names.value(key, Json())) add_named_token(vocabulary, token, path);
+  }
+}
+
 }  // namespace
 
 Vocabulary read_vocabulary(const fs::path& folder) {
@@ -138,12 +168,24 @@ Vocabulary read_vocabulary(const fs::path& folder) {
                     folder.string(), fs::exists(folder) ? "holds no tokenizer" : "does not exist"));
   }
   const fs::path settings = folder / "tokenizer_config.json";
-  if (!fs::exists(settings)) return vocabulary;
-  with_json_file(settings, [&](const Json& file) {
-    if (is_set(file, "add_prefix_space")) refuse_tokenizer(settings, "sets add_prefix_space");
-    const Json added = file.value("added_tokens_decoder", Json::object());
-    for (const auto& [id, token] : added.items())
-      add_literal(vocabulary, token, Json::parse(id), settings);
+  Json names = Json::object();
+  if (fs::exists(settings)) {
+    with_json_file(settings, [&](const Json& file) {
+      if (is_set(file, "add_prefix_space")) refuse_tokenizer(settings, "sets add_prefix_space");
+      const Json added = file.value("added_tokens_decoder", Json::object());
+      for (const auto& [id, token] : added.items())
+        add_literal(vocabulary, token, Json::parse(id), settings);
+      names = file;
+    });
+  }
+  // As in transformers, the older file counts only where the settings do not list the tokens.
+  const fs::path older = folder / "special_tokens_map.json";
+  const fs::path last =
+      fs::exists(older) && !names.contains("added_tokens_decoder") ? older : settings;
+  if (!fs::exists(last)) return vocabulary;
+  with_json_file(last, [&](const Json& file) {
+    names.update(file);
+    add_named_tokens(vocabulary, names, last);
   });
   return vocabulary;
 }

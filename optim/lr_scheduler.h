@@ -5,6 +5,9 @@
 
 namespace fulmen {
 
+/// When a schedule advances: after each epoch, or after each applied step.
+enum class Interval : uint8_t { epoch, step };
+
 /// Where one parameter group stands in a schedule.
 struct SchedulePoint {
   /// How often the schedule has advanced: epochs, or applied steps.
@@ -24,6 +27,10 @@ class LrScheduler : public Stateful {
   virtual double learning_rate(const SchedulePoint& point) const = 0;
   /// Momentum or Adam's first beta, for a schedule that sets it.
   virtual std::optional<double> momentum(const SchedulePoint& /*point*/) const { return {}; }
+
+  /// The fewest epochs or steps in which the schedule gets to do its work, such as its first decay
+  /// or its warm-up. A run that is planned to be shorter draws a warning.
+  virtual int64_t shortest_run(Interval /*interval*/) const { return 0; }
 
   /// The metric that `observe` is to be given at each advance, if any.
   virtual std::optional<std::string> monitor() const { return {}; }

@@ -26,6 +26,7 @@ class ReduceLROnPlateau final : public detail::SchedulerWith<ReduceLROnPlateauOp
   double learning_rate(const SchedulePoint& point) const override;
   std::optional<std::string> monitor() const override { return options().monitor; }
   void observe(double metric) override;
+  int64_t shortest_run(Interval /*interval*/) const override { return options().patience + 3; }
 
   State state_dict() const override;
   void load_state_dict(const State& state) override;

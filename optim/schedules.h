@@ -2,6 +2,8 @@
 
 #include <fulmen/optim/lr_scheduler.h>
 
+#include <algorithm>
+
 // PyTorch's schedules of the same names that move in one direction.
 namespace fulmen {
 
@@ -16,6 +18,7 @@ struct StepLROptions {
 struct StepLR final : detail::SchedulerWith<StepLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override { return options().step_size + 1; }
 };
 
 struct MultiStepLROptions {
@@ -29,6 +32,9 @@ struct MultiStepLROptions {
 struct MultiStepLR final : detail::SchedulerWith<MultiStepLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override {
+    return std::ranges::min(options().milestones) + 1;
+  }
 };
 
 struct ExponentialLROptions {
@@ -41,6 +47,7 @@ struct ExponentialLROptions {
 struct ExponentialLR final : detail::SchedulerWith<ExponentialLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override { return 2; }
 };
 
 struct LinearLROptions {
@@ -55,6 +62,7 @@ struct LinearLROptions {
 struct LinearLR final : detail::SchedulerWith<LinearLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override { return options().total_iters / 2; }
 };
 
 struct ConstantLROptions {
@@ -68,6 +76,7 @@ struct ConstantLROptions {
 struct ConstantLR final : detail::SchedulerWith<ConstantLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override { return options().total_iters + 1; }
 };
 
 struct PolynomialLROptions {
@@ -81,6 +90,7 @@ struct PolynomialLROptions {
 struct PolynomialLR final : detail::SchedulerWith<PolynomialLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override { return options().total_iters / 2; }
 };
 
 }  // namespace fulmen

@@ -1,3 +1,4 @@
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/optim/schedules_cyclic.h>
 
@@ -22,17 +23,18 @@ int64_t length_of(std::optional<int64_t> total_steps, const SchedulePoint& point
                     "is needed when the run has no planned end. Set it, or trainer.max_steps.");
 }
 
+std::optional<int64_t> given_length(const OneCycleLROptions& options) {
+  if (options.total_steps || (!options.epochs && !options.steps_per_epoch))
+    return options.total_steps;
+  if (options.epochs && options.steps_per_epoch) return *options.epochs * *options.steps_per_epoch;
+  throw OptionError(options.epochs ? "lr_scheduler.epochs" : "lr_scheduler.steps_per_epoch",
+                    "is half of a pair. Set both epochs and steps_per_epoch, or neither.");
+}
+
 // The value of something that starts at `first`, peaks at `peak` and ends at `last`.
 double along_cycle(const OneCycleLROptions& options, const SchedulePoint& point, double first,
                    double peak, double last) {
-  std::optional<int64_t> steps = options.total_steps;
-  if (!steps && options.epochs && options.steps_per_epoch) {
-    steps = *options.epochs * *options.steps_per_epoch;
-  } else if (!steps && (options.epochs || options.steps_per_epoch)) {
-    throw OptionError(options.epochs ? "lr_scheduler.epochs" : "lr_scheduler.steps_per_epoch",
-                      "is half of a pair. Set both epochs and steps_per_epoch, or neither.");
-  }
-  const auto total = static_cast<double>(length_of(steps, point));
+  const auto total = static_cast<double>(length_of(given_length(options), point));
   struct Corner {
     double at;
     double value;
@@ -114,6 +116,18 @@ void OneCycleLROptions::describe(Schema& schema) {
       .above(0);
   schema.field("three_phase", three_phase, "Return to the first rate before the last descent");
   detail::describe_common_schedule_options(schema);
+}
+
+OneCycleLR::OneCycleLR(const Options& given) : SchedulerWith(given) {
+  detail::warn_if_unused(given.total_steps && (given.epochs || given.steps_per_epoch),
+                         "OneCycleLR's pair of epochs and steps_per_epoch", "beside total_steps");
+}
+
+int64_t OneCycleLR::shortest_run(Interval interval) const {
+  // The cycle is meant to go by steps. A few epochs would spend most of the run at its far ends.
+  constexpr int64_t kFewestEpochs = 30;
+  if (const auto length = given_length(options())) return *length / 2;
+  return interval == Interval::epoch ? kFewestEpochs : 2;
 }
 
 double OneCycleLR::learning_rate(const SchedulePoint& point) const {

@@ -2,6 +2,8 @@
 
 #include <fulmen/optim/lr_scheduler.h>
 
+#include <algorithm>
+
 // Schedules that both rise and fall.
 namespace fulmen {
 
@@ -16,6 +18,7 @@ struct CosineAnnealingLROptions {
 struct CosineAnnealingLR final : detail::SchedulerWith<CosineAnnealingLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override { return options().T_max / 2; }
 };
 
 struct CosineAnnealingWarmRestartsOptions {
@@ -31,6 +34,7 @@ struct CosineAnnealingWarmRestarts final
     : detail::SchedulerWith<CosineAnnealingWarmRestartsOptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override { return options().T_0 / 2; }
 };
 
 struct WarmupCosineLROptions {
@@ -45,6 +49,10 @@ struct WarmupCosineLROptions {
 struct WarmupCosineLR final : detail::SchedulerWith<WarmupCosineLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  int64_t shortest_run(Interval /*interval*/) const override {
+    return std::max(
+        {options().warmup_steps + 1, options().total_steps.value_or(0) / 2, int64_t{2}});
+  }
 };
 
 struct OneCycleLROptions {
@@ -66,7 +74,8 @@ struct OneCycleLROptions {
 
 /// PyTorch's one-cycle policy. Past its end it holds its last values, where PyTorch throws.
 struct OneCycleLR final : detail::SchedulerWith<OneCycleLROptions> {
-  using SchedulerWith::SchedulerWith;
+  explicit OneCycleLR(const Options& given = {});
+  int64_t shortest_run(Interval interval) const override;
   double learning_rate(const SchedulePoint& point) const override;
   std::optional<double> momentum(const SchedulePoint& point) const override;
 };

@@ -1,4 +1,5 @@
 #include <ATen/ops/_fused_sgd.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/optim/sgd.h>
 #include <fulmen/optim/update_rules.h>
@@ -21,7 +22,10 @@ void detail::check_nesterov(bool nesterov, double momentum, double dampening) {
 }
 
 SGD::SGD(const std::vector<ParameterGroup>& groups, const Options& options)
-    : OptimizerWith(groups, options, {"momentum_buffer"}) {}
+    : OptimizerWith(groups, options, {"momentum_buffer"}) {
+  detail::warn_if_unused(options.dampening != 0 && options.momentum == 0, "SGD's dampening",
+                         "without momentum");
+}
 
 std::array<bool, 3> SGD::slots_in_use(const torch::optim::OptimizerOptions& group) const {
   return {unpack(group).momentum != 0};

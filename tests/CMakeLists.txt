@@ -21,6 +21,7 @@ add_executable(fulmen_tests
   cli/report_test.cpp
   cli/resume_every_class_test.cpp
   cli/round_trip_test.cpp
+  cli/unused_options_test.cpp
   core/safetensors_test.cpp
   data/data_test.cpp
   data/tokenizer_test.cpp

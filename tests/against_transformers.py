@@ -81,6 +81,19 @@ def check_tokens(folder: Path) -> None:
     print(f"All {sum(map(len, wanted))} token ids of {len(texts)} texts equal transformers'.")
 
 
+def check_special_tokens(folder: Path) -> None:
+    """Tokens that are named only by their role, in either of the two files."""
+    texts = ["<s>Hello</s> there<pad> <extra> <|endoftext|>", "so<s>"]
+    names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "sep_token": "Hello"}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        copy = folder.with_name(f"named_in_{Path(file).stem}")
+        shutil.copytree(folder, copy, symlinks=True)
+        (copy / file).write_text(json.dumps({**names, "additional_special_tokens": ["<extra>"]}))
+        wanted = transformers.AutoTokenizer.from_pretrained(copy)(texts).input_ids
+        ours = predicted(copy, texts, "--model.vocab_size=50300", "--model.n_embd=4")
+        assert [own[:-1] for own in ours] == wanted, (file, ours, wanted)
+
+
 def fit(folder: Path, root: Path, text: str, *words: object) -> tuple[float, Path]:
     """The first loss, and the last checkpoint."""
     root.mkdir()
@@ -127,6 +140,7 @@ def main(temporary: Path) -> None:
     for name in ("config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"):
         (folder / name).symlink_to(hf_hub_download("distilbert/distilgpt2", name))
     check_tokens(folder)
+    check_special_tokens(folder)
 
     text = TEXTS[2] + (ROOT / "LICENSE").read_text()
     once = ("--trainer.max_steps=1", "--trainer.precision=32", "--trainer.enable_checkpointing=no")

@@ -108,8 +108,10 @@ bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
 
 void CheckpointLoader::read(const std::optional<fs::path>& own_run) {
   const RunOptions& options = run_.run_options();
-  if (!options.weights_path && (!options.weights_strict || !options.weights_prefix.empty()))
-    warn("weights_strict and weights_prefix have no effect without weights_path.");
+  warn_if_unused(!options.weights_path && !options.weights_strict, "weights_strict",
+                 "without weights_path");
+  warn_if_unused(!options.weights_path && !options.weights_prefix.empty(), "weights_prefix",
+                 "without weights_path");
   const bool has_checkpoint = read_checkpoint(own_run);
   if (has_checkpoint && options.weights_path)
     note("note: the checkpoint holds the weights, so weights_path is not used.");

@@ -3,6 +3,7 @@
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/fit_loop.h>
+#include <fulmen/trainer/unused_options.h>
 
 namespace fulmen::detail {
 namespace {
@@ -22,7 +23,8 @@ FitLoop::FitLoop(Run& run, const FitPlan& plan)
       optimization_(run.blame(run.module(), "configure_optimizers",
                               [&] {
                                 return Optimization(run.module(), run.run_options(), stepper_,
-                                                    {plan.planned_epochs, plan.planned_steps},
+                                                    {plan.planned_epochs, plan.planned_steps,
+                                                     run.options().fast_dev_run > 0},
                                                     status_.named_groups);
                               })),
       training_(run, plan_, optimization_),
@@ -55,6 +57,7 @@ void FitLoop::run(std::optional<State> checkpoint) {
         "detect_anomaly also stops at the overflows that a dynamic loss scale causes by design. "
         "Set amp.loss_scale to 1 to see only real ones.");
   }
+  warn_of_unused_options(run_, plan_);
   run_.call_and_settle("on_fit_start", &Hooks::on_fit_start);
   check_time();
   run_.agree("the start of the fit");
@@ -170,6 +173,8 @@ void FitLoop::finish_batch() {
     if (!due) state_.mark_resume_point();
     validate();
   }
+  if (status_.stop_requested && !has_trained_enough() && !std::exchange(has_put_stop_off_, true))
+    note("A stop was asked for, but training goes on until min_epochs and min_steps are met.");
   run_.backlog().add([this, may_be_missing = status_.has_validation && !has_validated_] {
     optimization_.observe(Interval::step, status_.metrics, may_be_missing);
   });
@@ -264,10 +269,13 @@ void FitLoop::check_time() {
   if (options_.max_time && elapsed() >= *options_.max_time) run_.request_stop();
 }
 
-bool FitLoop::stopping_early() const {
-  return status_.stop_requested && !stepper_.window_is_open() &&
-         status_.epoch >= options_.min_epochs.value_or(0) &&
+bool FitLoop::has_trained_enough() const {
+  return status_.epoch >= options_.min_epochs.value_or(0) &&
          status_.global_step >= options_.min_steps.value_or(0);
+}
+
+bool FitLoop::stopping_early() const {
+  return status_.stop_requested && !stepper_.window_is_open() && has_trained_enough();
 }
 
 bool FitLoop::must_stop() const {

@@ -49,6 +49,7 @@ class FitLoop : public Stateful {
   void stop_if_signalled();
   [[noreturn]] void interrupt() const;
 
+  bool has_trained_enough() const;
   bool stopping_early() const;
   bool must_stop() const;
   bool done() const {
@@ -80,6 +81,7 @@ class FitLoop : public Stateful {
   int64_t batch_ = 0;
   int64_t total_batches_ = 0;
   bool has_validated_ = false;
+  bool has_put_stop_off_ = false;
   bool is_branched_ = false;
   bool batch_end_needs_metrics_ = true;
   Clock::time_point started_ = Clock::now();

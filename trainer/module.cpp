@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/module.h>
+#include <fulmen/trainer/overrides.h>
 
 namespace fulmen {
 
@@ -52,6 +53,13 @@ Context& Module::context() const {
     throw Error("Module::context() was called outside a Trainer call. Use it in steps and hooks.");
   }
   return *context_;
+}
+
+bool detail::has_own_clipping(const Module& module) {
+  struct PlainModule : Module {
+    Loss training_step(const Batch& /*batch*/, int64_t /*index*/) override { return {}; }
+  };
+  return overrides<Module>(module, PlainModule(), &Module::configure_gradient_clipping);
 }
 
 }  // namespace fulmen

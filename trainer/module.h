@@ -39,6 +39,9 @@ class Module : public torch::nn::Module, public Hooks {
 
 namespace detail {
 
+/// Whether it overrides `configure_gradient_clipping`.
+bool has_own_clipping(const Module& module);
+
 /// Thrown by a step that the module does not override.
 class MissingStep : public InputError {
  public:

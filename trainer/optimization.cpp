@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer_state.h>
 #include <fulmen/trainer/checkpoint_loader.h>
@@ -18,6 +19,19 @@ Optimizers chosen_optimizers(Module& module, const RunOptions& run, const Steppe
   const Float32View masters(stepper.masters(), module.parameters());
   return run.optimizer ? Optimizers(run.optimizer(module.parameter_groups()))
                        : module.configure_optimizers();
+}
+
+void warn_if_too_short(const OptimizerConfig& config, std::optional<int64_t> planned) {
+  if (!config.lr_scheduler || planned.value_or(0) == 0) return;
+  const LrScheduler& schedule = *config.lr_scheduler;
+  const int64_t needed = schedule.shortest_run(config.interval);
+  if (planned >= needed) return;
+  const bool by_epoch = config.interval == Interval::epoch;
+  warn(fmt::format("{} advances once per {}, and needs at least {} of them, but the run has {}. {}",
+                   class_name(typeid(schedule)), by_epoch ? "epoch" : "step", needed,
+                   planned.value_or(0),
+                   by_epoch ? "To count in steps, set the schedule's interval to step."
+                            : "Shorten the schedule, or train for longer."));
 }
 
 }  // namespace
@@ -45,6 +59,7 @@ Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepp
     optimizers.push_back(config.optimizer.get());
     Entry& entry = entries_.emplace_back(Entry{std::move(config)});
     entry.planned_count = entry.config.interval == Interval::step ? plan.steps : plan.epochs;
+    if (!plan.is_trial) warn_if_too_short(entry.config, entry.planned_count);
     for (const GroupSettings& group : detail::group_settings(*optimizers.back())) {
       entry.groups.push_back({entry.base_rates.size()});
       entry.base_rates.push_back(group.lr);

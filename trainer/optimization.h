@@ -18,6 +18,8 @@ class Optimization {
   struct Plan {
     std::optional<int64_t> epochs;
     std::optional<int64_t> steps;
+    /// Cut short on purpose, by fast_dev_run.
+    bool is_trial = false;
   };
 
   Optimization(Module& module, const RunOptions& run, Stepper& stepper, const Plan& plan,

@@ -12,9 +12,6 @@ namespace detail {
 class Optimization;
 }
 
-/// When a schedule advances: after each epoch, or after each applied step.
-enum class Interval : uint8_t { epoch, step };
-
 /// An optimizer, with what goes with it.
 struct OptimizerConfig {
   std::unique_ptr<torch::optim::Optimizer> optimizer;

@@ -9,6 +9,7 @@
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/evaluation.h>
 #include <fulmen/trainer/run.h>
+#include <fulmen/trainer/unused_options.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include <algorithm>
@@ -111,6 +112,7 @@ void Run::execute(const std::function<void()>& loop) {
 void Run::set_up_and_run(const std::function<void()>& loop) {
   equipment_.output.share_folder();
   share_random_state();
+  if (stage_ == Stage::fit) warn_of_evaluation_mode(module_);
   blame(data_, "setup", [&] { data_.setup(stage_); });
   call("setup", &Hooks::setup, stage_);
   lock_root();

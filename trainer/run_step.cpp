@@ -6,13 +6,9 @@
 namespace fulmen::detail {
 
 Stepper::Hook Run::set_up_stage_five() {
-  struct PlainModule : Module {
-    Loss training_step(const Batch& /*batch*/, int64_t /*index*/) override { return {}; }
-  };
   const bool by_value = options().gradient_clip_algorithm == "value";
   const bool module_clips =
-      overrides<Module>(module_, PlainModule(), &Module::configure_gradient_clipping) ||
-      (!by_value && options().gradient_clip_norm_type != 2);
+      has_own_clipping(module_) || (!by_value && options().gradient_clip_norm_type != 2);
   for (size_t optimizer = 0; !module_clips && optimizer < optimizer_count(); ++optimizer) {
     const double threshold = gradient_clip_val(optimizer);
     if (!(threshold >= 0))

@@ -171,6 +171,13 @@ TrainerOptions in_effect(TrainerOptions options) {
   }
   if (options.fast_dev_run > 0) apply_fast_dev_run(options);
   if (options.overfit_batches.value() > 0) {
+    const auto is_set = [&](const BatchCount& limit) {
+      return options.fast_dev_run == 0 && (!limit.is_fraction() || limit.value() != 1);
+    };
+    warn_if_unused(is_set(options.limit_train_batches), "trainer.limit_train_batches",
+                   "beside overfit_batches");
+    warn_if_unused(is_set(options.limit_val_batches), "trainer.limit_val_batches",
+                   "beside overfit_batches");
     options.limit_train_batches = options.limit_val_batches = options.overfit_batches;
   }
   if (!options.min_epochs && options.min_steps) options.min_epochs = 1;

@@ -77,5 +77,13 @@ TEST_F(Tokenizing, RefusesFilesThatWouldGiveOtherTokens) {
   EXPECT_THAT(error_with("tokenizer.json", std::string(100'000, '[')), HasSubstr("levels deep"));
 }
 
+TEST_F(Tokenizing, GivesOneIdToATokenThatOnlyItsRoleMakesSpecial) {
+  folder.write("tokenizer_config.json", R"({"bos_token": "<s>", "pad_token": {"content": "a1"}})");
+  EXPECT_THAT(ids_of("<s>a1"), ElementsAre(kEnd + 1, 261));
+  folder.write("special_tokens_map.json",
+               R"({"eos_token": "</s>", "additional_special_tokens": ["<x>"]})");
+  EXPECT_THAT(ids_of("<x></s><s>"), ElementsAre(kEnd + 3, kEnd + 2, kEnd + 1));
+}
+
 }  // namespace
 }  // namespace fulmen::test
