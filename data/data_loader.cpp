@@ -108,7 +108,8 @@ Batch DataLoader::load(int64_t index) const {
     row = options_.shuffle ? order[position] : position;
     position += feed_.size;
   }
-  const uint64_t seed = detail::mix(epoch_seed, index * feed_.size + feed_.rank + 1);
+  const int64_t number = dataset_->mixes_seed_with_row() ? index : index * feed_.size + feed_.rank;
+  const uint64_t seed = detail::mix(epoch_seed, number + 1);
   return detail::transformed(dataset_->load(rows, seed),
                              [&](const std::string& /*name*/, const at::Tensor& tensor) {
                                return detail::pinned_for(tensor, feed_.device);

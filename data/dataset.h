@@ -13,10 +13,14 @@ class Dataset {
 
   virtual int64_t size() const = 0;
 
-  /// The samples at `rows`, stacked. This may run on the loader's thread, ahead of training: take
-  /// any randomness from `seed`, which the run's seed, the epoch and the batch's number fix, and
-  /// not from LibTorch's global generator.
+  /// The samples at `rows`, stacked. This may run on the loader's thread, ahead of training. Take
+  /// any randomness from `seed`, which the run's seed, the epoch and the batch's number fix.
+  /// LibTorch's global generator gives a repeatable run too, but then nothing is loaded ahead.
   virtual Batch load(std::span<const int64_t> rows, uint64_t seed) const = 0;
+
+  /// Return true if `load` mixes `seed` with each row's number. All ranks then get the same seed,
+  /// and together load what one rank would with their batches joined.
+  virtual bool mixes_seed_with_row() const { return false; }
 
   /// The file or folder that the samples are from, for an error to name.
   virtual std::string source() const { return ""; }

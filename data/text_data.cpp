@@ -55,6 +55,7 @@ class Blocks : public Dataset {
     return {{"x", x}, {"y", y}};
   }
 
+  bool mixes_seed_with_row() const override { return true; }
   std::string source() const override { return source_; }
 
  private:
