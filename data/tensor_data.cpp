@@ -6,11 +6,38 @@
 namespace fulmen {
 namespace {
 
-at::Tensor in_usual_type(const at::Tensor& tensor) {
-  if (tensor.is_floating_point()) return tensor.to(at::kFloat);
-  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false) ? tensor.to(at::kLong)
-                                                                          : tensor;
+at::ScalarType usual_type(at::ScalarType type) {
+  if (c10::isFloatingType(type)) return at::kFloat;
+  return c10::isIntegralType(type, /*includeBool=*/false) ? at::kLong : type;
 }
+
+// Bytes would take eight times their memory as int64, so they are converted by the batch.
+class NarrowTensors : public TensorDataset {
+ public:
+  NarrowTensors(const Batch& tensors, std::string source)
+      : TensorDataset(detail::transformed(tensors, as_plain_integers), std::move(source)) {
+    for (const auto& [name, tensor] : tensors) types_[name] = tensor.scalar_type();
+  }
+
+  Batch load(std::span<const int64_t> rows, uint64_t seed) const override {
+    return detail::transformed(TensorDataset::load(rows, seed),
+                               [&](const std::string& name, const at::Tensor& bits) {
+                                 return bits.view(types_.at(name)).to(usual_type(types_.at(name)));
+                               });
+  }
+
+ private:
+  // LibTorch cannot select rows of every type, such as uint16.
+  static at::Tensor as_plain_integers(const std::string& /*name*/, const at::Tensor& tensor) {
+    const int64_t size = tensor.element_size();
+    return size > 4 ? tensor
+                    : tensor.view(size == 1   ? at::kByte
+                                  : size == 2 ? at::kShort
+                                              : at::kInt);
+  }
+
+  std::map<std::string, at::ScalarType> types_;
+};
 
 std::optional<DataLoader> open(const std::optional<std::filesystem::path>& path,
                                const DataLoaderOptions& options) {
@@ -20,12 +47,18 @@ std::optional<DataLoader> open(const std::optional<std::filesystem::path>& path,
     if (!file.tensors().contains("x")) {
       throw InputError("there is no tensor 'x'. Save the inputs as 'x' and the targets as 'y'.");
     }
-    Batch tensors{{"x", in_usual_type(file.tensor("x"))}};
-    for (const auto& [name, tensor] : file.tensors()) {
-      if (name != "x") tensors.set(name, in_usual_type(tensor));
-    }
+    Batch tensors{{"x", file.tensor("x")}};
     if (tensors["x"].numel() == 0) throw InputError("'x' is empty. Save at least one sample.");
-    return DataLoader(std::make_shared<TensorDataset>(std::move(tensors), path->string()), options);
+    bool has_narrow = false;
+    for (const auto& [name, tensor] : file.tensors()) {
+      const at::ScalarType type = usual_type(tensor.scalar_type());
+      const bool is_narrow = c10::elementSize(type) > c10::elementSize(tensor.scalar_type());
+      tensors.set(name, is_narrow ? tensor : tensor.to(type));
+      has_narrow = has_narrow || is_narrow;
+    }
+    return DataLoader(has_narrow ? std::make_shared<NarrowTensors>(tensors, path->string())
+                                 : std::make_shared<TensorDataset>(tensors, path->string()),
+                      options);
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: {}", path->string(), error.what()));
   }

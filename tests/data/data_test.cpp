@@ -131,6 +131,23 @@ std::string as_text(const Values& tokens) {
   return text;
 }
 
+TEST(TensorData, GivesBatchesOfInt64AndFloat32WhateverTheFileHolds) {
+  const TempDir folder;
+  const at::Tensor values = at::tensor({0, 1, 100}).view({3, 1});
+  for (const at::ScalarType type :
+       {at::kByte, at::kChar, at::kUInt16, at::kInt, at::kHalf, at::kBFloat16, at::kDouble}) {
+    State file;
+    file.set_tensor("x", values.to(type));
+    file.set_tensor("mask", values.gt(0));
+    write_safetensors(folder / "data", file);
+    TensorData data({.train = folder / "data", .loader = {.batch_size = 3}});
+    const Batch batch = data.train_dataloader()->next().value();
+    EXPECT_EQ(batch["x"].scalar_type(), c10::isFloatingType(type) ? at::kFloat : at::kLong);
+    EXPECT_TRUE(batch["x"].to(at::kInt).equal(values)) << type;
+    EXPECT_EQ(batch["mask"].scalar_type(), at::kBool);
+  }
+}
+
 TEST(TextData, ValidatesOnEveryLastByteOnce) {
   const TempDir folder;
   TextData data({.path = folder.write("t.txt", "abcdefghijklmnopqr\xC3\xA9"),
