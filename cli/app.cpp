@@ -2,6 +2,7 @@
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/heap.h>
 #include <fulmen/cli/memory_guard.h>
+#include <fulmen/cli/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/signals.h>
@@ -17,12 +18,14 @@ int App::run(int argc, const char* const* argv) const {
 }
 
 int App::run(const std::vector<std::string>& arguments) const {
-  const detail::SignalScope signals(detail::SignalScope::Response::exit);
+  std::optional<detail::SignalScope> signals(detail::SignalScope::Response::exit);
   const detail::MemoryGuard memory;
   detail::keep_freed_memory();
   detail::take_print_failure();
   try {
     const detail::Arguments parsed = detail::parse_arguments(arguments);
+    if (detail::nearest_node(parsed.config, "trainer.handle_signals").as_boolean() == false)
+      signals.reset();
     const std::optional<std::string> text = detail::answer_without_config(parsed, catalog_);
     if (text) print(std::string_view(*text).substr(0, text->size() - 1));
     const int status = text ? 0 : detail::run_command(parsed, catalog_);

@@ -29,6 +29,7 @@ FitLoop::FitLoop(Run& run, const FitPlan& plan)
                               })),
       training_(run, plan_, optimization_),
       flags_(run.module()) {
+  if (options_.handle_signals) signals_.emplace(SignalScope::Response::defer);
   status_.plan = &plan_;
   status_.optimization = &optimization_;
   status_.fit_state = this;

@@ -71,7 +71,7 @@ class FitLoop : public Stateful {
   BatchTraining training_;
   ModuleFlags flags_;
   LoopMetrics metrics_;
-  SignalScope signals_{SignalScope::Response::defer};
+  std::optional<SignalScope> signals_;
   // A checkpoint takes these in place of the live values, until training has begun and while it
   // validates.
   std::optional<State> random_to_restore_;

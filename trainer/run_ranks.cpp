@@ -7,11 +7,19 @@
 #include <fulmen/trainer/run.h>
 
 namespace fulmen::detail {
+namespace {
+
+// Another thread's Trainer may be handling signals.
+int own_signal(const TrainerOptions& options) {
+  return options.handle_signals ? SignalScope::received() : 0;
+}
+
+}  // namespace
 
 void Run::agree(std::string_view moment) {
   if (!defers_logs() || (!group().is_job() && pending_logs_.empty())) return;
   MessageWriter own;
-  own.number(SignalScope::received()).number(std::exchange(wants_to_stop_, false));
+  own.number(own_signal(options())).number(std::exchange(wants_to_stop_, false));
   own.text(pending_logs_.to_message());
   std::vector<std::string> logs;
   for (const std::string& message : group().exchange(moment, own.bytes())) {
@@ -41,7 +49,7 @@ void Run::agree_and_settle(std::string_view moment) {
   backlog_.settle();
 }
 
-int Run::signal() const { return group().is_job() ? agreed_signal_ : SignalScope::received(); }
+int Run::signal() const { return group().is_job() ? agreed_signal_ : own_signal(options()); }
 
 void Run::request_stop() { (group().is_job() ? wants_to_stop_ : status_.stop_requested) = true; }
 

@@ -79,7 +79,10 @@ struct TrainerOptions {
   /// One plugin at most, in place of `precision` and `amp`.
   std::vector<std::shared_ptr<PrecisionPlugin>> plugins;
 
-  /// Lists the plain values: not `amp`, which is a section of its own, nor the last four.
+  /// False leaves the process's signal handlers alone, for a host program that has its own.
+  bool handle_signals = true;
+
+  /// Lists the plain values: not `amp`, which is a section of its own, nor `logger` and the lists.
   void describe(Schema& schema);
 };
 

@@ -171,5 +171,22 @@ TEST_F(Ending, ByAnyThrowTearsEachCallbackDownOnce) {
   }
 }
 
+TEST(HostProgram, KeepsItsOwnSignalHandlersIfItAsksTo) {
+  static volatile std::sig_atomic_t handled = 0;
+  const auto earlier = std::signal(SIGUSR1, [](int /*signal*/) { handled = handled + 1; });
+  struct Raises : Callback {
+    void on_train_epoch_start(Context& /*context*/) override { std::raise(SIGUSR1); }
+  };
+  Probe probe;
+  fit(probe, gradients_of({1}),
+      {.max_epochs = 2, .callbacks = {std::make_shared<Raises>()}, .handle_signals = false});
+  EXPECT_EQ(probe.moved(), 2);
+  EXPECT_TRUE(succeeded(run_in(TempDir(), "fit", mlp_config(),
+                               {"--trainer.callbacks=Raises", "--trainer.handle_signals=false"},
+                               App().add<Raises>("Raises"))));
+  EXPECT_EQ(int{handled}, 5);
+  std::signal(SIGUSR1, earlier);
+}
+
 }  // namespace
 }  // namespace fulmen::test
