@@ -136,6 +136,12 @@ TEST_F(LaunchedJob, EndsWhenARankCannotConnect) {
   }
 }
 
+TEST_F(LaunchedJob, SaysBeforeItWaitsThatRankZeroIsOnLoopback) {
+  const Result result =
+      Process(arguments({"--trainer.strategy.timeout=0:00:01"}), as_rank(0, 2, free_port())).wait();
+  EXPECT_THAT(result.err, testing::StartsWith("note: MASTER_ADDR is a loopback address"));
+}
+
 TEST_F(LaunchedJob, RunsAloneInABatchScriptWithoutSrun) {
   EXPECT_TRUE(succeeded(
       Process(arguments({"--trainer.strategy.timeout=0:00:05"}),
