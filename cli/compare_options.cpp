@@ -19,7 +19,7 @@ void CompareOptions::describe(Schema& schema) {
       "What to judge on; by default val_loss, or else train_loss. A test_ metric runs the test");
   schema
       .field("mode", mode,
-             "Whether lower or higher is better; by default higher only for a name with 'acc'")
+             "Whether lower or higher is better; by default, as the metric's name suggests")
       .one_of({"min", "max"});
 }
 

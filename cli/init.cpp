@@ -59,7 +59,7 @@ std::string init_project(const fs::path& folder) {
   return fmt::format(R"(Wrote a module, a callback, data and a config. To build and train them:
 
   cd {0}
-  {1} -B build{2}
+  {1} -B build -DCMAKE_BUILD_TYPE=Release{2}
   {1} --build build
   build/train fit --config config.yaml
 )",

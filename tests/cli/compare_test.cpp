@@ -17,12 +17,14 @@ struct Faint : Module {
     // Added for each seed, in 16 bits only.
     double erratic = 0;
     double hard_batch = 1;
+    std::string second_metric = "val_acc";
     void describe(Schema& schema) {
       schema.field("size", size, "");
       schema.field("penalty", penalty, "");
       schema.field("per_seed", per_seed, "");
       schema.field("erratic", erratic, "");
       schema.field("hard_batch", hard_batch, "");
+      schema.field("second_metric", second_metric, "");
     }
   };
   explicit Faint(const Options& chosen) : options(chosen) {
@@ -43,7 +45,7 @@ struct Faint : Module {
     const double extra =
         options.per_seed * seed + (in_16_bits ? options.penalty + options.erratic * seed : 0);
     log("val_loss", 1 + error_on(batch) + extra);
-    log("val_acc", 1 + extra);
+    log(options.second_metric, 1 + extra);
   }
   Optimizers configure_optimizers() override {
     return std::make_unique<SGD>(parameters(), SGDOptions{.lr = 0.1 / options.size});
@@ -118,6 +120,19 @@ TEST_F(Compare, WeighsADifferenceAgainstTheToleranceAndTheSpread) {
   const Result noisy = with({"--seeds=3", "--model.per_seed=0.2"});
   EXPECT_TRUE(succeeded(noisy));
   EXPECT_THAT(noisy.out, verdict("bf16-mixed", "within the spread"));
+}
+
+TEST_F(Compare, TellsFromAMetricsNameWhichWayIsBetterOrSaysThatItCannot) {
+  const auto by = [&](const std::string& name, const std::string& mode = "null") {
+    return compare({"--precisions=32,bf16", "--trainer.max_epochs=1", "--model.second_metric", name,
+                    "--metric", name, "--mode", mode});
+  };
+  for (const char* name : {"val_auroc", "val/BinaryF1Score", "mAP"})
+    EXPECT_THAT(by(name).out, HasSubstr("higher is better")) << name;
+  for (const char* name : {"dice_loss", "val_mape"})
+    EXPECT_THAT(by(name).out, HasSubstr("lower is better")) << name;
+  EXPECT_THAT(by("heatmap").err, HasSubstr("pass --mode"));
+  EXPECT_THAT(by("heatmap", "max").out, HasSubstr("higher is better"));
 }
 
 TEST_F(Compare, DoesNotLetAnErraticPrecisionExcuseItself) {

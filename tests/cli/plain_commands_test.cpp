@@ -62,6 +62,7 @@ TEST(Init, WritesAProjectAndQuotesItsFolderInTheCommands) {
   ASSERT_TRUE(succeeded(result));
   EXPECT_THAT(result.out,
               HasSubstr("  cd '" + outer.path().string() + R"(/a/it'\''s $HOME')" + "\n"));
+  EXPECT_THAT(result.out, HasSubstr("-DCMAKE_BUILD_TYPE=Release"));
   for (const char* name : {"CMakeLists.txt", "callback.h", "config.yaml", "module.h"})
     EXPECT_EQ(read_text(outer / "a/it's $HOME" / name),
               read_text(source_path("cli/starter") / name));
