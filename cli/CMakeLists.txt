@@ -1,6 +1,7 @@
 fulmen_add_room(cli
   SOURCES app.cpp arguments.cpp builtins.cpp commands.cpp compare.cpp compare_options.cpp config.cpp
-          export.cpp heap.cpp help.cpp init.cpp json_schema.cpp judgement.cpp loss_chart.cpp
+          export.cpp heap.cpp help.cpp init.cpp interpolation.cpp json_schema.cpp judgement.cpp
+          lightning_config.cpp loss_chart.cpp
           lr_find.cpp memory_guard.cpp output_paths.cpp overrides.cpp report.cpp tensor_memory.cpp yaml.cpp
           yaml_writer.cpp
   USES callbacks models report

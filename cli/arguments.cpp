@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/cli/arguments.h>
+#include <fulmen/cli/interpolation.h>
+#include <fulmen/cli/lightning_config.h>
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
@@ -29,7 +31,8 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
                   const Location& where) {
   if (name == "--config" || name == "-c") {
     const std::filesystem::path path = Codec<std::filesystem::path>::read(Node::scalar(value));
-    Node file = read_config(path);
+    Node file = section_for_command(read_config(path), arguments.command);
+    read_sub_configs(file);
     if (!std::filesystem::is_regular_file(path)) arguments.piped_config = value;
     if (path.filename() == "config.yaml" &&
         std::filesystem::absolute(path).parent_path().filename().string().starts_with("version_"))
@@ -38,7 +41,9 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
     if (arguments.config.children.empty()) arguments.config.where = file.where;
     merge_config(arguments.config, std::move(file));
   } else {
-    set_option(arguments.config, name.substr(2), parse_value(value, where));
+    Node typed = parse_value(value, where);
+    read_sub_configs(typed, name.substr(2, name.ends_with('+') ? name.size() - 3 : name.size()));
+    set_option(arguments.config, name.substr(2), std::move(typed));
   }
 }
 
@@ -96,6 +101,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
   if (takes_no_config(words, arguments, where)) return arguments;
 
   const std::vector<std::string> commands(std::begin(kConfigCommands), std::end(kConfigCommands));
+  std::vector<std::pair<std::string, std::string>> options;
   for (auto word = words.begin(); word != words.end(); ++word) {
     const size_t equals = word->find('=');
     const std::string name = word->substr(0, equals);
@@ -118,19 +124,22 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
     } else if (*word == "--traceback") {
       continue;  // App reads this one, since it must hold for errors in here too.
     } else if (equals != std::string::npos && equals + 1 < word->size()) {
-      apply_option(arguments, name, word->substr(equals + 1), where);
+      options.emplace_back(name, word->substr(equals + 1));
     } else if (equals == std::string::npos && word + 1 != words.end() &&
                !word[1].starts_with("--") &&
                (!word[1].empty() || name.find('.') != std::string::npos)) {
-      apply_option(arguments, name, *++word, where);
+      options.emplace_back(name, *++word);
     } else {
       const std::string guess = did_you_mean(name, {"--print_config", "--traceback", "--help"});
       where.fail(fmt::format("'{0}' needs a value, as in {0} VALUE. {1}", name, guess));
     }
   }
-  if (arguments.command.empty()) {
+  // Only now, since the command chooses among a file's sections.
+  for (const auto& [name, value] : options) apply_option(arguments, name, value, where);
+  if (std::ranges::count(commands, arguments.command) == 0) {
     where.fail("a command is needed, such as fit, validate, test or predict. Try --help.");
   }
+  resolve_interpolations(arguments.config);
   return arguments;
 }
 

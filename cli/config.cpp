@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/cli/config.h>
+#include <fulmen/cli/interpolation.h>
+#include <fulmen/cli/lightning_config.h>
 #include <fulmen/cli/overrides.h>
 #include <fulmen/cli/yaml.h>
 #include <fulmen/core/console.h>
@@ -142,8 +144,11 @@ std::optional<std::string> search_word(const Node& ckpt_path) {
 }
 
 Node saved_config(const FoundCheckpoint& checkpoint) {
-  return parse_config(checkpoint.state.text("config"),
-                      {"the config in " + checkpoint.path.string(), checkpoint.path.parent_path()});
+  Node config =
+      parse_config(checkpoint.state.text("config"),
+                   {"the config in " + checkpoint.path.string(), checkpoint.path.parent_path()});
+  unescape_interpolations(config);
+  return config;
 }
 
 void Sections::describe(Schema& schema) {
@@ -179,6 +184,7 @@ void TrainerSection::describe(Schema& schema) {
   schema.field("logger", logger, "False for no metrics.csv, or loggers to use besides it");
   schema.field("callbacks", callbacks, "A list of callbacks, each a class_path with init_args");
   schema.field("plugins", plugins, "A precision plugin, in place of 'precision' and 'amp'");
+  describe_lightning_1_options(schema);
 }
 
 void locate(const OptionError& error, const Node& scope, const std::string& section) {
@@ -230,6 +236,7 @@ Config::Config(const Node& tree, const Catalog& catalog) {
 
   TrainerSection section;
   section.options.default_root_dir = std::filesystem::current_path();
+  leave_out_lightning_classes(sections.trainer, catalog);
   read_section(section, sections.trainer, "trainer");
   trainer = section.options;
   // The fit cannot tell this from the default. A saved config lists both options.
@@ -286,7 +293,11 @@ RunOptions Config::run_options() const {
   return options;
 }
 
-std::string Config::to_text() const { return to_yaml(to_tree()) + "\n"; }
+std::string Config::to_text() const {
+  Node tree = to_tree();
+  escape_interpolations(tree);
+  return to_yaml(tree) + "\n";
+}
 
 Node Config::to_tree() const {
   Node schedule = write_object(lr_scheduler);

@@ -213,18 +213,19 @@ class Reader final : public YAML::EventHandler {
   size_t bytes_ = 0;
 };
 
-}  // namespace
-
-Node parse_config(const std::string& text, const Location& source) {
+Node parse_yaml(const std::string& text, const Location& source) {
   if (text.size() > kMaxBytes)
     source.fail(fmt::format(
         "the config is too large: the limit is {} bytes. Is this the right file?", kMaxBytes));
   const std::string decoded = decoded_text(missing_mark(text) + text, source.label);
   if (decoded.find('\0') != std::string::npos)
     source.fail("the config is not text. Is this the right file?");
-  Node config = Reader(source, /*with_lines=*/true).read(decoded);
+  return Reader(source, /*with_lines=*/true).read(decoded);
+}
+
+Node as_config(Node config) {
   if (config.is_null())
-    source.fail("the config is empty. It needs a 'model' and a 'data' section at least.");
+    config.where.fail("the config is empty. It needs a 'model' and a 'data' section at least.");
   if (!config.is_map()) {
     config.where.fail(
         "a config must consist of sections such as 'model:' and 'data:'. Is this the right file?");
@@ -232,10 +233,18 @@ Node parse_config(const std::string& text, const Location& source) {
   return config;
 }
 
-Node read_config(const std::filesystem::path& path) {
-  return parse_config(read_file(path, kMaxBytes + 1),
-                      {path.string(), std::filesystem::absolute(path).parent_path()});
+}  // namespace
+
+Node parse_config(const std::string& text, const Location& source) {
+  return as_config(parse_yaml(text, source));
 }
+
+Node read_yaml(const std::filesystem::path& path) {
+  return parse_yaml(read_file(path, kMaxBytes + 1),
+                    {path.string(), std::filesystem::absolute(path).parent_path()});
+}
+
+Node read_config(const std::filesystem::path& path) { return as_config(read_yaml(path)); }
 
 Node parse_value(const std::string& text, const Location& where) {
   if (text == "null") return {.where = where};
@@ -247,7 +256,14 @@ Node parse_value(const std::string& text, const Location& where) {
   const bool is_enclosed =
       text.size() > 1 && text.find_first_of("[\"'") == 0 &&
       text[text.find_last_not_of(" \n")] == (text.front() == '[' ? ']' : text.front());
-  if (is_map || is_enclosed) return Reader(where, /*with_lines=*/false).read(text);
+  try {
+    if (is_map || is_enclosed) return Reader(where, /*with_lines=*/false).read(text);
+  } catch (const InputError&) {
+    // So are `[INST] Hello [/INST]` and `"Hello," she said, "go"`.
+    const size_t first_end = text.find(text.front() == '[' ? ']' : text.front(), 1);
+    const bool is_nested = text.front() == '[' && text.find_first_of("[{", 1) < first_end;
+    if (is_map || is_nested || (text.front() == '[' && first_end == text.rfind(']'))) throw;
+  }
   return Node::scalar(text, where);
 }
 

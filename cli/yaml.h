@@ -8,6 +8,8 @@ namespace fulmen::detail {
 /// the name that messages use, and the folder that relative paths start from. Throws InputError.
 Node parse_config(const std::string& text, const Location& source);
 Node read_config(const std::filesystem::path& path);
+/// The same for a file that holds one section, which may be a list.
+Node read_yaml(const std::filesystem::path& path);
 
 /// Reads a value typed on the command line: YAML if it is a list, a map, quoted or null, and
 /// otherwise the text as it stands.

@@ -36,6 +36,8 @@ struct Node {
   Location key_where;
   /// The entry was typed for a class that a later value has replaced.
   bool for_replaced_class = false;
+  /// Why a `${...}` in the text was left as it is, as the end of "option 'x' ...".
+  std::string unresolved;
 
   static Node scalar(std::string text, Location where = {});
   static Node string(std::string text, Location where = {});

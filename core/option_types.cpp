@@ -56,6 +56,15 @@ void refuse_value(const Node& node, std::string_view expected) {
   throw BadValue(node.where, fmt::format("must be {}, not '{}'.", expected, node.brief()));
 }
 
+void refuse_list_without_brackets(const Node& node) {
+  if (!node.is_scalar() || node.text.find(',') == std::string::npos || node.text.starts_with('['))
+    return;
+  throw BadValue(node.where,
+                 fmt::format("is a list, which needs brackets: write '[{}]'. A number is written "
+                             "with a point, and without commas.",
+                             node.text));
+}
+
 template <>
 std::string Codec<bool>::name() {
   return "true or false";

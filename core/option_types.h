@@ -49,6 +49,9 @@ struct BadValue : InputError {
 
 [[noreturn]] void refuse_value(const Node& node, std::string_view expected);
 
+/// Refuses "7,16,3", which may also be meant as one number with separators.
+void refuse_list_without_brackets(const Node& node);
+
 /// Reads and writes one type of option.
 template <class T>
 struct Codec {
@@ -129,6 +132,7 @@ struct Codec<std::vector<T>> {
   static std::string name() { return "list of " + Codec<T>::name(); }
   static std::vector<T> read(const Node& node) {
     if (node.is_map()) refuse_value(node, "a list, such as [a, b]");
+    if constexpr (std::is_arithmetic_v<T>) refuse_list_without_brackets(node);
     if (!node.is_list()) return {Codec<T>::read(node)};
     std::vector<T> items;
     items.reserve(node.children.size());
@@ -169,6 +173,7 @@ struct Codec<std::array<T, N>> {
     return "list of " + std::to_string(N) + " " + Codec<T>::name() + "s";
   }
   static std::array<T, N> read(const Node& node) {
+    refuse_list_without_brackets(node);
     if (!node.is_list() || node.children.size() != N) refuse_value(node, "a " + name());
     std::array<T, N> items{};
     for (size_t i = 0; i < N; ++i) items[i] = Codec<T>::read(node.children[i]);

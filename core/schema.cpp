@@ -118,6 +118,13 @@ void check_exists(const Node& value) {
 void apply_limits(const FieldSpec& field, Node& value) {
   for (Node& item : value.children) apply_limits(field, item);
   if (!value.is_scalar()) return;
+  // A field without a type holds a whole section, whose options are read later.
+  if (!value.unresolved.empty() && !field.type.empty()) {
+    if (!field.type.ends_with(Codec<std::string>::name()))
+      throw BadValue(value.where, value.unresolved);
+    warn(fmt::format(R"({}: option '{}' {} It is kept as text; write \${{ to mean that.)",
+                     value.where.label, field.name, value.unresolved));
+  }
   for (const auto& [spelling, meaning] : field.aliases) {
     if (means(value, spelling)) value.text = meaning;
   }

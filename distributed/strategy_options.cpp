@@ -22,12 +22,17 @@ void StrategyOptions::describe(Schema& schema) {
              "By default gloo on CPUs, and nccl on GPUs")
       .one_of({"gloo", "nccl"});
   for (const char* name :
-       {"find_unused_parameters", "gradient_as_bucket_view", "static_graph", "start_method"})
+       {"find_unused_parameters", "gradient_as_bucket_view", "static_graph", "start_method", "dim",
+        "check_reduction", "device_ids", "output_device", "bucket_cap_mb_list"})
     schema.without_effect(name);
   for (const char* name :
        {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io",
-        "precision_plugin", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"})
+        "precision_plugin", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period",
+        "process_group", "delay_all_reduce_named_params", "param_to_hook_all_reduce",
+        "mixed_precision", "device_mesh"})
     schema.unsupported(name, {}, "fulmen's DDPStrategy lacks it.");
+  schema.unsupported("init_sync", {"true"}, "Every rank starts from rank 0's weights.");
+  schema.unsupported("skip_all_reduce_unused_params", {"false"}, "All gradients are reduced.");
 }
 
 namespace detail {
@@ -37,6 +42,10 @@ constexpr std::string_view kStrategyNames[] = {"auto",
                                                "ddp",
                                                "ddpstrategy",
                                                "ddp_spawn",
+                                               "ddp_fork",
+                                               "ddp_notebook",
+                                               "ddp_spawn_find_unused_parameters_true",
+                                               "ddp_spawn_find_unused_parameters_false",
                                                "ddp_find_unused_parameters_true",
                                                "ddp_find_unused_parameters_false"};
 

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <fulmen/core/node.h>
+
+// OmegaConf's `${trainer.default_root_dir}` and `${oc.env:NAME,default}`.
+namespace fulmen::detail {
+
+/// Replaces each of them in a whole config. One that leads nowhere stays, and its node is marked
+/// `unresolved`: a prompt may well hold such text. Throws InputError for a cycle.
+void resolve_interpolations(Node& config);
+
+/// Writes `${` as `\${`, so that a saved config reads back as it is.
+void escape_interpolations(Node& config);
+/// Undoes that, and resolves nothing.
+void unescape_interpolations(Node& config);
+
+}  // namespace fulmen::detail

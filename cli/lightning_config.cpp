@@ -1,0 +1,156 @@
+#include <fmt/format.h>
+#include <fulmen/cli/lightning_config.h>
+#include <fulmen/cli/yaml.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/text.h>
+
+#include <algorithm>
+
+namespace fulmen::detail {
+namespace {
+
+constexpr std::string_view kSubcommands[] = {"fit", "validate", "test", "predict"};
+
+bool is_subcommand(const Node& entry) { return std::ranges::count(kSubcommands, entry.key) > 0; }
+
+std::string class_of(const Node& object) {
+  const Node* path = object.is_map() ? object.find("class_path") : &object;
+  return path != nullptr ? path->text.substr(path->text.rfind('.') + 1) : "";
+}
+
+// Whether the object is to be left out.
+bool is_needless(const Node& object) {
+  struct Kind {
+    std::vector<std::string_view> classes;
+    std::string_view instead;
+  };
+  static const Kind kKinds[] = {
+      {{"WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger", "DummyLogger",
+        "AimLogger", "DVCLiveLogger", "SwanLabLogger"},
+       "Metrics go to metrics.csv, and to TensorBoardLogger if you add it."},
+      {{"AsyncCheckpointIO", "TorchCheckpointIO"}, "fulmen writes checkpoints in its own way."},
+      {{"SLURMEnvironment", "LightningEnvironment", "TorchElasticEnvironment",
+        "KubeflowEnvironment"},
+       "fulmen finds its job from torchrun's or SLURM's variables, and does not requeue it."},
+      {{"OnExceptionCheckpoint"}, "ModelCheckpoint has save_on_exception."},
+      {{"GPUStatsMonitor"}, "DeviceStatsMonitor does its work."}};
+  const std::string name = class_of(object);
+  return std::ranges::any_of(kKinds, [&](const Kind& kind) {
+    if (std::ranges::count(kind.classes, name) == 0) return false;
+    warn(fmt::format("{}: fulmen has no {}, so it is left out. No result changes. {}",
+                     object.where.label, name, kind.instead));
+    return true;
+  });
+}
+
+void leave_out_of(Node* objects, const auto& registry) {
+  if (objects == nullptr || !objects->is_list()) return;
+  std::erase_if(objects->children, [&](const Node& object) {
+    return !registry.entries().contains(class_of(object)) && is_needless(object);
+  });
+}
+
+void replace_profiler(Node& trainer) {
+  const Node* profiler = trainer.find("profiler");
+  if (profiler == nullptr || lowercase(profiler->text) == "simple") return;
+  static const std::map<std::string, std::string> kOwn = {{"simpleprofiler", "simple"},
+                                                          {"advanced", "simple"},
+                                                          {"advancedprofiler", "simple"},
+                                                          {"pytorch", "trace"},
+                                                          {"pytorchprofiler", "trace"}};
+  const auto own = kOwn.find(lowercase(class_of(*profiler)));
+  if (own == kOwn.end()) return;
+  warn(fmt::format("{}: fulmen's profiler '{}' takes the place of {} and its options.",
+                   profiler->where.label, own->second, class_of(*profiler)));
+  trainer.set("profiler", Node::scalar(own->second, profiler->where));
+}
+
+}  // namespace
+
+Node section_for_command(Node file, std::string& command) {
+  const auto sections = std::ranges::count_if(file.children, is_subcommand);
+  if (const Node* named = file.find("subcommand"); named != nullptr && command.empty())
+    command = named->text;
+  std::erase_if(file.children, [](const Node& entry) { return entry.key == "subcommand"; });
+  if (sections == 0) return file;
+  if (const auto other = std::ranges::find_if_not(file.children, is_subcommand);
+      other != file.children.end()) {
+    other->key_where.fail(fmt::format(
+        "'{}' stands beside a command's section, such as 'fit:'. Move it into that section.",
+        other->key));
+  }
+  if (command.empty() && sections == 1) command = file.children.front().key;
+  const Node* section = file.find(command);
+  if (section == nullptr && (section = file.find("fit")) != nullptr && !command.empty())
+    note(fmt::format("note: {} has no section '{}', so 'fit' is used.", file.where.label, command));
+  if (section == nullptr || !section->is_map())
+    file.where.fail(fmt::format("there are no options under '{}:'. Add that section.", command));
+  return *section;
+}
+
+void read_sub_configs(Node& value, const std::string& name) {
+  if (name.empty() || name == "trainer") {
+    for (Node& entry : value.children)
+      read_sub_configs(entry, name.empty() ? entry.key : name + "." + entry.key);
+  }
+  constexpr std::string_view kSections[] = {"trainer",         "amp",
+                                            "model",           "data",
+                                            "optimizer",       "lr_scheduler",
+                                            "trainer.logger",  "trainer.callbacks",
+                                            "trainer.plugins", "trainer.strategy"};
+  const std::string suffix = lowercase(std::filesystem::path(value.text).extension().string());
+  if (std::ranges::count(kSections, name) == 0 ||
+      (suffix != ".yaml" && suffix != ".yml" && suffix != ".json"))
+    return;
+  Node content = read_yaml(Codec<std::filesystem::path>::read(value));
+  content.key = value.key;
+  content.key_where = value.key_where;
+  // A file that only named another could name itself.
+  if (!content.is_scalar()) read_sub_configs(content, name);
+  value = std::move(content);
+}
+
+void leave_out_lightning_classes(Node& trainer, const Catalog& catalog) {
+  leave_out_of(trainer.find("logger"), catalog.loggers);
+  leave_out_of(trainer.find("callbacks"), catalog.callbacks);
+  leave_out_of(trainer.find("plugins"), catalog.plugins);
+  replace_profiler(trainer);
+  Node* strategy = trainer.find("strategy");
+  if (Node* arguments = strategy != nullptr ? strategy->find("init_args") : nullptr) {
+    std::erase_if(arguments->children, [](const Node& entry) {
+      return (entry.key == "cluster_environment" || entry.key == "checkpoint_io") &&
+             is_needless(entry);
+    });
+  }
+}
+
+void describe_lightning_1_options(Schema& schema) {
+  const auto replaced = [&](const char* name, std::vector<std::string> defaults, const char* by) {
+    schema.unsupported(name, std::move(defaults),
+                       fmt::format("Lightning 2 and fulmen use {}.", by));
+  };
+  for (const char* name : {"gpus", "num_processes", "tpu_cores", "ipus"})
+    replaced(name, {"0"}, "'accelerator' and 'devices'");
+  replaced("auto_select_gpus", {"false"}, "'devices'");
+  replaced("distributed_backend", {}, "'strategy'");
+  replaced("replace_sampler_ddp", {"true"}, "'use_distributed_sampler'");
+  replaced("amp_backend", {"native"}, "'precision'");
+  // Only Apex, which `amp_backend` would have to name, heeds it.
+  schema.without_effect("amp_level");
+  replaced("resume_from_checkpoint", {}, "'ckpt_path', at the top level");
+  replaced("weights_save_path", {}, "ModelCheckpoint's 'dirpath'");
+  replaced("checkpoint_callback", {"true"}, "'enable_checkpointing'");
+  replaced("stochastic_weight_avg", {"false"}, "the callback StochasticWeightAveraging");
+  replaced("track_grad_norm", {"-1"}, "a callback, such as GradientMonitor");
+  replaced("auto_lr_find", {"false"}, "a search of its own, such as 'fulmen lr-find'");
+  replaced("auto_scale_batch_size", {"false"}, "a batch size that you choose");
+  replaced("terminate_on_nan", {"false"}, "'detect_anomaly'");
+  replaced("truncated_bptt_steps", {}, "manual optimization");
+  replaced("reload_dataloaders_every_epoch", {"false"}, "'reload_dataloaders_every_n_epochs'");
+  for (const char* name : {"move_metrics_to_cpu", "multiple_trainloader_mode", "process_position",
+                           "prepare_data_per_node", "progress_bar_refresh_rate", "log_gpu_memory",
+                           "flush_logs_every_n_steps", "weights_summary"})
+    schema.without_effect(name);
+}
+
+}  // namespace fulmen::detail
