@@ -10,9 +10,11 @@ add_executable(fulmen_tests
   callbacks/measurement_test.cpp
   callbacks/monitors_test.cpp
   callbacks/steering_test.cpp
+  cli/combinations_test.cpp
   cli/compare_test.cpp
   cli/config_test.cpp
   cli/data_input_test.cpp
+  cli/lightning_config_test.cpp
   cli/limits_test.cpp
   cli/lr_find_test.cpp
   cli/own_files_test.cpp
@@ -24,6 +26,7 @@ add_executable(fulmen_tests
   cli/unused_options_test.cpp
   core/safetensors_test.cpp
   data/data_test.cpp
+  data/seed_test.cpp
   data/tokenizer_test.cpp
   device/nvrtc_test.cpp
   device/on_device_test.cpp
