@@ -259,8 +259,13 @@ std::string ModelCheckpoint::file_name(const Context& context) {
                     "as 0. {}",
                     name, detail::suggest(name, logged)));
   }
-  const std::string name = detail::checkpoint_name(
-      options_.filename, current_metrics(context, metric_names_), options_.auto_insert_metric_name);
+  Metrics metrics = current_metrics(context, metric_names_);
+  // The first validation may yet log it, and until then a 0 would pass for a score.
+  for (const std::string& name : metric_names_) {
+    if (context.has_validation() && !has_validated_) metrics.emplace(name, NAN);
+  }
+  const std::string name =
+      detail::checkpoint_name(options_.filename, metrics, options_.auto_insert_metric_name);
   // That file is written over with the newest state.
   return name == "last" && (options_.save_last || !options_.dirpath) ? "last-v1" : name;
 }

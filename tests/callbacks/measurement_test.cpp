@@ -128,5 +128,17 @@ TEST_F(Decision, ToStopBeforeMinEpochsAddsNoRows) {
   EXPECT_EQ(rows_with(root / "version_0/metrics.csv", "step_skipped").size(), 10);
 }
 
+TEST(CheckpointName, ShowsNoScoreBeforeTheFirstValidation) {
+  const TempDir root;
+  Probe probe;
+  probe.validate = [&](const Batch& /*batch*/) { probe.log("val_loss", 1); };
+  const auto saver = made<ModelCheckpoint>(
+      {.filename = "{step}-{val_loss:.1f}", .save_top_k = -1, .every_n_train_steps = 1});
+  Trainer({.max_epochs = 1, .default_root_dir = root.path(), .callbacks = {saver}})
+      .fit(probe, gradients_of({1, 1}), gradients_of({1}));
+  EXPECT_TRUE(fs::exists(root / "version_0/checkpoints/step=1-val_loss=nan.safetensors"));
+  EXPECT_TRUE(fs::exists(root / "version_0/checkpoints/step=2-val_loss=1.0.safetensors"));
+}
+
 }  // namespace
 }  // namespace fulmen::test
