@@ -1,23 +1,19 @@
 #include <ATen/ops/full.h>
-#include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer.h>
 #include <fulmen/optim/step_guard.h>
 #include <torch/csrc/autograd/variable.h>
-#include <torch/optim/lbfgs.h>
 
 namespace fulmen::detail {
 namespace {
 
-// The canary's value and its gradient. It is too small to show in a norm, and its square is not 0.
-constexpr float kCanaryValue = 0x1p-60F;
+// Too small to show in a norm, and its square is not 0.
+constexpr float kCanaryGradient = 0x1p-60F;
 
-at::Tensor canary_tensor() { return at::full({1, 1}, kCanaryValue, at::kFloat); }
+at::Tensor one_value(float value) { return at::full({1, 1}, value, at::kFloat); }
 
-// LBFGS may throw at the canary's size before it has written anything, but it counts first.
-int64_t lbfgs_evaluations(torch::optim::Optimizer& optimizer) {
-  if (!is_lbfgs(optimizer) || optimizer.state().empty()) return 0;
-  return dynamic_cast<torch::optim::LBFGSParamState&>(*optimizer.state().begin()->second)
-      .func_evals();
+// None of these is final, and they are made on the heap, so every call of theirs is virtual.
+bool is_libtorchs(const torch::optim::Optimizer& optimizer) {
+  return std::string_view(typeid(optimizer).name()).starts_with("N5torch5optim");
 }
 
 }  // namespace
@@ -26,24 +22,32 @@ int64_t lbfgs_evaluations(torch::optim::Optimizer& optimizer) {
 struct StepGuard::Canary final : torch::autograd::AutogradMeta {
   using AutogradMeta::AutogradMeta;
 
-  at::Tensor& mutable_grad() override { return gradient = canary_tensor(); }
+  at::Tensor& mutable_grad() override { return gradient = one_value(kCanaryGradient); }
   const at::Tensor& grad() const override {
     was_read = true;
-    return gradient = canary_tensor();
+    return gradient = one_value(kCanaryGradient);
+  }
+
+  // Since the last call. `zero_grad` takes the gradient too, but clears it.
+  bool was_used() {
+    const at::Tensor taken = std::exchange(gradient, {});
+    return std::exchange(was_read, false) || (taken.defined() && taken.item<float>() != 0);
   }
 
   mutable at::Tensor gradient;
   mutable bool was_read = false;
-  int64_t version = 0;
-  int64_t evaluations = 0;
 };
 
-StepGuard::StepGuard(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {
+StepGuard::StepGuard(torch::optim::Optimizer& optimizer, bool in_own_loop)
+    : optimizer_(&optimizer) {
   if (auto* builtin = dynamic_cast<BuiltinOptimizer*>(&optimizer)) {
     builtin->report_to(status_);
     return;
   }
-  parameter_ = canary_tensor();
+  has_trap_ = StepTrap::kIsPossible && !in_own_loop;
+  if (has_trap_ && is_libtorchs(optimizer)) return;
+  // At 0, neither weight decay nor the usual clamps move it.
+  parameter_ = one_value(0);
   auto canary = std::make_unique<Canary>(parameter_.unsafeGetTensorImpl(), /*requires_grad=*/true);
   canary_ = canary.get();
   parameter_.unsafeGetTensorImpl()->set_autograd_meta(std::move(canary));
@@ -51,8 +55,10 @@ StepGuard::StepGuard(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer
 
 bool StepGuard::set_armed(bool armed) const {
   const bool was_armed = std::exchange(status_->is_armed, armed);
-  if (canary_ == nullptr || armed == was_armed) return was_armed;
-  canary_->evaluations = lbfgs_evaluations(*optimizer_);
+  if (armed == was_armed) return was_armed;
+  trap_.reset();
+  if (armed && has_trap_) trap_.emplace(*optimizer_, status_->has_stepped);
+  if (canary_ == nullptr) return was_armed;
   // Last in the first group: no parameter changes its place, and some classes step only that group.
   for (auto& group : optimizer_->param_groups()) {
     if (armed) {
@@ -66,14 +72,10 @@ bool StepGuard::set_armed(bool armed) const {
 
 bool StepGuard::saw_step() const {
   if (canary_ == nullptr) return status_->has_stepped;
-  float& value = *parameter_.data_ptr<float>();
-  const int64_t version = parameter_._version();
-  const bool has_moved = std::exchange(value, kCanaryValue) != kCanaryValue;
-  const bool was_written = std::exchange(canary_->version, version) != version || has_moved;
-  // A step reads the gradient and writes something. A clamp, or a logged norm, does one of the two.
-  if (std::exchange(canary_->was_read, false) &&
-      (was_written || lbfgs_evaluations(*optimizer_) != canary_->evaluations ||
-       optimizer_->state().count(parameter_.unsafeGetTensorImpl()) > 0))
+  const bool has_moved = std::exchange(*parameter_.data_ptr<float>(), 0.0F) != 0;
+  const auto state = optimizer_->state().find(parameter_.unsafeGetTensorImpl());
+  // A step uses the gradient and writes something. A clamp, or a logged norm, does one of the two.
+  if (canary_->was_used() && (has_moved || (state != optimizer_->state().end() && state->second)))
     status_->has_stepped = true;
   return status_->has_stepped;
 }

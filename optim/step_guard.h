@@ -1,22 +1,20 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <c10/util/ScopeExit.h>
+#include <fulmen/optim/step_trap.h>
 
 #include <memory>
-
-namespace torch::optim {
-class Optimizer;
-}
+#include <optional>
 
 namespace fulmen::detail {
 
 /// Notices a call of an optimizer's `step()` that fulmen did not make.
 ///
 /// It watches the optimizer and not the weights, which hooks and forward passes may change on
-/// purpose. fulmen's own optimizers report such a call, and throw. Any other class gets a canary
-/// while the guard is armed: one more parameter, which always has a gradient, so that a step moves
-/// it.
+/// purpose. fulmen's own optimizers report such a call themselves. Any other gets a StepTrap while
+/// the guard is armed. A compiler that knows an object's class calls past that, so such an
+/// optimizer also gets a canary: one more parameter, which always has a gradient, so that a step
+/// moves it.
 class StepGuard {
  public:
   /// What one of fulmen's optimizers shares with its guard.
@@ -25,7 +23,8 @@ class StepGuard {
     bool has_stepped = false;
   };
 
-  explicit StepGuard(torch::optim::Optimizer& optimizer);
+  /// In a user's own loop the optimizer may be a local variable, whose class the compiler knows.
+  StepGuard(torch::optim::Optimizer& optimizer, bool in_own_loop);
   StepGuard(const StepGuard&) = delete;
   StepGuard& operator=(const StepGuard&) = delete;
   ~StepGuard() { set_armed(false); }
@@ -45,8 +44,10 @@ class StepGuard {
 
   torch::optim::Optimizer* optimizer_;
   std::shared_ptr<Status> status_ = std::make_shared<Status>();
+  bool has_trap_ = false;
+  mutable std::optional<StepTrap> trap_;
   at::Tensor parameter_;
-  /// Owned by `parameter_`. Null for one of fulmen's optimizers.
+  /// Owned by `parameter_`, if there is one.
   Canary* canary_ = nullptr;
 };
 

@@ -14,13 +14,13 @@
 namespace fulmen::detail {
 
 OptimizerSlot::OptimizerSlot(const torch::nn::Module& model, torch::optim::Optimizer& owner,
-                             size_t number)
+                             size_t number, bool in_own_loop)
     : optimizer(&owner),
       builtin(dynamic_cast<BuiltinOptimizer*>(&owner)),
       index(number),
       may_use_closure(!is_first_order(owner)),
       parameters(trained_parameters(model, owner, number)),
-      guard(owner) {}
+      guard(owner, in_own_loop) {}
 
 void OptimizerSlot::drop_gradients() {
   for (const NamedParameter& parameter : parameters) parameter.tensor.mutable_grad().reset();

@@ -24,7 +24,8 @@ struct Clip {
 struct OptimizerSlot : Stateful {
   enum class Phase : uint8_t { empty, scaled, unscaled };
 
-  OptimizerSlot(const torch::nn::Module& model, torch::optim::Optimizer& owner, size_t number);
+  OptimizerSlot(const torch::nn::Module& model, torch::optim::Optimizer& owner, size_t number,
+                bool in_own_loop);
 
   void drop_gradients();
   /// Stage 4. If the gradients are to be `seen`, they are made true in memory, and until `close`

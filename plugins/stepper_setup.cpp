@@ -34,7 +34,7 @@ void Stepper::set_optimizers(const std::vector<torch::optim::Optimizer*>& optimi
   mode_ = mode;
   try {
     for (torch::optim::Optimizer* optimizer : optimizers)
-      slots_.emplace_back(*model_, *optimizer, slots_.size());
+      slots_.emplace_back(*model_, *optimizer, slots_.size(), mode == Mode::own_loop);
     list_parameters();
     for (const OptimizerSlot& slot : slots_) {
       refuse_unsupported_closure(slot);

@@ -24,8 +24,17 @@ struct SignDescent final : torch::optim::Optimizer {
   }
 };
 
+// Never looks at its own groups.
+struct Wrapper : torch::optim::Optimizer {
+  explicit Wrapper(const std::vector<at::Tensor>& weights)
+      : Optimizer(weights, std::make_unique<torch::optim::SGDOptions>(1)), inner(weights, 1) {}
+  at::Tensor step(LossClosure /*closure*/ = nullptr) override { return inner.step(); }
+  torch::optim::SGD inner;
+};
+
 AnyOptimizer optimizer_named(const std::string& name, const std::vector<at::Tensor>& weights) {
   if (name == "own") return std::make_unique<SignDescent>(weights);
+  if (name == "wrapper") return std::make_unique<Wrapper>(weights);
   if (name == "sgd") return std::make_unique<torch::optim::SGD>(weights, 1);
   if (name == "adagrad") return std::make_unique<torch::optim::Adagrad>(weights);
   if (name == "adam_at_0") return std::make_unique<torch::optim::Adam>(weights, 0);
@@ -99,7 +108,7 @@ TEST_P(StrayStep, EndsTheRunWithTheClassAndTheHook) {
 }
 
 TEST_P(StrayStep, IsNotConfusedWithAChangeThatIsMadeOnPurpose) {
-  for (const char* kind : {"builtin", "sgd"}) {
+  for (const char* kind : {"builtin", "sgd", "own"}) {
     Keeper keeper(kind, "on_train_batch_end");
     const at::Tensor target = keeper.register_buffer("target", at::zeros({1}));
     torch::optim::SGD other(keeper.parameters(), 0);
@@ -129,6 +138,41 @@ TEST(StrayStepInAFit, IsCaughtAfterZeroGradAndThoughItsErrorIsSwallowed) {
                 HasSubstr("Keeper::training_step called step()"))
         << kind;
   }
+}
+
+TEST(StrayStepInAFit, IsCaughtInAWrapperAndInACallThatIsNotVirtual) {
+  Keeper wrapped("wrapper", "on_train_batch_end");
+  Keeper direct("own", "on_train_batch_end");
+  direct.act = [&] { dynamic_cast<SignDescent&>(*direct.optimizer).SignDescent::step(); };
+  for (Keeper* keeper : {&wrapped, &direct}) {
+    EXPECT_THAT(error_of([&] { fit(*keeper, gradients_of({1}), {}); }),
+                HasSubstr("Keeper::on_train_batch_end called step()"));
+  }
+}
+
+TEST(StrayStepInAFit, IsNotConfusedWithDecayOfTheWeightsThatHaveAGradient) {
+  for (const char* kind : kGuardedOptimizers) {
+    Keeper keeper(kind, "on_train_batch_end");
+    keeper.act = [&] {
+      for (const at::Tensor& weight : keeper.optimizer->param_groups()[0].params()) {
+        if (weight.grad().defined()) weight.detach().mul_(0.5).clamp_(-1, 1);
+      }
+    };
+    EXPECT_NO_THROW(fit(keeper, gradients_of({1, 1}), {})) << kind;
+  }
+}
+
+TEST(StrayStepInAFit, GuardLeavesLibTorchsOptimizersAsTheyAre) {
+  Keeper keeper("adam_at_0", "on_train_batch_end");
+  std::stringstream file;
+  keeper.act = [&] {
+    EXPECT_EQ(keeper.optimizer->size(), 1);
+    torch::save(dynamic_cast<torch::optim::Adam&>(*keeper.optimizer), file);
+  };
+  fit(keeper, gradients_of({1}), {});
+  torch::optim::Adam fresh(keeper.parameters());
+  torch::load(fresh, file);
+  EXPECT_EQ(fresh.state().size(), 1);
 }
 
 TEST(StrayStepInAFit, IsCaughtInTheBackwardPass) {
