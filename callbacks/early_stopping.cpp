@@ -118,7 +118,8 @@ void EarlyStopping::stop_if_due(Context& context, const Reading& reading) {
 
 State EarlyStopping::state_dict() const {
   State state;
-  state.set_text("watches", options_.monitor + " " + options_.mode);
+  for (const char* name : {"watches", "identity"})
+    state.set_text(name, options_.monitor + " " + options_.mode);
   if (best_) state.set_number("best", *best_);
   state.set_integer("checks_without_gain", checks_without_gain_);
   if (checked_batches_) state.set_integer("checked_batches", *checked_batches_);

@@ -1,5 +1,7 @@
 #include <fulmen/callbacks/ema_weight_averaging.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/tensor_encoding.h>
+#include <fulmen/trainer/module.h>
 
 namespace fulmen {
 
@@ -72,7 +74,7 @@ void EMAWeightAveraging::on_train_end(Context& context) {
   is_training_ = false;
 }
 
-void EMAWeightAveraging::on_validation_start(Context& context) {
+void EMAWeightAveraging::on_validation_epoch_start(Context& context) {
   is_validated_ = !context.sanity_checking();
   if (weights_to_save().empty()) return;
   const State present = context.weights();
@@ -84,7 +86,19 @@ void EMAWeightAveraging::on_validation_start(Context& context) {
   context.set_weights(average_.weights());
 }
 
+void EMAWeightAveraging::on_validation_epoch_end(Context& context) {
+  if (trained_weights_.empty()) return;
+  for (const auto& buffer : context.module().named_buffers())
+    validated_buffers_.set_tensor(buffer.key(), buffer->clone());
+}
+
 void EMAWeightAveraging::after_evaluation(Context& context) {
+  // What a later hook has written since, such as a calibrated threshold, is meant to stay.
+  const State before = std::exchange(validated_buffers_, {});
+  for (const auto& buffer : context.module().named_buffers()) {
+    if (before.contains(buffer.key()) && !detail::same_bits(*buffer, before.tensor(buffer.key())))
+      trained_weights_.erase(buffer.key());
+  }
   context.set_weights(std::exchange(trained_weights_, {}));
 }
 

@@ -30,7 +30,8 @@ class EMAWeightAveraging : public Callback {
                           int64_t index) override;
   void on_train_epoch_end(Context& context) override;
   void on_train_end(Context& context) override;
-  void on_validation_start(Context& context) override;
+  void on_validation_epoch_start(Context& context) override;
+  void on_validation_epoch_end(Context& context) override;
   void after_evaluation(Context& context) override;
   void on_exception(Context& context, const std::exception& error) override;
 
@@ -53,6 +54,7 @@ class EMAWeightAveraging : public Callback {
   bool owes_update_ = false;
   /// While the module has the average.
   State trained_weights_;
+  State validated_buffers_;
 };
 
 }  // namespace fulmen

@@ -13,6 +13,12 @@ class KeptCheckpoints : public Stateful {
   struct File {
     std::filesystem::path path;
     double score;
+    /// Empty if it is not known.
+    std::string checksum;
+
+    /// Whether the path still leads to the file that was written there. Another run that shares the
+    /// folder may have taken the name since.
+    bool is_intact() const;
   };
 
   /// A `limit` of -1 keeps all. Only the best few are then remembered, or each checkpoint would
@@ -27,8 +33,10 @@ class KeptCheckpoints : public Stateful {
   /// Whether a file with this score would be kept. NaN is the worst score.
   bool admits(double score) const;
   /// Forgets the worst files until there is room for one more, and returns them, the worst first.
-  std::vector<std::filesystem::path> make_room();
+  std::vector<File> make_room();
   void add(const std::filesystem::path& path, double score);
+  /// Once the file has been written.
+  void note_checksum(const std::filesystem::path& path);
 
   State state_dict() const override;
   void load_state_dict(const State& state) override;

@@ -17,6 +17,9 @@ LearningRateMonitor::LearningRateMonitor(const Options& options)
 
 void LearningRateMonitor::on_fit_start(Context& context) {
   detail::warn_without_logger(context, "LearningRateMonitor");
+  detail::warn_if_unused(
+      context.options().log_every_n_steps == 0 && options_.logging_interval == "step",
+      "LearningRateMonitor", "on any log while trainer.log_every_n_steps is 0");
 }
 
 void LearningRateMonitor::on_train_epoch_start(Context& context) {

@@ -100,6 +100,8 @@ void ModelCheckpoint::setup(Context& context, Stage stage) {
     prepare_folder(*options_.dirpath);
   detail::warn_if_unused(!options_.monitor && options_.mode == "max", "ModelCheckpoint's mode",
                          "without 'monitor': the newest file is kept");
+  detail::warn_if_unused(options_.monitor && options_.save_top_k == 0, "ModelCheckpoint's monitor",
+                         "while save_top_k is 0");
   last_step_saved_.reset();
   folder_.clear();
   last_path_.clear();
@@ -110,10 +112,12 @@ void ModelCheckpoint::setup(Context& context, Stage stage) {
 void ModelCheckpoint::on_fit_start(Context& context) {
   if (!context.options().enable_checkpointing) return;
   folder_ = fs::absolute(options_.dirpath ? *options_.dirpath : context.run_dir() / "checkpoints");
-  // A file that is there already is another run's, unless this run goes on from that one.
-  const fs::path usual = folder_ / "last.safetensors";
-  if (options_.save_last && options_.dirpath && last_path_.parent_path() != usual.parent_path())
-    last_path_ = free_path(context, "last", is_resumed_from(context, usual) ? usual : "");
+  if (const auto* best = kept_.best(); best != nullptr && options_.monitor && !best->is_intact()) {
+    warn(detail::printable(fmt::format(
+        "ModelCheckpoint's best file, {}, is not this run's any more: it was moved, replaced or "
+        "left behind. Its score of {:.5g} is still the one to beat.",
+        best->path.string(), best->score)));
+  }
   if (!last_step_saved_) last_step_saved_ = context.global_step();
   last_timed_save_ = std::chrono::steady_clock::now();
 }
@@ -142,6 +146,15 @@ void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
     // Each rank has a clock of its own.
     const bool is_time = now - last_timed_save_ >= *options_.train_time_interval;
     has_run_out = detail::on_any_rank(context, is_time);
+  }
+  if (options_.monitor && metric_names_.contains(*options_.monitor) &&
+      !has_noted_training_metric_ &&
+      context.measurement(*options_.monitor).value_or(Measurement()).is_current) {
+    has_noted_training_metric_ = true;
+    note(
+        fmt::format("note: ModelCheckpoint ranks by '{}', which a training batch logs. That is "
+                    "mostly measured before the step, while a file holds the weights after it.",
+                    *options_.monitor));
   }
   const bool more_will_be_logged =
       context.validation_is_due() || index + 1 == context.num_batches();
@@ -224,16 +237,19 @@ void ModelCheckpoint::save_if_measured(Context& context, bool more_will_be_logge
 }
 
 void ModelCheckpoint::keep(Context& context, double score) {
-  std::vector<fs::path> dropped = kept_.make_room();
+  std::vector<fs::path> dropped;
   // Never the file that the run was given, nor one in the folder of the run that this one resumes.
-  std::erase_if(dropped, [&](const fs::path& old) {
-    const fs::path inside = old.lexically_relative(folder_);
-    return inside.empty() || *inside.begin() == ".." || is_resumed_from(context, old);
-  });
+  for (const auto& old : kept_.make_room()) {
+    const fs::path inside = old.path.lexically_relative(folder_);
+    if (!inside.empty() && *inside.begin() != ".." && !is_resumed_from(context, old.path) &&
+        old.is_intact())
+      dropped.push_back(old.path);
+  }
   const fs::path path =
       free_path(context, file_name(context), dropped.empty() ? "" : dropped.back());
   kept_.add(path, score);
   context.save_checkpoint(path, options_.save_weights_only);
+  if (context.is_global_zero()) kept_.note_checksum(path);
   if (options_.verbose) note(fmt::format("ModelCheckpoint: saved {}", path.string()));
   // Only now that the new one is safe.
   for (const fs::path& old : dropped) {
@@ -241,10 +257,18 @@ void ModelCheckpoint::keep(Context& context, double score) {
   }
 }
 
-void ModelCheckpoint::save_last(Context& context) const {
+void ModelCheckpoint::save_last(Context& context) {
   // The run's own folder has one already.
-  if (options_.save_last && options_.dirpath)
-    context.save_checkpoint(last_path_, options_.save_weights_only);
+  if (!options_.save_last || !options_.dirpath) return;
+  // A file that is there already is another run's, unless this run goes on from that one.
+  if (const fs::path usual = folder_ / "last.safetensors";
+      last_path_.parent_path() != usual.parent_path()) {
+    last_path_ = free_path(context, "last", is_resumed_from(context, usual) ? usual : "");
+    if (last_path_ != usual)
+      warn(detail::printable(fmt::format("{} is another run's, so this one writes {}.",
+                                         usual.string(), last_path_.filename().string())));
+  }
+  context.save_checkpoint(last_path_, options_.save_weights_only);
 }
 
 std::string ModelCheckpoint::file_name(const Context& context) {
@@ -285,6 +309,11 @@ fs::path ModelCheckpoint::free_path(const Context& context, const std::string& n
 State ModelCheckpoint::state_dict() const {
   State state;
   state.set_text("ranked_by", options_.monitor.value_or("") + " " + options_.mode);
+  state.set_text("identity",
+                 fmt::format("{} {} {} {} {} {}", state.text("ranked_by"), options_.filename,
+                             options_.save_top_k, options_.every_n_train_steps.value_or(0),
+                             options_.every_n_epochs.value_or(0),
+                             options_.train_time_interval.value_or(Duration()).count()));
   if (last_step_saved_) state.set_integer("last_step_saved", *last_step_saved_);
   state.set_integer("has_validated", has_validated_ ? 1 : 0);
   state.set_integer("waiting_for_validation", is_due_ ? 1 : 0);
@@ -296,7 +325,8 @@ State ModelCheckpoint::state_dict() const {
 void ModelCheckpoint::load_state_dict(const State& state) {
   // In early checkpoints it always had this name.
   if (state.contains("last.path")) {
-    last_path_ = state.text("last.path");
+    // It has a checksum only if a move has left it behind.
+    if (!state.contains("last.checksum")) last_path_ = state.text("last.path");
   } else if (options_.dirpath) {
     last_path_ = fs::absolute(*options_.dirpath) / "last.safetensors";
   }

@@ -60,7 +60,7 @@ class ModelCheckpoint : public Callback {
   void trigger(Context& context, bool more_will_be_logged);
   void save_if_measured(Context& context, bool more_will_be_logged);
   void keep(Context& context, double score);
-  void save_last(Context& context) const;
+  void save_last(Context& context);
   std::filesystem::path free_path(const Context& context, const std::string& name,
                                   const std::filesystem::path& replaced);
   std::string file_name(const Context& context);
@@ -77,6 +77,7 @@ class ModelCheckpoint : public Callback {
   bool is_due_ = false;
   bool had_metrics_before_validation_ = false;
   bool has_warned_of_name_ = false;
+  bool has_noted_training_metric_ = false;
   /// The name that last needed a version, and that version.
   std::pair<std::string, int> last_version_;
   std::chrono::steady_clock::time_point last_timed_save_;

@@ -3,6 +3,7 @@
 #include <fulmen/callbacks/ranks.h>
 #include <fulmen/callbacks/spike_detection.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/files.h>
 
 #include <cmath>
 #include <fstream>
@@ -66,6 +67,9 @@ void SpikeDetection::end_run(Context& context, int64_t index, const std::string&
   if (context.is_global_zero()) {
     std::error_code shows_below;
     std::filesystem::create_directories(path.parent_path(), shows_below);
+    // An earlier list is out of date, but any other file is not ours to replace.
+    if (std::filesystem::exists(path, shows_below) && std::ifstream(path).get() != '[')
+      path = detail::free_name_beside(path);
     std::ofstream file(path);
     file << (index > 0 ? fmt::format("[{}, {}]\n", index - 1, index) : "[0]\n");
     is_written = file.flush().good();

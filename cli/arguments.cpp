@@ -34,12 +34,14 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
     Node file = section_for_command(read_config(path), arguments.command);
     read_sub_configs(file);
     if (!std::filesystem::is_regular_file(path)) arguments.piped_config = value;
+    // A run's own config lists every option, which one that is written by hand does not.
     if (path.filename() == "config.yaml" &&
+        nearest_node(file, "trainer.update_kernels").is_scalar() &&
         std::filesystem::absolute(path).parent_path().filename().string().starts_with("version_"))
       follow_moved_file(file, path);
     // Messages about what is missing then name the file.
     if (arguments.config.children.empty()) arguments.config.where = file.where;
-    merge_config(arguments.config, std::move(file));
+    merge_file(arguments.config, std::move(file));
   } else {
     Node typed = parse_value(value, where);
     read_sub_configs(typed, name.substr(2, name.ends_with('+') ? name.size() - 3 : name.size()));

@@ -107,7 +107,8 @@ void print_best_checkpoints(const TrainerOptions& options) {
   for (const auto& callback : options.callbacks) {
     const auto* saver = dynamic_cast<const ModelCheckpoint*>(callback.get());
     if (saver == nullptr) continue;
-    if (const auto score = saver->best_model_score()) {
+    const auto score = saver->best_model_score();
+    if (score && fs::exists(saver->best_model_path().value_or(""))) {
       print(printable(fmt::format("The best checkpoint, with a score of {:.5g}, is {}", *score,
                                   saver->best_model_path().value_or("").string())));
     }

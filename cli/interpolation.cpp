@@ -126,6 +126,10 @@ class Resolver {
     std::ranges::replace(names, '[', '.');
     std::erase(names, ']');
     for (const std::string& name : split(names, '.')) {
+      // A single logger has been made a list of one.
+      const Node& parent = *target.back();
+      if (parent.is_list() && parent.children.size() == 1 && child_of(parent, name) == nullptr)
+        target.push_back(&parent.children.front());
       const Node* arguments = target.back()->find("init_args");
       if (arguments != nullptr && child_of(*target.back(), name) == nullptr)
         target.push_back(arguments);

@@ -103,6 +103,21 @@ void merge_config(Node& config, Node later) {
   merge(config, std::move(later));
 }
 
+void merge_file(Node& config, Node file) {
+  std::vector<Node> flags;
+  const auto take_flags = [&](Node& section, const std::string& start) {
+    std::erase_if(section.children, [&](const Node& entry) {
+      if (entry.key.find_first_of(".+") == std::string::npos) return false;
+      flags.emplace_back(entry).key = start + entry.key;
+      return true;
+    });
+  };
+  take_flags(file, "");
+  if (Node* trainer = file.find("trainer")) take_flags(*trainer, "trainer.");
+  merge_config(config, std::move(file));
+  for (const Node& flag : flags) set_option(config, flag.key, flag);
+}
+
 void set_option(Node& config, std::string name, Node value) {
   const bool adds = name.ends_with('+');
   if (adds) name.pop_back();

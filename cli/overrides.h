@@ -9,6 +9,10 @@ namespace fulmen::detail {
 /// Sections are merged key by key; lists are replaced.
 void merge_config(Node& config, Node later);
 
+/// The same for a file, whose keys may also be those of the command line: `trainer.max_steps`, or
+/// `callbacks+` to add to a list.
+void merge_file(Node& config, Node file);
+
 /// Sets a dotted name, such as "model.sizes". A name that ends in "+" adds to a list of objects.
 void set_option(Node& config, std::string name, Node value);
 

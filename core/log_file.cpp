@@ -35,7 +35,15 @@ void LogFile::restore() {
   const bool is_there = stat(path_.c_str(), &named) == 0;
   const bool is_own = is_there && fstat(file_.get(), &own) == 0 && own.st_ino == named.st_ino;
   if (is_own && own.st_size > 0) return;
-  if (is_there && !is_own) std::filesystem::rename(path_, free_name_beside(path_));
+  if (is_there && !is_own) {
+    const std::filesystem::path aside = free_name_beside(path_);
+    // The second time it is another run's log, which would take the name back with each row.
+    if (std::exchange(was_replaced_, true)) {
+      path_ = aside;
+    } else {
+      std::filesystem::rename(path_, aside);
+    }
+  }
   rewrite(header_, records());
 }
 

@@ -23,6 +23,7 @@ class LogFile {
   std::filesystem::path path_;
   std::string header_;
   Descriptor file_;
+  bool was_replaced_ = false;
 };
 
 }  // namespace fulmen::detail

@@ -165,11 +165,14 @@ class TensorSearch {
   }
 
  private:
-  static const PickledValue* usual_dict(const PickledValue& root) {
+  static const PickledValue* usual_dict(const PickledValue& root, int depth = 1) {
     const PickledValue* usual = nullptr;
     for (const std::string_view wanted : kWrapperKeys) {
       for_each_entry(root, [&](const std::string& key, const PickledValue& value) {
-        if (usual == nullptr && key == wanted && is_dict(value)) usual = &value;
+        if (usual != nullptr || key != wanted || !is_dict(value)) return;
+        // As in {"model": {"state_dict": ...}}.
+        const PickledValue* inner = depth < 2 ? usual_dict(value, depth + 1) : nullptr;
+        usual = inner != nullptr ? inner : &value;
       });
     }
     return usual;
@@ -201,6 +204,8 @@ class TensorSearch {
     size_t named = 0;
     for_each_entry(dict, [&](const std::string& key, const PickledValue& value) {
       ++named;
+      // A Python module's `get_extra_state`, which has no counterpart here.
+      if (key.ends_with("_extra_state")) return;
       const PickledValue* call = found_[start + key] = tensor_call(&value);
       if (call != nullptr) return;
       const std::string callee = callee_of(value);

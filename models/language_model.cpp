@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/data/text_data.h>
 #include <fulmen/models/language_model.h>
 #include <fulmen/optim/adam.h>
@@ -26,6 +27,13 @@ at::Tensor as_integers(const at::Tensor& tokens) {
 }
 
 }  // namespace
+
+LanguageModel::LanguageModel(int64_t vocab_size, int64_t context_size,
+                             const SamplingOptions& sampling)
+    : vocab_size_(vocab_size), context_size_(context_size), sampling_(sampling) {
+  warn_if_unused(sampling.top_k && sampling.temperature == 0, "model.top_k",
+                 "at a temperature of 0");
+}
 
 void LanguageModel::check_vocabulary(const at::Tensor& tokens) const {
   const auto [lowest, highest] = tokens.aminmax();

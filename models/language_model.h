@@ -33,8 +33,7 @@ class LanguageModel : public Module {
 
  protected:
   /// Sampling looks back over `context_size` tokens.
-  LanguageModel(int64_t vocab_size, int64_t context_size, const SamplingOptions& sampling)
-      : vocab_size_(vocab_size), context_size_(context_size), sampling_(sampling) {}
+  LanguageModel(int64_t vocab_size, int64_t context_size, const SamplingOptions& sampling);
 
  private:
   virtual at::Tensor logits(const at::Tensor& tokens) = 0;

@@ -34,6 +34,38 @@ void size_empty_buffers(const Module& module, const State& weights) {
   }
 }
 
+// Callbacks of one class are numbered in the order of the list, which may have changed since. Those
+// whose state has an "identity" find their own by that; the others take the rest in order.
+void match_by_identity(std::vector<std::pair<std::string, Stateful*>>& parts, const State& saved) {
+  std::map<std::string, std::vector<size_t>> by_class;
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const std::string& key = parts[index].first;
+    if (key.starts_with("callbacks.")) by_class[key.substr(0, key.rfind('.') + 1)].push_back(index);
+  }
+  for (auto& [start, members] : by_class) {
+    std::vector<std::string> keys;
+    while (saved.contains(fmt::format("{}{}.identity", start, keys.size())))
+      keys.push_back(start + std::to_string(keys.size()));
+    if (keys.empty()) continue;
+    const size_t saved_count = keys.size();
+    std::erase_if(members, [&](size_t index) {
+      const State own = parts[index].second->state_dict();
+      const auto key = std::ranges::find_if(keys, [&](const std::string& candidate) {
+        return own.contains("identity") &&
+               saved.text(candidate + ".identity") == own.text("identity");
+      });
+      if (key == keys.end()) return false;
+      parts[index].first = *key;
+      keys.erase(key);
+      return true;
+    });
+    for (size_t place = 0; place < members.size(); ++place) {
+      parts[members[place]].first =
+          place < keys.size() ? keys[place] : start + std::to_string(saved_count + place);
+    }
+  }
+}
+
 }  // namespace
 
 void warn_of_unclaimed_state(const State& left, const std::string& kind) {
@@ -139,6 +171,10 @@ void CheckpointLoader::restore() {
     state_.reset();
     return;
   }
+  if (const State progress = state_->part("progress"); !progress.empty()) {
+    run_.status().epoch = progress.integer("epoch");
+    run_.status().global_step = progress.integer("global_step");
+  }
   restore_listeners(*state_);
   const Settings saved = state_->part("settings").texts();
   if (run_.stage() == Stage::fit) {
@@ -153,7 +189,9 @@ void CheckpointLoader::restore() {
 void CheckpointLoader::restore_listeners(const State& checkpoint) const {
   const bool resumes = run_.stage() == Stage::fit;
   State left = checkpoint;
-  for (const auto& entry : run_.state().stateful_parts()) {
+  auto parts = run_.state().stateful_parts();
+  match_by_identity(parts, checkpoint);
+  for (const auto& entry : parts) {
     Stateful& owner = *entry.second;
     const State own = checkpoint.part(entry.first);
     left.erase_part(entry.first);
@@ -169,10 +207,6 @@ void CheckpointLoader::restore_listeners(const State& checkpoint) const {
 }
 
 void CheckpointLoader::restore_for_evaluation(const State& checkpoint) const {
-  const State progress = checkpoint.part("progress");
-  if (progress.empty()) return;
-  run_.status().epoch = progress.integer("epoch");
-  run_.status().global_step = progress.integer("global_step");
   // A plugin's own state may decide how the model computes. There is no window to go on with.
   State precision = checkpoint.part("precision");
   precision.erase_part("window");

@@ -113,13 +113,17 @@ void FitLoop::train() {
   }
 }
 
+void FitLoop::seek_training_data() {
+  const bool same_batches = options_.overfit_batches.value() > 0;
+  plan_.train.seek(same_batches ? 0 : status_.epoch, batch_, plan_.train_batches);
+}
+
 void FitLoop::run_epoch() {
   if (next_ == Next::epoch_start) {
     next_ = Next::batch;
     run_.call_and_settle("on_train_epoch_start", &Hooks::on_train_epoch_start);
   }
-  const bool same_batches = options_.overfit_batches.value() > 0;
-  plan_.train.seek(same_batches ? 0 : status_.epoch, batch_, plan_.train_batches);
+  seek_training_data();
   if (next_ == Next::validation || next_ == Next::after_validation) finish_batch();
   while (next_ == Next::batch && batch_ < plan_.train_batches && !done()) {
     stop_if_signalled();
@@ -192,6 +196,8 @@ void FitLoop::validate() {
   const bool may_be_long = run_.group().any("validation", validation_time_ >= kLongValidation) &&
                            saves_last_in(status_.epoch);
   if (may_be_long) state_.save_last();
+  // This ends the loader's thread, which may be waiting for its turn with the data set's lock held.
+  if (plan_.val.value().dataset() == plan_.train.dataset()) seek_training_data();
   const Clock::time_point start = Clock::now();
   if (stepper_.window_is_open()) stepper_.broadcast_buffers();
   training_flags_ = flags_.state_dict();

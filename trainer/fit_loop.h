@@ -38,6 +38,7 @@ class FitLoop : public Stateful {
   void sanity_check();
   void train();
   void begin_random_numbers();
+  void seek_training_data();
   void run_epoch();
   void train_batch(const Batch& loaded);
   void log_window();

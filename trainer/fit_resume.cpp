@@ -74,10 +74,8 @@ int64_t FitLoop::resumed_batch(const State& progress) const {
 }
 
 void FitLoop::load_state_dict(const State& state) {
-  status_.epoch = state.integer("progress.epoch");
   batch_ = resumed_batch(state.part("progress"));
   total_batches_ = state.integer("progress.total_batches");
-  status_.global_step = state.integer("progress.global_step");
   status_.evaluated_batches = state.integer("progress.evaluated_batches");
   has_validated_ = status_.evaluated_batches > 0;
   next_ = static_cast<Next>(state.integer("progress.next"));
@@ -90,9 +88,9 @@ void FitLoop::load_state_dict(const State& state) {
                     samples, plan_.train.dataset()->size()));
   }
   const State precision = state.part("precision");
-  run_.precision().load_state_dict(precision);
   // An early checkpoint lacks this if its plugin left it out.
   if (precision.contains("windows")) stepper_.load_state_dict(precision);
+  run_.precision().load_state_dict(precision);
   optimization_.resume(state.part("optimizer"),
                        status_.epoch + (batch_ >= plan_.train_batches ? 1 : 0),
                        [this](const std::string& name) { return run_.has_listener(name); });

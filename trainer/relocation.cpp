@@ -56,6 +56,8 @@ Relocation::Relocation(const fs::path& file, const Settings& settings) {
   for (const fs::path& folder : folders) {
     if (has_moved_ && folder.filename() == here.filename()) map(folder, here);
   }
+  // A run folder that was renamed is still under its root.
+  if (from_.empty() && lies_in(here, resolved(settings.at(kRootOption)))) has_moved_ = false;
 }
 
 Relocation Relocation::of_checkpoint(const fs::path& file, const State& checkpoint) {
@@ -85,8 +87,14 @@ std::optional<fs::path> Relocation::counterpart(const fs::path& path) const {
 
 void Relocation::apply_to(State& checkpoint) const {
   for (const auto& [name, text] : checkpoint.texts()) {
-    if (const auto now = is_saved_path(name) ? counterpart(text) : std::nullopt)
+    if (!has_moved_ || !is_saved_path(name)) continue;
+    std::error_code absent;
+    const std::optional<fs::path> now = counterpart(text);
+    if (now && (fs::exists(*now, absent) || !fs::exists(text, absent))) {
       checkpoint.set_text(name, *now);
+    } else {
+      checkpoint.set_text(name.substr(0, name.rfind('.')) + ".checksum", "left behind");
+    }
   }
 }
 

@@ -21,6 +21,8 @@ class Relocation {
   /// The path's counterpart, if it lay in the folder that was moved along with the file.
   std::optional<std::filesystem::path> counterpart(const std::filesystem::path& path) const;
   /// Points the entries named `*.path`, in which savers list their files, at the counterparts.
+  /// A file that was left behind gets a `*.checksum` that cannot match, so that it is never
+  /// removed.
   void apply_to(State& checkpoint) const;
 
  private:

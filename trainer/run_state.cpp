@@ -130,8 +130,10 @@ void RunState::save(const fs::path& path, bool weights_only) {
     if (is_sound()) run_.group().exchange("save_checkpoint");
     // All that an evaluation needs.
     State state = weights(/*for_resuming=*/false);
-    state.set_part("module", state_of(run_.module()));
-    state.set_part("data", state_of(run_.data()));
+    // After a signal only rank 0 is here, and a `state_dict` may need the others.
+    const State last = is_sound() ? State() : map_checkpoint(last_checkpoint_in(run_.run_dir()));
+    state.set_part("module", is_sound() ? state_of(run_.module()) : last.part("module"));
+    state.set_part("data", is_sound() ? state_of(run_.data()) : last.part("data"));
     write(path, state);
   } else if (health_ == Health::interrupted) {
     write(path, map_checkpoint(last_checkpoint_in(run_.run_dir())));

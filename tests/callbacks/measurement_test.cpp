@@ -140,5 +140,17 @@ TEST(CheckpointName, ShowsNoScoreBeforeTheFirstValidation) {
   EXPECT_TRUE(fs::exists(root / "version_0/checkpoints/step=2-val_loss=1.0.safetensors"));
 }
 
+TEST(Decision, ThatAModuleStoresAfterValidationOutlastsTheAverage) {
+  struct Calibrated : Probe {
+    void on_validation_epoch_end(Context& /*context*/) override { threshold.fill_(7); }
+    void on_validation_end(Context& /*context*/) override { seen = threshold.item<double>(); }
+    at::Tensor threshold = register_buffer("threshold", at::zeros({1}));
+    double seen = 0;
+  } module;
+  Trainer(quiet({.num_sanity_val_steps = 0, .callbacks = {made<EMAWeightAveraging>({})}}))
+      .fit(module, gradients_of({1}), gradients_of({1}));
+  EXPECT_EQ(module.seen, 7);
+}
+
 }  // namespace
 }  // namespace fulmen::test

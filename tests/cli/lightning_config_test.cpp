@@ -145,5 +145,21 @@ TEST_F(LightningConfig, TakesAPromptWithQuotesOrBracketsAsTyped) {
   EXPECT_THAT(with("--optimizer.betas", "0.9,0.99").err, HasSubstr("write '[0.9,0.99]'"));
 }
 
+TEST_F(LightningConfig, TakesDottedKeysAddsToAListAndRefersToASingleLogger) {
+  const fs::path more = folder.write("more.yaml", R"(
+trainer.max_steps: 7
+trainer:
+  callbacks+:
+    - class_path: ModelCheckpoint
+      init_args: { dirpath: "${trainer.logger.init_args.save_dir}/kept" }
+)");
+  EXPECT_THAT(printed("trainer: {callbacks: ZClip, logger: {class_path: CSVLogger, init_args: "
+                      "{save_dir: logs}}}",
+                      {"fit", "--config", more})
+                  .out,
+              AllOf(HasSubstr("max_steps: 7"), HasSubstr("ZClip"),
+                    HasSubstr("dirpath: " + in_folder("logs/kept"))));
+}
+
 }  // namespace
 }  // namespace fulmen::test

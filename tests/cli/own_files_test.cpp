@@ -1,4 +1,6 @@
 // No command harms a file that is not its own, or loses what it was to write.
+#include <fulmen/trainer/csv_logger.h>
+
 #include "support/data_files.h"
 #include "support/process.h"
 #include "support/training.h"
@@ -127,6 +129,38 @@ TEST_F(OwnFiles, BestIsTheCheckpointThatFitHasPrinted) {
               HasSubstr("Loaded " + best.string()));
 }
 
+TEST_F(OwnFiles, AResumeDoesNotReplaceAFileThatAnotherRunHasPutUnderItsName) {
+  const auto fit_to = [&](const char* epochs, const fs::path& start) {
+    return run({"fit", "--config", config, "--trainer.callbacks.filename=top",
+                "--trainer.max_epochs", epochs, "--ckpt_path", start});
+  };
+  fit_to("3", "last");
+  const fs::path start = project / "runs/version_1/checkpoints/last.safetensors";
+  fit_to("9", start);
+  const std::string better = read_text(project / "saved/top.safetensors");
+  EXPECT_THAT(fit_to("4", start).err, HasSubstr("is not this run's any more"));
+  EXPECT_TRUE(read_text(project / "saved/top.safetensors") == better);
+  EXPECT_TRUE(fs::exists(project / "saved/top-v1.safetensors"));
+}
+
+TEST_F(OwnFiles, ASaverThatIsAddedOnAResumeDoesNotTakeAnothersFiles) {
+  const std::string archive = "{class_path: ModelCheckpoint, init_args: {dirpath: '" +
+                              (project / "all").string() + "', save_top_k: -1}}";
+  const std::string rolling = "{class_path: ModelCheckpoint, init_args: {dirpath: '" +
+                              (project / "all").string() + "', filename: recent}}";
+  run({"fit", "--config", config, "--trainer.callbacks", "[" + archive + "]"});
+  run({"fit", "--config", config, "--trainer.callbacks", "[" + rolling + ", " + archive + "]",
+       "--ckpt_path=last", "--trainer.max_epochs=3"});
+  EXPECT_EQ(files_in(project / "all").size(), 4);
+}
+
+TEST_F(OwnFiles, ARunFolderThatIsRenamedStaysUnderItsRoot) {
+  fs::rename(project / "runs/version_0", project / "runs/baseline");
+  EXPECT_THAT(
+      run({"fit", "--ckpt_path", project / "runs/baseline/checkpoints/last.safetensors"}).out,
+      HasSubstr("Results are in " + (project / "runs/version_0").string()));
+}
+
 TEST_F(OwnFiles, ResultsThatCannotBeWrittenExit1) {
   for (const char* words : {"fit --print_config", "validate", "--help"}) {
     const std::string line = std::string(R"("$0" )") + words + R"( --config "$1" >/dev/full)";
@@ -204,6 +238,14 @@ TEST_F(RunFolder, KeepsBothTheLogAndAFileThatAnEditorPutInItsPlace) {
   Trainer(options({})).fit(probe, gradients_of({1, 1, 1}));
   EXPECT_EQ(rows_with(root / "version_0/metrics.csv", "value").size(), 3);
   EXPECT_EQ(read_text(root / "version_0/metrics-1.csv"), "my notes\n");
+}
+
+TEST_F(RunFolder, DoesNotFillWithCopiesWhenTwoLoggersHaveOnePath) {
+  spy->batch_end = [](Context& context) { context.log("value", 1); };
+  Trainer(options({.loggers = {made<CSVLogger>({}), made<CSVLogger>({})}}))
+      .fit(probe, gradients_of(std::vector(30, 1.0)));
+  EXPECT_LT(files_in(root.path()).size(), 8);
+  EXPECT_EQ(rows_with(root / "version_0/metrics.csv", "value").size(), 30);
 }
 
 TEST_F(RunFolder, GetsItsLastCheckpointAsOftenAsAsked) {

@@ -15,9 +15,11 @@ struct Noise : Dataset {
   explicit Noise(int64_t first) : first_drawn(first) {}
   int64_t size() const override { return 12; }
   Batch load(std::span<const int64_t> rows, uint64_t /*seed*/) const override {
+    const std::scoped_lock lock(mutex);
     return {{"g", rows.front() >= first_drawn ? at::rand({1}) : at::ones({1})}};
   }
   int64_t first_drawn;
+  mutable std::mutex mutex;
 };
 
 class GlobalGenerator : public testing::TestWithParam<int64_t> {
@@ -42,7 +44,7 @@ class GlobalGenerator : public testing::TestWithParam<int64_t> {
 
   TempDir root;
 };
-INSTANTIATE_TEST_SUITE_P(FromSample, GlobalGenerator, testing::Values(0, 3));
+INSTANTIATE_TEST_SUITE_P(FromSample, GlobalGenerator, testing::Values(0, 3, 5));
 
 TEST_P(GlobalGenerator, InADataSetGivesTheRunThatNoThreadWould) {
   const at::Tensor expected = fit_to(15, 0);

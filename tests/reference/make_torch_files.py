@@ -42,6 +42,7 @@ def main() -> None:
             "hyper_parameters": argparse.Namespace(seed=2**70, tags={"a"}, raw=b"x"),
         },
         "own_key": {"epoch": 3, "net": weights, "best": 0.5},
+        "nested": {"model": {"state_dict": {**weights, "layer._extra_state": {"a": 1}}}},
         "compiled_part": {n.replace("layer.", "layer._orig_mod."): v for n, v in weights.items()},
         "submodule": {"state_dict": {f"model.{name}": value for name, value in weights.items()}},
         "two_networks": {"generator": weights, "critic": {"bias": torch.zeros(1)}},

@@ -28,7 +28,7 @@ std::string refusal_of(const RunOptions& run) {
 
 TEST(TorchSave, IsReadInEachOfItsForms) {
   for (const char* name : {"state_dict", "parameters", "bfloat16", "views", "wrapped", "lightning",
-                           "protocol_5", "legacy", "own_key", "compiled_part"}) {
+                           "protocol_5", "legacy", "own_key", "nested", "compiled_part"}) {
     Saved module;
     module.load({.weights_path = torch_file(name)});
     EXPECT_TRUE(module.layer->weight.equal(at::arange(6.0).view({2, 3}))) << name;
