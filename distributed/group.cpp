@@ -54,6 +54,13 @@ class Group::Links {
   Links(Job job, const StrategyOptions& options, c10::Device device)
       : job_(std::move(job)), timeout_(options.timeout) {
     if (job_.rank == 0 && !job_.launcher_hosts_store) hosted_ = host_store(job_);
+    if (hosted_ && job_.is_on_one_machine() && job_.nodes != 1) {
+      note(
+          fmt::format("note: MASTER_ADDR is a loopback address, so rank 0 listens at {}:{} alone. "
+                      "If other ranks "
+                      "come by another address, give rank 0 that one too.",
+                      job_.address, job_.port));
+    }
     if (job_.launcher_hosts_store && !job_.is_supervised) agree_on_attempt(job_, timeout_);
     const StorePointer store = connect_to_store(job_, timeout_);
     // Node 0 may well have been told that the others meet it at localhost.

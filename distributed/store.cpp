@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/message.h>
@@ -57,13 +56,6 @@ StorePointer host_store(Job& job) {
   try {
     c10d::TCPStoreOptions options;
     if (job.is_on_one_machine()) options.masterListenFd = listen_on_loopback(job);
-    if (job.is_on_one_machine() && job.nodes != 1) {
-      note(
-          fmt::format("note: MASTER_ADDR is a loopback address, so rank 0 listens at {}:{} alone. "
-                      "If other ranks "
-                      "come by another address, give rank 0 that one too.",
-                      job.address, job.port));
-    }
     options.port = job.port;
     options.isServer = true;
     options.waitWorkers = false;

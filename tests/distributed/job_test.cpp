@@ -140,6 +140,7 @@ TEST_F(LaunchedJob, SaysBeforeItWaitsThatRankZeroIsOnLoopback) {
   const Result result =
       Process(arguments({"--trainer.strategy.timeout=0:00:01"}), as_rank(0, 2, free_port())).wait();
   EXPECT_THAT(result.err, testing::StartsWith("note: MASTER_ADDR is a loopback address"));
+  EXPECT_THAT(Process(arguments({"--trainer.devices=2"})).wait().err, Not(HasSubstr("loopback")));
 }
 
 TEST_F(LaunchedJob, RunsAloneInABatchScriptWithoutSrun) {
