@@ -40,7 +40,7 @@ std::string model_and_data(Draw& draw) {
   const std::string file = has_batch_norm ? "images" : "rows";
   return "model: " +
          (has_batch_norm ? object("ResNet", "depth: 8, width: 2, num_classes: 3")
-                         : object("Mlp", "sizes: [16, 8, 3]")) +
+                         : object("Mlp", "sizes: [36, 8, 3]")) +
          "\ndata: " +
          object("TensorData", "train: " + file + ", val: " + file +
                                   ", batch_size: 4, shuffle: " + draw.of({"true", "false"})) +
@@ -108,7 +108,7 @@ class Combination : public testing::TestWithParam<int> {
  protected:
   Result fit_in(const TempDir& folder, Words words = {}) const {
     seed_everything(0);
-    const at::Tensor x = at::randn({27, 1, 4, 4});
+    const at::Tensor x = at::randn({27, 1, 6, 6});
     const at::Tensor y = at::randint(3, {27}, at::kLong);
     write_tensors(folder / "images", {{"x", x}, {"y", y}});
     write_tensors(folder / "rows", {{"x", x.flatten(1)}, {"y", y}});

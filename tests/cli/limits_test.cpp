@@ -1,3 +1,7 @@
+#include <fulmen/trainer/callback.h>
+
+#include <sys/sysinfo.h>
+
 #include "support/data_files.h"
 #include "support/process.h"
 
@@ -98,6 +102,22 @@ TEST_F(UnderCaps, AModelTooLargeIsAMessage) {
     EXPECT_EQ(result.status, 1) << too_large;
     EXPECT_THAT(result.err, AllOf(HasSubstr("out of memory"), HasSubstr("Use a smaller model")));
   }
+}
+
+// The system would grant it, and kill the process once it is used.
+TEST(Memory, ATensorAsLargeAsTheMachineIsRefused) {
+  struct Greedy : Callback {
+    void on_fit_start(Context& /*context*/) override {
+      struct sysinfo machine{};
+      sysinfo(&machine);
+      at::empty({static_cast<int64_t>((machine.totalram + machine.totalswap) * machine.mem_unit)},
+                at::kByte);
+    }
+  };
+  const Result result = run_in(TempDir(), "fit", mlp_config(), {"--trainer.callbacks=Greedy"},
+                               App().add<Greedy>("Greedy"));
+  EXPECT_EQ(result.status, 1);
+  EXPECT_THAT(result.err, HasSubstr("out of memory: the run needs at least"));
 }
 
 }  // namespace

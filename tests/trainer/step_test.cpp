@@ -268,13 +268,38 @@ TEST_P(ScaledGradients, CannotBeAlteredInOnAfterBackward) {
 }
 
 TEST_P(ScaledGradients, CannotBeAlteredBetweenTheBatchesOfAWindow) {
-  spy->batch_end = [&](Context& /*context*/) {
-    torch::nn::utils::clip_grad_norm_(probe.parameters(), 1);
+  const std::vector<std::function<void(at::Tensor&)>> alterations = {
+      [](at::Tensor& w) { torch::nn::utils::clip_grad_norm_(w, 1); },
+      // Each of these shows in one way alone: in the version, in the sample, or as a new tensor.
+      [](at::Tensor& w) { w.grad()[999].zero_(); },
+      [](at::Tensor& w) { w.grad().data().mul_(0.5); },
+      [](at::Tensor& w) {
+        const at::Tensor other = at::empty_like(w.grad());
+        other.data().copy_(w.grad())[999].zero_();
+        other.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(w.grad()._version()));
+        w.mutable_grad() = other;
+      }};
+  for (const auto& alter : alterations) {
+    Probe wide(1000);
+    wide.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
+      return wide.w.slice(0, 500).sum();
+    };
+    spy->batch_end = [&](Context& /*context*/) { alter(wide.w); };
+    EXPECT_THAT(error_of([&] {
+                  fit(wide, gradients_of({1, 1}), tuned({.accumulate_grad_batches = 2}), spy);
+                }),
+                HasSubstr("Spy::on_train_batch_end altered"));
+  }
+}
+
+TEST_P(ScaledGradients, AreUnscaledOnceThoughAutogradGivesTwoParametersTheSameMemory) {
+  const at::Tensor other = probe.register_parameter("other", at::zeros({1}));
+  probe.step = [&](const Batch& batch, int64_t /*index*/) {
+    return ((probe.w.view({1, 1}) + other.view({1, 1})) * batch["g"]).sum();
   };
-  EXPECT_THAT(error_of([&] {
-                fit(probe, gradients_of({1, 1}), tuned({.accumulate_grad_batches = 2}), spy);
-              }),
-              HasSubstr("Spy::on_train_batch_end altered"));
+  fit_on(gradients_of({0.5}));
+  EXPECT_EQ(probe.moved(), 0.5);
+  EXPECT_EQ(other.item<double>(), -0.5);
 }
 
 TEST_P(ScaledGradients, MayBeReadEvenWhenTheyAreNan) {
