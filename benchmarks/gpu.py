@@ -89,7 +89,7 @@ def checks_of(part: str, case_of: MakeCase) -> Iterator[Check]:
         for name in ("mlp", "resnet", "lstm", "gpt_gpu"):
             yield partial(lambda model: check_no_waits(case_of(model)), name)
         yield lambda: check_one_wait(case_of("mlp"), "ReadsLoss", "32-true", needs_gpu=True)
-        yield lambda: check_one_wait(case_of("mlp"), "EMAWeightAveraging", "O2", needs_gpu=False)
+        yield lambda: check_one_wait(case_of("mlp"), "LearningRateMonitor", "O2", needs_gpu=False)
 
 
 def passes(check: Check) -> bool:

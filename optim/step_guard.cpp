@@ -73,9 +73,9 @@ bool StepGuard::set_armed(bool armed) const {
 bool StepGuard::saw_step() const {
   if (canary_ == nullptr) return status_->has_stepped;
   const bool has_moved = std::exchange(*parameter_.data_ptr<float>(), 0.0F) != 0;
-  const auto state = optimizer_->state().find(parameter_.unsafeGetTensorImpl());
+  const bool has_state = optimizer_->state().count(parameter_.unsafeGetTensorImpl()) > 0;
   // A step uses the gradient and writes something. A clamp, or a logged norm, does one of the two.
-  if (canary_->was_used() && (has_moved || (state != optimizer_->state().end() && state->second)))
+  if (canary_->was_used() && (has_moved || has_state))
     status_->has_stepped = true;
   return status_->has_stepped;
 }

@@ -159,10 +159,10 @@ expect_output(Example.OwnCallback "SkipSpikes: [1-9][0-9]* steps skipped"
 
 # The counter of `./dev gpu-check waits`. With a GPU's kernels, a CPU puts its reads off as a GPU does.
 set(counted fulmen_bench ${fit} ${CMAKE_CURRENT_SOURCE_DIR}/reference/cases/fp32_sgd/config.yaml
-  --trainer.precision O2 --trainer.update_kernels aten --trainer.enable_progress_bar false)
+  --trainer.precision O2 --trainer.update_kernels aten --trainer.max_epochs 1)
 expect_output(Waits.AreNoneInAPlainStep "\"waits\": 0," ${counted} --trainer.callbacks Stopwatch)
 expect_output(Waits.AreCountedWhereACallbackReadsTheOutcome "\"waits\": 1,"
-  ${counted} --trainer.callbacks "[EMAWeightAveraging, Stopwatch]")
+  ${counted} --trainer.callbacks "[LearningRateMonitor, Stopwatch]")
 
 # Each page's C++, cut out of it as it stands, is a program for manual.py to run.
 add_custom_target(manual_programs)
