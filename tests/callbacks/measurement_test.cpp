@@ -140,7 +140,7 @@ TEST(CheckpointName, ShowsNoScoreBeforeTheFirstValidation) {
   EXPECT_TRUE(fs::exists(root / "version_0/checkpoints/step=2-val_loss=1.0.safetensors"));
 }
 
-TEST(Decision, ThatAModuleStoresAfterValidationOutlastsTheAverage) {
+TEST(Ema, KeepsWhatAModuleStoresAfterValidation) {
   struct Calibrated : Probe {
     void on_validation_epoch_end(Context& /*context*/) override { threshold.fill_(7); }
     void on_validation_end(Context& /*context*/) override { seen = threshold.item<double>(); }
