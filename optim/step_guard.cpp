@@ -75,8 +75,7 @@ bool StepGuard::saw_step() const {
   const bool has_moved = std::exchange(*parameter_.data_ptr<float>(), 0.0F) != 0;
   const bool has_state = optimizer_->state().count(parameter_.unsafeGetTensorImpl()) > 0;
   // A step uses the gradient and writes something. A clamp, or a logged norm, does one of the two.
-  if (canary_->was_used() && (has_moved || has_state))
-    status_->has_stepped = true;
+  if (canary_->was_used() && (has_moved || has_state)) status_->has_stepped = true;
   return status_->has_stepped;
 }
 

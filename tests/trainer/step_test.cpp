@@ -276,7 +276,8 @@ TEST_P(ScaledGradients, CannotBeAlteredBetweenTheBatchesOfAWindow) {
       [](at::Tensor& w) {
         const at::Tensor other = at::empty_like(w.grad());
         other.data().copy_(w.grad())[999].zero_();
-        other.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(static_cast<uint32_t>(w.grad()._version())));
+        other.unsafeGetTensorImpl()->set_version_counter(
+            c10::VariableVersion(static_cast<uint32_t>(w.grad()._version())));
         w.mutable_grad() = other;
       }};
   for (const auto& alter : alterations) {
