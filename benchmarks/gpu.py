@@ -1,6 +1,6 @@
 """The figures of `./dev gpu-check`, against their targets: gpu.py BUILD_DIR cuda|cpu PART
 
-With cpu it rehearses: the same cases at the same sizes, for fewer steps. Speeds are then not judged.
+With cpu it rehearses: the same cases at the same sizes, for fewer steps, and judges no speed.
 """
 
 import statistics
