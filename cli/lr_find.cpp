@@ -162,11 +162,14 @@ Config for_range_test(Config config) {
   trainer.max_epochs = trainer.max_steps = -1;
   trainer.min_epochs = trainer.min_steps = std::nullopt;
   trainer.max_time.reset();
-  trainer.limit_val_batches = 0;
+  trainer.limit_val_batches = trainer.overfit_batches.value() > 0 ? BatchCount(1.0) : BatchCount(0);
+  trainer.val_check_interval = BatchCount(1.0);
+  trainer.check_val_every_n_epoch = trainer.save_last_every_n_epochs = 1;
   trainer.logger = trainer.enable_checkpointing = trainer.enable_model_summary = false;
   std::erase_if(config.callbacks, [](const Choice<Callback>& choice) {
-    const std::set<std::string> unwanted = {"PrintPrediction", "SpikeDetection",
-                                            "StochasticWeightAveraging", "Timer"};
+    const std::set<std::string> unwanted = {
+        "PrintPrediction",     "SpikeDetection",    "StochasticWeightAveraging", "Timer",
+        "LearningRateMonitor", "ThroughputMonitor", "DeviceStatsMonitor",        "GradientMonitor"};
     const Callback::Role role = choice.build()->role();
     return role == Callback::Role::checkpoint || role == Callback::Role::monitor ||
            unwanted.contains(choice.class_name);

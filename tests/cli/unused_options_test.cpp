@@ -87,6 +87,18 @@ TEST_F(UnusedOption, IsNotClaimedOfOneThatHasAnEffect) {
               Not(HasSubstr("warning")));
 }
 
+TEST_F(UnusedOption, IsNotClaimedOfWhatACommandHasSetAsideItself) {
+  for (const Words& command :
+       {Words{"lr-find", "--num_training=9"}, Words{"compare", "--tolerance=1"}}) {
+    const Result result =
+        run_in(root, command[0], mlp_config(),
+               {command[1], "--data.val", mlp_config().parent_path() / "data.safetensors",
+                "--trainer.val_check_interval=2", "--trainer.callbacks=LearningRateMonitor"});
+    EXPECT_TRUE(succeeded(result));
+    EXPECT_THAT(result.err, Not(HasSubstr("warning"))) << command[0];
+  }
+}
+
 TEST_F(UnusedOption, AUrlIsNotTakenForAFolder) {
   for (const char* line :
        {"--trainer.callbacks ModelCheckpoint --trainer.callbacks.dirpath s3://b/c",
