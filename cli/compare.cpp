@@ -13,6 +13,7 @@
 #include <fulmen/device/gpu.h>
 #include <fulmen/distributed/job.h>
 #include <fulmen/plugins/precisions.h>
+#include <fulmen/precision/shared_storage.h>
 #include <fulmen/trainer/weights.h>
 
 #include <algorithm>
@@ -128,7 +129,10 @@ Trial run_trial(const Config& config, const CompareOptions& compared, State& sta
 
   const TensorMemoryMeter meter;
   // Counts the weights, which were made before the meter.
-  for (const auto& [name, tensor] : weights.tensors()) tensor.set_data(tensor.detach().clone());
+  std::vector<at::Tensor> tensors;
+  for (const auto& [name, tensor] : weights.tensors()) tensors.push_back(tensor);
+  for (size_t index = 0; const at::Tensor& copy : converted_together(tensors, {}, /*copy=*/true))
+    tensors[index++].set_data(copy);
   TrainerOptions options = config.trainer_options();
   const auto recorder = std::make_shared<TrialRecorder>(trial);
   options.callbacks.push_back(recorder);

@@ -21,7 +21,7 @@ const void* storage_of(const at::Tensor& tensor) {
 }
 
 std::vector<at::Tensor> converted_together(const std::vector<at::Tensor>& tensors,
-                                           const at::TensorOptions& to) {
+                                           const at::TensorOptions& to, bool copy) {
   std::map<std::pair<const void*, at::ScalarType>, std::vector<size_t>> groups;
   for (size_t index = 0; index < tensors.size(); ++index)
     groups[{storage_of(tensors[index]), tensors[index].scalar_type()}].push_back(index);
@@ -30,7 +30,7 @@ std::vector<at::Tensor> converted_together(const std::vector<at::Tensor>& tensor
   for (const auto& [storage, members] : groups) {
     const at::Tensor& first = tensors[members.front()];
     if (std::ranges::all_of(members, [&](size_t index) { return tensors[index].is_same(first); })) {
-      const at::Tensor converted = first.variable_data().to(to);
+      const at::Tensor converted = first.variable_data().to(to, /*non_blocking=*/false, copy);
       for (const size_t index : members) results[index] = converted;
       continue;
     }
@@ -40,7 +40,9 @@ std::vector<at::Tensor> converted_together(const std::vector<at::Tensor>& tensor
       begin = std::min(begin, tensors[index].storage_offset());
       end = std::max(end, end_of(tensors[index]));
     }
-    const at::Tensor block = first.variable_data().as_strided({end - begin}, {1}, begin).to(to);
+    const at::Tensor block = first.variable_data()
+                                 .as_strided({end - begin}, {1}, begin)
+                                 .to(to, /*non_blocking=*/false, copy);
     for (const size_t index : members) {
       const at::Tensor& view = tensors[index];
       const int64_t offset = block.storage_offset() + view.storage_offset() - begin;

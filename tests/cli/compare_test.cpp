@@ -135,6 +135,21 @@ TEST_F(Compare, TellsFromAMetricsNameWhichWayIsBetterOrSaysThatItCannot) {
   EXPECT_THAT(by("heatmap", "max").out, HasSubstr("higher is better"));
 }
 
+TEST_F(Compare, KeepsParametersThatShareMemoryTogether) {
+  struct Twins : Probe {
+    Twins() { twin.set_data(w.data()); }
+    Loss training_step(const Batch& /*batch*/, int64_t /*index*/) override {
+      EXPECT_TRUE(twin.is_alias_of(w));
+      return (w + twin).square() * 0.001;
+    }
+    at::Tensor twin = register_parameter("twin", at::zeros({1}));
+  };
+  EXPECT_TRUE(
+      succeeded(run_in(folder, "compare", folder.write("run.yaml", "{model: Twins, data: Points}"),
+                       {"--precisions=32,O2", "--trainer.max_steps=2"},
+                       App().add<Twins>("Twins").add<Points>("Points"))));
+}
+
 TEST_F(Compare, DoesNotLetAnErraticPrecisionExcuseItself) {
   EXPECT_THAT(
       compare({"--precisions=32,bf16", "--seeds=3", "--model.penalty=1", "--model.erratic=5"}).out,
