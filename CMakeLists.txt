@@ -30,7 +30,8 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 
-foreach(room core report device precision distributed optim data plugins trainer callbacks models cli)
+foreach(room core formats yaml report device precision distributed optim data plugins trainer
+    callbacks models cli)
   add_subdirectory(${room})
 endforeach()
 

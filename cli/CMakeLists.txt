@@ -1,11 +1,8 @@
 fulmen_add_room(cli
   SOURCES app.cpp arguments.cpp builtins.cpp commands.cpp compare.cpp compare_options.cpp config.cpp
-          export.cpp heap.cpp help.cpp init.cpp interpolation.cpp json_schema.cpp judgement.cpp
-          lightning_config.cpp loss_chart.cpp
-          lr_find.cpp memory_guard.cpp output_paths.cpp overrides.cpp report.cpp tensor_memory.cpp yaml.cpp
-          yaml_writer.cpp
-  USES callbacks models report
-  PRIVATE yaml-cpp::yaml-cpp)
+          export.cpp heap.cpp help.cpp init.cpp json_schema.cpp judgement.cpp lightning_config.cpp
+          loss_chart.cpp lr_find.cpp memory_guard.cpp output_paths.cpp report.cpp tensor_memory.cpp
+  USES callbacks models report yaml)
 target_include_directories(fulmen_cli SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})
 add_library(fulmen::fulmen ALIAS fulmen_cli)
 set_target_properties(fulmen_cli PROPERTIES EXPORT_NAME fulmen)
@@ -27,5 +24,4 @@ set_target_properties(fulmen_program PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 fulmen_enable_warnings(fulmen_program)
 
-file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/include/fulmen/fulmen.h"
-  CONTENT "#include <fulmen/cli/fulmen.h>\n")
+fulmen_alias_header(fulmen.h cli/fulmen.h)

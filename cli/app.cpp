@@ -2,12 +2,12 @@
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/heap.h>
 #include <fulmen/cli/memory_guard.h>
-#include <fulmen/cli/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/group.h>
+#include <fulmen/yaml/overrides.h>
 
 #include <algorithm>
 

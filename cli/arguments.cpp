@@ -1,12 +1,12 @@
 #include <fmt/format.h>
 #include <fulmen/cli/arguments.h>
-#include <fulmen/cli/interpolation.h>
 #include <fulmen/cli/lightning_config.h>
 #include <fulmen/cli/output_paths.h>
-#include <fulmen/cli/overrides.h>
-#include <fulmen/cli/yaml.h>
 #include <fulmen/core/option_types.h>
 #include <fulmen/core/text.h>
+#include <fulmen/yaml/interpolation.h>
+#include <fulmen/yaml/overrides.h>
+#include <fulmen/yaml/yaml.h>
 
 #include <algorithm>
 

@@ -9,18 +9,18 @@
 #include <fulmen/cli/json_schema.h>
 #include <fulmen/cli/lr_find.h>
 #include <fulmen/cli/output_paths.h>
-#include <fulmen/cli/overrides.h>
 #include <fulmen/cli/report.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/distributed/launcher.h>
+#include <fulmen/formats/safetensors.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/trainer.h>
+#include <fulmen/yaml/overrides.h>
 
 namespace fulmen::detail {
 namespace {

@@ -2,7 +2,6 @@
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/loss_chart.h>
 #include <fulmen/cli/output_paths.h>
-#include <fulmen/cli/overrides.h>
 #include <fulmen/cli/tensor_memory.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
@@ -15,6 +14,7 @@
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/precision/shared_storage.h>
 #include <fulmen/trainer/weights.h>
+#include <fulmen/yaml/overrides.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,15 +1,15 @@
 #include <fmt/format.h>
 #include <fulmen/cli/config.h>
-#include <fulmen/cli/interpolation.h>
 #include <fulmen/cli/lightning_config.h>
-#include <fulmen/cli/overrides.h>
-#include <fulmen/cli/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/settings.h>
+#include <fulmen/yaml/interpolation.h>
+#include <fulmen/yaml/overrides.h>
+#include <fulmen/yaml/yaml.h>
 
 #include <random>
 

@@ -1,15 +1,15 @@
 #include <fmt/format.h>
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/output_paths.h>
-#include <fulmen/cli/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/safetensors.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/text_data.h>
+#include <fulmen/formats/safetensors.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/weights.h>
+#include <fulmen/yaml/overrides.h>
 
 #include <set>
 

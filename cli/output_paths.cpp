@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 #include <fulmen/cli/output_paths.h>
-#include <fulmen/cli/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/relocation.h>
+#include <fulmen/yaml/overrides.h>
 
 namespace fulmen::detail {
 namespace {

@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 #include <fulmen/cli/report.h>
-#include <fulmen/cli/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
@@ -9,6 +8,7 @@
 #include <fulmen/report/findings.h>
 #include <fulmen/report/page.h>
 #include <fulmen/trainer/settings.h>
+#include <fulmen/yaml/yaml.h>
 
 #include <ranges>
 #include <set>

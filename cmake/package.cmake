@@ -3,8 +3,6 @@ include(CMakePackageConfigHelpers)
 
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/fulmen")
 install(TARGETS fulmen_program EXPORT fulmen)
-install(FILES "${PROJECT_BINARY_DIR}/cli/include/fulmen/fulmen.h"
-  DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/fulmen")
 install(FILES LICENSE README.md DESTINATION "${CMAKE_INSTALL_DOCDIR}")
 install(DIRECTORY configs docs DESTINATION "${CMAKE_INSTALL_DOCDIR}" PATTERN distilgpt2 EXCLUDE)
 install(EXPORT fulmen NAMESPACE fulmen:: FILE targets.cmake DESTINATION "${package_dir}")

@@ -2,6 +2,6 @@ fulmen_add_room(data
   SOURCES batch.cpp data_loader.cpp dataset.cpp idx.cpp idx_data.cpp permutation.cpp prefetcher.cpp
           tensor_data.cpp text_corpus.cpp text_data.cpp tokenized_corpus.cpp tokenizer.cpp
           vocabulary.cpp word_splitter.cpp
-  USES core device
+  USES device formats
   PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB fulmen::pcre2)
 target_include_directories(fulmen_data SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES} ${FULMEN_PCRE2_INCLUDES})

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/safetensors.h>
 #include <fulmen/data/tensor_data.h>
+#include <fulmen/formats/safetensors.h>
 
 namespace fulmen {
 namespace {

@@ -3,9 +3,9 @@
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/json_file.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/vocabulary.h>
+#include <fulmen/formats/json_file.h>
 
 #include <array>
 

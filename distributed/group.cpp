@@ -6,14 +6,14 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/profiler.h>
-#include <fulmen/core/safetensors.h>
 #include <fulmen/core/signals.h>
-#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/backends.h>
 #include <fulmen/distributed/group.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/distributed/watchdog.h>
+#include <fulmen/formats/safetensors.h>
+#include <fulmen/formats/tensor_encoding.h>
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/tensor_encoding.h>
+#include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/precision/flat_values.h>
 #include <fulmen/precision/float32_tensors.h>
 #include <fulmen/precision/kernels.h>

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
-#include <fulmen/core/csv.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/mapped_file.h>
 #include <fulmen/core/node.h>
+#include <fulmen/formats/csv.h>
 #include <fulmen/report/run_log.h>
 
 #include <algorithm>

@@ -24,7 +24,6 @@ add_executable(fulmen_tests
   cli/resume_every_class_test.cpp
   cli/round_trip_test.cpp
   cli/unused_options_test.cpp
-  core/safetensors_test.cpp
   data/data_test.cpp
   data/seed_test.cpp
   data/tokenizer_test.cpp
@@ -34,6 +33,7 @@ add_executable(fulmen_tests
   distributed/job_test.cpp
   distributed/loop_on_ranks_test.cpp
   distributed/step_on_ranks_test.cpp
+  formats/safetensors_test.cpp
   models/fused_test.cpp
   models/gpt_test.cpp
   models/lstm_test.cpp

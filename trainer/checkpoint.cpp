@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/node.h>
-#include <fulmen/core/safetensors.h>
-#include <fulmen/core/tensor_encoding.h>
+#include <fulmen/formats/safetensors.h>
+#include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint.h>
 
 #include <algorithm>

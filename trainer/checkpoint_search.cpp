@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/node.h>
-#include <fulmen/core/torch_file.h>
 #include <fulmen/core/version_folders.h>
+#include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint_search.h>
 #include <fulmen/trainer/relocation.h>
 

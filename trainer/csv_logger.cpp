@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/csv.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/version_folders.h>
+#include <fulmen/formats/csv.h>
 #include <fulmen/trainer/csv_logger.h>
 
 namespace fulmen {

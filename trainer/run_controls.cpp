@@ -1,6 +1,6 @@
 // The part of a Run through which hooks change what is trained, and how.
 #include <fmt/format.h>
-#include <fulmen/core/tensor_encoding.h>
+#include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/fit_plan.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/run.h>

@@ -1,4 +1,4 @@
-#include <fulmen/core/tensor_encoding.h>
+#include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/state_difference.h>
 
 namespace fulmen::detail {

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
-#include <fulmen/core/torch_file.h>
+#include <fulmen/formats/tensor_encoding.h>
+#include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/weights.h>
 #include <torch/nn/module.h>

@@ -1,5 +1,5 @@
 #include <fulmen/core/safetensors.h>
-#include <fulmen/core/tensor_encoding.h>
+#include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint.h>
 #include <fulmen/trainer/state_difference.h>
 

@@ -1,4 +1,4 @@
-#include <fulmen/core/torch_file.h>
+#include <fulmen/formats/torch_file.h>
 
 #include "target.h"
 

@@ -2,7 +2,7 @@
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/json_file.h>
+#include <fulmen/formats/json_file.h>
 
 namespace fulmen::detail {
 

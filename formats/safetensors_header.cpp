@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/safetensors_header.h>
+#include <fulmen/formats/safetensors_header.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>

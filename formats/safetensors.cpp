@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/safetensors.h>
-#include <fulmen/core/safetensors_file.h>
+#include <fulmen/formats/safetensors.h>
+#include <fulmen/formats/safetensors_file.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>

@@ -6,8 +6,8 @@
 #include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/safetensors.h>
-#include <fulmen/core/tensor_encoding.h>
+#include <fulmen/formats/safetensors.h>
+#include <fulmen/formats/tensor_encoding.h>
 
 #include <algorithm>
 

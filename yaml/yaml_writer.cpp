@@ -1,5 +1,5 @@
-#include <fulmen/cli/yaml.h>
 #include <fulmen/core/text.h>
+#include <fulmen/yaml/yaml.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/safetensors_file.h>
+#include <fulmen/formats/safetensors_file.h>
 
 namespace fulmen::detail {
 namespace {

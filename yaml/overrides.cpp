@@ -1,6 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/cli/overrides.h>
 #include <fulmen/core/text.h>
+#include <fulmen/yaml/overrides.h>
 
 #include <algorithm>
 #include <ranges>

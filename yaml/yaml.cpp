@@ -1,9 +1,9 @@
 #include <fmt/format.h>
-#include <fulmen/cli/yaml.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
+#include <fulmen/yaml/yaml.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 

@@ -1,4 +1,4 @@
-#include <fulmen/core/csv.h>
+#include <fulmen/formats/csv.h>
 
 namespace fulmen::detail {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <fulmen/core/mapped_file.h>
-#include <fulmen/core/safetensors_header.h>
 #include <fulmen/core/state.h>
+#include <fulmen/formats/safetensors_header.h>
 
 namespace fulmen::detail {
 

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/cli/interpolation.h>
 #include <fulmen/core/text.h>
+#include <fulmen/yaml/interpolation.h>
 
 #include <algorithm>
 #include <cstdlib>

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/pickle.h>
+#include <fulmen/formats/pickle.h>
 
 #include <cstring>
 #include <unordered_map>

@@ -3,9 +3,9 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/mapped_file.h>
-#include <fulmen/core/pickle.h>
-#include <fulmen/core/safetensors.h>
-#include <fulmen/core/torch_file.h>
+#include <fulmen/formats/pickle.h>
+#include <fulmen/formats/safetensors.h>
+#include <fulmen/formats/torch_file.h>
 
 #include <algorithm>
 #include <caffe2/serialize/inline_container.h>
