@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/kept_checkpoints.h>
-#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
 
 #include <algorithm>
 #include <cmath>

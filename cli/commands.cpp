@@ -17,7 +17,7 @@
 #include <fulmen/distributed/launcher.h>
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/plugins/precision_plugin.h>
-#include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/trainer.h>
 #include <fulmen/yaml/overrides.h>

@@ -5,8 +5,8 @@
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
+#include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/placement.h>
-#include <fulmen/trainer/settings.h>
 #include <fulmen/yaml/interpolation.h>
 #include <fulmen/yaml/overrides.h>
 #include <fulmen/yaml/yaml.h>

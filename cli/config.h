@@ -2,7 +2,7 @@
 
 #include <fulmen/cli/catalog.h>
 #include <fulmen/core/error.h>
-#include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {

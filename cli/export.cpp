@@ -7,7 +7,7 @@
 #include <fulmen/data/text_data.h>
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/models/gpt.h>
-#include <fulmen/trainer/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/weights.h>
 #include <fulmen/yaml/overrides.h>
 

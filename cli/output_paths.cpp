@@ -2,7 +2,7 @@
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
-#include <fulmen/trainer/relocation.h>
+#include <fulmen/trainer/checkpoint/relocation.h>
 #include <fulmen/yaml/overrides.h>
 
 namespace fulmen::detail {

@@ -7,7 +7,7 @@
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/report/findings.h>
 #include <fulmen/report/page.h>
-#include <fulmen/trainer/settings.h>
+#include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/yaml/yaml.h>
 
 #include <ranges>

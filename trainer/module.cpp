@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/text.h>
+#include <fulmen/trainer/hooks/overrides.h>
 #include <fulmen/trainer/module.h>
-#include <fulmen/trainer/overrides.h>
 
 namespace fulmen {
 

@@ -3,7 +3,7 @@
 #include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer_state.h>
-#include <fulmen/trainer/checkpoint_loader.h>
+#include <fulmen/trainer/checkpoint/checkpoint_loader.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/optimization.h>
 

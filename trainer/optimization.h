@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/plugins/stepper.h>
-#include <fulmen/trainer/metric_store.h>
+#include <fulmen/trainer/logging/metric_store.h>
 #include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {

@@ -6,8 +6,8 @@
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/device/gpu.h>
-#include <fulmen/trainer/checkpoint_search.h>
-#include <fulmen/trainer/evaluation.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/loops/evaluation.h>
 #include <fulmen/trainer/run.h>
 #include <fulmen/trainer/unused_options.h>
 #include <torch/csrc/autograd/anomaly_mode.h>

@@ -5,15 +5,15 @@
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/operand_casts.h>
-#include <fulmen/trainer/backlog.h>
-#include <fulmen/trainer/checkpoint_loader.h>
-#include <fulmen/trainer/loop_metrics.h>
+#include <fulmen/trainer/checkpoint/checkpoint_loader.h>
+#include <fulmen/trainer/hooks/overrides.h>
+#include <fulmen/trainer/logging/loop_metrics.h>
+#include <fulmen/trainer/logging/pending_logs.h>
+#include <fulmen/trainer/logging/run_output.h>
+#include <fulmen/trainer/loops/backlog.h>
 #include <fulmen/trainer/module_on_device.h>
 #include <fulmen/trainer/optimization.h>
-#include <fulmen/trainer/overrides.h>
-#include <fulmen/trainer/pending_logs.h>
 #include <fulmen/trainer/placement.h>
-#include <fulmen/trainer/run_output.h>
 #include <fulmen/trainer/run_state.h>
 #include <fulmen/trainer/trainer.h>
 

@@ -1,7 +1,7 @@
 // The part of a Run through which hooks change what is trained, and how.
 #include <fmt/format.h>
 #include <fulmen/formats/tensor_encoding.h>
-#include <fulmen/trainer/fit_plan.h>
+#include <fulmen/trainer/loops/fit_plan.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/run.h>
 #include <fulmen/trainer/weights.h>

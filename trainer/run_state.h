@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/settings.h>
+#include <fulmen/trainer/checkpoint/settings.h>
 
 #include <set>
 

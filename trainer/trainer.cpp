@@ -1,8 +1,8 @@
 #include <fulmen/device/gpu.h>
 #include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/trainer/evaluation.h>
-#include <fulmen/trainer/fit_loop.h>
+#include <fulmen/trainer/loops/evaluation.h>
+#include <fulmen/trainer/loops/fit_loop.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/progress_bar.h>
 #include <fulmen/trainer/trainer.h>

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/trainer/fit_plan.h>
+#include <fulmen/trainer/loops/fit_plan.h>
 #include <fulmen/trainer/module.h>
 #include <fulmen/trainer/unused_options.h>
 

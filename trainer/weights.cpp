@@ -4,7 +4,7 @@
 #include <fulmen/core/text.h>
 #include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/formats/torch_file.h>
-#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/weights.h>
 #include <torch/nn/module.h>
 

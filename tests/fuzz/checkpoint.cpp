@@ -1,7 +1,7 @@
 #include <fulmen/core/safetensors.h>
 #include <fulmen/formats/tensor_encoding.h>
-#include <fulmen/trainer/checkpoint.h>
-#include <fulmen/trainer/state_difference.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
+#include <fulmen/trainer/checkpoint/state_difference.h>
 
 #include "target.h"
 

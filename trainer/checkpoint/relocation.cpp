@@ -1,4 +1,4 @@
-#include <fulmen/trainer/relocation.h>
+#include <fulmen/trainer/checkpoint/relocation.h>
 
 #include <algorithm>
 

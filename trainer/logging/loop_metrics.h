@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/metric_store.h>
+#include <fulmen/trainer/logging/metric_store.h>
 
 #include <utility>
 

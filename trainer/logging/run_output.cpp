@@ -5,8 +5,8 @@
 #include <fulmen/core/version_folders.h>
 #include <fulmen/formats/csv.h>
 #include <fulmen/trainer/csv_logger.h>
-#include <fulmen/trainer/overrides.h>
-#include <fulmen/trainer/run_output.h>
+#include <fulmen/trainer/hooks/overrides.h>
+#include <fulmen/trainer/logging/run_output.h>
 
 #include <algorithm>
 #include <thread>

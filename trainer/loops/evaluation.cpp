@@ -1,7 +1,7 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/trainer/evaluation.h>
+#include <fulmen/trainer/loops/evaluation.h>
 
 namespace fulmen::detail {
 namespace {

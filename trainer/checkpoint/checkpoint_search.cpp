@@ -3,8 +3,8 @@
 #include <fulmen/core/node.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/formats/torch_file.h>
-#include <fulmen/trainer/checkpoint_search.h>
-#include <fulmen/trainer/relocation.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/relocation.h>
 
 #include <algorithm>
 #include <fstream>

@@ -1,6 +1,6 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
-#include <fulmen/trainer/pending_logs.h>
+#include <fulmen/trainer/logging/pending_logs.h>
 
 #include <algorithm>
 

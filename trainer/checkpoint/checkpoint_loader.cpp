@@ -1,11 +1,11 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
-#include <fulmen/trainer/checkpoint_search.h>
-#include <fulmen/trainer/rank_state.h>
-#include <fulmen/trainer/relocation.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/rank_state.h>
+#include <fulmen/trainer/checkpoint/relocation.h>
+#include <fulmen/trainer/checkpoint/state_difference.h>
 #include <fulmen/trainer/run.h>
-#include <fulmen/trainer/state_difference.h>
 #include <fulmen/trainer/weights.h>
 
 namespace fulmen::detail {

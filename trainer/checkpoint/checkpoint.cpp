@@ -3,7 +3,7 @@
 #include <fulmen/core/node.h>
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/formats/tensor_encoding.h>
-#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
 
 #include <algorithm>
 #include <zlib.h>

@@ -1,5 +1,5 @@
 #include <fulmen/formats/tensor_encoding.h>
-#include <fulmen/trainer/state_difference.h>
+#include <fulmen/trainer/checkpoint/state_difference.h>
 
 namespace fulmen::detail {
 namespace {

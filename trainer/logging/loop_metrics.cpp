@@ -1,7 +1,7 @@
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
-#include <fulmen/trainer/loop_metrics.h>
+#include <fulmen/trainer/logging/loop_metrics.h>
 
 #include <cmath>
 

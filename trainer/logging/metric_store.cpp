@@ -1,4 +1,4 @@
-#include <fulmen/trainer/metric_store.h>
+#include <fulmen/trainer/logging/metric_store.h>
 
 namespace fulmen::detail {
 

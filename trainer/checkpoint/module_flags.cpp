@@ -1,4 +1,4 @@
-#include <fulmen/trainer/module_flags.h>
+#include <fulmen/trainer/checkpoint/module_flags.h>
 #include <torch/nn/module.h>
 
 namespace fulmen::detail {

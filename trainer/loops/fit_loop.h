@@ -1,8 +1,8 @@
 #pragma once
 
 #include <fulmen/core/signals.h>
-#include <fulmen/trainer/batch_training.h>
-#include <fulmen/trainer/module_flags.h>
+#include <fulmen/trainer/checkpoint/module_flags.h>
+#include <fulmen/trainer/loops/batch_training.h>
 
 namespace fulmen::detail {
 

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/trainer/checkpoint_search.h>
-#include <fulmen/trainer/evaluation.h>
-#include <fulmen/trainer/fit_loop.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/loops/evaluation.h>
+#include <fulmen/trainer/loops/fit_loop.h>
 #include <fulmen/trainer/unused_options.h>
 
 namespace fulmen::detail {

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
-#include <fulmen/trainer/settings.h>
+#include <fulmen/trainer/checkpoint/settings.h>
 
 namespace fulmen::detail {
 namespace {

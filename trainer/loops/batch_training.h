@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/fit_plan.h>
+#include <fulmen/trainer/loops/fit_plan.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/run.h>
 

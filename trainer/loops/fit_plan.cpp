@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
-#include <fulmen/trainer/fit_plan.h>
+#include <fulmen/trainer/loops/fit_plan.h>
 
 namespace fulmen::detail {
 namespace {

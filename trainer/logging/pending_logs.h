@@ -3,7 +3,7 @@
 #include <fulmen/device/transfer.h>
 #include <fulmen/distributed/group.h>
 #include <fulmen/distributed/message.h>
-#include <fulmen/trainer/loop_metrics.h>
+#include <fulmen/trainer/logging/loop_metrics.h>
 
 namespace fulmen::detail {
 

@@ -4,8 +4,8 @@
 #include <fulmen/core/log_file.h>
 #include <fulmen/distributed/group.h>
 #include <fulmen/plugins/step_outcome.h>
+#include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/logger.h>
-#include <fulmen/trainer/settings.h>
 #include <fulmen/trainer/trainer_options.h>
 
 namespace fulmen::detail {

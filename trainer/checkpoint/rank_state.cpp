@@ -1,7 +1,7 @@
 #include <fmt/format.h>
-#include <fulmen/trainer/checkpoint.h>
-#include <fulmen/trainer/rank_state.h>
-#include <fulmen/trainer/state_difference.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
+#include <fulmen/trainer/checkpoint/rank_state.h>
+#include <fulmen/trainer/checkpoint/state_difference.h>
 
 namespace fulmen::detail {
 namespace {

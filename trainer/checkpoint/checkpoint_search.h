@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/checkpoint.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
 
 #include <filesystem>
 #include <optional>

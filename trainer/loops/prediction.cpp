@@ -1,5 +1,5 @@
 // The loop of Trainer::predict.
-#include <fulmen/trainer/evaluation.h>
+#include <fulmen/trainer/loops/evaluation.h>
 
 namespace fulmen::detail {
 namespace {

@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/trainer/batch_training.h>
+#include <fulmen/trainer/loops/batch_training.h>
 
 #include <cmath>
 

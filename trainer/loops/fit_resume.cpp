@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
-#include <fulmen/trainer/checkpoint.h>
-#include <fulmen/trainer/fit_loop.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
+#include <fulmen/trainer/loops/fit_loop.h>
 
 namespace fulmen::detail {
 namespace {
