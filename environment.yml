@@ -13,7 +13,7 @@ dependencies:
   - fmt
   - nlohmann_json
   - zlib
-  - libiconv
+  - icu
   - pcre2
   - gtest
   - gmock

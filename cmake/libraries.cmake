@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(fmt 9 REQUIRED)
 find_package(ZLIB REQUIRED)
-find_package(Iconv REQUIRED)
+find_package(ICU REQUIRED COMPONENTS uc)
 # Not every distribution installs PCRE2's CMake package.
 find_library(FULMEN_PCRE2_LIBRARY pcre2-8 REQUIRED)
 if(NOT TARGET fulmen::pcre2)

@@ -1,61 +1,58 @@
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
+#include <unicode/ucnv.h>
+#include <unicode/utf8.h>
 
 #include <algorithm>
-#include <bit>
-#include <cerrno>
-#include <iconv.h>
+#include <array>
 #include <utility>
 
 namespace fulmen::detail {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr char32_t kStrayBase = 0xF700;
 constexpr size_t kPieceSize = size_t{1} << 16U;
-constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
 
-struct WideEncoding {
-  std::string_view mark;
-  const char* name;
+// What a byte-order mark says. Text without one is UTF-8.
+struct Signature {
+  explicit Signature(std::string_view bytes) {
+    UErrorCode status = U_ZERO_ERROR;
+    const std::string start(bytes.substr(0, 8));
+    const char* found = ucnv_detectUnicodeSignature(
+        start.c_str(), static_cast<int32_t>(start.size()), &length, &status);
+    if (found != nullptr) encoding = found;
+  }
+
+  std::string encoding = "UTF-8";
+  int32_t length = 0;
 };
-// UTF-32LE's mark starts with UTF-16LE's.
-constexpr WideEncoding kWideEncodings[] = {{"\xFF\xFE\0\0"sv, "UTF-32LE"},
-                                           {"\0\0\xFE\xFF"sv, "UTF-32BE"},
-                                           {"\xFF\xFE", "UTF-16LE"},
-                                           {"\xFE\xFF", "UTF-16BE"}};
-
-const WideEncoding* wide_encoding_of(std::string_view bytes) {
-  const auto* found = std::ranges::find_if(
-      kWideEncodings, [&](const WideEncoding& wide) { return bytes.starts_with(wide.mark); });
-  return found != std::end(kWideEncodings) ? found : nullptr;
-}
 
 bool stands_for_stray_byte(char32_t code) {
   return code >= kStrayBase + 0x80 && code <= kStrayBase + 0xFF;
 }
 
-void convert_to_utf8(std::string_view bytes, const WideEncoding& wide, const std::string& source,
+void convert_to_utf8(std::string_view bytes, const Signature& signature, const std::string& source,
                      const std::function<void(std::string_view)>& take) {
-  iconv_t converter = iconv_open("UTF-8", wide.name);
-  if (std::bit_cast<intptr_t>(converter) == -1)
-    throw InputError(
-        fmt::format("{}: this system cannot read {}. Save it as UTF-8.", source, wide.name));
-  const auto close = c10::make_scope_exit([&] { iconv_close(converter); });
-  // iconv only reads through this pointer.
-  char* next = const_cast<char*>(bytes.data()) + wide.mark.size();
-  size_t left = bytes.size() - wide.mark.size();
-  std::string piece(kPieceSize, '\0');
-  while (left > 0) {
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUConverterPointer from(ucnv_open(signature.encoding.c_str(), &status));
+  const icu::LocalUConverterPointer to(ucnv_open("UTF-8", &status));
+  ucnv_setToUCallBack(from.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
+  std::array<UChar, 1024> pivot{};
+  UChar* pivot_start = pivot.data();
+  UChar* pivot_end = pivot.data();
+  std::string piece(2 * kPieceSize, '\0');
+  const char* const last = bytes.data() + bytes.size();
+  for (const char* next = bytes.data() + signature.length; next != last;) {
     char* end = piece.data();
-    size_t room = piece.size();
-    if (std::cmp_equal(iconv(converter, &next, &left, &end, &room), SIZE_MAX) && errno != E2BIG) {
+    const char* const limit = next + std::min<size_t>(kPieceSize / 2, last - next);
+    ucnv_convertEx(to.getAlias(), from.getAlias(), &end, end + piece.size(), &next, limit,
+                   pivot.data(), &pivot_start, &pivot_end, pivot.data() + pivot.size(),
+                   /*reset=*/false, /*flush=*/limit == last, &status);
+    if (U_FAILURE(status)) {
       throw InputError(
           fmt::format("{}: starts as {}, but is cut or damaged at byte {}. Save it again.", source,
-                      wide.name, bytes.size() - left));
+                      signature.encoding, next - bytes.data()));
     }
     take({piece.data(), end});
   }
@@ -64,20 +61,12 @@ void convert_to_utf8(std::string_view bytes, const WideEncoding& wide, const std
 }  // namespace
 
 Character first_character(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return {lead, 1};
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return {};
-  char32_t code = lead & (0x7FU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    const auto byte = static_cast<unsigned char>(next);
-    if ((byte & 0xC0U) != 0x80U) return {};
-    code = code << 6U | (byte & 0x3FU);
-  }
-  constexpr char32_t kLowest[] = {0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  if (code < kLowest[length - 2] || code > 0x10FFFF || surrogate) return {};
-  return {code, length};
+  const auto* const bytes = reinterpret_cast<const uint8_t*>(text.data());
+  const size_t available = std::min<size_t>(text.size(), U8_MAX_LENGTH);
+  size_t length = 0;
+  UChar32 code = 0;
+  U8_NEXT(bytes, length, available, code);
+  return code < 0 ? Character() : Character{static_cast<char32_t>(code), length};
 }
 
 std::string escape_stray_bytes(std::string_view bytes) {
@@ -108,11 +97,10 @@ std::string restore_stray_bytes(std::string_view text) {
   return bytes;
 }
 
-bool is_wide_text(std::string_view bytes) { return wide_encoding_of(bytes) != nullptr; }
+bool is_wide_text(std::string_view bytes) { return Signature(bytes).encoding != "UTF-8"; }
 
 bool is_plain_text(std::string_view bytes) {
-  return !is_wide_text(bytes) && !bytes.starts_with(kUtf8Mark) &&
-         bytes.find('\r') == std::string::npos;
+  return Signature(bytes).length == 0 && bytes.find('\r') == std::string::npos;
 }
 
 void decode_text(std::string_view bytes, const std::string& source,
@@ -127,12 +115,12 @@ void decode_text(std::string_view bytes, const std::string& source,
     }
     take(lines);
   };
-  if (const WideEncoding* wide = wide_encoding_of(bytes)) {
-    convert_to_utf8(bytes, *wide, source, with_line_feeds);
+  const Signature signature(bytes);
+  if (is_wide_text(bytes)) {
+    convert_to_utf8(bytes, signature, source, with_line_feeds);
     return;
   }
-  for (size_t done = bytes.starts_with(kUtf8Mark) ? kUtf8Mark.size() : 0; done < bytes.size();
-       done += kPieceSize)
+  for (size_t done = signature.length; done < bytes.size(); done += kPieceSize)
     with_line_feeds(bytes.substr(done, kPieceSize));
 }
 

@@ -29,6 +29,8 @@ std::string advice_on(const std::vector<std::string>& lines) {
   int number = 0;
   for (const std::string& line : lines) {
     ++number;
+    if (line.find('\0') != std::string::npos)
+      return "The config is not text, or else it is UTF-16. Is this the right file?";
     if (is_indented_with_tab(line)) {
       return fmt::format("Line {} is indented with a tab: use spaces.", number);
     }
@@ -40,13 +42,6 @@ std::string advice_on(const std::vector<std::string>& lines) {
       return fmt::format("Line {} is a Markdown fence: remove it.", number);
   }
   return "Check the indentation, brackets and quotes here and just above.";
-}
-
-// YAML allows UTF-16 without a byte-order mark, and tells it by the first character.
-std::string missing_mark(const std::string& text) {
-  if (text.size() < 4 || is_wide_text(text)) return "";
-  if (text[0] == '\0') return "\xFE\xFF";
-  return text[1] == '\0' ? "\xFF\xFE" : "";
 }
 
 // Builds the tree event by event, so that a limit is met before memory is.
@@ -217,10 +212,10 @@ Node parse_yaml(const std::string& text, const Location& source) {
   if (text.size() > kMaxBytes)
     source.fail(fmt::format(
         "the config is too large: the limit is {} bytes. Is this the right file?", kMaxBytes));
-  const std::string decoded = decoded_text(missing_mark(text) + text, source.label);
-  if (decoded.find('\0') != std::string::npos)
-    source.fail("the config is not text. Is this the right file?");
-  return Reader(source, /*with_lines=*/true).read(decoded);
+  const std::string decoded = decoded_text(text, source.label);
+  // Zero bytes are for yaml-cpp to judge: YAML allows UTF-16 without a byte-order mark.
+  return Reader(source, /*with_lines=*/true)
+      .read(decoded.find('\0') == std::string::npos ? decoded : text);
 }
 
 Node as_config(Node config) {
