@@ -7,7 +7,7 @@ namespace fulmen::detail {
 GradScaler::GradScaler(const ScalerSettings& settings)
     : settings_(settings), scale_(static_cast<float>(settings.init_scale)) {}
 
-void GradScaler::update(bool overflowed) {
+void GradScaler::update(bool overflowed, double /*grad_norm*/) {
   if (!settings_.dynamic) return;
   if (overflowed) {
     clean_steps_ = 0;
@@ -20,6 +20,12 @@ void GradScaler::update(bool overflowed) {
     const double grown = scale_ * settings_.growth_factor;
     if (grown <= std::numeric_limits<float>::max()) set_scale(grown);
   }
+}
+
+std::optional<double> GradScaler::next_scale(bool overflowed) const {
+  GradScaler next = *this;
+  next.update(overflowed, 0);
+  return next.scale();
 }
 
 void GradScaler::set_scale(double scale) {

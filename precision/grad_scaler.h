@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/core/state.h>
+#include <fulmen/precision/loss_scaler.h>
 
 #include <limits>
 
@@ -16,20 +16,20 @@ struct ScalerSettings {
   double min_scale = 1;
   double max_scale = std::numeric_limits<float>::max();
 
+  bool scales() const { return dynamic || init_scale != 1; }
   bool operator==(const ScalerSettings&) const = default;
 };
 
 /// The loss scale and its rule of change: torch.amp.GradScaler's, with limits and hysteresis.
-class GradScaler : public Stateful {
+class GradScaler final : public LossScaler {
  public:
   explicit GradScaler(const ScalerSettings& settings);
 
-  double scale() const { return scale_; }
-  bool is_active() const { return settings_.dynamic || scale_ != 1; }
-  const ScalerSettings& settings() const { return settings_; }
+  double scale() const override { return scale_; }
+  void update(bool overflowed, double grad_norm) override;
+  std::optional<double> next_scale(bool overflowed) const override;
 
-  void update(bool overflowed);
-
+  std::string state_key() const override { return "scaler"; }
   State state_dict() const override;
   void load_state_dict(const State& state) override;
 

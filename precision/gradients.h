@@ -19,7 +19,7 @@ struct Gradient {
 
 namespace detail {
 
-class Stepper;
+class Update;
 
 }  // namespace detail
 
@@ -52,7 +52,7 @@ class Gradients {
   bool step_is_skipped() const { return veto_.has_value(); }
 
  private:
-  friend class detail::Stepper;
+  friend class detail::Update;
   Gradients(const std::vector<detail::NamedParameter>& parameters, size_t optimizer_index)
       : parameters_(&parameters), optimizer_index_(optimizer_index) {}
 

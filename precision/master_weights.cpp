@@ -4,10 +4,11 @@
 #include <fulmen/core/console.h>
 #include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/precision/flat_values.h>
-#include <fulmen/precision/float32_tensors.h>
+#include <fulmen/precision/named_tensors.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>
 #include <fulmen/precision/shared_storage.h>
+#include <fulmen/precision/widening.h>
 #include <torch/nn/module.h>
 
 #include <unordered_set>
@@ -23,13 +24,29 @@ void warn_if_beyond_float16(const std::string& name, const at::Tensor& tensor) {
                    largest));
 }
 
+// What changed the 16-bit values between steps, such as a hook that clamps them, must not be lost.
+void bring_up_to_date(const at::Tensor& master, const at::Tensor& narrow) {
+  if (master.sizes() != narrow.sizes() || narrow.layout() != at::kStrided) {
+    if (!same_bits(master.to(narrow.scalar_type()), narrow)) master.set_data(narrow.to(at::kFloat));
+  } else if (is_flat(narrow) && same_layout(narrow, master)) {
+    const FlatValues values(narrow);
+    float* masters = master.data_ptr<float>();
+    at::parallel_for(0, narrow.numel(), 32768, [&](int64_t begin, int64_t end) {
+      adopt_changes(values.from(begin), masters + begin, end - begin);
+    });
+  } else {
+    copy_into(master, at::where(master.to(narrow.scalar_type()).eq(narrow), master, narrow));
+  }
+}
+
 }  // namespace
 
-void MasterWeights::cast(const torch::nn::Module& model) {
+void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& options) {
+  settings_ = options;
   if (!settings_.weights) return;
   const at::ScalarType type = *settings_.weights;
   const std::vector<at::Tensor> named =
-      float32_tensors(model, settings_.keep_fp32, settings_.keep_batchnorm_fp32);
+      tensors_named_by(model, settings_.keep_fp32, "amp.keep_fp32", settings_.keep_batchnorm_fp32);
   std::unordered_set<const void*> kept_memory;
   for (const at::Tensor& tensor : named) kept_memory.insert(storage_of(tensor));
 
@@ -47,6 +64,8 @@ void MasterWeights::cast(const torch::nn::Module& model) {
   cast_tensors(kept, at::kFloat);
   cast_tensors(others, type);
   if (!c10::isReducedFloatingType(type)) return;
+  install_widening();
+  install_operand_casts(/*with_layers=*/!settings_.keep_fp32.empty());
   // Batch norm alone needs no help: it takes 16-bit inputs as they are.
   rules_ = {type, settings_.keep_fp32.empty() ? std::vector<at::Tensor>() : kept};
 }
@@ -79,24 +98,39 @@ const at::Tensor* MasterWeights::master_of(const at::Tensor& tensor) const {
 }
 
 at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
-  const at::Tensor* found = master_of(tensor);
-  if (found == nullptr) return tensor;
-  // What changed the 16-bit values between steps, such as a hook that clamps them, must not be
-  // lost.
-  const at::Tensor& master = *found;
+  const at::Tensor* master = master_of(tensor);
+  if (master == nullptr) return tensor;
   const at::Tensor narrow = tensor.variable_data();
-  if (master.sizes() != narrow.sizes() || narrow.layout() != at::kStrided) {
-    if (!same_bits(master.to(narrow.scalar_type()), narrow)) master.set_data(narrow.to(at::kFloat));
-  } else if (is_flat(narrow) && same_layout(narrow, master)) {
-    const FlatValues values(narrow);
-    float* masters = master.data_ptr<float>();
-    at::parallel_for(0, narrow.numel(), 32768, [&](int64_t begin, int64_t end) {
-      adopt_changes(values.from(begin), masters + begin, end - begin);
-    });
-  } else {
-    copy_into(master, at::where(master.to(narrow.scalar_type()).eq(narrow), master, narrow));
+  const std::optional<Rows>& rows = pairs_.at(tensor.unsafeGetTensorImpl()).rows;
+  // During the update, the tensor itself is narrowed to those rows.
+  if (!rows || narrow.sizes() == master->sizes()) {
+    bring_up_to_date(*master, narrow);
+    return *master;
   }
-  return master;
+  bring_up_to_date(*master, rows->of(narrow));
+  at::Tensor whole = narrow.to(at::kFloat);
+  rows->of(whole).copy_(*master);
+  return whole;
+}
+
+void MasterWeights::assign(const at::Tensor& tensor, const at::Tensor& values) const {
+  const at::Tensor* master = master_of(tensor);
+  if (master == nullptr) return;
+  const std::optional<Rows>& rows = pairs_.at(tensor.unsafeGetTensorImpl()).rows;
+  if (!rows || values.sizes() == master->sizes()) {
+    if (storage_of(values) != storage_of(*master)) copy_into(*master, values);
+  } else {
+    copy_into(*master, rows->of(values));
+  }
+}
+
+void MasterWeights::keep_rows(const at::Tensor& tensor, Rows rows) {
+  if (master_of(tensor) == nullptr || rows == Rows::all_of(tensor)) return;
+  pairs_.at(tensor.unsafeGetTensorImpl()) = {tensor, rows.of(precise(tensor)).clone(), rows};
+}
+
+void MasterWeights::keep_whole(const at::Tensor& tensor, const at::Tensor& values) {
+  if (master_of(tensor) != nullptr) pairs_.at(tensor.unsafeGetTensorImpl()) = {tensor, values};
 }
 
 bool MasterWeights::steps_in_float32(const at::Tensor& tensor) const {
@@ -113,7 +147,8 @@ void MasterWeights::widen_gradient(const at::Tensor& tensor) const {
     gradient = converted(gradient, at::kFloat);
 }
 
-Float32View::Float32View(const MasterWeights& masters, const std::vector<at::Tensor>& tensors) {
+Float32View::Float32View(const MasterWeights& masters, const std::vector<at::Tensor>& tensors)
+    : masters_(masters) {
   std::vector<at::Tensor> sources;
   for (const at::Tensor& tensor : tensors) {
     if (!masters.steps_in_float32(tensor)) continue;
@@ -126,8 +161,12 @@ Float32View::Float32View(const MasterWeights& masters, const std::vector<at::Ten
 
 Float32View::~Float32View() {
   for (const auto& [tensor, narrow] : swaps_) {
-    copy_into(narrow, tensor.variable_data());
+    const at::Tensor wide = tensor.variable_data();
+    // A tied tensor is listed twice.
+    if (wide.scalar_type() == narrow.scalar_type()) continue;
+    copy_into(narrow, wide);
     tensor.set_data(narrow);
+    masters_.assign(tensor, wide);
   }
 }
 

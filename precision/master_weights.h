@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/precision/operand_casts.h>
+#include <fulmen/precision/rows.h>
 
 #include <optional>
 #include <unordered_map>
@@ -10,9 +11,10 @@ namespace torch::nn {
 class Module;
 }
 
-namespace fulmen::detail {
+namespace fulmen {
 
-struct CastSettings {
+/// How a precision plugin casts a module.
+struct CastOptions {
   /// The type that the model is cast to, if any.
   std::optional<at::ScalarType> weights;
   bool keep_batchnorm_fp32 = false;
@@ -22,24 +24,34 @@ struct CastSettings {
   std::vector<std::string> keep_fp32;
 };
 
+}  // namespace fulmen
+
+namespace fulmen::detail {
+
 /// Casts a model, and keeps the float32 masters of its 16-bit tensors where those are wanted.
 ///
 /// A master is not a second parameter. While a Float32View lives, the model's own tensor holds the
 /// master's data. So there is no wrong copy for a hook to clip or for an optimizer to step.
 class MasterWeights {
  public:
-  explicit MasterWeights(const CastSettings& settings) : settings_(settings) {}
-
   /// Casts floating-point parameters and buffers. `Module::to` would cast integer ones too, and
   /// part those that share memory.
-  void cast(const torch::nn::Module& model);
+  void cast(const torch::nn::Module& model, const CastOptions& options);
   /// Gives the model its masters back for good, if it has any.
   void release();
 
   /// Null if it has none. It may lack what a hook has since written to the tensor.
   const at::Tensor* master_of(const at::Tensor& tensor) const;
   /// The tensor's master, up to date, or else the tensor itself.
+  /// Where the master has only some rows, a copy, in which the others have the 16-bit values.
   at::Tensor precise(const at::Tensor& tensor) const;
+  /// Gives the master these values, of the tensor's shape. Does nothing if there is no master.
+  void assign(const at::Tensor& tensor, const at::Tensor& values) const;
+
+  /// Frees all of the master but these rows, since other ranks step the rest.
+  void keep_rows(const at::Tensor& tensor, Rows rows);
+  /// Undoes that.
+  void keep_whole(const at::Tensor& tensor, const at::Tensor& values);
 
   /// Whether the tensor is stepped in float32. Without masters that holds for float16, in which
   /// Adam's squares and epsilon flush to zero, and for stochastic rounding.
@@ -47,7 +59,7 @@ class MasterWeights {
   /// Converts the gradient of such a tensor, so that it is summed and unscaled without loss.
   void widen_gradient(const at::Tensor& tensor) const;
 
-  const CastSettings& settings() const { return settings_; }
+  const CastOptions& settings() const { return settings_; }
   /// Null unless a model has been cast to 16 bits.
   const OperandRules* operand_rules() const { return rules_ ? &*rules_ : nullptr; }
 
@@ -55,11 +67,13 @@ class MasterWeights {
   struct Pair {
     at::Tensor tensor;
     at::Tensor master;
+    /// Set if the master holds only these.
+    std::optional<Rows> rows;
   };
 
   void cast_tensors(const std::vector<at::Tensor>& tensors, at::ScalarType type);
 
-  CastSettings settings_;
+  CastOptions settings_;
   std::unordered_map<const void*, Pair> pairs_;
   std::optional<OperandRules> rules_;
 };
@@ -82,6 +96,7 @@ class Float32View {
     at::Tensor narrow;
   };
 
+  const MasterWeights& masters_;
   std::vector<Swap> swaps_;
 };
 

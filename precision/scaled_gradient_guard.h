@@ -7,8 +7,8 @@ namespace fulmen::detail {
 /// Tells whether gradients have been altered since it was made.
 ///
 /// Version counters are not enough: LibTorch's `clip_grad_norm_` writes through `.data()`,
-/// which they do not see. So the seal also hashes values.
-class Seal {
+/// which they do not see. So it also hashes values.
+class ScaledGradientGuard {
  public:
   enum class Depth : uint8_t {
     /// Hashes a few values of each tensor, from its first that is not zero. This costs next to
@@ -19,7 +19,7 @@ class Seal {
     full,
   };
 
-  Seal(const std::vector<NamedParameter>& parameters, Depth depth);
+  ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth);
 
   /// The name of a parameter that was affected, or null.
   const std::string* first_altered() const;

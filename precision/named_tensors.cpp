@@ -1,6 +1,6 @@
 #include <fulmen/core/name_patterns.h>
 #include <fulmen/core/text.h>
-#include <fulmen/precision/float32_tensors.h>
+#include <fulmen/precision/named_tensors.h>
 #include <torch/nn/module.h>
 
 namespace fulmen::detail {
@@ -12,7 +12,7 @@ bool is_batch_norm(const torch::nn::Module& module) {
          class_name(typeid(module)).starts_with("BatchNorm");
 }
 
-struct Float32Search {
+struct TensorSearch {
   void visit(const torch::nn::Module& module, const std::string& prefix, bool is_kept) {
     auto own = module.named_parameters(/*recurse=*/false).items();
     for (const auto& buffer : module.named_buffers(/*recurse=*/false)) own.push_back(buffer);
@@ -39,12 +39,12 @@ struct Float32Search {
 
 }  // namespace
 
-std::vector<at::Tensor> float32_tensors(const torch::nn::Module& model,
+std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
                                         const std::vector<std::string>& patterns,
-                                        bool with_batch_norm) {
-  Float32Search search{NamePatterns(patterns), with_batch_norm};
+                                        std::string_view option, bool with_batch_norm) {
+  TensorSearch search{NamePatterns(patterns), with_batch_norm};
   search.visit(model, "", /*is_kept=*/false);
-  search.patterns.warn_of_unmatched("amp.keep_fp32", "no tensor or module of the model");
+  search.patterns.warn_of_unmatched(option, "no tensor or module of the model");
   std::erase_if(search.found, [](const at::Tensor& tensor) { return !tensor.defined(); });
   return search.found;
 }

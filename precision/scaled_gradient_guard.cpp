@@ -1,5 +1,5 @@
 #include <fulmen/precision/kernels.h>
-#include <fulmen/precision/seal.h>
+#include <fulmen/precision/scaled_gradient_guard.h>
 
 #include <algorithm>
 #include <bit>
@@ -34,7 +34,7 @@ size_t first_nonzero(std::string_view bytes) {
 
 }  // namespace
 
-Seal::Seal(const std::vector<NamedParameter>& parameters, Depth depth) : parameters_(&parameters) {
+ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth) : parameters_(&parameters) {
   marks_.reserve(parameters.size());
   for (const NamedParameter& parameter : parameters) {
     const at::Tensor& tensor = parameter.tensor.grad();
@@ -45,7 +45,7 @@ Seal::Seal(const std::vector<NamedParameter>& parameters, Depth depth) : paramet
   if (depth == Depth::full) norms_ = norms_on_gpu();
 }
 
-std::vector<uint64_t> Seal::norms_on_gpu() const {
+std::vector<uint64_t> ScaledGradientGuard::norms_on_gpu() const {
   std::vector<at::Tensor> tensors;
   std::vector<size_t> indices;
   for (size_t index = 0; index < parameters_->size(); ++index) {
@@ -61,7 +61,7 @@ std::vector<uint64_t> Seal::norms_on_gpu() const {
   return bits;
 }
 
-Seal::Mark Seal::mark_of(const at::Tensor& tensor, size_t offset, size_t length) {
+ScaledGradientGuard::Mark ScaledGradientGuard::mark_of(const at::Tensor& tensor, size_t offset, size_t length) {
   if (!tensor.defined()) return {};
   const std::string_view bytes = bytes_of(tensor);
   const std::string_view sample = bytes.substr(std::min(offset, bytes.size()), length);
@@ -69,7 +69,7 @@ Seal::Mark Seal::mark_of(const at::Tensor& tensor, size_t offset, size_t length)
           std::hash<std::string_view>()(sample)};
 }
 
-const std::string* Seal::first_altered() const {
+const std::string* ScaledGradientGuard::first_altered() const {
   const std::vector<uint64_t> norms = norms_.empty() ? norms_ : norms_on_gpu();
   for (size_t index = 0; index < marks_.size(); ++index) {
     const Mark& mark = marks_[index];
