@@ -1,5 +1,5 @@
-#include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <fulmen/core/assignment.h>
+#include <fulmen/precision/interception.h>
 #include <fulmen/precision/operand_casts.h>
 #include <fulmen/precision/shared_storage.h>
 #include <torch/library.h>
@@ -7,28 +7,7 @@
 namespace fulmen::detail {
 namespace {
 
-// The conversion must happen above autograd, and LibTorch has no spare key there. This one belongs
-// to a device that it does not ship, so nothing else is registered under it.
-constexpr c10::DispatchKey kCastKey = c10::DispatchKey::AutocastIPU;
-
 thread_local const OperandRules* active_rules = nullptr;
-
-// Replaces each floating-point tensor among the arguments, in lists too, by `change(tensor)`.
-void change_operands(const c10::OperatorHandle& op, torch::jit::Stack& stack, const auto& change) {
-  const auto changed = [&](const at::Tensor& tensor) {
-    return tensor.defined() && tensor.is_floating_point() ? change(tensor) : tensor;
-  };
-  for (auto argument = stack.end() - std::ssize(op.schema().arguments()); argument != stack.end();
-       ++argument) {
-    if (argument->isTensor()) {
-      *argument = changed(argument->toTensor());
-    } else if (argument->isTensorList()) {
-      std::vector<at::Tensor> tensors = argument->toTensorVector();
-      std::ranges::transform(tensors, tensors.begin(), changed);
-      *argument = tensors;
-    }
-  }
-}
 
 void loss_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard only_once(kCastKey);
@@ -145,19 +124,9 @@ void install_operand_casts(bool with_layers) {
   static const torch::Library kLayers = layer_kernels();
 }
 
-OperandCasts::OperandCasts(const OperandRules* rules)
-    : outer_rules_(std::exchange(active_rules, rules)),
-      was_included_(c10::impl::tls_is_dispatch_key_included(kCastKey)),
-      was_excluded_(c10::impl::tls_is_dispatch_key_excluded(kCastKey)) {
-  if (rules == nullptr) return;
-  c10::impl::tls_set_dispatch_key_included(kCastKey, true);
-  c10::impl::tls_set_dispatch_key_excluded(kCastKey, false);
-}
-
-OperandCasts::~OperandCasts() {
-  active_rules = outer_rules_;
-  c10::impl::tls_set_dispatch_key_included(kCastKey, was_included_);
-  c10::impl::tls_set_dispatch_key_excluded(kCastKey, was_excluded_);
+void enter_operand_casts(ForwardScope& scope, const OperandRules& rules) {
+  scope.enter<DispatchKeyScope>(kCastKey);
+  scope.enter<Assignment<const OperandRules*>>(active_rules, &rules);
 }
 
 }  // namespace fulmen::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <fulmen/precision/forward_scope.h>
 
 #include <vector>
 
@@ -16,22 +17,11 @@ struct OperandRules {
   std::vector<at::Tensor> float32_tensors;
 };
 
-/// Registers the kernels that OperandCasts switches on.
+/// Registers the kernels that the function below switches on.
 void install_operand_casts(bool with_layers);
 
-/// While one with rules is alive on this thread, LibTorch's loss functions convert 16-bit inputs to
-/// float32, and layers follow the rules.
-class OperandCasts {
- public:
-  explicit OperandCasts(const OperandRules* rules);
-  OperandCasts(const OperandCasts&) = delete;
-  OperandCasts& operator=(const OperandCasts&) = delete;
-  ~OperandCasts();
-
- private:
-  const OperandRules* outer_rules_;
-  bool was_included_;
-  bool was_excluded_;
-};
+/// Within the scope, LibTorch's loss functions convert 16-bit inputs to float32, and layers follow
+/// the rules.
+void enter_operand_casts(ForwardScope& scope, const OperandRules& rules);
 
 }  // namespace fulmen::detail

@@ -1,0 +1,158 @@
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/aminmax.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/matmul.h>
+#include <ATen/ops/mm.h>
+#include <fulmen/core/assignment.h>
+#include <fulmen/core/error.h>
+#include <fulmen/precision/autocast.h>
+#include <fulmen/precision/float8.h>
+#include <fulmen/precision/interception.h>
+#include <fulmen/precision/shared_storage.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <cmath>
+#include <unordered_set>
+
+namespace fulmen::detail {
+namespace {
+
+using Storages = std::unordered_set<const void*>;
+thread_local Storages float8_weights;
+
+// The true values are `values / scale`.
+struct Quantized {
+  Quantized transposed() const { return {values.t(), scale}; }
+  // Exact, since either 16-bit type holds every fp8 value.
+  Quantized as(at::ScalarType type) const { return {values.to(type), scale}; }
+
+  at::Tensor values;
+  double scale;
+};
+
+template <class Float8>
+Quantized quantized(const at::Tensor& tensor) {
+  constexpr double kSmallestMaximum = 1e-12;
+  const auto limit = static_cast<double>(std::numeric_limits<Float8>::max());
+  double largest = 0;
+  if (tensor.numel() > 0) {
+    const auto [low, high] = at::aminmax(tensor);
+    largest = low.neg().maximum(high).template item<double>();
+  }
+  // The cast would turn an infinity into 448. A NaN scale spreads to every result instead.
+  const double scale = std::isfinite(largest)
+                           ? static_cast<float>(limit / std::max(largest, kSmallestMaximum))
+                           : std::numeric_limits<double>::quiet_NaN();
+  const at::Tensor scaled = tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  return {scaled.mul_(scale).clamp_(-limit, limit).to(c10::CppTypeToScalarType<Float8>::value),
+          scale};
+}
+
+// LibTorch's own fp8 product is seven times slower on a CPU. This one also sums in float32, and
+// rounds once, after the scales.
+at::Tensor product(const Quantized& left, const Quantized& right) {
+  return at::addmm(left.values.new_zeros({}), left.values, right.values, /*beta=*/0,
+                   /*alpha=*/1 / (left.scale * right.scale));
+}
+
+struct Float8Linear : torch::autograd::Function<Float8Linear> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& weight) {
+    const Quantized x = quantized<c10::Float8_e4m3fn>(input);
+    const Quantized w = quantized<c10::Float8_e4m3fn>(weight);
+    context->save_for_backward({x.values, w.values});
+    context->saved_data["input_scale"] = x.scale;
+    context->saved_data["weight_scale"] = w.scale;
+    return product(x.as(input.scalar_type()), w.as(input.scalar_type()).transposed());
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 torch::autograd::variable_list results) {
+    if (c10::GradMode::is_enabled()) {
+      throw Error(
+          "a linear layer in fp8 has no second derivative. List it in amp.fp8_exclude, or use "
+          "bf16-mixed.");
+    }
+    const at::ScalarType type = results.front().scalar_type();
+    const AutocastGuard no_autocast(results.front().device().type(), std::nullopt);
+    const torch::autograd::variable_list saved = context->get_saved_variables();
+    const Quantized x{saved[0], context->saved_data["input_scale"].toDouble()};
+    const Quantized w{saved[1], context->saved_data["weight_scale"].toDouble()};
+    const Quantized gradient = quantized<c10::Float8_e5m2>(results.front()).as(type);
+    return {
+        context->needs_input_grad(0) ? product(gradient, w.as(type)) : at::Tensor(),
+        context->needs_input_grad(1) ? product(gradient.transposed(), x.as(type)) : at::Tensor()};
+  }
+};
+
+// Anything else goes on to LibTorch, which also reports shapes that do not fit.
+bool takes_float8(const at::Tensor& input, const at::Tensor& weight, int64_t inner_dimension) {
+  return weight.dim() == 2 && float8_weights.contains(storage_of(weight)) && input.dim() > 0 &&
+         input.layout() == at::kStrided && !input.is_nested() && input.is_floating_point() &&
+         input.size(-1) == weight.size(inner_dimension) && input.numel() > 0 &&
+         at::autocast::is_autocast_enabled(weight.device().type());
+}
+
+at::Tensor layer_in_float8(const at::Tensor& input, const at::Tensor& weight,
+                           const at::Tensor& bias) {
+  const at::ScalarType type = at::autocast::get_autocast_dtype(weight.device().type());
+  const at::Tensor result = float8_linear(input.to(type), weight);
+  return bias.defined() ? result + bias.to(type) : result;
+}
+
+at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
+                         const std::optional<at::Tensor>& bias) {
+  const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
+  return takes_float8(input, weight, 1) ? layer_in_float8(input, weight, bias.value_or(at::Tensor()))
+                                        : at::linear(input, weight, bias);
+}
+
+at::Tensor addmm_kernel(const at::Tensor& bias, const at::Tensor& input, const at::Tensor& right,
+                        const at::Scalar& beta, const at::Scalar& alpha) {
+  const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
+  return takes_float8(input, right, 0) && beta.equal(1) && alpha.equal(1)
+             ? layer_in_float8(input, right.t(), bias)
+             : at::addmm(bias, input, right, beta, alpha);
+}
+
+template <at::Tensor (*usual)(const at::Tensor&, const at::Tensor&)>
+at::Tensor product_kernel(const at::Tensor& input, const at::Tensor& right) {
+  const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
+  return takes_float8(input, right, 0) ? layer_in_float8(input, right.t(), {}) : usual(input, right);
+}
+
+struct Float8Kernels {
+  Float8Kernels() {
+    others.fallback(torch::CppFunction::makeFallthrough());
+    kernels.impl("linear", &linear_kernel);
+    kernels.impl("addmm", &addmm_kernel);
+    kernels.impl("matmul", &product_kernel<at::matmul>);
+    kernels.impl("mm", &product_kernel<at::mm>);
+  }
+
+  torch::Library others{torch::Library::IMPL, "_", kFloat8Key, __FILE__, __LINE__};
+  torch::Library kernels{torch::Library::IMPL, "aten", kFloat8Key, __FILE__, __LINE__};
+};
+
+}  // namespace
+
+at::Tensor float8_linear(const at::Tensor& input, const at::Tensor& weight) {
+  const AutocastGuard no_autocast(weight.device().type(), std::nullopt);
+  std::vector<int64_t> sizes = input.sizes().vec();
+  sizes.back() = weight.size(0);
+  return Float8Linear::apply(input.reshape({-1, input.size(-1)}), weight).view(sizes);
+}
+
+void install_float8() { static const Float8Kernels kKernels; }
+
+void enter_float8(ForwardScope& scope, const std::vector<at::Tensor>& weights) {
+  // By memory, since a layer passes a transposed view of its weight, or a part of it.
+  Storages storages;
+  for (const at::Tensor& weight : weights) storages.insert(storage_of(weight));
+  scope.enter<Assignment<Storages>>(float8_weights, std::move(storages));
+  scope.enter<DispatchKeyScope>(kFloat8Key);
+}
+
+}  // namespace fulmen::detail
