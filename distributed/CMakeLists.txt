@@ -1,6 +1,6 @@
 fulmen_add_room(distributed
-  SOURCES backends.cpp group.cpp job.cpp launcher.cpp message.cpp reduction.cpp store.cpp
-          strategy_options.cpp watchdog.cpp
+  SOURCES backends.cpp ddp_strategy.cpp gradient_weight.cpp group.cpp job.cpp launcher.cpp
+          message.cpp reduction.cpp store.cpp strategy_options.cpp watchdog.cpp
   USES device precision
   PRIVATE Threads::Threads ${FULMEN_CUDA_LIBRARIES})
 

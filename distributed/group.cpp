@@ -2,7 +2,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/profiler.h>
@@ -16,13 +15,15 @@
 #include <fulmen/formats/tensor_encoding.h>
 
 #include <algorithm>
+#include <map>
 
 namespace fulmen::detail {
 namespace {
 
 // An exchange starts with this many bytes from each rank, which nearly always hold all of it.
 constexpr size_t kSlotBytes = 512;
-constexpr size_t kBroadcastBytes = size_t{32} << 20U;
+// Smaller tensors are broadcast in bundles, which take a copy but few messages.
+constexpr size_t kBundledBytes = size_t{256} << 10U;
 constexpr std::chrono::milliseconds kWaitSlice(250);
 constexpr std::chrono::milliseconds kJoinPause(10);
 constexpr std::chrono::seconds kQuietJoin(10);
@@ -93,7 +94,7 @@ class Group::Links {
   Watchdog& watchdog() { return *watchdog_; }
 
   /// Has `start` begin a collective on the back end for this tensor.
-  Underway<void> begin(const at::Tensor& tensor, const auto& start) {
+  Work<void> begin(const at::Tensor& tensor, const auto& start) {
     throw_if_failed();
     watchdog_->count_collective();
     // NCCL's wait holds up only the GPU's stream.
@@ -203,10 +204,10 @@ Group& Group::join(const Job& job, const StrategyOptions& options, c10::Device d
 
 Group& Group::current() { return joined_group != nullptr ? *joined_group : alone(); }
 
-Underway<std::vector<std::string>> Group::start_sharing(std::string_view purpose,
+Work<std::vector<std::string>> Group::start_sharing(std::string_view purpose,
                                                         std::string_view message, bool with_all) {
   if (!is_job()) return {.wait = [own = std::string(message)] { return std::vector{own}; }};
-  const Underway<at::Tensor> slots = start_stacking(
+  const Work<at::Tensor> slots = all_gather(
       padded_bytes(slot_head(purpose, message).append(message.substr(0, kSlotBytes)), kSlotBytes));
   return {slots.is_ready, [=, this, why = std::string(purpose), own = std::string(message)] {
             return finish_sharing(slots.wait(), why, own, with_all);
@@ -236,7 +237,7 @@ std::vector<std::string> Group::finish_sharing(const at::Tensor& slots, std::str
   std::vector<at::Tensor> own = {padded_bytes(message, longest)};
   std::vector<std::vector<at::Tensor>> all;
   if (with_all) {
-    all.push_back(stacked(own.front()).unbind());
+    all.push_back(all_gather(own.front()).wait().unbind());
   } else {
     if (rank() == 0) all.push_back(at::empty({size(), own.front().numel()}, at::kByte).unbind());
     links_->begin(own.front(), [&](c10d::Backend& backend) { return backend.gather(all, own); })
@@ -247,11 +248,7 @@ std::vector<std::string> Group::finish_sharing(const at::Tensor& slots, std::str
   return messages;
 }
 
-std::vector<std::string> Group::exchange(std::string_view purpose, std::string_view message) {
-  return start_exchange(purpose, message).wait();
-}
-
-Underway<std::vector<std::string>> Group::start_exchange(std::string_view purpose,
+Work<std::vector<std::string>> Group::start_exchange(std::string_view purpose,
                                                          std::string_view message) {
   return start_sharing(purpose, message, /*with_all=*/true);
 }
@@ -271,53 +268,57 @@ uint64_t Group::first(std::string_view purpose, uint64_t own) {
   return MessageReader(all.front()).number<uint64_t>();
 }
 
-std::function<void()> Group::start_sum(const at::Tensor& tensor) {
-  if (!is_job()) return [] {};
+Work<void> Group::all_reduce(const at::Tensor& tensor) {
+  if (!is_job()) return {.wait = [] {}};
   std::vector<at::Tensor> values = {tensor.is_complex() ? at::view_as_real(tensor) : tensor};
-  return links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allreduce(values); })
-      .wait;
+  return links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allreduce(values); });
 }
 
-void Group::broadcast(const std::vector<at::Tensor>& tensors) {
-  if (!is_job()) return;
-  const c10::AutoGradMode no_grad(false);
-  // In bundles of one type and device, which are few messages and little memory.
-  std::vector<at::Tensor> left = tensors;
-  while (!left.empty()) {
-    std::vector<at::Tensor> bundle;
-    std::vector<at::Tensor> flat;
-    size_t bytes = 0;
-    std::erase_if(left, [&, kind = left.front().options()](const at::Tensor& tensor) {
-      if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.numel() == 0) return true;
-      if (bytes >= kBroadcastBytes || !tensor.options().type_equal(kind)) return false;
-      bytes += tensor.nbytes();
-      bundle.push_back(tensor);
-      flat.push_back(tensor.reshape({-1}));
-      return true;
-    });
-    if (bundle.empty()) continue;
-    const at::Tensor values = at::cat(flat);
-    std::vector<at::Tensor> sent = {raw_bytes(values)};
-    links_->begin(values, [&](c10d::Backend& backend) { return backend.broadcast(sent); }).wait();
-    int64_t start = 0;
-    for (size_t index = 0; rank() != 0 && index < bundle.size(); start += bundle[index++].numel()) {
-      const at::Tensor& target = bundle[index];
-      copy_into(target, values.narrow(0, start, target.numel()).view(target.sizes()));
+Work<void> Group::broadcast(const std::vector<at::Tensor>& tensors, int64_t root) {
+  std::vector<Work<void>> parts;
+  std::map<std::pair<at::ScalarType, c10::DeviceType>, std::vector<at::Tensor>> bundles;
+  for (const at::Tensor& tensor : tensors) {
+    if (!is_job() || !tensor.defined() || tensor.layout() != at::kStrided || tensor.numel() == 0)
+      continue;
+    if (tensor.nbytes() < kBundledBytes) {
+      bundles[{tensor.scalar_type(), tensor.device().type()}].push_back(tensor.detach());
+    } else {
+      parts.push_back(broadcast_bundle({tensor.detach()}, root));
     }
   }
+  for (const auto& [kind, bundle] : bundles) parts.push_back(broadcast_bundle(bundle, root));
+  return {[parts] { return std::ranges::all_of(parts, [](auto& part) { return part.is_ready(); }); },
+          [parts] { std::ranges::for_each(parts, [](auto& part) { part.wait(); }); }};
 }
 
-at::Tensor Group::stacked(const at::Tensor& tensor) {
-  return is_job() ? start_stacking(tensor).wait() : tensor.unsqueeze(0);
+Work<void> Group::broadcast_bundle(const std::vector<at::Tensor>& bundle, int64_t root) {
+  const bool in_place = bundle.size() == 1 && bundle.front().is_contiguous();
+  std::vector<at::Tensor> flat;
+  flat.reserve(bundle.size());
+  for (const at::Tensor& tensor : bundle) flat.push_back(tensor.reshape({-1}));
+  const at::Tensor values = in_place ? flat.front() : at::cat(flat);
+  std::vector<at::Tensor> sent = {raw_bytes(values)};
+  Work<void> work = links_->begin(
+      values, [&](c10d::Backend& backend) { return backend.broadcast(sent, {.rootRank = root}); });
+  if (in_place || rank() == root) return work;
+  return {work.is_ready, [=] {
+            work.wait();
+            int64_t start = 0;
+            for (const at::Tensor& target : bundle) {
+              copy_into(target, values.narrow(0, start, target.numel()).view(target.sizes()));
+              start += target.numel();
+            }
+          }};
 }
 
-Underway<at::Tensor> Group::start_stacking(const at::Tensor& tensor) {
+Work<at::Tensor> Group::all_gather(const at::Tensor& tensor) {
+  if (!is_job()) return {.wait = [tensor] { return tensor.unsqueeze(0); }};
   std::vector<int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), size());
   at::Tensor result = at::empty(sizes, tensor.options());
   std::vector<at::Tensor> own = {raw_bytes(tensor)};
   std::vector<std::vector<at::Tensor>> all = {raw_bytes(result).view({size(), -1}).unbind()};
-  const Underway<void> work =
+  const Work<void> work =
       links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allgather(all, own); });
   return {work.is_ready, [work, result] {
             work.wait();

@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
+#include <fulmen/core/error.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/distributed/reduction.h>
@@ -51,16 +52,16 @@ class Reduction::Hook : public torch::autograd::PostAccumulateGradHook {
   size_t parameter_;
 };
 
-Reduction::Reduction(Group& group, StrategyOptions options, std::vector<at::Tensor> parameters,
-                     const WindowTotals& own, Weigh weigh)
+Reduction::Reduction(ProcessGroup& group, StrategyOptions options, std::vector<at::Tensor> parameters,
+                     GradientWeight& weight)
     : group_(group),
       options_(std::move(options)),
       parameters_(std::move(parameters)),
-      weigh_(std::move(weigh)),
+      weight_(weight),
       arrived_(parameters_.size()),
       has_left_(parameters_.size()) {
   MessageWriter message;
-  message.number(own.weight).number(own.weighted_loss).number(parameters_.size());
+  message.text(weight.message()).number(parameters_.size());
   message.text(as_bits(parameters_, [](const at::Tensor& parameter) {
     return parameter.requires_grad() || parameter.grad().defined();
   }));
@@ -69,18 +70,17 @@ Reduction::Reduction(Group& group, StrategyOptions options, std::vector<at::Tens
 
 void Reduction::await_agreement() {
   if (!agreement_) return;
-  WindowTotals totals;
+  std::vector<std::string> weights;
   std::vector<bool> trainable(parameters_.size());
   for (const std::string& bytes : std::exchange(agreement_, std::nullopt)->wait()) {
     MessageReader reader(bytes);
-    totals.weight += reader.number<double>();
-    totals.weighted_loss += reader.number<double>();
+    weights.push_back(reader.text());
     if (reader.number<size_t>() != parameters_.size())
       throw Error("the ranks step optimizers with different parameters. Step alike on every rank.");
     add_bits(trainable, reader.text());
   }
-  factor_ = weigh_(totals);
-  if (totals.weight > 0) plan_buckets(trainable);
+  weight_.receive(weights);
+  plan_buckets(trainable);
 }
 
 Reduction::~Reduction() { stop_following(); }
@@ -167,13 +167,13 @@ void Reduction::send(Bucket& bucket) {
   }
   if (filled < start) bucket.values.zero_();
   copy_all(targets, gradients);
-  if (factor_ != 1) bucket.values.mul_(factor_);
+  if (weight_.factor() != 1) bucket.values.mul_(weight_.factor());
   bucket.sent = bucket.values;
   if (options_.ddp_comm_hook && !bucket.values.is_complex()) {
     bucket.sent = bucket.values.to(options_.ddp_comm_hook == "fp16_compress_hook" ? at::kHalf
                                                                                   : at::kBFloat16);
   }
-  bucket.wait = group_.start_sum(bucket.sent);
+  bucket.wait = group_.all_reduce(bucket.sent).wait;
 }
 
 void Reduction::send_rest() {

@@ -1,19 +1,13 @@
 #pragma once
 
-#include <fulmen/distributed/group.h>
-#include <fulmen/precision/gradients.h>
+#include <fulmen/distributed/gradient_weight.h>
+#include <fulmen/distributed/strategy_options.h>
 
 #include <mutex>
 
 namespace fulmen::detail {
 
-/// What one rank, or all together, have put into a window.
-struct WindowTotals {
-  double weight = 0;
-  double weighted_loss = 0;
-};
-
-/// Stage 3, for one window: it sums gradients over the ranks, bucket by bucket as backward
+/// For one step, it sums gradients over the ranks, bucket by bucket as backward
 /// completes them. Buckets are copies, and their layout depends on nothing but which parameters are
 /// trainable, so a resumed run adds in the same order.
 ///
@@ -21,13 +15,10 @@ struct WindowTotals {
 /// do without a backward pass on a rank whose batch is passed over.
 class Reduction {
  public:
-  /// Is told the totals of all ranks. Returns what to multiply this rank's gradients by in the sum.
-  using Weigh = std::function<double(const WindowTotals&)>;
-
   /// Starts to agree with the other ranks on the totals and the buckets. `parameters` come in the
   /// order in which their gradients are expected.
-  Reduction(Group& group, StrategyOptions options, std::vector<at::Tensor> parameters,
-            const WindowTotals& own, Weigh weigh);
+  Reduction(ProcessGroup& group, StrategyOptions options, std::vector<at::Tensor> parameters,
+            GradientWeight& weight);
   Reduction(const Reduction&) = delete;
   Reduction& operator=(const Reduction&) = delete;
   ~Reduction();
@@ -59,12 +50,11 @@ class Reduction {
   void send(Bucket& bucket);
   void stop_following();
 
-  Group& group_;
+  ProcessGroup& group_;
   StrategyOptions options_;
   std::vector<at::Tensor> parameters_;
-  Weigh weigh_;
-  std::optional<Underway<std::vector<std::string>>> agreement_;
-  double factor_ = 1;
+  GradientWeight& weight_;
+  std::optional<Work<std::vector<std::string>>> agreement_;
   std::vector<Bucket> buckets_;
   std::vector<size_t> followed_;
 

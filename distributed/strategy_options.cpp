@@ -1,5 +1,5 @@
 #include <fulmen/core/text.h>
-#include <fulmen/distributed/strategy_options.h>
+#include <fulmen/distributed/ddp_strategy.h>
 
 #include <algorithm>
 
@@ -13,24 +13,24 @@ void StrategyOptions::describe(Schema& schema) {
       .above(0);
   Field hook = schema.field("ddp_comm_hook", ddp_comm_hook, "Send gradients in 16 bits")
                    .one_of({"fp16_compress_hook", "bf16_compress_hook"});
-  for (const std::string name : {"fp16_compress_hook", "bf16_compress_hook"})
-    hook.alias("torch.distributed.algorithms.ddp_comm_hooks.default_hooks." + name, name);
+  for (const std::string known : {"fp16_compress_hook", "bf16_compress_hook"})
+    hook.alias("torch.distributed.algorithms.ddp_comm_hooks.default_hooks." + known, known);
   schema.field("broadcast_buffers", broadcast_buffers,
                "Give every rank the buffers of rank 0 after each step");
   schema
       .field("process_group_backend", process_group_backend,
              "By default gloo on CPUs, and nccl on GPUs")
       .one_of({"gloo", "nccl"});
-  for (const char* name :
+  for (const char* option :
        {"find_unused_parameters", "gradient_as_bucket_view", "static_graph", "start_method", "dim",
         "check_reduction", "device_ids", "output_device", "bucket_cap_mb_list"})
-    schema.without_effect(name);
-  for (const char* name :
+    schema.without_effect(option);
+  for (const char* option :
        {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io",
         "precision_plugin", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period",
         "process_group", "delay_all_reduce_named_params", "param_to_hook_all_reduce",
         "mixed_precision", "device_mesh"})
-    schema.unsupported(name, {}, "fulmen's DDPStrategy lacks it.");
+    schema.unsupported(option, {}, "fulmen's DDPStrategy lacks it.");
   schema.unsupported("init_sync", {"true"}, "Every rank starts from rank 0's weights.");
   schema.unsupported("skip_all_reduce_unused_params", {"false"}, "All gradients are reduced.");
 }
@@ -38,7 +38,7 @@ void StrategyOptions::describe(Schema& schema) {
 namespace detail {
 namespace {
 
-constexpr std::string_view kStrategyNames[] = {"auto",
+constexpr std::string_view kDdpNames[] = {"auto",
                                                "ddp",
                                                "ddpstrategy",
                                                "ddp_spawn",
@@ -49,27 +49,35 @@ constexpr std::string_view kStrategyNames[] = {"auto",
                                                "ddp_find_unused_parameters_true",
                                                "ddp_find_unused_parameters_false"};
 
-void check_strategy_name(const Node& name) {
-  if (std::ranges::count(kStrategyNames, lowercase(name.text.substr(name.text.rfind('.') + 1))) ==
-      0)
-    refuse_value(name, "auto, ddp, or the class DDPStrategy");
+std::string strategy_name(const Node& given) {
+  const std::string name = lowercase(given.text.substr(given.text.rfind('.') + 1));
+  if (name == "zero" || name == "zerostrategy") return "zero";
+  if (std::ranges::count(kDdpNames, name) == 0)
+    refuse_value(given, "auto, ddp, zero, or a class such as DDPStrategy");
+  return "ddp";
 }
 
 }  // namespace
 
-std::string Codec<StrategyOptions>::name() { return "auto, ddp or a DDPStrategy"; }
+std::shared_ptr<Strategy> make_strategy(const StrategyOptions& options) {
+  if (options.custom) return options.custom;
+  if (options.name == "zero") return std::make_shared<ZeroStrategy>(options);
+  return std::make_shared<DDPStrategy>(options);
+}
+
+std::string Codec<StrategyOptions>::name() { return "auto, ddp, zero or a class"; }
 
 StrategyOptions Codec<StrategyOptions>::read(const Node& node) {
   StrategyOptions options;
   if (!node.is_map()) {
-    check_strategy_name(node);
+    options.name = strategy_name(node);
     return options;
   }
   const Schema schema = schema_of(options);
   // LightningCLI keeps what it passes on to PyTorch's DDP under dict_kwargs.
   for (const Node& entry : node.children) {
     if (entry.key == "class_path") {
-      check_strategy_name(entry);
+      options.name = strategy_name(entry);
     } else if (entry.key == "init_args" || entry.key == "dict_kwargs") {
       read_options(schema, entry, "trainer.strategy." + entry.key);
     } else {
@@ -84,10 +92,12 @@ StrategyOptions Codec<StrategyOptions>::read(const Node& node) {
 }
 
 Node Codec<StrategyOptions>::write(StrategyOptions options) {
-  if (options == StrategyOptions()) return Node::string("auto");
+  options.custom.reset();
+  if (options == StrategyOptions{.name = options.name})
+    return Node::string(options.name == "ddp" ? "auto" : options.name);
   const Schema schema = schema_of(options);
   Node object = Node::map();
-  object.set("class_path", Node::string("DDPStrategy"));
+  object.set("class_path", Node::string(options.name == "ddp" ? "DDPStrategy" : options.name));
   object.set("init_args", write_options(schema));
   return object;
 }
