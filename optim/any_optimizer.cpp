@@ -1,5 +1,5 @@
 #include <fulmen/optim/any_optimizer.h>
-#include <fulmen/optim/optimizer.h>
+#include <fulmen/optim/custom_optimizer.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -32,7 +32,7 @@ double* momentum_in(auto& options) {
 bool is_first_order(stock::Optimizer& optimizer) {
   // The exact class: a user's subclass may step in any way.
   const std::type_info& type = typeid(optimizer);
-  return dynamic_cast<BuiltinOptimizer*>(&optimizer) != nullptr || type == typeid(stock::SGD) ||
+  return dynamic_cast<PerParameterState*>(&optimizer) != nullptr || type == typeid(stock::SGD) ||
          type == typeid(stock::Adam) || type == typeid(stock::AdamW) ||
          type == typeid(stock::RMSprop) || type == typeid(stock::Adagrad);
 }

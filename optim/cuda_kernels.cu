@@ -1,4 +1,4 @@
-// Stages 4 and 6 on a GPU, in one launch each.
+// The check of the gradients and the update on a GPU, in one launch each.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 #include <fulmen/optim/cuda_threads.h>

@@ -143,7 +143,7 @@ FULMEN_SHARED Place place_of(const Row<Job>& row, size_t block, size_t thread, s
 
 constexpr size_t kRounds = kBlockValues / kThreads / kWidth;
 
-/// Stage 4: the thread's part of its block's sum of squares.
+/// The check: the thread's part of its block's sum of squares.
 FULMEN_SHARED double squares_of_thread(const MeasureLaunch& work, size_t block, size_t thread) {
   const Row<MeasureJob> row = work.rows[row_of(work, block)];
   double sum = 0;
@@ -158,7 +158,7 @@ FULMEN_SHARED double squares_of_thread(const MeasureLaunch& work, size_t block, 
 
 FULMEN_SHARED bool is_finite_sum(double squares) { return squares < HUGE_VAL; }
 
-/// Stage 4's end, once every block's sum is in.
+/// The check's end, once every block's sum is in.
 FULMEN_SHARED void conclude(const MeasureLaunch& work, double squares, size_t first_bad_block) {
   const double norm = sqrt(squares);
   work.findings[0] = norm;
@@ -211,7 +211,7 @@ struct ThreadUpdate {
   ValueTreatment treat;
 };
 
-/// Stage 6.
+/// The update.
 FULMEN_SHARED void update_of_thread(const UpdateLaunch& work, const Row<UpdateJob>& row,
                                     size_t block, size_t thread) {
   if (work.non_finite != nullptr && *work.non_finite != 0) return;

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-// Stages 4 and 6 as a GPU needs them: many tensors to a launch, and no value read by the host.
+// The unscale and the update as a GPU needs them: many tensors to a launch, and no value read by the host.
 // All of it runs on CPU tensors too.
 namespace fulmen::detail {
 
@@ -20,7 +20,7 @@ enum class Kernels : uint8_t {
   cuda,
 };
 
-/// What stage 4 has found, still on the device.
+/// What the check of the gradients has found, still on the device.
 struct Verdict {
   /// Two float64 values: the norm, and the number of the first gradient that is not finite.
   at::Tensor findings;
@@ -30,7 +30,7 @@ struct Verdict {
   at::Tensor clip;
 };
 
-/// Stage 4 for dense tensors that are yet to be multiplied by `unscale`. It writes none of them.
+/// Checks dense tensors that are yet to be multiplied by `unscale`. It writes none of them.
 /// A `max_norm` of 0 is no clip.
 Verdict judge_with_aten(const std::vector<at::Tensor>& gradients, double unscale, double max_norm);
 Verdict judge_with_cuda(const std::vector<at::Tensor>& gradients, double unscale, double max_norm);
@@ -67,7 +67,7 @@ struct FusedUpdate {
   std::optional<at::Tensor> non_finite;
 };
 
-/// Stage 6. With a verdict, its clip applies too, and nothing changes if it found an overflow.
+/// The update. With a verdict, its clip applies too, and nothing changes if it found an overflow.
 /// `rule` is called for each list with its group's number. The true gradients are left in `grad()`.
 void update_with_aten(const std::vector<UpdateTensors>& updates, const GradientTreatment& treatment,
                       const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule);

@@ -2,11 +2,9 @@
 
 #include <c10/util/FunctionRef.h>
 #include <fulmen/core/schema.h>
-#include <fulmen/core/state.h>
+#include <fulmen/optim/custom_optimizer.h>
 #include <fulmen/optim/device_step.h>
-#include <fulmen/optim/parameter_group.h>
 #include <fulmen/optim/step_guard.h>
-#include <torch/optim/optimizer.h>
 
 #include <unordered_map>
 
@@ -29,14 +27,8 @@ struct ParameterState {
   at::Tensor& slot(size_t index, const at::Tensor& parameter);
 };
 
-class GroupOptions : public torch::optim::OptimizerOptions {
- public:
-  virtual GroupSettings settings() const = 0;
-  virtual void set_momentum(double momentum) = 0;
-};
-
 /// What fulmen's optimizers share: the loop over parameters, and state that is saved by name.
-class BuiltinOptimizer : public torch::optim::Optimizer {
+class BuiltinOptimizer : public torch::optim::Optimizer, public PerParameterState {
  public:
   at::Tensor step(LossClosure closure = nullptr) final;
 
@@ -54,8 +46,8 @@ class BuiltinOptimizer : public torch::optim::Optimizer {
   /// For an update that its verdict turns out to have skipped.
   void uncount_update();
 
-  State state_of(const at::Tensor& parameter) const;
-  void load_state_of(const at::Tensor& parameter, const State& state);
+  State state_of(const at::Tensor& parameter) const final;
+  void load_state_of(const at::Tensor& parameter, const State& state) final;
 
   void save(torch::serialize::OutputArchive& archive) const final;
   void load(torch::serialize::InputArchive& archive) final;

@@ -3,7 +3,7 @@
 #include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/archive_state.h>
-#include <fulmen/optim/optimizer.h>
+#include <fulmen/optim/custom_optimizer.h>
 #include <fulmen/optim/optimizer_state.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
@@ -69,6 +69,28 @@ std::unique_ptr<Stock> load_stock_state(const State& state, const at::Tensor& pa
     if (state.contains(name)) tensor.copy_(state.tensor(name));
   });
   return own;
+}
+
+State state_of(stock::Optimizer& optimizer, const at::Tensor& parameter) {
+  if (const auto* own = dynamic_cast<PerParameterState*>(&optimizer))
+    return own->state_of(parameter);
+  State state;
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  if (found == optimizer.state().end()) return state;
+  visit_stock_state_type(optimizer, [&]<class Stock>(const Stock&) {
+    state = save_stock_state(dynamic_cast<Stock&>(*found->second));
+  });
+  return state;
+}
+
+void load_state_of(stock::Optimizer& optimizer, const at::Tensor& parameter, const State& state) {
+  if (auto* own = dynamic_cast<PerParameterState*>(&optimizer)) {
+    own->load_state_of(parameter, state);
+  } else if (!state.empty()) {
+    visit_stock_state_type(optimizer, [&]<class Stock>(const Stock&) {
+      optimizer.state()[parameter.unsafeGetTensorImpl()] = load_stock_state<Stock>(state, parameter);
+    });
+  }
 }
 
 // LibTorch's own `save` throws on an LBFGS that has history. All of the state hangs on the first
@@ -218,24 +240,12 @@ State archived_options(stock::Optimizer& optimizer) {
 }
 
 State save_optimizer(stock::Optimizer& optimizer, const std::vector<NamedParameter>& parameters,
-                     const State& first_options) {
+                     const State& first_options, const StateShards& shards) {
   State state;
   state.set_text("class", state_key_of(optimizer));
-  const auto save_builtin = [&](const BuiltinOptimizer& builtin) {
-    for (const auto& [name, tensor] : parameters) {
-      state.set_part("state." + name, builtin.state_of(tensor));
-    }
-  };
-  const auto save_stock = [&]<class Stock>(const Stock&) {
-    for (const auto& [name, tensor] : parameters) {
-      const auto found = optimizer.state().find(tensor.unsafeGetTensorImpl());
-      if (found == optimizer.state().end()) continue;
-      state.set_part("state." + name, save_stock_state(dynamic_cast<Stock&>(*found->second)));
-    }
-  };
   if (!saves_itself(optimizer)) {
-    if (!visit_as<BuiltinOptimizer>(optimizer, save_builtin))
-      visit_stock_state_type(optimizer, save_stock);
+    for (const auto& [name, tensor] : parameters)
+      state.set_part("state." + name, shards.gather(tensor, state_of(optimizer, tensor)));
     return state;
   }
   state.set_part("layout", layout_of(optimizer, parameters));
@@ -251,29 +261,18 @@ State save_optimizer(stock::Optimizer& optimizer, const std::vector<NamedParamet
 }
 
 void load_optimizer(stock::Optimizer& optimizer, const std::vector<NamedParameter>& parameters,
-                    const State& state, const State& first_options) {
+                    const State& state, const State& first_options, const StateShards& shards) {
   if (const std::string name = state_key_of(optimizer); name != state.text("class")) {
     warn(fmt::format("the checkpoint holds the state of {}, so {} starts afresh.",
                      state.text("class"), name));
     return;
   }
-  const auto load_builtin = [&](BuiltinOptimizer& builtin) {
-    for (const auto& [name, tensor] : parameters) {
-      builtin.load_state_of(tensor, state.part("state." + name));
-    }
-  };
-  const auto load_stock = [&]<class Stock>(const Stock&) {
-    for (const auto& [name, tensor] : parameters) {
-      const State own = state.part("state." + name);
-      if (own.empty()) continue;
-      optimizer.state()[tensor.unsafeGetTensorImpl()] = load_stock_state<Stock>(own, tensor);
-    }
-  };
   if (saves_itself(optimizer)) {
     load_own_state(optimizer, parameters, state, first_options);
-  } else if (!visit_as<BuiltinOptimizer>(optimizer, load_builtin)) {
-    visit_stock_state_type(optimizer, load_stock);
+    return;
   }
+  for (const auto& [name, tensor] : parameters)
+    load_state_of(optimizer, tensor, shards.scatter(tensor, state.part("state." + name)));
 }
 
 }  // namespace fulmen::detail

@@ -11,14 +11,23 @@ class Optimizer;
 // through Stateful, or else through LibTorch's `save` and `load`.
 namespace fulmen::detail {
 
+/// Leads between a parameter's whole state and the part that this rank keeps.
+class StateShards {
+ public:
+  virtual ~StateShards() = default;
+  /// All ranks must call it, and only rank 0's result is whole.
+  virtual State gather(const at::Tensor& parameter, const State& own) const = 0;
+  virtual State scatter(const at::Tensor& parameter, const State& whole) const = 0;
+};
+
 /// The options that such a `save` includes. Take them while the optimizer is new, and pass them
 /// below: they tell a changed config from an option that the optimizer has moved.
 State archived_options(torch::optim::Optimizer& optimizer);
 
 State save_optimizer(torch::optim::Optimizer& optimizer,
-                     const std::vector<NamedParameter>& parameters, const State& first_options);
+                     const std::vector<NamedParameter>& parameters, const State& first_options, const StateShards& shards);
 void load_optimizer(torch::optim::Optimizer& optimizer,
                     const std::vector<NamedParameter>& parameters, const State& state,
-                    const State& first_options);
+                    const State& first_options, const StateShards& shards);
 
 }  // namespace fulmen::detail

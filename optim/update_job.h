@@ -35,7 +35,7 @@ struct UpdateJob {
   UpdateRule rule{};
 };
 
-/// Stage 6 on the CPU's threads, in one pass over memory.
+/// The update on the CPU's threads, in one pass over memory.
 void update_on_cpu(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
                    bool on_one_thread);
 

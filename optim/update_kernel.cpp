@@ -1,4 +1,4 @@
-// The CPU's loop of stage 6.
+// The CPU's loop of the update.
 #include <fulmen/optim/update_job.h>
 #include <fulmen/precision/chunks.h>
 #include <fulmen/precision/vector_code.h>
