@@ -63,6 +63,27 @@ Batch detail::on_cpu(const Batch& batch) {
   return result;
 }
 
+State detail::state_of_batch(const Batch& batch) {
+  State state;
+  size_t place = 0;
+  for (const auto& [name, tensor] : batch) {
+    state.set_text(fmt::format("{}.name", place), name);
+    if (tensor.defined()) state.set_tensor(fmt::format("{}.tensor", place), tensor);
+    ++place;
+  }
+  return state;
+}
+
+Batch detail::batch_of_state(const State& state) {
+  Batch batch;
+  for (size_t place = 0; state.contains(fmt::format("{}.name", place)); ++place) {
+    const std::string key = fmt::format("{}.tensor", place);
+    batch.set(state.text(fmt::format("{}.name", place)),
+              state.contains(key) ? state.tensor(key) : at::Tensor());
+  }
+  return batch;
+}
+
 Batch detail::transformed(
     Batch batch, c10::function_ref<at::Tensor(const std::string&, const at::Tensor&)> convert) {
   for (auto& [name, tensor] : batch.entries_) tensor = convert(name, tensor);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
+#include <fulmen/core/state.h>
 
 #include <string>
 #include <string_view>
@@ -16,6 +17,9 @@ namespace detail {
 /// The batch on the device, remembering where its tensors came from.
 Batch uploaded(const Batch& batch, c10::Device device);
 Batch on_cpu(const Batch& batch);
+/// For a checkpoint or a message. The order of the tensors is kept, since `size` goes by it.
+State state_of_batch(const Batch& batch);
+Batch batch_of_state(const State& state);
 /// `convert(name, tensor)` gives each tensor its new form.
 Batch transformed(Batch batch,
                   c10::function_ref<at::Tensor(const std::string&, const at::Tensor&)> convert);

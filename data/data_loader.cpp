@@ -39,19 +39,20 @@ DataLoader::DataLoader(std::shared_ptr<const Dataset> dataset, const Options& op
 DataLoader::DataLoader(Batch tensors, const Options& options)
     : DataLoader(std::make_shared<TensorDataset>(std::move(tensors)), options) {}
 
-DataLoader::DataLoader(const DataLoader& other) : DataLoader(other.dataset_, other.options_) {
-  *this = other;
-}
+DataLoader::DataLoader(const DataLoader& other) : Stateful(other) { *this = other; }
 
 DataLoader& DataLoader::operator=(const DataLoader& other) {
   if (this == &other) return *this;
   prefetcher_.reset();
   dataset_ = other.dataset_;
+  stream_ = other.stream_;
   options_ = other.options_;
   feed_ = other.feed_;
   seed_ = other.seed_;
   samples_ = other.samples_;
-  seek(other.epoch_, other.position_, other.end_);
+  epoch_ = other.epoch_;
+  position_ = other.position_;
+  end_ = other.end_;
   return *this;
 }
 
@@ -61,14 +62,6 @@ void detail::LoaderAccess::feed(DataLoader& loader, const Feed& feed) {
   loader.prefetcher_.reset();
   loader.feed_ = feed;
   loader.seek(loader.epoch_, loader.position_);
-}
-
-Batch detail::without_stand_in(const Batch& batch, const DataLoader& loader, int64_t index) {
-  if (LoaderAccess::own_samples_in(loader, index) > 0) return batch;
-  Batch empty;
-  for (const auto& [name, tensor] : batch)
-    empty.set(name, tensor.defined() && tensor.dim() > 0 ? tensor.narrow_copy(0, 0, 0) : tensor);
-  return empty;
 }
 
 int64_t DataLoader::stride() const {
@@ -82,6 +75,7 @@ int64_t DataLoader::own_samples_in(int64_t index) const {
 }
 
 int64_t DataLoader::size() const {
+  if (stream_) return stream_->size().value_or(-1);
   const bool short_batch = !options_.drop_last && samples_ % stride() != 0;
   return samples_ / stride() + (short_batch ? 1 : 0);
 }
@@ -95,7 +89,13 @@ void DataLoader::seek(int64_t epoch, int64_t position, std::optional<int64_t> li
   prefetcher_.reset();
   epoch_ = epoch;
   position_ = position;
-  end_ = std::min(size(), limit.value_or(size()));
+  end_ = limit.value_or(std::numeric_limits<int64_t>::max());
+  if (!stream_) {
+    end_ = std::min(size(), end_);
+    return;
+  }
+  stream_->reset(epoch);
+  for (int64_t passed = 0; passed < position && stream_->next();) ++passed;
 }
 
 Batch DataLoader::load(int64_t index) const {
@@ -124,8 +124,12 @@ bool DataLoader::wants_thread() const {
 
 std::optional<Batch> DataLoader::next() {
   if (position_ >= end_) return std::nullopt;
+  if (stream_) {
+    ++position_;
+    return stream_->next();
+  }
   if (!prefetcher_ && options_.prefetch > 0 && wants_thread() && end_ - position_ > 1) {
-    prefetcher_ = std::make_unique<detail::Prefetcher>(
+    prefetcher_ = std::make_shared<detail::Prefetcher>(
         [this](int64_t index) { return load(index); }, position_, end_, options_.prefetch);
   }
   const auto start = std::chrono::steady_clock::now();

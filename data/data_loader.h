@@ -1,7 +1,8 @@
 #pragma once
 
+#include <fulmen/core/error.h>
 #include <fulmen/core/schema.h>
-#include <fulmen/core/state.h>
+#include <fulmen/data/batch_stream.h>
 #include <fulmen/data/dataset.h>
 
 #include <memory>
@@ -44,15 +45,22 @@ class DataLoader : public Stateful {
   explicit DataLoader(std::shared_ptr<const Dataset> dataset, const Options& options = {});
   /// A loader over the rows of tensors.
   explicit DataLoader(Batch tensors, const Options& options = {});
+  /// A loader that hands on a stream's batches. Its copies share the stream.
+  template <std::derived_from<BatchStream> Stream>
+  explicit DataLoader(std::shared_ptr<Stream> stream) : stream_(std::move(stream)) {
+    if (!stream_) throw Error("a DataLoader was given a null stream.");
+  }
   /// The copy stands at the same position, and moves on by itself.
   DataLoader(const DataLoader& other);
   DataLoader& operator=(const DataLoader& other);
   ~DataLoader() override;
 
-  /// Batches in an epoch.
+  /// Batches in an epoch, or -1 for a stream that does not know.
   int64_t size() const;
   const Options& options() const { return options_; }
+  // One of these two is null.
   const std::shared_ptr<const Dataset>& dataset() const { return dataset_; }
+  const std::shared_ptr<BatchStream>& stream() const { return stream_; }
 
   /// Moves to batch `position` of `epoch`, which is to end after `limit` batches at most.
   void seek(int64_t epoch, int64_t position = 0, std::optional<int64_t> limit = std::nullopt);
@@ -74,17 +82,18 @@ class DataLoader : public Stateful {
   bool wants_thread() const;
 
   std::shared_ptr<const Dataset> dataset_;
+  std::shared_ptr<BatchStream> stream_;
   Options options_;
   detail::Feed feed_;
-  uint64_t seed_;
-  int64_t samples_;
+  uint64_t seed_ = 0;
+  int64_t samples_ = 0;
   int64_t epoch_ = 0;
   int64_t position_ = 0;
-  int64_t end_;
+  int64_t end_ = std::numeric_limits<int64_t>::max();
   /// In a row.
   int slow_loads_ = 0;
   // Last, so that its thread ends before what it reads.
-  std::unique_ptr<detail::Prefetcher> prefetcher_;
+  std::shared_ptr<detail::Prefetcher> prefetcher_;
 };
 
 /// What the trainer does with a loader, beyond what users may.
@@ -101,10 +110,5 @@ struct detail::LoaderAccess {
     return loader.own_samples_in(index);
   }
 };
-
-namespace detail {
-/// Batch `index` of the loader as hooks are to see it: without rows, if it is a stand-in.
-Batch without_stand_in(const Batch& batch, const DataLoader& loader, int64_t index);
-}  // namespace detail
 
 }  // namespace fulmen

@@ -4,6 +4,10 @@
 
 namespace fulmen {
 
+namespace detail {
+class FitPlan;
+}
+
 /// The Trainer call that is running.
 enum class Stage : uint8_t { fit, validate, test, predict };
 
@@ -19,8 +23,24 @@ class DataModule : public Stateful {
   virtual std::optional<DataLoader> test_dataloader() { return std::nullopt; }
   virtual std::optional<DataLoader> predict_dataloader() { return std::nullopt; }
 
+  // Override these instead to evaluate on several sets. What is logged for the nth is then named
+  // as in Lightning: `val_loss/dataloader_idx_n`.
+  virtual std::vector<DataLoader> val_dataloaders() { return listed(val_dataloader()); }
+  virtual std::vector<DataLoader> test_dataloaders() { return listed(test_dataloader()); }
+
+  /// The epoch that loaders are being made for, under `reload_dataloaders_every_n_epochs`.
+  int64_t loader_epoch() const { return loader_epoch_; }
+
   /// A result of `predict_step` as text for people, if it has such a form.
   virtual std::optional<std::string> render(const Batch& /*prediction*/) const { return {}; }
+
+ private:
+  friend class detail::FitPlan;
+  static std::vector<DataLoader> listed(const std::optional<DataLoader>& loader) {
+    return loader ? std::vector<DataLoader>(1, *loader) : std::vector<DataLoader>();
+  }
+
+  int64_t loader_epoch_ = 0;
 };
 
 namespace detail {
