@@ -30,6 +30,12 @@ void AmpOptions::describe(Schema& schema) {
   schema.field(
       "keep_fp32", keep_fp32,
       "Tensors and modules to leave out when the model is cast to 16 bits, such as *.inv_freq");
+  schema
+      .field("autocast_rules", autocast_rules,
+             "Which operations autocast casts; cuda has a CPU cast those that a GPU would")
+      .one_of({"native", "cuda"});
+  schema.field("fp8_exclude", fp8_exclude,
+               "Layers that fp8-mixed leaves in bfloat16, such as lm_head or *.router");
 }
 
 }  // namespace fulmen

@@ -47,6 +47,10 @@ struct AmpOptions {
   bool stochastic_rounding = false;
   /// Names of tensors and modules, or patterns such as "*.inv_freq".
   std::vector<std::string> keep_fp32;
+  /// "native" for the device's own lists of operations, or "cuda" for CUDA's on a CPU too.
+  std::string autocast_rules = "native";
+  /// Layers that `fp8-mixed` leaves in bfloat16, named as in `keep_fp32`.
+  std::vector<std::string> fp8_exclude;
 
   void describe(Schema& schema);
   bool operator==(const AmpOptions&) const = default;

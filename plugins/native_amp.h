@@ -35,11 +35,22 @@ class NativeAmp : public PrecisionPlugin {
   /// For your own loop. The model and the optimizer must outlive the plugin.
   NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& optimizer,
             const Options& options = {});
+  /// Internal.
+  NativeAmp(const detail::PrecisionPolicy& policy, const Options& options);
+  ~NativeAmp() override;
 
+  // What mixed precision is. The weights stay in float32, so there is no `convert_module`.
+  /// Autocast runs products and convolutions in 16 bits, and what needs the range in float32.
+  void enter_forward(ForwardScope& scope) override;
+  /// Small gradients vanish in float16, so the loss is scaled up. The scale halves when they
+  /// overflow, and doubles after many steps that have not. bfloat16 has the range, and needs none.
+  std::unique_ptr<LossScaler> make_loss_scaler() const override { return make_grad_scaler(); }
+
+  // The rest is for your own loop.
   /// Calls `compute` inside autocast, and returns its result.
   template <class Compute>
   decltype(auto) forward(Compute&& compute) {
-    const AutocastGuard autocast = begin_forward();
+    const ForwardScope scope = begin_forward();
     return std::forward<Compute>(compute)();
   }
 
@@ -57,11 +68,12 @@ class NativeAmp : public PrecisionPlugin {
   StepOutcome step(const std::function<void(Gradients&)>& before_step = {});
 
  private:
-  AutocastGuard begin_forward();
-  /// The stepper, once it is clear that the loop has not gone around this plugin.
-  detail::Stepper& checked_stepper(std::string_view call);
+  ForwardScope begin_forward();
+  /// The step, once it is clear that the loop has not gone around this plugin.
+  detail::Step& checked_step(std::string_view call);
 
-  std::optional<c10::DeviceType> own_loop_device_;
+  std::unique_ptr<detail::Step> own_step_;
+  bool has_converted_ = false;
 };
 
 }  // namespace fulmen

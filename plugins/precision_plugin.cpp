@@ -1,41 +1,65 @@
-#include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/plugins/stepper.h>
-#include <fulmen/precision/operand_casts.h>
-#include <fulmen/precision/widening.h>
+#include <fulmen/plugins/step.h>
+#include <fulmen/precision/autocast.h>
 
 namespace fulmen {
 
 PrecisionPlugin::PrecisionPlugin(const detail::PrecisionPolicy& policy, const AmpOptions& options)
-    : stepper_(std::make_unique<detail::Stepper>(detail::PrecisionSettings(policy, options))) {
-  // Now, rather than once a loader's thread may be using the dispatcher.
-  const detail::PrecisionSettings& settings = stepper_->settings();
-  if (settings.autocast || settings.has_16_bit_weights()) detail::install_widening();
-  if (settings.has_16_bit_weights())
-    detail::install_operand_casts(/*with_layers=*/!settings.cast.keep_fp32.empty());
-}
+    : settings_(policy, options) {}
 
 PrecisionPlugin::~PrecisionPlugin() = default;
 
-std::optional<at::ScalarType> PrecisionPlugin::autocast_dtype() const {
-  return stepper_->settings().autocast;
+const detail::PrecisionSettings& detail::settings_of(const PrecisionPlugin& plugin) {
+  return plugin.settings_;
 }
 
+void PrecisionPlugin::enter_forward(ForwardScope& scope) {
+  scope.enter<AutocastGuard>(scope.device().type(), autocast_dtype());
+}
+
+std::optional<at::ScalarType> PrecisionPlugin::autocast_dtype() const { return settings_.autocast; }
+
 at::Tensor PrecisionPlugin::convert_input(const at::Tensor& input) const {
-  const std::optional<at::ScalarType>& type = stepper_->settings().cast.weights;
+  const auto& type = (step_ != nullptr ? step_->model.masters().settings() : settings_.cast).weights;
   return type && input.defined() && input.is_floating_point() ? input.to(*type) : input;
 }
 
-double PrecisionPlugin::loss_scale() const { return stepper_->loss_scale(); }
-State PrecisionPlugin::state_dict() const { return stepper_->state_dict(); }
-void PrecisionPlugin::load_state_dict(const State& state) { stepper_->load_state_dict(state); }
+void PrecisionPlugin::cast_module(torch::nn::Module& module, const CastOptions& options) {
+  if (step_ == nullptr || step_->errors.function() != "convert_module") {
+    throw Error(detail::class_name(typeid(*this)) +
+                " calls cast_module outside a run's convert_module. Call it there.");
+  }
+  step_->model.masters().cast(module, options);
+}
 
-detail::Stepper& detail::stepper_of(PrecisionPlugin& plugin) { return *plugin.stepper_; }
+std::unique_ptr<LossScaler> PrecisionPlugin::make_grad_scaler() const {
+  if (!settings_.scaler.scales()) return nullptr;
+  return std::make_unique<detail::GradScaler>(settings_.scaler);
+}
+
+detail::Scaling& PrecisionPlugin::scaling() const {
+  if (!scaling_) scaling_ = std::make_unique<detail::Scaling>(make_loss_scaler());
+  return *scaling_;
+}
+
+double PrecisionPlugin::loss_scale() const { return scaling().scale(); }
+
+State PrecisionPlugin::state_dict() const {
+  return step_ != nullptr ? step_->state_dict() : scaling().state_dict();
+}
+
+void PrecisionPlugin::load_state_dict(const State& state) {
+  step_ != nullptr ? step_->load_state_dict(state) : scaling().load_state_dict(state);
+}
 
 FullPrecision::FullPrecision(const Options& options)
     : PrecisionPlugin(detail::policy_of("32-true"), options) {}
 
 HalfPrecision::HalfPrecision(const Options& options)
     : PrecisionPlugin(detail::policy_of("16-true"), options) {}
+
+bool HalfPrecision::converts_input(const std::string& name) const {
+  return name != "y" || !cast_options().weights;
+}
 
 }  // namespace fulmen

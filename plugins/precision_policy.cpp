@@ -110,6 +110,13 @@ PrecisionSettings::PrecisionSettings(PrecisionPolicy policy, const AmpOptions& o
   } else if (!wanted.keep_fp32.empty()) {
     note(fmt::format("note: {} casts no weights to 16 bits, so amp.keep_fp32 is not used.", name));
   }
+  cuda_rules = autocast && wanted.autocast_rules == "cuda";
+  if (!autocast && wanted.autocast_rules == "cuda")
+    note(fmt::format("note: {} has no autocast, so amp.autocast_rules is not used.", name));
+  float8 = policy.float8;
+  fp8_exclude = wanted.fp8_exclude;
+  if (!float8 && !fp8_exclude.empty())
+    note(fmt::format("note: {} has no fp8, so amp.fp8_exclude is not used.", name));
   if (policy.scale == Scale::never && wanted.loss_scale) {
     note(fmt::format("note: {} has no loss scale, so amp.loss_scale is not used.", name));
     wanted.loss_scale.reset();
@@ -135,9 +142,12 @@ std::string PrecisionSettings::table() const {
   if (!cast.keep_fp32.empty())
     weights += fmt::format(", but float32 for {}", fmt::join(cast.keep_fp32, ", "));
   if (cast.stochastic_rounding) weights += ", rounded stochastically";
+  std::string casts = autocast ? type_text(*autocast) : "off";
+  if (cuda_rules) casts += ", by CUDA's rules";
+  if (float8) casts += ", with linear layers in fp8";
   return detail::table({{"precision", name},
                         {"weights", weights},
-                        {"autocast", autocast ? type_text(*autocast) : "off"},
+                        {"autocast", casts},
                         {"keep_batchnorm_fp32", yes_or_no(cast.keep_batchnorm_fp32)},
                         {"master_weights", yes_or_no(cast.master_weights)},
                         {"loss_scale", scale}});

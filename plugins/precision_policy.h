@@ -28,6 +28,7 @@ struct PrecisionPolicy {
   bool keep_batchnorm_fp32 = false;
   bool master_weights = false;
   Scale scale = Scale::never;
+  bool float8 = false;
 };
 
 /// A policy with its options applied.
@@ -43,7 +44,10 @@ struct PrecisionSettings {
 
   std::string name;
   std::optional<at::ScalarType> autocast;
-  CastSettings cast;
+  bool cuda_rules = false;
+  bool float8 = false;
+  std::vector<std::string> fp8_exclude;
+  CastOptions cast;
   ScalerSettings scaler;
   int64_t max_consecutive_skips;
 };

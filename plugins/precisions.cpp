@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
+#include <fulmen/plugins/float8_precision.h>
 #include <fulmen/plugins/precisions.h>
 
 #include <map>
@@ -13,6 +14,10 @@ std::vector<PrecisionPolicy> all_policies() {
           {.name = "64-true", .weights = at::kDouble},
           {.name = "16-mixed", .autocast = at::kHalf, .scale = Scale::dynamic_for_float16},
           {.name = "bf16-mixed", .autocast = at::kBFloat16, .scale = Scale::dynamic_for_float16},
+          {.name = "fp8-mixed",
+           .autocast = at::kBFloat16,
+           .scale = Scale::dynamic_for_float16,
+           .float8 = true},
           {.name = "16-true", .weights = at::kHalf, .scale = Scale::off},
           {.name = "bf16-true", .weights = at::kBFloat16, .scale = Scale::off},
           {.name = "O0", .weights = at::kFloat, .scale = Scale::off},
@@ -28,7 +33,7 @@ std::vector<PrecisionPolicy> all_policies() {
 PrecisionPolicy policy_of(const std::string& spelling) {
   const std::map<std::string, std::string> short_forms = {
       {"32", "32-true"},  {"fp32", "32-true"},  {"64", "64-true"},
-      {"16", "16-mixed"}, {"fp16", "16-mixed"}, {"bf16", "bf16-mixed"}};
+      {"16", "16-mixed"}, {"fp16", "16-mixed"}, {"bf16", "bf16-mixed"}, {"fp8", "fp8-mixed"}};
   std::string wanted = lowercase(spelling);
   if (short_forms.contains(wanted)) wanted = short_forms.at(wanted);
   std::vector<std::string> names;
@@ -44,7 +49,11 @@ PrecisionPolicy policy_of(const std::string& spelling) {
 
 std::unique_ptr<PrecisionPlugin> make_precision_plugin(const std::string& spelling,
                                                        const AmpOptions& options) {
-  return std::make_unique<PrecisionPlugin>(policy_of(spelling), options);
+  const PrecisionPolicy policy = policy_of(spelling);
+  if (policy.float8) return std::make_unique<Float8Precision>(policy, options);
+  if (policy.autocast) return std::make_unique<NativeAmp>(policy, options);
+  if (policy.has_16_bit_weights()) return std::make_unique<HalfPrecision>(policy, options);
+  return std::make_unique<FullPrecision>(policy, options);
 }
 
 }  // namespace fulmen::detail

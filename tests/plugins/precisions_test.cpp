@@ -19,7 +19,7 @@ constexpr auto kF64 = at::kDouble;
 TEST(Precisions, ComputeInTheTypesOfTheirTable) {
   struct Expected {
     TrainerOptions options;
-    // Of a weight, batch norm, the input, a product, the loss, and a weight in stage 5.
+    // Of a weight, batch norm, the input, a product, the loss, and a weight before the step.
     std::vector<at::ScalarType> types;
     double loss_scale;
   };
