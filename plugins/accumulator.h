@@ -1,26 +1,27 @@
 #pragma once
 
 #include <fulmen/core/state.h>
-#include <fulmen/distributed/reduction.h>
+#include <fulmen/distributed/gradient_weight.h>
 #include <fulmen/precision/gradients.h>
 
 namespace fulmen::detail {
 
-/// The arithmetic that makes a window's gradient the weighted mean of its batches' gradients.
+/// Makes a window's gradient the weighted mean of its batches' gradients. A window is the batches
+/// that make one step.
 ///
 /// The total weight is known only at the end, but a raw weight (thousands of tokens) times the
 /// loss scale would overflow float16. So each loss is weighted against an estimate of the total,
 /// and the unscale corrects for the difference.
-class Window {
+class Accumulator {
  public:
   /// Counts a batch in, and returns what to multiply its loss by, besides the scale. `share` is the
   /// part of the window, over all ranks, that the batch is expected to be; it only steers the
   /// estimate.
   double add(double weight, double share, const std::vector<NamedParameter>& parameters);
 
-  WindowTotals totals() const { return {total_weight_, weighted_loss_}; }
+  LossTotals totals() const { return {total_weight_, weighted_loss_}; }
   /// Takes on the totals of all ranks. Returns what this rank's gradients count for in their sum.
-  double join(const WindowTotals& all);
+  double join(const LossTotals& all);
 
   /// Only an optimizer with a closure needs the loss itself.
   void add_loss(double loss, double weight) { weighted_loss_ += loss * weight; }

@@ -2,12 +2,12 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/sparse_coo_tensor.h>
 #include <fmt/format.h>
-#include <fulmen/plugins/window.h>
+#include <fulmen/plugins/accumulator.h>
 #include <fulmen/precision/kernels.h>
 
 namespace fulmen::detail {
 
-double Window::add(double weight, double share, const std::vector<NamedParameter>& parameters) {
+double Accumulator::add(double weight, double share, const std::vector<NamedParameter>& parameters) {
   if (!has_gradients()) {
     estimate_ = weight / share;
   } else if (weight > estimate_) {
@@ -19,14 +19,14 @@ double Window::add(double weight, double share, const std::vector<NamedParameter
   return weight / estimate_;
 }
 
-double Window::join(const WindowTotals& all) {
+double Accumulator::join(const LossTotals& all) {
   const double factor = has_gradients() ? estimate_ / all.weight : 1;
   estimate_ = total_weight_ = all.weight;
   weighted_loss_ = all.weighted_loss;
   return factor;
 }
 
-State Window::save(double scale, const std::vector<NamedParameter>& parameters) const {
+State Accumulator::save(double scale, const std::vector<NamedParameter>& parameters) const {
   State state;
   state.set_number("scale", scale);
   state.set_number("estimate", estimate_);
@@ -41,14 +41,14 @@ State Window::save(double scale, const std::vector<NamedParameter>& parameters) 
   return state;
 }
 
-void Window::load(const State& state, double scale, const std::vector<NamedParameter>& parameters) {
+void Accumulator::load(const State& state, double scale, const std::vector<NamedParameter>& parameters) {
   *this = {};
   absorb(state, scale, parameters);
   for (int64_t rank = 0; state.contains(fmt::format("also.{}.scale", rank)); ++rank)
     absorb(state.part(fmt::format("also.{}", rank)), scale, parameters);
 }
 
-void Window::absorb(const State& state, double scale,
+void Accumulator::absorb(const State& state, double scale,
                     const std::vector<NamedParameter>& parameters) {
   if (state.number("total_weight") == 0) return;
   if (!has_gradients()) estimate_ = state.number("estimate");
