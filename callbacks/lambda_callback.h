@@ -51,12 +51,12 @@ struct LambdaCallbackOptions {
 /// A callback made of functions, for those hooks that are given one:
 ///
 ///     LambdaCallback({.on_train_end = [](Context& context) { ... }})
-///
-/// The trainer must assume that it uses every hook, so a class of your own makes for a faster step.
 class LambdaCallback : public Callback {
  public:
   using Options = LambdaCallbackOptions;
   explicit LambdaCallback(Options options = {}) : options_(std::move(options)) {}
+
+  bool uses_hook(std::string_view name) const override;
 
   void setup(Context& context, Stage stage) override { call(options_.setup, context, stage); }
   void teardown(Context& context, Stage stage) override { call(options_.teardown, context, stage); }

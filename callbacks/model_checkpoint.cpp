@@ -138,7 +138,7 @@ size_t ModelCheckpoint::count_current_metrics(const Context& context) const {
 }
 
 void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
-                                         const Batch& /*batch*/, int64_t index) {
+                                         const Batch& /*batch*/, int64_t /*index*/) {
   const auto now = std::chrono::steady_clock::now();
   const int64_t every = options_.every_n_train_steps.value_or(0);
   bool has_run_out = every > 0 && context.global_step() % every == 0;
@@ -157,7 +157,7 @@ void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
                     *options_.monitor));
   }
   const bool more_will_be_logged =
-      context.validation_is_due() || index + 1 == context.num_batches();
+      context.validation_is_due() || context.is_last_batch();
   if (has_run_out && context.global_step() != last_step_saved_) {
     last_timed_save_ = now;
     trigger(context, more_will_be_logged);

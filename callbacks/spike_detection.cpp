@@ -40,7 +40,7 @@ bool SpikeDetection::is_spike(double loss) const {
 }
 
 void SpikeDetection::on_fit_start(Context& context) {
-  detail::warn_if_unused(context.num_batches() <= options_.warmup, "SpikeDetection",
+  detail::warn_if_unused(context.num_batches() >= 0 && context.num_batches() <= options_.warmup, "SpikeDetection",
                          "on epochs that end within its warmup");
 }
 

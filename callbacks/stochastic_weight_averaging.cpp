@@ -37,8 +37,8 @@ void retake_batch_norm_statistics(Context& context) {
   }
   if (!context.forward_training_data()) {
     warn(
-        "StochasticWeightAveraging cannot run a ManualModule forward, so its batch norms keep the "
-        "statistics of the last weights.");
+        "StochasticWeightAveraging cannot run a ManualModule forward, nor read a stream twice, so "
+        "batch norms keep the statistics of the last weights.");
   }
   for (const Norm& norm : norms) {
     if (context.world_size() == 1) return;

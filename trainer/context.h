@@ -9,7 +9,7 @@ namespace fulmen {
 
 class Module;
 namespace detail {
-class Run;
+class RunContext;
 }
 
 /// What a hook may see of the run and do to it. On purpose, nothing here leads to an optimizer or
@@ -51,8 +51,12 @@ class Context {
   virtual int64_t skipped_steps() const = 0;
   /// The `global_step` at which this fit is planned to end, if it has a limit.
   virtual std::optional<int64_t> planned_steps() const = 0;
-  /// Batches in an epoch of the loop that is running.
+  /// Batches in an epoch of the loop that is running, or -1 for a stream that does not know.
   virtual int64_t num_batches() const = 0;
+  /// From `on_train_batch_end` on: whether that batch was the epoch's last.
+  virtual bool is_last_batch() const = 0;
+  /// Which of the validation or test loaders the batch is from, counted from 0.
+  virtual size_t dataloader_idx() const = 0;
 
   virtual double loss_scale() const = 0;
 
@@ -75,12 +79,13 @@ class Context {
   virtual void schedule_accumulation(const std::map<int64_t, int64_t>& batches_from_epoch) = 0;
 
   /// Parameters and buffers by name, not copied: the float32 masters, where there are masters.
+  /// Call it on every rank, since under `zero` they hold the masters between them.
   virtual State weights() const = 0;
   /// Overwrites those that are named, masters and all.
   virtual void set_weights(const State& weights) = 0;
   /// Runs `training_step` on an epoch's batches, with no backward pass, hooks or logs, as for batch
   /// norm's statistics. A batch that makes a buffer non-finite is undone. False for a ManualModule,
-  /// which has no such step.
+  /// which has no such step, and for a stream, which cannot be read twice.
   virtual bool forward_training_data() = 0;
 
   void log(const std::string& name, double value, const LogOptions& options = {}) {
@@ -99,6 +104,9 @@ class Context {
   /// One of them, with when it was measured. Base a decision on this: `metrics()` also holds values
   /// that you have acted on already, or that earlier weights scored.
   virtual std::optional<Measurement> measurement(const std::string& name) const = 0;
+  /// While `look` runs, the metrics, the loss scale and the counts of steps are those that are known
+  /// already. Reading them does not wait for a GPU, so they may be a step behind.
+  virtual void without_sync(const std::function<void()>& look) const = 0;
 
   /// Ends the fit once the window is complete and `min_epochs` and `min_steps` are met.
   virtual void request_stop() = 0;
@@ -115,7 +123,7 @@ class Context {
 
  private:
   // No one else may derive, so that calls can be added.
-  friend class detail::Run;
+  friend class detail::RunContext;
   Context() = default;
 
   /// The value is in `tensor`, if that is defined.

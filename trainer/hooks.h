@@ -29,6 +29,10 @@ struct Loss {
 /// called on the callbacks first, then on the module.
 class Hooks : public Stateful {
  public:
+  /// A hook that a class overrides is called unless this returns false, as for an option that is
+  /// off. It is asked once for each run. The step is faster if no hook reads its gradients.
+  virtual bool uses_hook(std::string_view /*name*/) const { return true; }
+
   virtual void setup(Context& /*context*/, Stage /*stage*/) {}
   virtual void teardown(Context& /*context*/, Stage /*stage*/) {}
   /// The run is failing, or a signal has Interrupted it; `teardown` follows.

@@ -7,6 +7,10 @@
 
 namespace fulmen {
 
+namespace detail {
+class Run;
+}
+
 /// A model together with its steps. Checkpoints hold its parameters and buffers; override
 /// `state_dict` and `load_state_dict` only for state beyond those.
 class Module : public torch::nn::Module, public Hooks {

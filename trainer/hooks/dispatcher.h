@@ -1,0 +1,95 @@
+#pragma once
+
+#include <fulmen/core/profiler.h>
+#include <fulmen/plugins/step.h>
+#include <fulmen/trainer/hooks/hook_table.h>
+#include <fulmen/trainer/hooks/overrides.h>
+#include <fulmen/trainer/loops/boundary.h>
+#include <fulmen/trainer/module.h>
+
+#include <unordered_map>
+
+namespace fulmen::detail {
+
+/// The one way in which the trainer calls user code.
+class Dispatcher {
+ public:
+  struct Listener {
+    Hooks* hooks;
+    /// The module's is `general`.
+    Callback::Role role;
+  };
+
+  /// The callbacks that save must be last in the list.
+  Dispatcher(Context& context, Module& module,
+             const std::vector<std::shared_ptr<Callback>>& callbacks, Step& step,
+             Boundary& boundary)
+      : context_(context), step_(step), boundary_(boundary) {
+    for (const auto& callback : callbacks) all_.push_back({callback.get(), callback->role()});
+    // Ahead of the callbacks that save, or a checkpoint would miss what the module does in a hook.
+    all_.insert(std::ranges::find_if(all_, saves), {&module, Callback::Role::general});
+  }
+
+  /// Calls a hook of the table on all who listen to it.
+  template <class Owner, class... Parameters>
+  void call(const Hook<Owner, Parameters...>& hook, auto&&... arguments) {
+    const std::vector<Listener>& listening = listeners(hook);
+    const auto savers = std::ranges::find_if(listening, saves);
+    const auto call_one = [&](const Listener& listener) {
+      auto& owner = static_cast<Owner&>(*listener.hooks);
+      invoke(owner, hook.name, [&] { (owner.*hook.function)(context_, arguments...); });
+    };
+    std::for_each(listening.begin(), savers, call_one);
+    if (hook.sync != Sync::none) boundary_.meet(hook.name);
+    std::for_each(savers, listening.end(), call_one);
+    if (hook.sync == Sync::flush) boundary_.flush(hook.name);
+  }
+
+  /// Runs `owner`'s function of this name. It is timed and named in errors, and the run ends if it
+  /// has broken the order of the step.
+  void invoke(const auto& owner, std::string_view function, const auto& code) {
+    const Span span(function, typeid(owner));
+    step_.errors.run(owner, function, [&] {
+      if (!checks_order_) {
+        code();
+        return;
+      }
+      step_.guard.refusing_steps("", code);
+      step_.guard.refuse_altered_gradient();
+    });
+  }
+  /// For the code that cleans up after a failure, which is not to be blamed for it.
+  void stop_checking_order() { checks_order_ = false; }
+
+  /// Those whose class overrides the hook, in order. It is worked out once.
+  template <class Owner, class... Parameters>
+  const std::vector<Listener>& listeners(const Hook<Owner, Parameters...>& hook) {
+    const auto [entry, is_new] = by_hook_.try_emplace(&hook);
+    if (!is_new) return entry->second;
+    const Owner plain;
+    for (const Listener& listener : all_) {
+      const auto* owner = dynamic_cast<const Owner*>(listener.hooks);
+      const bool is_monitor = listener.role == Callback::Role::monitor || saves(listener);
+      if ((hook.audience == Audience::all || is_monitor == (hook.audience == Audience::monitors)) &&
+          owner != nullptr && overrides(*owner, plain, hook.function) && owner->uses_hook(hook.name))
+        entry->second.push_back(listener);
+    }
+    return entry->second;
+  }
+  bool is_heard(const auto& hook) { return !listeners(hook).empty(); }
+  const std::vector<Listener>& all_listeners() const { return all_; }
+
+ private:
+  static bool saves(const Listener& listener) {
+    return listener.role == Callback::Role::checkpoint;
+  }
+
+  Context& context_;
+  Step& step_;
+  Boundary& boundary_;
+  std::vector<Listener> all_;
+  std::unordered_map<const void*, std::vector<Listener>> by_hook_;
+  bool checks_order_ = true;
+};
+
+}  // namespace fulmen::detail

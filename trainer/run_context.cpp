@@ -1,0 +1,221 @@
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <fmt/format.h>
+#include <fulmen/core/assignment.h>
+#include <fulmen/formats/tensor_encoding.h>
+#include <fulmen/trainer/loops/fit.h>
+#include <fulmen/trainer/weights.h>
+
+#include <cmath>
+
+namespace fulmen {
+
+void Context::log(const std::string& name, const at::Tensor& value, const LogOptions& options) {
+  if (!value.defined() || value.numel() != 1) {
+    throw Error(
+        fmt::format("log(\"{}\"): the tensor holds {} values. Reduce it to one, as with mean().",
+                    name, value.defined() ? value.numel() : 0));
+  }
+  record(name, 0, value, options);
+}
+
+namespace detail {
+namespace {
+
+std::vector<at::Tensor> tensors_of_ranks(Group& group, std::string_view call,
+                                         const at::Tensor& own) {
+  if (!own.defined()) throw Error(fmt::format("{} was given an undefined tensor.", call));
+  if (!group.is_job()) return {own.detach()};
+  State state;
+  state.set_tensor("value", own);
+  std::vector<at::Tensor> all;
+  for (const std::string& message : group.exchange(call, MessageWriter().state(state).bytes()))
+    all.push_back(MessageReader(message).state().tensor("value").to(own.device()));
+  return all;
+}
+
+void require_setup(const Run& run, std::string_view call) {
+  if (run.step.model.is_attached())
+    throw Error(fmt::format("{} works only in the setup hook. Call it there.", call));
+}
+
+}  // namespace
+
+Module& RunContext::module() const { return run_.module; }
+DataModule& RunContext::data() const { return run_.data; }
+const TrainerOptions& RunContext::options() const { return run_.options; }
+Stage RunContext::stage() const { return run_.stage; }
+c10::Device RunContext::device() const { return run_.device; }
+int64_t RunContext::global_rank() const { return run_.group.rank(); }
+int64_t RunContext::world_size() const { return run_.group.size(); }
+
+int64_t RunContext::current_epoch() const { return run_.progress.epoch; }
+int64_t RunContext::global_step() const { return run_.progress.global_step; }
+bool RunContext::is_last_batch() const { return run_.progress.epoch_is_complete; }
+bool RunContext::validation_is_due() const { return run_.progress.validation_is_due == true; }
+bool RunContext::sanity_checking() const { return run_.evaluation.is_sanity_check(); }
+size_t RunContext::dataloader_idx() const { return run_.evaluation.loader_index(); }
+bool RunContext::has_validation() const { return run_.outline().has_validation; }
+std::optional<int64_t> RunContext::planned_steps() const { return run_.outline().planned_steps; }
+int64_t RunContext::num_batches() const {
+  return run_.evaluation.num_batches().value_or(run_.outline().train_batches);
+}
+
+Run& RunContext::up_to_date() const {
+  if (syncs_) run_.backlog.flush();
+  return run_;
+}
+
+void RunContext::without_sync(const std::function<void()>& look) const {
+  const Assignment no_sync(syncs_, false);
+  look();
+}
+
+int64_t RunContext::skipped_steps() const { return up_to_date().step.skipped_windows(); }
+double RunContext::loss_scale() const { return up_to_date().step.plugin.loss_scale(); }
+size_t RunContext::optimizer_count() const { return run_.step.updates().size(); }
+
+std::string RunContext::optimizer_name(size_t optimizer) const {
+  const torch::optim::Optimizer& object = *run_.step.update(optimizer).optimizer;
+  return class_name(typeid(object));
+}
+
+int64_t RunContext::applied_steps(size_t optimizer) const {
+  return up_to_date().step.update(optimizer).applied_steps;
+}
+
+std::vector<GroupSettings> RunContext::group_settings(size_t optimizer) const {
+  const size_t index = up_to_date().step.update(optimizer).index;
+  return run_.fit->optimization.group_settings(index);
+}
+
+double RunContext::gradient_clip_val(size_t optimizer) const {
+  const size_t index = run_.step.update(optimizer).index;
+  return run_.fit->optimization.gradient_clip_val(index).value_or(
+      run_.options.gradient_clip_val.value_or(0));
+}
+
+void RunContext::hold_learning_rate(size_t optimizer, size_t group, std::optional<double> rate) {
+  if (const size_t groups = group_settings(optimizer).size(); group >= groups) {
+    throw Error(fmt::format("hold_learning_rate: there is no group {}: optimizer {} has {}.", group,
+                            optimizer, groups));
+  }
+  if (rate && (!std::isfinite(*rate) || *rate < 0))
+    throw Error(fmt::format("hold_learning_rate: give a rate of 0 or more, not {}.", *rate));
+  std::string holder;
+  for (const Dispatcher::Listener& listener : run_.hooks.all_listeners()) {
+    const std::type_info* caller = run_.step.errors.owner();
+    if (holder.empty() && caller != nullptr && typeid(*listener.hooks) == *caller)
+      holder = listener.hooks->state_key();
+  }
+  run_.fit->optimization.hold_rate(optimizer, group, rate, holder);
+}
+
+void RunContext::schedule_accumulation(const std::map<int64_t, int64_t>& batches_from_epoch) {
+  require_setup(run_, "schedule_accumulation");
+  for (const auto& [epoch, batches] : batches_from_epoch) {
+    if (epoch >= 0 && batches >= 1) continue;
+    throw Error(
+        fmt::format("schedule_accumulation: epoch {} has {} batches in a window. Count epochs from "
+                    "0, and give each window at least 1.",
+                    epoch, batches));
+  }
+  if (options().accumulate_grad_batches != 1 || !accumulation_.empty()) {
+    throw OptionError("trainer.accumulate_grad_batches",
+                      "is set twice, once by a callback's schedule. Keep one of the two.");
+  }
+  accumulation_ = batches_from_epoch;
+}
+
+void RunContext::add_group(const std::string& name, std::vector<at::Tensor> parameters) {
+  require_setup(run_, "add_group");
+  named_groups_.push_back({name, std::move(parameters)});
+}
+
+State RunContext::weights() const {
+  State weights = weights_of(run_.module);
+  std::vector<at::Tensor> tensors;
+  for (const auto& [name, tensor] : weights.tensors()) tensors.push_back(tensor);
+  // After a failure, the other ranks may be gone.
+  tensors = run_.step.strategy.precise(tensors, run_.checkpointer.is_sound());
+  auto tensor = tensors.begin();
+  for (const auto& entry : weights.tensors()) weights.set_tensor(entry.first, *tensor++);
+  return weights;
+}
+
+void RunContext::set_weights(const State& weights) {
+  const State own = weights_of(run_.module);
+  for (const auto& [name, tensor] : weights.tensors()) {
+    if (!own.contains(name) || own.tensor(name).sizes() != tensor.sizes()) {
+      throw Error(fmt::format(
+          "set_weights: the module has no '{}' of that shape. Use the names of weights().", name));
+    }
+  }
+  for (const auto& [name, tensor] : weights.tensors()) {
+    const at::Tensor& target = own.tensor(name);
+    run_.step.model.masters().assign(target, tensor);
+    copy_into(target, tensor);
+  }
+}
+
+bool RunContext::forward_training_data() {
+  if (run_.fit == nullptr)
+    throw Error("forward_training_data works only in a fit, from on_fit_start to on_fit_end.");
+  return run_.fit->loop.training.forward_epoch();
+}
+
+Batch RunContext::predict(const Batch& batch) {
+  const EvaluationMode mode(run_.module);
+  const ForwardScope scope = run_.step.enter_forward(run_.device);
+  return on_cpu(run_.module.predict_step(run_.prepared(batch), 0));
+}
+
+at::Tensor RunContext::all_reduce(const at::Tensor& value, Reduce reduce) {
+  const at::Tensor all = at::stack(tensors_of_ranks(run_.group, "all_reduce", value));
+  if (reduce == Reduce::sum) return all.sum(0);
+  if (reduce != Reduce::mean) return reduce == Reduce::min ? all.amin(0) : all.amax(0);
+  return (all.is_floating_point() || all.is_complex() ? all : all.to(at::kDouble)).mean(0);
+}
+
+at::Tensor RunContext::all_gather(const at::Tensor& rows) {
+  std::vector<at::Tensor> all = tensors_of_ranks(run_.group, "all_gather", rows);
+  for (at::Tensor& part : all) part = part.dim() == 0 ? part.unsqueeze(0) : part;
+  return at::cat(all);
+}
+
+void RunContext::record(const std::string& name, double value, const at::Tensor& tensor,
+                        const LogOptions& options) {
+  run_.log.log(name, value, tensor, options);
+}
+
+void RunContext::log_row(Metrics row, int64_t step) { run_.log.log_row(std::move(row), step); }
+
+void RunContext::log_histogram(const std::string& name, const at::Tensor& values) {
+  run_.log.log_histogram(name, values);
+}
+
+const Metrics& RunContext::metrics() const { return up_to_date().log.metrics(syncs_); }
+
+std::optional<Measurement> RunContext::measurement(const std::string& name) const {
+  return metrics().contains(name) ? run_.log.store.find(name) : std::nullopt;
+}
+
+Metrics RunContext::progress_bar_metrics() const {
+  Metrics shown = metrics();
+  std::erase_if(shown, [&](const auto& entry) { return !run_.log.is_for_progress_bar(entry.first); });
+  return shown;
+}
+
+void RunContext::request_stop() { run_.boundary.request_stop(); }
+const std::filesystem::path& RunContext::run_dir() { return run_.trainer.output.folder(); }
+
+const std::optional<std::filesystem::path>& RunContext::ckpt_path() const {
+  return run_.loader.ckpt_path();
+}
+
+void RunContext::save_checkpoint(const std::filesystem::path& path, bool weights_only) {
+  run_.checkpointer.save(path, weights_only);
+}
+
+}  // namespace detail
+}  // namespace fulmen
