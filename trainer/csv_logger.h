@@ -2,15 +2,12 @@
 
 #include <fulmen/core/log_file.h>
 #include <fulmen/core/schema.h>
+#include <fulmen/data/data_module.h>
 #include <fulmen/trainer/logger.h>
 
 #include <set>
 
 namespace fulmen {
-
-namespace detail {
-class RunOutput;
-}
 
 struct CSVLoggerOptions {
   std::optional<std::filesystem::path> save_dir;
@@ -27,13 +24,13 @@ class CSVLogger : public Logger {
   using Options = CSVLoggerOptions;
   explicit CSVLogger(const Options& options = {});
 
+  bool replaces_default() const override { return !options_.save_dir; }
+  void setup(Stage stage) override { is_fit_ = stage == Stage::fit; }
   void open(const std::filesystem::path& run_dir) override;
   void log_metrics(const Metrics& metrics, int64_t step) override;
   void flush() override;
 
  private:
-  friend class detail::RunOutput;
-  bool writes_to_run_dir() const { return !options_.save_dir; }
   std::string header() const;
   void add_columns(detail::LogFile& file, const Metrics& metrics);
 

@@ -10,11 +10,17 @@ class Tensor;
 
 namespace fulmen {
 
+enum class Stage : uint8_t;
+
 /// Receives rows of metrics.
 class Logger {
  public:
   virtual ~Logger() = default;
 
+  /// Whether it writes the run folder's `metrics.csv`, in place of the logger that every run has.
+  virtual bool replaces_default() const { return false; }
+  /// Called at the start of each Trainer call.
+  virtual void setup(Stage /*stage*/) {}
   /// Called once for each run folder, before its first row.
   virtual void open(const std::filesystem::path& /*run_dir*/) {}
   /// `metrics` always holds "epoch".

@@ -37,6 +37,8 @@ struct LogOptions {
   /// The value's weight in the epoch's mean; by default the batch's size.
   std::optional<int64_t> batch_size;
   Reduce reduce = Reduce::mean;
+  /// With several loaders, false gives one value for all of them, under the plain name.
+  bool add_dataloader_idx = true;
 };
 
 }  // namespace fulmen

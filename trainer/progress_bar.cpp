@@ -3,7 +3,6 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/progress_bar.h>
-#include <fulmen/trainer/run.h>
 
 #include <algorithm>
 
@@ -73,7 +72,7 @@ std::string ProgressBar::training_line(const Context& context) const {
   const double rate = static_cast<double>(step - first_step_) / seconds;
 
   std::string line = fmt::format("epoch {} ", epoch_);
-  if (on_terminal_)
+  if (on_terminal_ && (planned || context.num_batches() >= 0))
     line += (planned ? bar(step, *planned) : bar(batches_done_, context.num_batches())) + " ";
   line += planned ? fmt::format("step {}/{}", step, *planned) : fmt::format("step {}", step);
   line += fmt::format("  {:.{}f}/s", rate, rate < 1 ? 2 : 1);
@@ -110,7 +109,7 @@ void ProgressBar::show_training(const Context& context) {
   const at::Tensor newest = loss_;
   if (!coming_loss_.is_empty())
     loss_ = at::scalar_tensor(std::exchange(coming_loss_, {}).values().front(), at::kDouble);
-  dynamic_cast<const detail::Run&>(context).glance(
+  context.without_sync(
       [&] { show(training_line(context), /*to_keep=*/false); });
   loss_ = newest;
 }
@@ -119,7 +118,9 @@ void ProgressBar::show_evaluation(const Context& context, std::string_view activ
                                   int64_t index) {
   if (!is_due(index)) return;
   const int64_t total = context.num_batches();
-  show(fmt::format("{} {} batch {}/{}", activity, bar(index + 1, total), index + 1, total),
+  show(total < 0
+           ? fmt::format("{} batch {}", activity, index + 1)
+           : fmt::format("{} {} batch {}/{}", activity, bar(index + 1, total), index + 1, total),
        /*to_keep=*/false);
 }
 

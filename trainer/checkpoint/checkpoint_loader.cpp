@@ -88,7 +88,7 @@ void CheckpointLoader::require_same_start(const State* checkpoint) const {
   std::string own = checkpoint == nullptr ? "no checkpoint" : "a checkpoint";
   if (checkpoint != nullptr && checkpoint->contains(kBatchesKey))
     own += fmt::format(" after {} batches", checkpoint->text(kBatchesKey));
-  const std::vector<std::string> all = run_.group().exchange("loading a checkpoint", own);
+  const std::vector<std::string> all = run_.group.exchange("loading a checkpoint", own);
   for (size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank] == all.front()) continue;
     throw OptionError("ckpt_path", fmt::format("leads rank 0 to {}, but rank {} to {}. Keep the "
@@ -98,10 +98,10 @@ void CheckpointLoader::require_same_start(const State* checkpoint) const {
 }
 
 bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
-  const std::optional<fs::path>& wanted = run_.run_options().ckpt_path;
+  const std::optional<fs::path>& wanted = run_.run_options.ckpt_path;
   if (!wanted) return false;
-  const bool resumes = run_.stage() == Stage::fit;
-  const fs::path& root = run_.options().default_root_dir;
+  const bool resumes = run_.stage == Stage::fit;
+  const fs::path& root = run_.options.default_root_dir;
   auto found =
       find_checkpoint(*wanted, root, resumes ? Contents::all : Contents::for_evaluation, own_run);
   require_same_start(found ? &found->state : nullptr);
@@ -130,7 +130,7 @@ bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
   }
   State& checkpoint =
       state_.emplace(state_of_rank(with_difference(std::move(found->state), kResumePoint),
-                                   run_.global_rank(), run_.world_size()));
+                                   run_.context.global_rank(), run_.context.world_size()));
   checkpoint.set_part("model", checkpoint.part(kTrainedPart));
   Relocation::of_checkpoint(path, checkpoint).apply_to(checkpoint);
   note(
@@ -139,7 +139,7 @@ bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
 }
 
 void CheckpointLoader::read(const std::optional<fs::path>& own_run) {
-  const RunOptions& options = run_.run_options();
+  const RunOptions& options = run_.run_options;
   warn_if_unused(!options.weights_path && !options.weights_strict, "weights_strict",
                  "without weights_path");
   warn_if_unused(!options.weights_path && !options.weights_prefix.empty(), "weights_prefix",
@@ -151,18 +151,18 @@ void CheckpointLoader::read(const std::optional<fs::path>& own_run) {
     state_.emplace().set_part("model", read_weights(*options.weights_path, options.weights_prefix));
   }
   if (!state_) return;
-  run_.call("on_load_checkpoint", &Hooks::on_load_checkpoint, *state_);
-  size_empty_buffers(run_.module(), state_->part("model"));
+  run_.hooks.call(kLoadCheckpoint, *state_);
+  size_empty_buffers(run_.module, state_->part("model"));
 }
 
-void CheckpointLoader::restore() {
+void CheckpointLoader::restore(Progress& progress) {
   if (!state_) return;
-  const RunOptions& options = run_.run_options();
-  const Module& module = run_.module();
+  const RunOptions& options = run_.run_options;
+  const Module& module = run_.module;
   {
     std::vector<at::Tensor> tensors = module.parameters();
     for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
-    const Float32View into_the_masters(run_.stepper().masters(), tensors);
+    const Float32View into_the_masters(run_.step.model.masters(), tensors);
     load_weights(module, state_->part("model"),
                  ckpt_path_.value_or(options.weights_path.value_or("")),
                  /*strict=*/ckpt_path_ || options.weights_strict);
@@ -171,25 +171,23 @@ void CheckpointLoader::restore() {
     state_.reset();
     return;
   }
-  if (const State progress = state_->part("progress"); !progress.empty()) {
-    run_.status().epoch = progress.integer("epoch");
-    run_.status().global_step = progress.integer("global_step");
-  }
+  if (const State saved = state_->part("progress"); !saved.empty())
+    progress = {.epoch = saved.integer("epoch"), .global_step = saved.integer("global_step")};
   restore_listeners(*state_);
   const Settings saved = state_->part("settings").texts();
-  if (run_.stage() == Stage::fit) {
-    report_changes(saved, run_.state().settings());
+  if (run_.stage == Stage::fit) {
+    report_changes(saved, run_.checkpointer.settings());
     return;
   }
-  if (!saved.empty()) report_changes(of_the_model(saved), of_the_model(run_.state().settings()));
+  if (!saved.empty()) report_changes(of_the_model(saved), of_the_model(run_.checkpointer.settings()));
   restore_for_evaluation(*state_);
   state_.reset();
 }
 
 void CheckpointLoader::restore_listeners(const State& checkpoint) const {
-  const bool resumes = run_.stage() == Stage::fit;
+  const bool resumes = run_.stage == Stage::fit;
   State left = checkpoint;
-  auto parts = run_.state().stateful_parts();
+  auto parts = run_.checkpointer.stateful_parts();
   match_by_identity(parts, checkpoint);
   for (const auto& entry : parts) {
     Stateful& owner = *entry.second;
@@ -200,7 +198,7 @@ void CheckpointLoader::restore_listeners(const State& checkpoint) const {
       warn(fmt::format("the checkpoint holds '{}', but {} has no load_state_dict to take it.",
                        entry.first, class_name(typeid(owner))));
     }
-    run_.blame(owner, "load_state_dict", [&] { owner.load_state_dict(own); });
+    run_.hooks.invoke(owner, "load_state_dict", [&] { owner.load_state_dict(own); });
   }
   // An evaluation has no need of the callbacks that trained.
   if (resumes) warn_of_unclaimed_state(left.part("callbacks"), "callback");
@@ -212,9 +210,11 @@ void CheckpointLoader::restore_for_evaluation(const State& checkpoint) const {
   precision.erase_part("window");
   precision.erase_part("buffers_before_window");
   precision.set_integer("window_open", 0);
-  PrecisionPlugin& plugin = run_.precision();
-  if (precision.contains(kPluginKey) && precision.text(kPluginKey) == plugin.state_key())
-    run_.blame(plugin, "load_state_dict", [&] { plugin.load_state_dict(precision); });
+  PrecisionPlugin& plugin = run_.step.plugin;
+  // Early checkpoints name the base class for every precision of fulmen's own.
+  const std::string key = precision.contains(kPluginKey) ? precision.text(kPluginKey) : "";
+  if (key == plugin.state_key() || (key == "PrecisionPlugin" && run_.options.plugins.empty()))
+    run_.hooks.invoke(plugin, "load_state_dict", [&] { plugin.load_state_dict(precision); });
 }
 
 }  // namespace fulmen::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/core/state.h>
+#include <fulmen/trainer/loops/progress.h>
 
 #include <filesystem>
 #include <optional>
@@ -19,7 +20,7 @@ class CheckpointLoader {
   /// hook may still change what it consists of.
   void read(const std::optional<std::filesystem::path>& own_run);
   /// Loads the weights, and then the state of the module, the data and the callbacks.
-  void restore();
+  void restore(Progress& progress);
   /// For the fit loop, which takes the rest. Nothing if the run has no checkpoint.
   std::optional<State> take_checkpoint() { return std::exchange(state_, std::nullopt); }
 

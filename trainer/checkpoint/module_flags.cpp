@@ -27,6 +27,7 @@ std::map<std::string, bool> ModuleFlags::present() const {
 }
 
 State ModuleFlags::state_dict() const {
+  if (held_) return *held_;
   State state;
   for (const auto& [name, value] : present()) {
     if (at_start_.contains(name) && at_start_.at(name) != value)

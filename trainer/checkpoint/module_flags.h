@@ -17,6 +17,10 @@ class ModuleFlags : public Stateful {
 
   void begin() { at_start_ = present(); }
 
+  /// Has `state_dict` return this in place of the live flags, as during a validation.
+  void hold(State flags) { held_ = std::move(flags); }
+  std::optional<State> release() { return std::exchange(held_, std::nullopt); }
+
   State state_dict() const override;
   void load_state_dict(const State& state) override;
 
@@ -25,6 +29,7 @@ class ModuleFlags : public Stateful {
 
   torch::nn::Module& module_;
   std::map<std::string, bool> at_start_;
+  std::optional<State> held_;
 };
 
 }  // namespace fulmen::detail

@@ -6,6 +6,16 @@
 #include <cmath>
 
 namespace fulmen::detail {
+namespace {
+
+constexpr std::string_view kLoaderMark = "/dataloader_idx_";
+
+// As in Lightning: "loss_step/dataloader_idx_0".
+std::string with_ending(std::string name, std::string_view ending) {
+  return name.insert(std::min(name.rfind(kLoaderMark), name.size()), ending);
+}
+
+}  // namespace
 
 LogEntry LogEntry::for_own_row(const std::string& name, const LogOptions& options) {
   return {.name = name,
@@ -28,10 +38,9 @@ void Reduced::add(double next, double next_weight) {
   weight += next_weight;
 }
 
-LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& options,
-                                bool in_training) const {
+LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& options) const {
   const bool in_batch = batch_size_.has_value();
-  const bool per_step_by_default = in_training && in_batch;
+  const bool per_step_by_default = is_training_ && in_batch;
   const bool on_step = options.on_step.value_or(per_step_by_default);
   const bool on_epoch = options.on_epoch.value_or(!per_step_by_default);
   const auto refuse = [&](std::string_view problem) {
@@ -44,7 +53,8 @@ LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& optio
   // What a rank without samples logs does not count, whatever size it claims.
   const int64_t weight =
       batch_size_ == 0 ? 0 : options.batch_size.value_or(batch_size_.value_or(1));
-  return {.name = name,
+  const bool names_loader = loader_ && in_batch && options.add_dataloader_idx;
+  return {.name = names_loader ? fmt::format("{}{}{}", name, kLoaderMark, *loader_) : name,
           .weight = static_cast<double>(weight),
           .reduce = options.reduce,
           .on_step = on_step,
@@ -57,7 +67,7 @@ LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& optio
 void LoopMetrics::file(const LogEntry& entry, MetricStore& store, int64_t batches) {
   const std::string& name = entry.name;
   if (entry.on_step) {
-    const std::string key = entry.on_epoch ? name + "_step" : name;
+    const std::string key = entry.on_epoch ? with_ending(name, "_step") : name;
     for (const std::string& each : {name, key}) store.set(each, entry.value, batches);
     if (entry.logger) step_row_[key] = entry.value;
   }
@@ -71,7 +81,7 @@ void LoopMetrics::file(const LogEntry& entry, MetricStore& store, int64_t batche
 Metrics LoopMetrics::publish_epoch(MetricStore& store) const {
   Metrics row;
   for (const auto& [name, sum] : sums_) {
-    const std::string key = sum.also_per_step ? name + "_epoch" : name;
+    const std::string key = sum.also_per_step ? with_ending(name, "_epoch") : name;
     for (const std::string& each : {name, key}) store.set(each, sum.result(), store.batches());
     if (sum.for_logger) row[key] = sum.result();
   }

@@ -36,11 +36,15 @@ struct Reduced {
 /// What one loop has logged: the values of its present step, and the sums of its present epoch.
 class LoopMetrics : public Stateful {
  public:
+  explicit LoopMetrics(bool is_training = false) : is_training_(is_training) {}
+
+  /// Says which of several loaders the batches are from, or that there is only one.
+  void set_loader(std::optional<size_t> index) { loader_ = index; }
   /// Says that a batch of this many samples is running, or that none is.
   void set_batch(std::optional<int64_t> size) { batch_size_ = size; }
 
   /// All but the value. Throws if the options make no sense here.
-  LogEntry entry_for(const std::string& name, const LogOptions& options, bool in_training) const;
+  LogEntry entry_for(const std::string& name, const LogOptions& options) const;
   /// Also gives the store what can be known of the metric yet, as measured after `batches`.
   void file(const LogEntry& entry, MetricStore& store, int64_t batches);
 
@@ -58,6 +62,8 @@ class LoopMetrics : public Stateful {
     bool also_per_step = false;
   };
 
+  bool is_training_;
+  std::optional<size_t> loader_;
   std::optional<int64_t> batch_size_;
   Metrics step_row_;
   std::map<std::string, Sum> sums_;

@@ -98,7 +98,7 @@ SharedLogs PendingLogs::share(const std::vector<std::string>& messages, Group& g
   if (most_on_device == 0) return shared;
   if (tensors.size() < most_on_device)
     tensors.resize(most_on_device, at::zeros({}, at::device(device).dtype(at::kDouble)));
-  shared.values_ = Readback(group.stacked(at::stack(tensors)));
+  shared.values_ = Readback(group.all_gather(at::stack(tensors)).wait());
   return shared;
 }
 

@@ -15,19 +15,14 @@ namespace fulmen::detail {
 
 RunOutput::RunOutput(const TrainerOptions& options, Group& group)
     : group_(&group), root_(options.default_root_dir), loggers_(options.loggers) {
-  const bool listed = std::ranges::any_of(loggers_, [](const auto& logger) {
-    const auto* csv = dynamic_cast<const CSVLogger*>(logger.get());
-    return csv != nullptr && csv->writes_to_run_dir();
-  });
+  const bool listed = std::ranges::any_of(loggers_, &Logger::replaces_default);
   if (options.logger && !listed) loggers_.insert(loggers_.begin(), std::make_shared<CSVLogger>());
   if (group.rank() != 0) loggers_.clear();
 }
 
-void RunOutput::begin(bool is_fit, const std::string& config, Settings settings) {
-  for (const auto& logger : loggers_) {
-    if (auto* csv = dynamic_cast<CSVLogger*>(logger.get())) csv->is_fit_ = is_fit;
-  }
-  if (is_fit) folder_.reset();
+void RunOutput::begin(Stage stage, const std::string& config, Settings settings) {
+  for (const auto& logger : loggers_) logger->setup(stage);
+  if (stage == Stage::fit) folder_.reset();
   config_ = config;
   settings_ = std::move(settings);
 }

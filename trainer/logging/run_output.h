@@ -18,7 +18,7 @@ class RunOutput {
   RunOutput(const TrainerOptions& options, Group& group);
 
   /// Begins a Trainer call: a fit in a new folder, any other in the last one.
-  void begin(bool is_fit, const std::string& config, Settings settings);
+  void begin(Stage stage, const std::string& config, Settings settings);
   /// All ranks call these, at the start and the end. A rank may ask for the folder by itself at any
   /// time, so rank 0 reserves one for all, and removes it again if nothing has gone into it.
   void share_folder();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/core/state.h>
 #include <fulmen/trainer/checkpoint/settings.h>
 
 #include <set>
@@ -9,9 +10,9 @@ namespace fulmen::detail {
 class Run;
 
 /// Gathers a run's state into checkpoints, at moments from which it can be resumed.
-class RunState {
+class Checkpointer {
  public:
-  explicit RunState(Run& run) : run_(run) {}
+  explicit Checkpointer(Run& run) : run_(run) {}
 
   /// Everything of the user's that has state, by its name in a checkpoint.
   std::vector<std::pair<std::string, Stateful*>> stateful_parts() const;
@@ -20,6 +21,8 @@ class RunState {
   void save(const std::filesystem::path& path, bool weights_only);
   /// Writes `checkpoints/last.safetensors`, unless checkpointing is off.
   void save_last();
+  /// Whether `save_last_every_n_epochs` allows that in this epoch.
+  bool saves_last_in(int64_t epoch) const;
   /// Whether another checkpoint is newer than that one.
   bool last_is_behind() const { return last_is_behind_; }
 
@@ -30,6 +33,11 @@ class RunState {
   /// The fit is ending, and calls hooks from here on that a longer one would not call now. Later
   /// checkpoints hold the newest state, but resume from this one.
   void mark_resume_point();
+
+  /// If a signal has come, it saves and throws Interrupted. Call it between windows.
+  void stop_if_signalled();
+  /// The same for a state that is saved already.
+  [[noreturn]] void interrupt();
 
   /// From here on, the state in memory is not to be trusted.
   void note_failure(const std::exception& error);

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <fulmen/plugins/step.h>
+#include <fulmen/trainer/logging/pending_logs.h>
+#include <fulmen/trainer/logging/run_output.h>
+#include <fulmen/trainer/loops/backlog.h>
+#include <fulmen/trainer/loops/progress.h>
+
+#include <set>
+
+namespace fulmen::detail {
+
+/// Takes logged values to the metrics and the loggers, by way of the other ranks and the device.
+class MetricLog {
+ public:
+  MetricLog(RunOutput& output, Group& group, c10::Device device, Backlog& backlog,
+            const Progress& progress, const Step& step)
+      : output_(output),
+        group_(group),
+        device_(device),
+        backlog_(backlog),
+        progress_(progress),
+        step_(step) {}
+
+  /// The value is in `tensor`, if that is defined.
+  void log(const std::string& name, double value, const at::Tensor& tensor,
+           const LogOptions& options);
+  void log_row(Metrics row, int64_t step);
+  void log_histogram(const std::string& name, const at::Tensor& values);
+  void write_row(Metrics row, int64_t step);
+  /// The step that a row between windows belongs to: the last one, or the one that is open.
+  int64_t row_step() const;
+
+  /// What this rank has logged since the ranks last met, and what to do with every rank's.
+  const PendingLogs& pending() const { return pending_; }
+  void receive(const std::vector<std::string>& messages);
+
+  /// With `with_pending`, this rank's own values stand in for those that are not yet reduced.
+  const Metrics& metrics(bool with_pending);
+  bool is_for_progress_bar(const std::string& name) const { return bar_names_.contains(name); }
+
+  MetricStore store;
+  /// Where `log` goes. With none, a value gets a row of its own.
+  LoopMetrics* loop = nullptr;
+  /// False drops everything, and the second what is for the loggers.
+  bool takes_logs = true;
+  bool writes_rows = true;
+
+ private:
+  /// True, with a warning the first time, for a column that the trainer writes.
+  bool refuses_name(const std::string& name);
+  void file(const LogEntry& entry, LoopMetrics* into, int64_t step, int64_t batches);
+
+  RunOutput& output_;
+  Group& group_;
+  c10::Device device_;
+  Backlog& backlog_;
+  const Progress& progress_;
+  const Step& step_;
+  PendingLogs pending_;
+  std::set<std::string> bar_names_;
+  std::set<std::string> refused_names_;
+};
+
+}  // namespace fulmen::detail
