@@ -6,6 +6,7 @@
 #include <fulmen/trainer/checkpoint/checkpoint_loader.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/optimization.h>
+#include <fulmen/trainer/run.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,11 +15,16 @@
 namespace fulmen::detail {
 namespace {
 
-Optimizers chosen_optimizers(Module& module, const RunOptions& run, const Stepper& stepper) {
+Optimizers chosen_optimizers(Run& run) {
   // An optimizer that makes its state at once, as Adagrad does, must make it for the masters.
-  const Float32View masters(stepper.masters(), module.parameters());
-  return run.optimizer ? Optimizers(run.optimizer(module.parameter_groups()))
-                       : module.configure_optimizers();
+  const Float32View masters(run.step.model.masters(), run.module.parameters());
+  const auto& build = run.run_options.optimizer;
+  Optimizers chosen;
+  run.hooks.invoke(run.module, "configure_optimizers", [&] {
+    chosen = build ? Optimizers(build(run.module.parameter_groups()))
+                   : run.module.configure_optimizers();
+  });
+  return chosen;
 }
 
 void warn_if_too_short(const OptimizerConfig& config, std::optional<int64_t> planned) {
@@ -36,16 +42,16 @@ void warn_if_too_short(const OptimizerConfig& config, std::optional<int64_t> pla
 
 }  // namespace
 
-Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepper,
-                           const Plan& plan, const std::vector<NamedGroup>& named_groups)
-    : stepper_(stepper) {
-  Optimizers chosen = chosen_optimizers(module, run, stepper);
+Optimization::Optimization(Run& run, std::optional<int64_t> planned_epochs,
+                           std::optional<int64_t> planned_steps)
+    : run_(run), step_(run.step) {
+  Optimizers chosen = chosen_optimizers(run);
   std::vector<torch::optim::Optimizer*> optimizers;
   for (OptimizerConfig& config : chosen.configs_) {
     if (!config.optimizer) throw Error("configure_optimizers returned a null optimizer.");
-    if (run.lr_scheduler) {
-      config.lr_scheduler = run.lr_scheduler;
-      config.interval = run.interval;
+    if (run.run_options.lr_scheduler) {
+      config.lr_scheduler = run.run_options.lr_scheduler;
+      config.interval = run.run_options.interval;
     }
     const auto same_schedule = [&](const Entry& entry) {
       return entry.config.lr_scheduler == config.lr_scheduler;
@@ -58,24 +64,24 @@ Optimization::Optimization(Module& module, const RunOptions& run, Stepper& stepp
     }
     optimizers.push_back(config.optimizer.get());
     Entry& entry = entries_.emplace_back(Entry{std::move(config)});
-    entry.planned_count = entry.config.interval == Interval::step ? plan.steps : plan.epochs;
-    if (!plan.is_trial) warn_if_too_short(entry.config, entry.planned_count);
+    entry.planned_count = entry.config.interval == Interval::step ? planned_steps : planned_epochs;
+    if (run.options.fast_dev_run == 0) warn_if_too_short(entry.config, entry.planned_count);
     for (const GroupSettings& group : detail::group_settings(*optimizers.back())) {
       entry.groups.push_back({entry.base_rates.size()});
       entry.base_rates.push_back(group.lr);
     }
   }
   if (optimizers.empty()) throw Error("configure_optimizers returned no optimizer. Add one.");
-  for (const NamedGroup& named : named_groups) set_apart(named);
+  for (const NamedGroup& named : run.context.named_groups()) set_apart(named);
   for (Entry& entry : entries_) {
     entry.first_options = archived_options(*entry.config.optimizer);
     entry.apply_schedule();
   }
-  const bool manual = dynamic_cast<ManualModule*>(&module) != nullptr;
-  stepper_.set_optimizers(optimizers, manual ? Stepper::Mode::manual : Stepper::Mode::automatic);
+  const bool manual = dynamic_cast<ManualModule*>(&run.module) != nullptr;
+  step_.set_optimizers(optimizers, manual ? Step::Mode::manual : Step::Mode::automatic, kernels_of(run.options));
 }
 
-Optimization::~Optimization() { stepper_.clear_optimizers(); }
+Optimization::~Optimization() { step_.clear_optimizers(); }
 
 void Optimization::Entry::add_group(size_t origin, const std::string& name,
                                     std::vector<at::Tensor> parameters) {
@@ -194,10 +200,10 @@ State Optimization::state_dict() const {
   State all;
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
-    const auto without_canary = stepper_.slot(index).guard.disarmed();
-    State state = save_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters,
-                                 entry.first_options);
-    for (const NamedParameter& parameter : stepper_.slot(index).parameters) {
+    const auto without_canary = step_.update(index).step_guard.disarmed();
+    State state = save_optimizer(*entry.config.optimizer, step_.update(index).parameters,
+                                 entry.first_options, step_.strategy.sharding());
+    for (const NamedParameter& parameter : step_.update(index).parameters) {
       if (parameter.is_outside_model())
         state.set_tensor("weights." + parameter.name, parameter.tensor);
     }
@@ -239,10 +245,12 @@ void Optimization::Entry::resume_schedule(const State& saved, int64_t count_so_f
   apply_schedule();
 }
 
-void Optimization::resume(const State& state, int64_t epochs,
-                          const std::function<bool(const std::string&)>& holder_is_present) {
-  // An optimizer's state takes the type in which its parameters are stepped.
-  const Float32View masters(stepper_.masters(), tensors_of(stepper_.parameters()));
+void Optimization::resume(const State& state, int64_t epochs) {
+  const auto holder_is_present = [this](const std::string& key) {
+    return std::ranges::any_of(run_.hooks.all_listeners(), [&](const auto& listener) {
+      return listener.hooks->state_key() == key;
+    });
+  };
   for (size_t index = 0; index < entries_.size(); ++index) {
     Entry& entry = entries_[index];
     const State saved = state.part(std::to_string(index));
@@ -250,15 +258,20 @@ void Optimization::resume(const State& state, int64_t epochs,
       warn(fmt::format("the checkpoint has no optimizer {}, so that one starts afresh.", index));
       continue;
     }
-    const auto without_canary = stepper_.slot(index).guard.disarmed();
-    load_optimizer(*entry.config.optimizer, stepper_.slot(index).parameters, saved,
-                   entry.first_options);
-    for (const NamedParameter& parameter : stepper_.slot(index).parameters) {
+    const auto without_canary = step_.update(index).step_guard.disarmed();
+    {
+      // An optimizer's state takes the type and the shape in which its parameters are stepped.
+      const OwnShards own(step_.strategy.sharding(), step_.update(index).parameters);
+      const Float32View masters(step_.model.masters(), own.parameters());
+      load_optimizer(*entry.config.optimizer, step_.update(index).parameters, saved,
+                     entry.first_options, step_.strategy.sharding());
+    }
+    for (const NamedParameter& parameter : step_.update(index).parameters) {
       if (parameter.is_outside_model())
         parameter.tensor.detach().copy_(saved.tensor("weights." + parameter.name));
     }
     entry.resume_schedule(saved, entry.config.interval == Interval::step
-                                     ? stepper_.slot(index).applied_steps
+                                     ? step_.update(index).applied_steps
                                      : epochs);
     for (size_t group = 0; group < entry.groups.size(); ++group) {
       const State held = saved.part(fmt::format("held.{}", group));

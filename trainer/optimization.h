@@ -1,29 +1,23 @@
 #pragma once
 
-#include <fulmen/plugins/stepper.h>
+#include <fulmen/plugins/step.h>
 #include <fulmen/trainer/logging/metric_store.h>
 #include <fulmen/trainer/trainer.h>
 
 namespace fulmen::detail {
+
+class Run;
 
 struct NamedGroup {
   std::string name;
   std::vector<at::Tensor> parameters;
 };
 
-/// A fit's optimizers, which the stepper has for as long as this lives, and their schedules.
+/// A fit's optimizers, which the Step has for as long as this lives, and their schedules.
 class Optimization {
  public:
-  /// Where the fit is planned to end, if it has a limit.
-  struct Plan {
-    std::optional<int64_t> epochs;
-    std::optional<int64_t> steps;
-    /// Cut short on purpose, by fast_dev_run.
-    bool is_trial = false;
-  };
-
-  Optimization(Module& module, const RunOptions& run, Stepper& stepper, const Plan& plan,
-               const std::vector<NamedGroup>& named_groups);
+  /// The two counts are where the fit is planned to end, if it has a limit.
+  Optimization(Run& run, std::optional<int64_t> planned_epochs, std::optional<int64_t> planned_steps);
   Optimization(const Optimization&) = delete;
   Optimization& operator=(const Optimization&) = delete;
   ~Optimization();
@@ -44,9 +38,8 @@ class Optimization {
   void observe(Interval interval, const MetricStore& metrics, bool may_be_missing);
 
   State state_dict() const;
-  /// After the stepper has resumed. `epochs` are those whose batches are all done.
-  void resume(const State& state, int64_t epochs,
-              const std::function<bool(const std::string&)>& holder_is_present);
+  /// After the Step has resumed. `epochs` are those whose batches are all done.
+  void resume(const State& state, int64_t epochs);
 
  private:
   struct RateGroup {
@@ -81,7 +74,8 @@ class Optimization {
   void set_apart(const NamedGroup& named);
 
   std::vector<Entry> entries_;
-  Stepper& stepper_;
+  Run& run_;
+  Step& step_;
 };
 
 }  // namespace fulmen::detail

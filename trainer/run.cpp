@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/device/gpu.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
-#include <fulmen/trainer/loops/evaluation.h>
-#include <fulmen/trainer/run.h>
+#include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/unused_options.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 
@@ -35,67 +35,73 @@ auto choose_algorithms(const TrainerOptions& options) {
   return restore;
 }
 
+// Data that is split at random in `setup` must be split alike, even in a program that sets no seed.
+void share_random_state(Group& group, c10::Device device) {
+  if (!group.is_job()) return;
+  const std::string own = group.rank() == 0 ? MessageWriter().state(random_state(device)).bytes() : "";
+  const std::vector<std::string> all = group.exchange("the start of a run", own);
+  restore_random_state(MessageReader(all.front()).state(), device);
+}
+
+Module& unless_in_use(Module& module, const Context* context) {
+  if (context == nullptr) return module;
+  throw Error("a Trainer was called on a module that is in the middle of another Trainer call.");
+}
+
+}  // namespace
+
 Kernels kernels_of(const TrainerOptions& options) {
   if (options.update_kernels == "auto") return Kernels::usual;
   return options.update_kernels == "aten" ? Kernels::aten : Kernels::cuda;
 }
 
-}  // namespace
-
-Run::Run(Equipment& equipment, Module& module, DataModule& data, Stage stage,
-         const RunOptions& options)
-    : equipment_(equipment),
-      module_(module),
-      data_(data),
-      stage_(stage),
-      run_options_(options),
-      backlog_(!equipment.placement.device.is_cpu() ||
-               kernels_of(equipment.options) != Kernels::usual) {
-  if (module.context_ != nullptr) {
-    throw Error("a Trainer was called on a module that is in the middle of another Trainer call.");
+Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage which, RunOptions given)
+    : progress_(which == Stage::fit ? Progress() : parts.last_fit),
+      trainer(parts),
+      module(unless_in_use(model, model.context_)),
+      data(data_module),
+      stage(which),
+      run_options(std::move(given)) {
+  trainer.output.begin(stage, run_options.config, checkpointer.settings());
+  clean_up_.emplace_back([this] { hooks.invoke(data, "teardown", [this] { data.teardown(stage); }); });
+  for (const Dispatcher::Listener& listener : hooks.all_listeners()) {
+    clean_up_.emplace_back([this, &owner = *listener.hooks] {
+      hooks.invoke(owner, kTeardown.name, [&] { owner.teardown(context, stage); });
+    });
   }
-  for (const auto& callback : equipment.callbacks) listeners_.push_back(callback.get());
-  // Ahead of the callbacks that save, or a checkpoint would miss what the module does in that hook.
-  savers_ = std::ranges::count(equipment.callbacks, Callback::Role::checkpoint, &Callback::role);
-  listeners_.insert(listeners_.end() - static_cast<ptrdiff_t>(savers_), &module);
-  equipment.output.begin(/*is_fit=*/stage == Stage::fit, options.config, state_.settings());
-  module.context_ = this;
-  if (stage == Stage::fit) return;
-  status_.epoch = equipment.last_epoch;
-  status_.global_step = equipment.last_global_step;
+  clean_up_.emplace_back([this] {
+    if (checkpointer.is_sound()) boundary.flush("teardown");
+    trainer.output.flush();
+  });
+  module.context_ = &context;
 }
 
 Run::~Run() {
-  if (stage_ == Stage::fit) {
-    equipment_.last_epoch = status_.epoch;
-    equipment_.last_global_step = status_.global_step;
-    equipment_.last_fit_folder = equipment_.output.existing_folder();
+  if (stage == Stage::fit) {
+    trainer.last_fit = {.epoch = progress.epoch, .global_step = progress.global_step};
+    trainer.last_fit_folder = trainer.output.existing_folder();
   }
-  if (attached_) stepper().detach();
-  module_.context_ = nullptr;
-  equipment_.output.end();
+  module.context_ = nullptr;
+  trainer.output.end();
+  report_profile();
 }
 
-void Run::execute(const std::function<void()>& loop) {
-  const auto algorithms = choose_algorithms(options());
-  if (device().is_cuda()) use_gpu(device());
-  group().set_armed(true);
-  const auto disarm = c10::make_scope_exit([this] { group().set_armed(false); });
+void Run::within(const std::function<void()>& code) {
+  const auto algorithms = choose_algorithms(options);
+  if (device.is_cuda()) use_gpu(device);
+  group.set_armed(true);
+  const auto disarm = c10::make_scope_exit([this] { group.set_armed(false); });
   std::optional<torch::autograd::DetectAnomalyGuard> anomaly_detection;
-  if (options().detect_anomaly) anomaly_detection.emplace();
+  if (options.detect_anomaly) anomaly_detection.emplace();
   // Fitting from inside a NoGradGuard would otherwise fail at the first backward pass.
   const c10::AutoGradMode with_grad(true);
-
-  if (options().profiler) profiler_.emplace();
-  if (options().profiler == "trace" && is_global_zero()) profiler_->keep_trace();
-  const auto report = c10::make_scope_exit([this] { report_profile(); });
   try {
-    set_up_and_run(loop);
+    code();
   } catch (const std::exception& error) {
     const std::string source = source_of_failed_batch();
     wind_down_after(error);
     // A launcher takes the first rank that leaves as its cue to end the others.
-    if (dynamic_cast<const Interrupted*>(&error) != nullptr) equipment_.output.share_whether_used();
+    if (dynamic_cast<const Interrupted*>(&error) != nullptr) trainer.output.share_whether_used();
     if (source.empty()) throw;
     // A model can tell that a batch does not fit it, but not where the batch came from.
     const std::string origin = fmt::format(" The data is from {}.", source);
@@ -109,61 +115,56 @@ void Run::execute(const std::function<void()>& loop) {
   }
 }
 
-void Run::set_up_and_run(const std::function<void()>& loop) {
-  equipment_.output.share_folder();
-  share_random_state();
-  if (stage_ == Stage::fit) warn_of_evaluation_mode(module_);
-  blame(data_, "setup", [&] { data_.setup(stage_); });
-  call("setup", &Hooks::setup, stage_);
+void Run::set_up() {
+  if (options.profiler) profiler_.emplace();
+  if (options.profiler == "trace" && group.rank() == 0) profiler_->keep_trace();
+  trainer.output.share_folder();
+  share_random_state(group, device);
+  if (stage == Stage::fit) warn_of_evaluation_mode(module);
+  hooks.invoke(data, "setup", [&] { data.setup(stage); });
+  hooks.call(kSetup, stage);
   lock_root();
-  loader_.read(equipment_.last_fit_folder);
+  loader.read(trainer.last_fit_folder);
   // After `setup`, in which a module may still build layers.
-  on_device_.emplace(module_, device());
-  stepper().attach(module_, {&group(), options().strategy, kernels_of(options())});
-  attached_ = true;
+  on_device_.emplace(module, device);
+  step.model.attach(module);
+  step.convert_module(module);
   // A cast breaks up the block of weights that cuDNN wants of a recurrent layer, and this mends it.
-  if (device().is_cuda() && stepper().settings().cast.weights) module_.to(device());
-  loader_.restore();
-  loop();
-  while (close_next_part()) {
+  if (device.is_cuda() && step.model.masters().settings().weights) module.to(device);
+  loader.restore(progress_);
+}
+
+void Run::tear_down() {
+  while (!clean_up_.empty()) {
+    const std::function<void()> action = std::move(clean_up_.front());
+    clean_up_.pop_front();
+    action();
   }
-  equipment_.output.share_whether_used();
+  if (checkpointer.is_sound()) trainer.output.share_whether_used();
 }
 
 void Run::report_profile() {
   if (!profiler_) return;
-  if (options().profiler == "simple") print(profiler_->summary());
+  if (options.profiler == "simple") print(profiler_->summary());
   if (const auto path = profiler_->finish_trace(); !path.empty())
     note(fmt::format("The trace is in {}; Perfetto or chrome://tracing opens it.", path.string()));
-  profiler_.reset();
-}
-
-bool Run::close_next_part() {
-  const size_t part = closed_parts_++;
-  if (part == 0) {
-    blame(data_, "teardown", [&] { data_.teardown(stage_); });
-  } else if (part <= listeners_.size()) {
-    Hooks& listener = *listeners_[part - 1];
-    blame(listener, "teardown", [&] { listener.teardown(*this, stage_); });
-  } else if (part == listeners_.size() + 1) {
-    if (state_.is_sound()) agree_and_settle("teardown");
-    equipment_.output.flush();
-  }
-  return part <= listeners_.size();
 }
 
 std::string Run::source_of_failed_batch() const {
-  const bool in_step = culprit_.hook.ends_with("_step") && !culprit_.hook.starts_with("on_");
-  return in_step && status_.dataset ? status_.dataset->source() : "";
+  const std::string_view function = step.errors.function();
+  const bool in_step = function.ends_with("_step") && !function.starts_with("on_") &&
+                       *step.errors.owner() == typeid(module);
+  return in_step ? source_ : "";
 }
 
 void Run::wind_down_after(const std::exception& error) {
-  state_.note_failure(error);
-  if (dynamic_cast<const Interrupted*>(&error) == nullptr) group().report(error);
-  if (culprit_.owner != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
+  checkpointer.note_failure(error);
+  hooks.stop_checking_order();
+  if (dynamic_cast<const Interrupted*>(&error) == nullptr) group.report(error);
+  if (step.errors.owner() != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
     const std::string source = source_of_failed_batch();
-    note(fmt::format("{} failed at step {} of epoch {}{}.", culprit_.text(), global_step(),
-                     current_epoch(), source.empty() ? "" : ", on data from " + source));
+    note(fmt::format("{} failed at step {} of epoch {}{}.", step.errors.text(), progress.global_step,
+                     progress.epoch, source.empty() ? "" : ", on data from " + source));
   }
   // A second failure must not hide the first, or keep the others from cleaning up.
   const auto attempt = [](const auto& action) {
@@ -175,82 +176,55 @@ void Run::wind_down_after(const std::exception& error) {
       warn("while winding down: something that is not a std::exception was thrown.");
     }
   };
-  for (Hooks* listener : listeners_)
-    attempt(
-        [&] { blame(*listener, "on_exception", [&] { listener->on_exception(*this, error); }); });
-  for (bool more = true; more;) attempt([&] { more = close_next_part(); });
-}
-
-std::string Run::Culprit::text() const {
-  return owner != nullptr ? fmt::format("{}::{}", class_name(*owner), hook)
-                          : "a schedule, a logger or another thread";
-}
-
-ForwardScope Run::forward_scope() const {
-  return {{device().type(), precision().autocast_dtype()},
-          OperandCasts(stepper().masters().operand_rules())};
+  for (const Dispatcher::Listener& listener : hooks.listeners(kException)) {
+    Hooks& owner = *listener.hooks;
+    attempt([&] { hooks.invoke(owner, kException.name, [&] { owner.on_exception(context, error); }); });
+  }
+  while (!clean_up_.empty()) attempt([this] { tear_down(); });
 }
 
 Batch Run::prepared(const Batch& batch) const {
-  // Targets meet only the float32 loss, and rounding them would change the task.
-  const bool keeps_targets = stepper().settings().has_16_bit_weights();
-  return transformed(
-      uploaded(batch, device()), [&](const std::string& name, const at::Tensor& tensor) {
-        return keeps_targets && name == "y" ? tensor : precision().convert_input(tensor);
-      });
+  return transformed(uploaded(batch, device), [&](const std::string& name, const at::Tensor& tensor) {
+    return step.plugin.converts_input(name) ? step.plugin.convert_input(tensor) : tensor;
+  });
 }
 
-std::optional<Batch> Run::next_batch(DataLoader& loader) {
-  status_.dataset = loader.dataset();
+std::optional<BatchItem> Run::next_batch(BatchReader& reader) {
   const Span span("waiting for data");
-  const std::optional<Batch> batch =
-      blame_untimed(*status_.dataset, "load", [&] { return loader.next(); });
-  return batch ? std::optional(prepared(*batch)) : std::nullopt;
+  if (const Dataset* dataset = reader.dataset(); std::exchange(source_dataset_, dataset) != dataset)
+    source_ = dataset != nullptr ? dataset->source() : "";
+  std::optional<BatchItem> item = reader.next();
+  if (item) item->batch = prepared(item->batch);
+  return item;
 }
 
-Batch Run::predict(const Batch& batch) {
-  const EvaluationMode mode(module_);
-  const ForwardScope scope = forward_scope();
-  return on_cpu(module_.predict_step(prepared(batch), 0));
+Run::Outline Run::outline() const {
+  if (fit == nullptr) return finished_fit_;
+  return {fit->loop.validation.is_on(), fit->plan.planned_steps, fit->plan.train->size().value_or(-1)};
 }
 
 void Run::lock_root() {
-  if (stage_ == Stage::fit && options().enable_checkpointing)
-    equipment_.output.lock_root(/*resumes_last=*/run_options_.ckpt_path == "last");
+  if (stage == Stage::fit && options.enable_checkpointing)
+    trainer.output.lock_root(/*resumes_last=*/run_options.ckpt_path == "last");
 }
 
 void Run::open_output() {
-  const bool saves = stage_ == Stage::fit && options().enable_checkpointing;
-  if (saves && is_global_zero()) create_folder(options().default_root_dir);
+  const bool saves = stage == Stage::fit && options.enable_checkpointing;
+  if (saves && group.rank() == 0) create_folder(options.default_root_dir);
   lock_root();
-  if (saves || options().logger || !options().loggers.empty()) run_dir();
-  if (!is_global_zero()) return;
-  if (options().profiler == "trace") {
+  if (saves || options.logger || !options.loggers.empty()) context.run_dir();
+  if (group.rank() != 0) return;
+  if (options.profiler == "trace") {
     constexpr const char* kStages[] = {"fit", "validate", "test", "predict"};
-    profiler_->write_trace(run_dir() /
-                           fmt::format("{}-trace.json", kStages[static_cast<size_t>(stage_)]));
+    profiler_->write_trace(context.run_dir() /
+                           fmt::format("{}-trace.json", kStages[static_cast<size_t>(stage)]));
   }
   if (!saves) return;
-  prepare_folder(last_checkpoint_in(run_dir()).parent_path());
-  for (const std::filesystem::path& earlier : version_folders(options().default_root_dir)) {
+  prepare_folder(last_checkpoint_in(context.run_dir()).parent_path());
+  for (const std::filesystem::path& earlier : version_folders(options.default_root_dir)) {
     remove_abandoned_files(earlier, /*below=*/false);
     remove_abandoned_files(last_checkpoint_in(earlier).parent_path(), /*below=*/true);
   }
-}
-
-void Run::catch_up() const {
-  if (!is_glancing_) backlog_.settle();
-}
-
-const Stepper& Run::settled_stepper() const {
-  catch_up();
-  return stepper();
-}
-
-void Run::glance(const std::function<void()>& look) const {
-  is_glancing_ = true;
-  const auto stop = c10::make_scope_exit([this] { is_glancing_ = false; });
-  look();
 }
 
 }  // namespace fulmen::detail

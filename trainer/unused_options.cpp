@@ -24,17 +24,17 @@ void check_validation(const TrainerOptions& options, const FitPlan& plan) {
   const auto* count = std::get_if<BatchCount>(&options.val_check_interval);
   const bool has_interval = count == nullptr || !count->is_fraction() || count->value() != 1;
   const int64_t every = options.check_val_every_n_epoch.value_or(1);
-  if (plan.val_batches == 0) {
+  if (plan.val.empty()) {
     warn_if_unused(has_interval, "trainer.val_check_interval", "without validation data");
     warn_if_unused(every > 1, "trainer.check_val_every_n_epoch", "without validation data");
     return;
   }
-  if (!plan.planned_epochs || !plan.planned_steps) return;
+  if (!plan.planned_epochs || !plan.planned_steps || !plan.train->size()) return;
   int64_t window = 1;
   for (const auto& [epoch, batches] : plan.accumulation) window = std::max(window, batches);
   const double batches =
       std::min(static_cast<double>(*plan.planned_steps) * static_cast<double>(window),
-               static_cast<double>(*plan.planned_epochs) * static_cast<double>(plan.train_batches));
+               static_cast<double>(*plan.planned_epochs) * static_cast<double>(*plan.train->size()));
   if (every > *plan.planned_epochs ||
       (has_interval && static_cast<double>(plan.val_interval) > batches)) {
     warn(fmt::format(
@@ -44,7 +44,7 @@ void check_validation(const TrainerOptions& options, const FitPlan& plan) {
 }
 
 void check_length(const TrainerOptions& options, const FitPlan& plan) {
-  if (!plan.planned_epochs || !plan.planned_steps) return;
+  if (!plan.planned_epochs || !plan.planned_steps || !plan.train->size()) return;
   const std::string ends = fmt::format("past the run's end, after {} step(s) in {} epoch(s)",
                                        *plan.planned_steps, *plan.planned_epochs);
   warn_if_unused(options.min_epochs > plan.planned_epochs, "trainer.min_epochs", ends);
@@ -63,7 +63,7 @@ void note_what_this_machine_lacks(const Context& context) {
     note("note: the run is on the CPU, so trainer.benchmark is not used.");
   if (context.world_size() == 1 && options.strategy != StrategyOptions() &&
       !options.strategy.process_group_backend)
-    note("note: the run has one rank, so the options of trainer.strategy are not used.");
+    note("note: the run has one rank, so trainer.strategy and its options are not used.");
 }
 
 // A part that is frozen as a whole, such as a teacher, is in that mode on purpose.

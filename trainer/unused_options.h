@@ -5,7 +5,7 @@
 // Says which of the trainer's options will have no effect on this fit.
 namespace fulmen::detail {
 
-struct FitPlan;
+class FitPlan;
 
 /// Once the optimizers are built.
 void warn_of_unused_options(const Context& context, const FitPlan& plan);

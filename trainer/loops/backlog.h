@@ -24,14 +24,14 @@ class Backlog {
   }
 
   /// Does it all, in order, though the device may run dry meanwhile.
-  void settle() { work_off("waiting for the device"); }
+  void flush() { work_off("waiting for the device"); }
   /// The same, once the device has been given newer work.
-  void settle_behind() { work_off("reading from the device"); }
+  void flush_behind() { work_off("reading from the device"); }
 
   /// For a loop that is left by an exception: the work refers to its variables.
-  void settle_or_drop() noexcept {
+  void flush_or_drop() noexcept {
     try {
-      settle();
+      flush();
     } catch (...) {
       waiting_.clear();
     }

@@ -1,4 +1,7 @@
 #include <fmt/format.h>
+#include <fulmen/core/assignment.h>
+#include <fulmen/formats/tensor_encoding.h>
+#include <fulmen/precision/autocast.h>
 #include <fulmen/trainer/loops/batch_training.h>
 
 #include <cmath>
@@ -9,8 +12,8 @@ void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<s
                                          const BackwardOptions& options) {
   training_->from_manual_step([&] {
     training_->last_loss_ = loss;
-    training_->run_.backward(loss, [&] {
-      training_->stepper_.manual_backward(loss, optimizer, training_->manual_share_, options);
+    training_->backward(loss, [&] {
+      training_->step_.manual_backward(loss, optimizer, training_->share_, options);
     });
   });
 }
@@ -18,29 +21,36 @@ void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<s
 StepOutcome ManualOptimization::step(size_t optimizer) {
   StepOutcome outcome;
   training_->from_manual_step([&] {
-    outcome = training_->stepper_.manual_step(optimizer, training_->stage_five_);
-    if (!outcome.applied()) training_->run_.write_skip(outcome, training_->run_.global_step());
-    training_->after_step(outcome);
-    if (!outcome.applied()) training_->stepper_.zero_grad(optimizer);
+    outcome = training_->step_.manual_step(optimizer, training_->before_step_);
+    training_->after_step(outcome, training_->run_.progress.global_step);
+    if (!outcome.applied()) training_->step_.zero_grad(optimizer);
   });
   return outcome;
 }
 
 void ManualOptimization::zero_grad(size_t optimizer) {
   training_->from_manual_step([&] {
-    training_->run_.call("on_before_zero_grad", &Hooks::on_before_zero_grad);
-    training_->stepper_.zero_grad(optimizer);
+    training_->run_.hooks.call(detail::kBeforeZeroGrad);
+    training_->step_.zero_grad(optimizer);
   });
 }
 
 namespace detail {
+namespace {
+
+bool is_spoiled(const at::Tensor& now, const at::Tensor& before) {
+  return now.is_floating_point() && now.layout() == at::kStrided && now.sizes() == before.sizes() &&
+         now.isfinite().lt(before.isfinite()).any().item<bool>();
+}
+
+}  // namespace
 
 BatchTraining::BatchTraining(Run& run, const FitPlan& plan, Optimization& optimization)
     : run_(run),
       plan_(plan),
       optimization_(optimization),
-      stepper_(run.stepper()),
-      manual_(dynamic_cast<ManualModule*>(&run.module())),
+      step_(run.step),
+      manual_(dynamic_cast<ManualModule*>(&run.module)),
       rates_(optimization.size()) {
   if (manual_ != nullptr &&
       std::ranges::any_of(plan.accumulation, [](const auto& entry) { return entry.second != 1; })) {
@@ -50,113 +60,133 @@ BatchTraining::BatchTraining(Run& run, const FitPlan& plan, Optimization& optimi
   }
 }
 
-void BatchTraining::begin() {
-  stage_five_ = run_.set_up_stage_five();
-  // Under a scale, that would end the run.
-  hooks_may_alter_gradients_ = run_.is_heard(&Hooks::on_after_backward) &&
-                               !GradScaler(stepper_.settings().scaler).is_active();
+void BatchTraining::set_up_clipping() {
+  const bool by_value = run_.options.gradient_clip_algorithm == "value";
+  const bool module_clips =
+      has_own_clipping(run_.module) || (!by_value && run_.options.gradient_clip_norm_type != 2);
+  for (size_t optimizer = 0; !module_clips && optimizer < optimization_.size(); ++optimizer) {
+    const double threshold = run_.context.gradient_clip_val(optimizer);
+    if (!(threshold >= 0))
+      throw Error(fmt::format("optimizer {} has the gradient_clip_val {}. Make it 0 or more.",
+                              optimizer, threshold));
+    step_.update(optimizer).clip_options = {threshold, by_value};
+  }
+  if (!run_.group.any("the hooks of the step",
+                      module_clips || run_.hooks.is_heard(kBeforeOptimizerStep)))
+    return;
+  before_step_ = [this, module_clips](Gradients& gradients) {
+    run_.hooks.call(kBeforeOptimizerStep, gradients);
+    if (!module_clips || gradients.step_is_skipped()) return;
+    run_.hooks.invoke(run_.module, "configure_gradient_clipping",
+                      [&] { run_.module.configure_gradient_clipping(run_.context, gradients); });
+  };
 }
 
 void BatchTraining::from_manual_step(const std::function<void()>& call) {
-  run_.check_order();
-  const AutocastGuard hooks_run_without_autocast(run_.device().type(), std::nullopt);
+  step_.guard.refuse_stray_step();
+  step_.guard.refuse_altered_gradient();
+  const AutocastGuard hooks_run_without_autocast(run_.device.type(), std::nullopt);
   call();
 }
 
-std::pair<int64_t, int64_t> BatchTraining::window_of(int64_t index) const {
-  const int64_t size = plan_.window_size(run_.current_epoch());
-  const int64_t start = index - index % size;
-  return {start, start + std::min(size, plan_.train_batches - start)};
-}
-
-double BatchTraining::share_of(int64_t index) const {
-  const auto [start, end] = window_of(index);
-  return static_cast<double>(LoaderAccess::own_samples_in(plan_.train, index)) /
-         static_cast<double>(LoaderAccess::samples_in(plan_.train, start, end));
+bool BatchTraining::ends_window(const BatchItem& item) const {
+  return item.is_last || (item.index + 1) % plan_.window_size(run_.progress.epoch) == 0;
 }
 
 void BatchTraining::note_rates() {
   for (size_t optimizer = 0; optimizer < rates_.size(); ++optimizer)
-    rates_[optimizer] = run_.group_settings(optimizer).front().lr;
+    rates_[optimizer] = run_.context.group_settings(optimizer).front().lr;
 }
 
-Loss BatchTraining::run_batch(const Batch& batch, int64_t index) {
-  stepper_.before_forward();
-  if (manual_ == nullptr) {
-    const bool has_samples = share_of(index) > 0;
-    if (has_samples && stepper_.slot(0).may_use_closure) window_batches_.emplace_back(index, batch);
-    Loss loss = has_samples
-                    ? forward_and_backward(batch, index, index + 1 == window_of(index).second)
-                    : Loss();
-    open_window();
-    run_.backlog().settle_behind();
-    return loss;
-  }
-  note_rates();
-  manual_share_ = share_of(index);
-  run_.watch(*manual_, "manual_step", [&] {
-    const ForwardScope scope = run_.forward_scope();
+Loss BatchTraining::run_batch(const BatchItem& item) {
+  const int64_t size = plan_.window_size(run_.progress.epoch);
+  const int64_t start = item.index - item.index % size;
+  share_ = plan_.train->share(
+      start, start + std::min(size, std::numeric_limits<int64_t>::max() - start));
+  step_.model.save_buffers();
+  if (manual_ != nullptr) {
+    note_rates();
     ManualOptimization optimization(*this);
-    manual_->manual_step(batch, index, optimization);
-  });
-  return std::exchange(last_loss_, {});
-}
-
-void BatchTraining::open_window() {
-  if (stepper_.window_is_open()) return;
-  run_.call("on_before_zero_grad", &Hooks::on_before_zero_grad);
-  stepper_.open_window();
-}
-
-Loss BatchTraining::forward_and_backward(const Batch& batch, int64_t index, bool closes_window) {
+    run_.forward("manual_step", [&] { manual_->manual_step(item.batch, item.index, optimization); });
+    return std::exchange(last_loss_, {});
+  }
   Loss loss;
-  run_.watch(run_.module(), "training_step", [&] {
-    const ForwardScope scope = run_.forward_scope();
-    loss = run_.module().training_step(batch, index);
-  });
+  if (item.has_samples) {
+    const Replayed part{item.index, item.batch, share_};
+    if (step_.update(0).may_use_closure) window_batches_.push_back(part);
+    loss = forward_and_backward(part, ends_window(item));
+  }
   open_window();
-  if (loss.is_passed_over()) return loss;
-  // A batch that is replayed may be from a job of another size, and have no share in this one.
-  const double share = share_of(index);
-  const Stepper::Part part{share > 0 ? share : 1, closes_window && !hooks_may_alter_gradients_};
-  run_.backward(loss, [&] { stepper_.backward(loss.value, loss.weight, part); });
+  run_.backlog.flush_behind();
   return loss;
 }
 
-bool BatchTraining::finish_batch(int64_t index) {
-  if (index + 1 != window_of(index).second) return false;
-  if (manual_ != nullptr) {
-    if (!stepper_.end_window()) return false;
-  } else {
-    note_rates();
-    run_.refuse_stray_step();
-    stepper_.step(stage_five_, [this] {
-      for (const auto& [number, batch] : window_batches_)
-        forward_and_backward(batch, number, /*closes_window=*/false);
-    });
-    window_batches_.clear();
-  }
-  run_.backlog().add([this, step = run_.status().global_step++,
-                      batches = run_.status().metrics.batches()] { take_outcomes(step, batches); });
-  if (!stepper_.step_is_queued() || run_.is_heard(&Hooks::on_after_optimizer_step))
-    run_.backlog().settle();
+void BatchTraining::open_window() {
+  if (step_.window_is_open()) return;
+  run_.hooks.call(kBeforeZeroGrad);
+  step_.open_window();
+}
+
+Loss BatchTraining::forward_and_backward(const Replayed& part, bool ends_window) {
+  Loss loss;
+  run_.forward("training_step", [&] { loss = run_.module.training_step(part.batch, part.index); });
+  open_window();
+  if (loss.is_passed_over()) return loss;
+  // Under a loss scale, that would end the run.
+  const bool hooks_may_alter_gradients =
+      run_.hooks.is_heard(kAfterBackward) && !step_.scaling().is_active();
+  backward(loss, [&] {
+    step_.backward(loss.value, loss.weight, {part.share, ends_window && !hooks_may_alter_gradients});
+  });
+  return loss;
+}
+
+void BatchTraining::backward(const Loss& loss, const std::function<void()>& pass) {
+  run_.hooks.call(kBeforeBackward, loss);
+  step_.guard.refusing_steps(Step::kBackwardHook, pass);
+  if (!run_.hooks.is_heard(kAfterBackward)) return;
+  step_.watch_gradients(/*for_hook=*/true);
+  run_.hooks.call(kAfterBackward);
+  step_.watch_gradients(/*for_hook=*/false);
+}
+
+bool BatchTraining::step_if_due(const BatchItem& item) {
+  if (!ends_window(item)) return false;
+  if (manual_ != nullptr) return step_.end_window();
+  note_rates();
+  step_.guard.refuse_stray_step();
+  step_.step(before_step_, [this] {
+    for (const Replayed& part : window_batches_) forward_and_backward(part, /*ends_window=*/false);
+  });
+  window_batches_.clear();
   return true;
 }
 
-void BatchTraining::take_outcomes(int64_t step, int64_t batches) {
-  const std::vector<StepOutcome> outcomes = stepper_.take_outcomes();
-  columns_ = columns_of(outcomes);
-  for (const auto& [name, value] : columns_) run_.status().metrics.set(name, value, batches);
-  if (manual_ != nullptr) return;
-  for (const StepOutcome& outcome : outcomes) {
-    if (!outcome.applied()) run_.write_skip(outcome, step);
-    after_step(outcome);
-  }
+void BatchTraining::report_step() {
+  run_.backlog.add([this, step = run_.progress.global_step - 1, batches = run_.log.store.batches()] {
+    const std::vector<StepOutcome> outcomes = step_.take_outcomes();
+    columns_ = columns_of(outcomes);
+    for (const auto& [name, value] : columns_) run_.log.store.set(name, value, batches);
+    if (manual_ != nullptr) return;
+    for (const StepOutcome& outcome : outcomes) after_step(outcome, step);
+  });
+  if (!step_.is_queued() || run_.hooks.is_heard(kAfterOptimizerStep)) run_.backlog.flush();
 }
 
-void BatchTraining::after_step(const StepOutcome& outcome) {
-  run_.call("on_after_optimizer_step", &Hooks::on_after_optimizer_step, outcome);
+void BatchTraining::after_step(const StepOutcome& outcome, int64_t step) {
+  if (!outcome.applied() && run_.options.logger && run_.group.rank() == 0)
+    run_.trainer.output.write_skip(outcome, step);
+  run_.hooks.call(kAfterOptimizerStep, outcome);
   if (outcome.applied()) optimization_.advance_step(outcome.optimizer_index);
+}
+
+void BatchTraining::log_window(bool is_due) {
+  run_.backlog.add([this, is_due, metrics = run_.log.loop, step = run_.progress.global_step - 1] {
+    Metrics row = metrics->take_step_row();
+    if (!is_due) return;
+    for (const auto& [name, value] : columns_) row[name] = value;
+    run_.log.write_row(std::move(row), step);
+  });
 }
 
 Metrics BatchTraining::columns_of(const std::vector<StepOutcome>& outcomes) const {
@@ -173,11 +203,33 @@ Metrics BatchTraining::columns_of(const std::vector<StepOutcome>& outcomes) cons
   return columns;
 }
 
+bool BatchTraining::forward_epoch() {
+  const std::unique_ptr<BatchReader> reader = plan_.train->clone();
+  if (manual_ != nullptr || !reader) return false;
+  const Assignment no_logs(run_.log.takes_logs, false);
+  reader->seek(run_.progress.epoch, 0, std::nullopt);
+  while (const std::optional<BatchItem> item = run_.next_batch(*reader)) {
+    if (!item->has_samples) continue;
+    std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
+    for (const at::Tensor& buffer : buffers_of(run_.module)) {
+      if (buffer.defined()) buffers.emplace_back(buffer, buffer.clone());
+    }
+    run_.forward("training_step", [&] { run_.module.training_step(item->batch, item->index); });
+    if (!std::ranges::any_of(buffers,
+                             [](const auto& pair) { return is_spoiled(pair.first, pair.second); }))
+      continue;
+    // Integers too, unlike a BufferSnapshot: a batch norm weighs each batch by its count.
+    for (const auto& [buffer, before] : buffers) copy_into(buffer, before);
+  }
+  return true;
+}
+
 State BatchTraining::state_dict() const {
   State state;
   for (size_t position = 0; position < window_batches_.size(); ++position) {
-    const auto& [index, batch] = window_batches_[position];
+    const auto& [index, batch, share] = window_batches_[position];
     state.set_integer(fmt::format("{}.index", position), index);
+    state.set_number(fmt::format("{}.share", position), share);
     for (const auto& [name, tensor] : batch)
       state.set_tensor(fmt::format("{}.batch.{}", position, name), tensor);
   }
@@ -187,9 +239,15 @@ State BatchTraining::state_dict() const {
 void BatchTraining::load_state_dict(const State& state) {
   for (State saved = state.part("0"); !saved.empty();
        saved = state.part(std::to_string(window_batches_.size()))) {
-    Batch& batch = window_batches_.emplace_back(saved.integer("index"), Batch()).second;
+    // An early checkpoint lacks the share, which only steers an estimate.
+    Replayed part{saved.integer("index"),
+                  {},
+                  saved.contains("share")
+                      ? saved.number("share")
+                      : 1 / static_cast<double>(plan_.window_size(run_.progress.epoch))};
     const State tensors = saved.part("batch");
-    for (const auto& [name, tensor] : tensors.tensors()) batch.set(name, tensor.to(run_.device()));
+    for (const auto& [name, tensor] : tensors.tensors()) part.batch.set(name, tensor.to(run_.device));
+    window_batches_.push_back(std::move(part));
   }
 }
 

@@ -1,115 +1,31 @@
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
+#include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
-#include <fulmen/trainer/loops/evaluation.h>
+#include <fulmen/distributed/message.h>
+#include <fulmen/trainer/run.h>
 
 namespace fulmen::detail {
 namespace {
 
-template <class Function>
-struct Named {
-  std::string_view name;
-  Function function;
-};
-
-// Validation and test differ only in the names of their hooks.
-struct EvaluationHooks {
-  using Plain = Named<void (Hooks::*)(Context&)>;
-  using PerBatch = Named<void (Hooks::*)(Context&, const Batch&, int64_t)>;
-
-  Plain start;
-  Plain epoch_start;
-  PerBatch batch_start;
-  Named<void (Module::*)(const Batch&, int64_t)> step;
-  PerBatch batch_end;
-  Plain epoch_end;
-  Plain end;
-};
-
-constexpr EvaluationHooks kValidation = {
-    {"on_validation_start", &Hooks::on_validation_start},
-    {"on_validation_epoch_start", &Hooks::on_validation_epoch_start},
-    {"on_validation_batch_start", &Hooks::on_validation_batch_start},
-    {"validation_step", &Module::validation_step},
-    {"on_validation_batch_end", &Hooks::on_validation_batch_end},
-    {"on_validation_epoch_end", &Hooks::on_validation_epoch_end},
-    {"on_validation_end", &Hooks::on_validation_end}};
-
-constexpr EvaluationHooks kTest = {{"on_test_start", &Hooks::on_test_start},
-                                   {"on_test_epoch_start", &Hooks::on_test_epoch_start},
-                                   {"on_test_batch_start", &Hooks::on_test_batch_start},
-                                   {"test_step", &Module::test_step},
-                                   {"on_test_batch_end", &Hooks::on_test_batch_end},
-                                   {"on_test_epoch_end", &Hooks::on_test_epoch_end},
-                                   {"on_test_end", &Hooks::on_test_end}};
-
-// Returns false if, inside a fit, the module has no step for this.
-bool evaluate_batch(Run& run, const EvaluationHooks& hooks, const Batch& batch, int64_t index,
-                    bool has_samples) {
-  run.call(hooks.batch_start.name, hooks.batch_start.function, batch, index);
-  bool has_step = true;
-  run.watch(run.module(), hooks.step.name, [&] {
-    try {
-      const ForwardScope scope = run.forward_scope();
-      if (has_samples) (run.module().*hooks.step.function)(batch, index);
-    } catch (const MissingStep& missing) {
-      if (run.stage() != Stage::fit) throw;
-      warn(fmt::format("skipping validation: {}", missing.what()));
-      has_step = false;
-    }
-  });
-  run.backlog().settle_behind();
-  if (index == 0) has_step = !run.group().any(hooks.step.name, !has_step);
-  run.call_together(hooks.batch_end.name, hooks.batch_end.function, batch, index);
-  return has_step;
+int64_t batches_of(const BatchReader& reader, int64_t limit) {
+  const int64_t size = reader.size().value_or(limit);
+  return limit < 0 ? size : std::min(size, limit);
 }
 
-bool evaluation_pass(Run& run, const EvaluationHooks& hooks, DataLoader& loader, int64_t batches,
-                     const PassEvents& events) {
-  // What is pending belongs to the outer loop.
-  run.agree_and_settle("the start of an evaluation");
-  Status& status = run.status();
-  LoopMetrics metrics;
-  const auto back_to_outer_loop =
-      c10::make_scope_exit([&run, &status, outer = std::exchange(status.loop_metrics, &metrics),
-                            outer_batches = std::exchange(status.num_batches, batches),
-                            in_training = std::exchange(status.in_training, false)] {
-        run.backlog().settle_or_drop();
-        status.loop_metrics = outer;
-        status.num_batches = outer_batches;
-        status.in_training = in_training;
-      });
-  const EvaluationMode mode(run.module());
-
-  run.call_and_settle(hooks.start.name, hooks.start.function);
-  run.call_and_settle(hooks.epoch_start.name, hooks.epoch_start.function);
-  // Always epoch 0, so that every pass sees the same samples.
-  loader.seek(0, 0, batches);
-  bool has_step = true;
-  for (int64_t index = 0; has_step; ++index) {
-    const std::optional<Batch> loaded = run.next_batch(loader);
-    if (!loaded) break;
-    events.before_batch();
-    const Batch batch = without_stand_in(*loaded, loader, index);
-    metrics.set_batch(batch.size());
-    has_step =
-        evaluate_batch(run, hooks, batch, index, LoaderAccess::own_samples_in(loader, index) > 0);
-    metrics.set_batch(std::nullopt);
-    run.backlog().add(
-        [&, step = status.evaluated_batches] { run.write_row(metrics.take_step_row(), step); });
-    if (!status.sanity_checking) ++status.evaluated_batches;
+// The ranks have taken the batches in turn.
+std::vector<Batch> predictions_of_all_ranks(Group& group, const std::vector<Batch>& own) {
+  if (!group.is_job()) return own;
+  MessageWriter message;
+  for (const Batch& prediction : own) message.state(state_of_batch(prediction));
+  const std::vector<std::string> messages = group.exchange("the predictions", message.bytes());
+  std::vector<MessageReader> readers(messages.begin(), messages.end());
+  std::vector<Batch> all;
+  while (!std::ranges::all_of(readers, &MessageReader::at_end)) {
+    for (MessageReader& reader : readers) {
+      if (!reader.at_end()) all.push_back(batch_of_state(reader.state()));
+    }
   }
-  run.agree_and_settle("the end of an evaluation");
-  metrics.publish_epoch(status.metrics);
-  run.call_and_settle(hooks.epoch_end.name, hooks.epoch_end.function);
-  for (const auto& callback : run.callbacks())
-    run.watch(*callback, "after_evaluation", [&] { callback->after_evaluation(run); });
-  run.write_row(metrics.publish_epoch(status.metrics), run.row_step());
-
-  status.loop_metrics = nullptr;
-  events.before_end();
-  run.call_and_settle(hooks.end.name, hooks.end.function);
-  return has_step;
+  return all;
 }
 
 }  // namespace
@@ -131,13 +47,94 @@ EvaluationMode::~EvaluationMode() {
   }
 }
 
-bool validate_in_fit(Run& run, DataLoader& loader, int64_t batches, const PassEvents& events) {
-  return evaluation_pass(run, kValidation, loader, batches, events);
+Readers make_readers(Run& run, const std::vector<DataLoader>& loaders,
+                     const ReaderOptions& options) {
+  Readers readers;
+  for (const DataLoader& loader : loaders)
+    readers.push_back(make_reader(loader, options, run.trainer.placement, run.step.errors));
+  if (std::ranges::all_of(readers, [](const auto& reader) { return reader->size() == 0; }))
+    readers.clear();
+  return readers;
 }
 
-EvaluationSource prepare_evaluation(Run& run, std::optional<DataLoader> loader,
-                                    const std::string& split, const BatchCount& limit) {
-  if (!loader) {
+const EvaluationHooks& EvaluationLoop::hooks() const {
+  return run_.stage == Stage::test ? kTest : kValidation;
+}
+
+void EvaluationLoop::pass(const Readers& readers, const Events& events, int64_t limit) {
+  // What is pending belongs to the outer loop.
+  run_.boundary.flush("the start of an evaluation");
+  MetricLog& log = run_.log;
+  LoopMetrics metrics;
+  const Assignment logs_here(log.loop, &metrics);
+  const Assignment counts_here(num_batches_, batches_of(*readers.front(), limit));
+  const auto leave_nothing_behind = c10::make_scope_exit([this] { run_.backlog.flush_or_drop(); });
+  const EvaluationMode mode(run_.module);
+
+  run_.hooks.call(hooks().start);
+  run_.hooks.call(hooks().epoch_start);
+  for (size_t index = 0; index < readers.size(); ++index) {
+    BatchReader& reader = *readers[index];
+    const Assignment this_loader(loader_index_, index);
+    num_batches_ = batches_of(reader, limit);
+    if (readers.size() > 1) metrics.set_loader(index);
+    // Always epoch 0, so that every pass sees the same samples.
+    reader.seek(0, 0, limit < 0 ? std::nullopt : std::optional(limit));
+    while (has_step_) {
+      const std::optional<BatchItem> item = run_.next_batch(reader);
+      if (!item) break;
+      events.before_batch();
+      evaluate_batch(*item);
+      run_.backlog.add([&, step = batches_done] { log.write_row(metrics.take_step_row(), step); });
+      if (!is_sanity_check_) ++batches_done;
+    }
+  }
+  run_.boundary.flush("the end of an evaluation");
+  metrics.publish_epoch(log.store);
+  run_.hooks.call(hooks().epoch_end);
+  run_.hooks.call(kAfterEvaluation);
+  log.write_row(metrics.publish_epoch(log.store), log.row_step());
+
+  log.loop = nullptr;
+  events.before_end();
+  run_.hooks.call(hooks().end);
+}
+
+void EvaluationLoop::evaluate_batch(const BatchItem& item) {
+  const Batch batch = item.for_hooks();
+  const bool is_test = run_.stage == Stage::test;
+  const std::string_view name = is_test ? "test_step" : "validation_step";
+  run_.log.loop->set_batch(batch.size());
+  run_.hooks.call(hooks().batch_start, batch, item.index);
+  run_.forward(name, [&] {
+    try {
+      if (item.has_samples)
+        (run_.module.*(is_test ? &Module::test_step : &Module::validation_step))(batch, item.index);
+    } catch (const MissingStep& missing) {
+      if (run_.stage != Stage::fit) throw;
+      warn(fmt::format("skipping validation: {}", missing.what()));
+      has_step_ = false;
+    }
+  });
+  run_.backlog.flush_behind();
+  if (item.index == 0) has_step_ = !run_.group.any(name, !has_step_);
+  run_.hooks.call(hooks().batch_end, batch, item.index);
+  run_.log.loop->set_batch(std::nullopt);
+}
+
+void EvaluationLoop::sanity_check(const Readers& readers) {
+  // Its metrics are forgotten afterwards.
+  const Assignment same_metrics(run_.log.store, run_.log.store);
+  const Assignment no_rows(run_.log.writes_rows, false);
+  const Assignment checking(is_sanity_check_, true);
+  run_.hooks.call(kSanityCheckStart);
+  pass(readers, {}, run_.options.num_sanity_val_steps);
+  run_.hooks.call(kSanityCheckEnd);
+}
+
+Readers EvaluationLoop::prepare(const std::vector<DataLoader>& loaders, const std::string& split,
+                                const BatchCount& limit) {
+  if (loaders.empty()) {
     throw OptionError(
         "data",
         fmt::format(
@@ -145,24 +142,49 @@ EvaluationSource prepare_evaluation(Run& run, std::optional<DataLoader> loader,
             split));
   }
   // Predictions need not have a row for each sample, so there the ranks take whole batches in turn.
-  const DataLoader own = run.shared_out(*loader);
-  if (run.stage() != Stage::predict) loader = own;
-  const int64_t batches = limited_batches(limit, loader->size(), "limit_" + split + "_batches");
-  run.stepper().equalize_ranks();
-  run.open_output();
-  return {*loader, batches};
+  Readers readers = make_readers(run_, loaders,
+                                 {.limit = limit,
+                                  .limit_name = "limit_" + split + "_batches",
+                                  .whole_batches = run_.stage == Stage::predict});
+  run_.step.strategy.setup();
+  run_.open_output();
+  return readers;
 }
 
-void evaluate(Run& run) {
-  const bool is_test = run.stage() == Stage::test;
-  const TrainerOptions& options = run.options();
-  EvaluationSource source = is_test ? prepare_evaluation(run, run.data().test_dataloader(), "test",
-                                                         options.limit_test_batches)
-                                    : prepare_evaluation(run, run.data().val_dataloader(), "val",
-                                                         options.limit_val_batches);
-  if (source.batches > 0) {
-    evaluation_pass(run, is_test ? kTest : kValidation, source.loader, source.batches, {});
+void EvaluationLoop::evaluate() {
+  const TrainerOptions& options = run_.options;
+  const Readers readers =
+      run_.stage == Stage::test
+          ? prepare(run_.data.test_dataloaders(), "test", options.limit_test_batches)
+          : prepare(run_.data.val_dataloaders(), "val", options.limit_val_batches);
+  if (!readers.empty()) pass(readers, {}, -1);
+}
+
+std::vector<Batch> EvaluationLoop::predict() {
+  std::vector<DataLoader> loaders;
+  if (const auto loader = run_.data.predict_dataloader()) loaders.push_back(*loader);
+  const Readers readers = prepare(loaders, "predict", run_.options.limit_predict_batches);
+  std::vector<Batch> predictions;
+  if (readers.empty()) return predictions;
+  BatchReader& reader = *readers.front();
+  num_batches_ = batches_of(reader, -1);
+  const EvaluationMode mode(run_.module);
+
+  run_.hooks.call(kPredictStart);
+  run_.hooks.call(kPredictEpochStart);
+  reader.seek(0, 0, std::nullopt);
+  while (const std::optional<BatchItem> item = run_.next_batch(reader)) {
+    if (!item->has_samples) continue;
+    run_.hooks.call(kPredictBatchStart, item->batch, item->index);
+    Batch prediction;
+    run_.forward("predict_step",
+                 [&] { prediction = run_.module.predict_step(item->batch, item->index); });
+    run_.hooks.call(kPredictBatchEnd, prediction, item->batch, item->index);
+    predictions.push_back(on_cpu(prediction));
   }
+  run_.hooks.call(kPredictEpochEnd);
+  run_.hooks.call(kPredictEnd);
+  return predictions_of_all_ranks(run_.group, predictions);
 }
 
 }  // namespace fulmen::detail

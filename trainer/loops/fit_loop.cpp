@@ -1,322 +1,144 @@
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
-#include <fulmen/trainer/checkpoint/checkpoint_search.h>
-#include <fulmen/trainer/loops/evaluation.h>
+#include <fulmen/plugins/skip_limit.h>
 #include <fulmen/trainer/loops/fit_loop.h>
-#include <fulmen/trainer/unused_options.h>
 
 namespace fulmen::detail {
-namespace {
 
-// A signal waits for a validation that is quicker than this.
-constexpr Duration kLongValidation(1);
+using Next = Progress::Next;
 
-}  // namespace
-
-FitLoop::FitLoop(Run& run, const FitPlan& plan)
-    : run_(run),
-      status_(run.status()),
-      state_(run.state()),
-      options_(run.options()),
-      stepper_(run.stepper()),
-      plan_(plan),
-      optimization_(run.blame(run.module(), "configure_optimizers",
-                              [&] {
-                                return Optimization(run.module(), run.run_options(), stepper_,
-                                                    {plan.planned_epochs, plan.planned_steps,
-                                                     run.options().fast_dev_run > 0},
-                                                    status_.named_groups);
-                              })),
-      training_(run, plan_, optimization_),
-      flags_(run.module()) {
-  if (options_.handle_signals) signals_.emplace(SignalScope::Response::defer);
-  status_.plan = &plan_;
-  status_.optimization = &optimization_;
-  status_.fit_state = this;
-}
-
-FitLoop::~FitLoop() {
-  run_.backlog().settle_or_drop();
-  status_.plan = nullptr;
-  status_.optimization = nullptr;
-  status_.fit_state = nullptr;
-  status_.loop_metrics = nullptr;
-}
-
-void FitLoop::run(std::optional<State> checkpoint) {
-  if (checkpoint) load_state_dict(*checkpoint);
-  const bool resumes = checkpoint.has_value();
-  checkpoint.reset();
-  if (!resumes) stepper_.equalize_ranks();
-  training_.begin();
-  batch_end_needs_metrics_ = run_.batch_end_needs_metrics();
-  run_.open_output();
-  if (options_.enable_model_summary || options_.enable_progress_bar)
-    note(stepper_.settings().table());
-  if (options_.detect_anomaly && stepper_.settings().scaler.dynamic) {
-    warn(
-        "detect_anomaly also stops at the overflows that a dynamic loss scale causes by design. "
-        "Set amp.loss_scale to 1 to see only real ones.");
+// A resumed run enters wherever `progress_.next` says.
+bool FitLoop::run() {
+  while (progress_.next != Next::epoch_start || !stopping.is_done()) {
+    if (progress_.next == Next::epoch_start) {
+      if (plan_.train->is_waiting()) return false;
+      start_epoch();
+    }
+    plan_.train->seek(progress_.epoch, progress_.batch, std::nullopt);
+    if (progress_.next == Next::validation || progress_.next == Next::after_validation)
+      finish_batch();
+    while (!progress_.epoch_is_complete && !stopping.is_done()) {
+      if (!training.is_inside_window()) run_.checkpointer.stop_if_signalled();
+      if (plan_.train->is_waiting()) return false;
+      const std::optional<BatchItem> item = run_.next_batch(*plan_.train);
+      if (!item) {
+        throw OptionError(
+            "data", fmt::format("has no batch for epoch {}. Override the stream's reset to start "
+                                "it again, or lower trainer.max_epochs.",
+                                progress_.epoch));
+      }
+      train_batch(*item);
+      finish_batch();
+    }
+    if (!progress_.epoch_is_complete) {
+      cut_epoch_short();
+      break;
+    }
+    finish_epoch();
   }
-  warn_of_unused_options(run_, plan_);
-  run_.call_and_settle("on_fit_start", &Hooks::on_fit_start);
-  check_time();
-  run_.agree("the start of the fit");
-  if (!resumes) sanity_check();
-  if (plan_.train_batches == 0 || done())
-    note(
-        "There is nothing to train: the run has stopped, or is at its limit of epochs, steps, "
-        "batches or time.");
-  // A resumed run may still owe the hooks that end it.
-  if (plan_.train_batches > 0 && (resumes || !done())) train();
-  state_.save_last();
-  run_.call_and_settle("on_fit_end", &Hooks::on_fit_end);
-  if (run_.signal() != 0) interrupt();
+  return true;
 }
 
-void FitLoop::sanity_check() {
-  const int64_t wanted = options_.num_sanity_val_steps;
-  if (!status_.has_validation || !plan_.val || wanted == 0) return;
-  const MetricStore before = status_.metrics;
-  status_.sanity_checking = true;
-  for (const auto& callback : run_.callbacks()) {
-    run_.watch(*callback, "on_sanity_check_start", [&] { callback->on_sanity_check_start(run_); });
-  }
-  const int64_t batches = wanted < 0 ? plan_.val_batches : std::min(wanted, plan_.val_batches);
-  status_.has_validation = validate_in_fit(run_, *plan_.val, batches, {});
-  for (const auto& callback : run_.callbacks()) {
-    run_.watch(*callback, "on_sanity_check_end", [&] { callback->on_sanity_check_end(run_); });
-  }
-  run_.agree_and_settle("on_sanity_check_end");
-  status_.sanity_checking = false;
-  status_.metrics = before;
+void FitLoop::start_epoch() {
+  if (plan_.reloads_at(progress_.epoch)) plan_.load(progress_.epoch);
+  progress_.next = Next::batch;
+  run_.hooks.call(kTrainEpochStart);
 }
 
-void FitLoop::train() {
-  status_.loop_metrics = &metrics_;
-  status_.in_training = true;
-  run_.call_and_settle("on_train_start", &Hooks::on_train_start);
-  flags_.begin();
-  // Only now, since the start-up hooks have had their effect on these in the first run already.
-  begin_random_numbers();
-  if (const auto saved = std::exchange(training_flags_, std::nullopt))
-    flags_.load_state_dict(*saved);
-  started_ = last_validation_ = Clock::now();
-  if (next_ != Next::epoch_start) run_epoch();
-  while (!done()) run_epoch();
-  state_.mark_resume_point();
-  status_.loop_metrics = nullptr;
-  run_.call_and_settle("on_train_end", &Hooks::on_train_end);
-  if (const std::string weight = stepper_.non_finite_weight(); !weight.empty()) warn(weight);
-  if (const int64_t skipped = stepper_.skipped_windows(); 2 * skipped > status_.global_step) {
-    warn(fmt::format("{} of {} steps were skipped.", skipped, status_.global_step));
+void FitLoop::train_batch(const BatchItem& item) {
+  const Batch batch = item.for_hooks();
+  metrics.set_batch(batch.size());
+  run_.log.store.set_batches(progress_.total_batches + 1);
+  run_.checkpointer.hold_requests(true);
+  run_.hooks.call(kTrainBatchStart, batch, item.index);
+
+  Loss loss = training.run_batch(item);
+  ++progress_.batch;
+  ++progress_.total_batches;
+  progress_.epoch_is_complete = item.is_last;
+  progress_.next = Next::validation;
+  const bool has_stepped = training.step_if_due(item);
+  if (has_stepped) {
+    ++progress_.global_step;
+    training.report_step();
   }
-}
+  if (item.is_last) optimization_.advance_epoch();
 
-void FitLoop::seek_training_data() {
-  const bool same_batches = options_.overfit_batches.value() > 0;
-  plan_.train.seek(same_batches ? 0 : status_.epoch, batch_, plan_.train_batches);
-}
-
-void FitLoop::run_epoch() {
-  if (next_ == Next::epoch_start) {
-    next_ = Next::batch;
-    run_.call_and_settle("on_train_epoch_start", &Hooks::on_train_epoch_start);
-  }
-  seek_training_data();
-  if (next_ == Next::validation || next_ == Next::after_validation) finish_batch();
-  while (next_ == Next::batch && batch_ < plan_.train_batches && !done()) {
-    stop_if_signalled();
-    train_batch(run_.next_batch(plan_.train).value());
-    finish_batch();
-  }
-  finish_epoch();
-}
-
-void FitLoop::train_batch(const Batch& loaded) {
-  const int64_t index = batch_;
-  const Batch batch = without_stand_in(loaded, plan_.train, index);
-  metrics_.set_batch(batch.size());
-  status_.metrics.set_batches(total_batches_ + 1);
-  state_.hold_requests(true);
-  run_.call("on_train_batch_start", &Hooks::on_train_batch_start, batch, index);
-  Loss loss = training_.run_batch(loaded, index);
-  ++batch_;
-  ++total_batches_;
-  next_ = Next::validation;
-  const bool ends_window = training_.finish_batch(index);
-  if (batch_ == plan_.train_batches) optimization_.advance_epoch();
-  check_time();
-  status_.validation_is_due = validation_is_due();
-  if (batch_end_needs_metrics_) run_.agree("the end of a training batch");
-
-  state_.hold_requests(false);
+  stopping.check_time();
+  progress_.validation_is_due = validation.is_due();
+  if (batch_end_needs_metrics) run_.boundary.meet("the end of a training batch");
+  run_.checkpointer.hold_requests(false);
   if (loss.value.defined()) loss.value = loss.value.detach();
-  run_.call_together("on_train_batch_end", &Hooks::on_train_batch_end, loss, batch, index);
-  metrics_.set_batch(std::nullopt);
-  if (ends_window) log_window();
-  state_.serve_requests();
-  if (ends_window) run_.backlog().add([this] { stepper_.check_progress(); });
-}
+  run_.hooks.call(kTrainBatchEnd, loss, batch, item.index);
+  metrics.set_batch(std::nullopt);
 
-void FitLoop::log_window() {
-  const int64_t every = options_.log_every_n_steps;
-  const bool is_due = every > 0 && (status_.global_step % every == 0 || stopping_early());
-  run_.backlog().add([this, is_due, step = status_.global_step - 1] {
-    Metrics row = metrics_.take_step_row();
-    if (!is_due) return;
-    for (const auto& [name, value] : training_.columns()) row[name] = value;
-    run_.write_row(std::move(row), step);
-  });
+  const int64_t every = run_.options.log_every_n_steps;
+  if (has_stepped)
+    training.log_window(every > 0 && (progress_.global_step % every == 0 || stopping.is_early()));
+  run_.checkpointer.serve_requests();
+  if (has_stepped) run_.backlog.add([this] { check_skip_limit(run_.step); });
 }
 
 void FitLoop::finish_batch() {
-  const bool may_validate = next_ == Next::validation && validates_in_this_epoch();
-  const std::optional<bool> decided = std::exchange(status_.validation_is_due, std::nullopt);
-  const bool due = may_validate && (decided ? *decided : validation_is_due());
-  if (due || (may_validate && stopping_early())) {
-    if (!due) state_.mark_resume_point();
-    validate();
+  const bool may_validate = progress_.next == Next::validation && validation.is_in_this_epoch();
+  const std::optional<bool> decided = std::exchange(progress_.validation_is_due, std::nullopt);
+  const bool is_due = may_validate && (decided ? *decided : validation.is_due());
+  if (is_due || (may_validate && stopping.is_early())) {
+    if (!is_due) run_.checkpointer.mark_resume_point();
+    validation.run([this] { progress_.next = Next::after_validation; });
   }
-  if (status_.stop_requested && !has_trained_enough() && !std::exchange(has_put_stop_off_, true))
-    note("A stop was asked for, but training goes on until min_epochs and min_steps are met.");
-  run_.backlog().add([this, may_be_missing = status_.has_validation && !has_validated_] {
-    optimization_.observe(Interval::step, status_.metrics, may_be_missing);
+  stopping.note_if_put_off();
+  run_.backlog.add([this, may_be_missing = validation.is_awaited()] {
+    optimization_.observe(Interval::step, run_.log.store, may_be_missing);
   });
-  next_ = Next::batch;
-  const bool epoch_end_saves = batch_ >= plan_.train_batches || must_stop();
-  if ((due || state_.last_is_behind()) && !epoch_end_saves && saves_last_in(status_.epoch))
-    state_.save_last();
-}
+  progress_.next = Next::batch;
 
-void FitLoop::validate() {
-  run_.agree_and_settle("the start of validation");
-  stop_if_signalled();
-  // With the state safe beforehand, a signal need not wait, and a failure loses nothing.
-  const bool may_be_long = run_.group().any("validation", validation_time_ >= kLongValidation) &&
-                           saves_last_in(status_.epoch);
-  if (may_be_long) state_.save_last();
-  // This ends the loader's thread, which may be waiting for its turn with the data set's lock held.
-  if (plan_.val.value().dataset() == plan_.train.dataset()) seek_training_data();
-  const Clock::time_point start = Clock::now();
-  if (stepper_.window_is_open()) stepper_.broadcast_buffers();
-  training_flags_ = flags_.state_dict();
-  state_.hold_requests(true);
-  const auto leave_if_signalled = [&] {
-    if (may_be_long && run_.signal() != 0 && !training_.is_inside_window()) interrupt();
-  };
-  const auto note_end = [&] {
-    next_ = Next::after_validation;
-    has_validated_ = true;
-    state_.hold_requests(false);
-    validation_time_ = Clock::now() - start;
-  };
-  status_.has_validation =
-      validate_in_fit(run_, plan_.val.value(), plan_.val_batches, {leave_if_signalled, note_end});
-  training_flags_.reset();
-  state_.serve_requests();
-  last_validation_ = Clock::now();
+  const bool epoch_end_saves = progress_.epoch_is_complete || stopping.is_now();
+  if ((is_due || run_.checkpointer.last_is_behind()) && !epoch_end_saves &&
+      run_.checkpointer.saves_last_in(progress_.epoch))
+    run_.checkpointer.save_last();
 }
 
 void FitLoop::finish_epoch() {
-  run_.agree_and_settle("the end of an epoch");
-  // An epoch that a limit cuts short stays open, so that a resumed run can complete it.
-  const bool complete = batch_ >= plan_.train_batches;
-  if (!complete) state_.mark_resume_point();
-  if (next_ != Next::after_epoch) {
-    metrics_.publish_epoch(status_.metrics);
-    call_epoch_end(/*monitors=*/false);
-    run_.watch(run_.module(), "on_train_epoch_end",
-               [&] { run_.module().on_train_epoch_end(run_); });
-    run_.agree_and_settle("on_train_epoch_end");
-    if (complete) next_ = Next::after_epoch;
-    call_epoch_end(/*monitors=*/true);
-    run_.agree_and_settle("on_train_epoch_end");
-    run_.write_row(metrics_.publish_epoch(status_.metrics), run_.row_step());
-  }
-  if (!complete) return;
-  optimization_.observe(Interval::epoch, status_.metrics,
-                        status_.has_validation && !has_validated_);
-  metrics_.reset_epoch();
-  ++status_.epoch;
-  batch_ = 0;
-  next_ = Next::epoch_start;
-  if (done()) return;
-  if (saves_last_in(status_.epoch - 1) || run_.signal() != 0) state_.save_last();
-  if (run_.signal() != 0) interrupt();
+  run_.boundary.flush("the end of an epoch");
+  if (progress_.next != Next::after_epoch) end_epoch_in_hooks();
+  optimization_.observe(Interval::epoch, run_.log.store, validation.is_awaited());
+  metrics.reset_epoch();
+  progress_ = {.epoch = progress_.epoch + 1,
+               .global_step = progress_.global_step,
+               .total_batches = progress_.total_batches};
+  if (stopping.is_done()) return;
+  run_.checkpointer.stop_if_signalled();
+  if (run_.checkpointer.saves_last_in(progress_.epoch - 1)) run_.checkpointer.save_last();
 }
 
-void FitLoop::call_epoch_end(bool monitors) {
-  for (const auto& callback : run_.callbacks()) {
-    const Callback::Role role = callback->role();
-    if ((role == Callback::Role::monitor || role == Callback::Role::checkpoint) != monitors)
-      continue;
-    run_.watch(*callback, "on_train_epoch_end", [&] { callback->on_train_epoch_end(run_); });
-  }
+// The epoch stays open, so that a resumed run can complete it.
+void FitLoop::cut_epoch_short() {
+  if (progress_.next == Next::epoch_start) return;
+  run_.boundary.flush("the end of an epoch");
+  run_.checkpointer.mark_resume_point();
+  end_epoch_in_hooks();
 }
 
-void FitLoop::stop_if_signalled() {
-  if (run_.signal() == 0 || training_.is_inside_window()) return;
-  state_.save_last();
-  interrupt();
+void FitLoop::end_epoch_in_hooks() {
+  metrics.publish_epoch(run_.log.store);
+  run_.hooks.call(kTrainEpochEnd);
+  if (progress_.epoch_is_complete) progress_.next = Next::after_epoch;
+  run_.hooks.call(kTrainEpochEndForMonitors);
+  run_.log.write_row(metrics.publish_epoch(run_.log.store), run_.log.row_step());
 }
 
-void FitLoop::interrupt() const {
-  const int signal = run_.signal();
-  const std::string outcome =
-      options_.enable_checkpointing
-          ? fmt::format("The state is in {}; to go on, set ckpt_path to last.",
-                        last_checkpoint_in(run_.run_dir()).string())
-          : "Nothing was saved, since enable_checkpointing is false.";
-  throw Interrupted(signal, fmt::format("Stopped by {} at step {}. {}", signal_name(signal),
-                                        status_.global_step, outcome));
-}
-
-void FitLoop::check_time() {
-  if (options_.max_time && elapsed() >= *options_.max_time) run_.request_stop();
-}
-
-bool FitLoop::has_trained_enough() const {
-  return status_.epoch >= options_.min_epochs.value_or(0) &&
-         status_.global_step >= options_.min_steps.value_or(0);
-}
-
-bool FitLoop::stopping_early() const {
-  return status_.stop_requested && !stepper_.window_is_open() && has_trained_enough();
-}
-
-bool FitLoop::must_stop() const {
-  return stopping_early() || (plan_.max_steps && status_.global_step >= *plan_.max_steps);
-}
-
-bool FitLoop::saves_last_in(int64_t epoch) const {
-  const int64_t every = options_.save_last_every_n_epochs;
-  return every > 0 && (epoch + 1) % every == 0;
-}
-
-bool FitLoop::validates_in_this_epoch() const {
-  return status_.has_validation &&
-         (status_.epoch + 1) % options_.check_val_every_n_epoch.value_or(1) == 0;
-}
-
-bool FitLoop::validation_is_due() const {
-  if (!validates_in_this_epoch()) return false;
-  if (const auto* interval = std::get_if<Duration>(&options_.val_check_interval)) {
-    return run_.group().any("val_check_interval", Clock::now() - last_validation_ >= *interval);
-  }
-  return (options_.check_val_every_n_epoch ? batch_ : total_batches_) % plan_.val_interval == 0;
-}
-
-void fit(Run& run) {
-  const FitPlan plan = run.blame(run.data(), "train_dataloader or val_dataloader", [&] {
-    return FitPlan(
-        run.options(), run.data(), [&](const DataLoader& loader) { return run.shared_out(loader); },
-        run.status().accumulation);
-  });
-  run.status().num_batches = plan.train_batches;
-  run.status().planned_steps = plan.planned_steps;
-  run.status().has_validation = plan.val_batches > 0;
-  FitLoop(run, plan).run(run.loader().take_checkpoint());
+void FitLoop::resume(const State& checkpoint) {
+  const State saved = checkpoint.part("progress");
+  progress_.batch = saved.integer("batch");
+  progress_.total_batches = saved.integer("total_batches");
+  progress_.next = static_cast<Next>(saved.integer("next"));
+  progress_.epoch_is_complete =
+      progress_.batch > 0 && progress_.batch >= saved.integer("epoch_batches");
+  // The loaders that the checkpoint was written with.
+  const int64_t loaded = progress_.epoch - (progress_.next == Next::epoch_start ? 1 : 0);
+  const int64_t every = run_.options.reload_dataloaders_every_n_epochs;
+  if (every > 0 && loaded >= every) plan_.load(loaded);
+  plan_.train->find_position(checkpoint, progress_);
 }
 
 }  // namespace fulmen::detail

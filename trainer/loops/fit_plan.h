@@ -1,30 +1,31 @@
 #pragma once
 
-#include <fulmen/data/data_module.h>
-#include <fulmen/trainer/trainer_options.h>
+#include <fulmen/trainer/loops/evaluation.h>
 
 #include <map>
 
 namespace fulmen::detail {
 
-/// What the options come to for one fit's data: its loaders, and how far each loop goes.
-struct FitPlan {
-  /// Turns a loader into this rank's.
-  using ShareOut = std::function<DataLoader(const DataLoader&)>;
+/// What the options come to for one fit's data: its readers, and how far each loop goes.
+class FitPlan {
+ public:
+  /// Throws OptionError where the options do not fit the data. With a reader of its own, the data
+  /// module is asked only for validation data.
+  FitPlan(Run& run, std::unique_ptr<BatchReader> own_reader);
 
-  /// Throws OptionError where the options do not fit the data.
-  FitPlan(const TrainerOptions& options, DataModule& data, const ShareOut& share_out,
-          std::map<int64_t, int64_t> scheduled_accumulation);
+  /// Whether `reload_dataloaders_every_n_epochs` asks for new loaders at the start of this epoch.
+  bool reloads_at(int64_t epoch) const;
+  /// Has the data module make the loaders that are in use in this epoch.
+  void load(int64_t epoch);
 
   int64_t window_size(int64_t epoch) const {
     return std::prev(accumulation.upper_bound(epoch))->second;
   }
 
-  DataLoader train;
-  int64_t train_batches;
-  std::optional<DataLoader> val;
-  int64_t val_batches = 0;
-  /// Training batches between validations, unless those go by the clock.
+  std::unique_ptr<BatchReader> train;
+  /// Empty if the fit does not validate.
+  Readers val;
+  /// Training batches between validations. 0 if those go by the clock, or by the epoch's end.
   int64_t val_interval = 0;
 
   /// The batches in a window, from each epoch on. It starts at epoch 0.
@@ -32,12 +33,18 @@ struct FitPlan {
 
   std::optional<int64_t> max_epochs;
   std::optional<int64_t> max_steps;
-  /// Where the first of those two limits ends the fit.
+  /// Where the first of those two limits ends the fit, going by the first epoch's loader.
   std::optional<int64_t> planned_epochs;
   std::optional<int64_t> planned_steps;
 
  private:
-  void find_end();
+  ReaderOptions reader_options(const BatchCount& limit, const std::string& name) const;
+  void load_training_data();
+  void find_val_interval();
+  void find_end(int64_t train_batches);
+
+  Run& run_;
+  bool has_own_reader_;
 };
 
 }  // namespace fulmen::detail
