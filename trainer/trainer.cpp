@@ -1,8 +1,7 @@
 #include <fulmen/device/gpu.h>
 #include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/trainer/loops/evaluation.h>
-#include <fulmen/trainer/loops/fit_loop.h>
+#include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/progress_bar.h>
 #include <fulmen/trainer/trainer.h>
@@ -15,20 +14,7 @@ namespace {
 
 using Role = Callback::Role;
 
-class GivenLoaders : public DataModule {
- public:
-  GivenLoaders(std::optional<DataLoader> train, std::optional<DataLoader> other)
-      : train_(std::move(train)), other_(std::move(other)) {}
-
-  std::optional<DataLoader> train_dataloader() override { return train_; }
-  std::optional<DataLoader> val_dataloader() override { return other_; }
-  std::optional<DataLoader> test_dataloader() override { return other_; }
-  std::optional<DataLoader> predict_dataloader() override { return other_; }
-
- private:
-  std::optional<DataLoader> train_;
-  std::optional<DataLoader> other_;
-};
+using detail::GivenLoaders;
 
 void refuse_nulls(const auto& objects, const std::string& option) {
   if (std::ranges::count(objects, nullptr) > 0) {
@@ -62,10 +48,10 @@ std::vector<std::shared_ptr<Callback>> callbacks_in_order(const TrainerOptions& 
   return callbacks;
 }
 
-void refuse_missing_bfloat16(const detail::Equipment& equipment) {
-  if (!equipment.placement.device.is_cuda()) return;
-  const detail::PrecisionSettings& settings = detail::stepper_of(*equipment.precision).settings();
-  const detail::GpuModel gpu = detail::gpu_model(equipment.placement.device);
+void refuse_missing_bfloat16(const detail::TrainerParts& parts) {
+  if (!parts.placement.device.is_cuda()) return;
+  const detail::PrecisionSettings& settings = detail::settings_of(*parts.precision);
+  const detail::GpuModel gpu = detail::gpu_model(parts.placement.device);
   if (gpu.has_bfloat16 ||
       (settings.autocast != at::kBFloat16 && settings.cast.weights != at::kBFloat16))
     return;
@@ -74,81 +60,97 @@ void refuse_missing_bfloat16(const detail::Equipment& equipment) {
                         " lacks: that takes an Ampere card or newer. Use 16-mixed.");
 }
 
-std::unique_ptr<detail::Equipment> equip(const TrainerOptions& given) {
+std::unique_ptr<detail::TrainerParts> make_parts(const TrainerOptions& given) {
   refuse_nulls(given.loggers, "loggers");
   refuse_nulls(given.plugins, "plugins");
-  const TrainerOptions valid = checked(given, "trainer");
+  TrainerOptions valid = given;
+  // A strategy of the user's may have any name.
+  if (given.strategy.custom) valid.strategy.name = "ddp";
+  valid = checked(valid, "trainer");
+  valid.strategy.custom = given.strategy.custom;
   // The workers run this program again, and carry on from here in this process's place.
   if (const int64_t workers = detail::workers_to_launch(valid); workers > 0)
     std::exit(detail::launch_workers(workers));
   const detail::Placement placement = detail::place(valid);
   const TrainerOptions options = detail::in_effect(valid);
-  auto equipment = std::make_unique<detail::Equipment>(detail::Equipment{
+  auto parts = std::make_unique<detail::TrainerParts>(detail::TrainerParts{
       .options = options,
       .placement = placement,
       .callbacks = callbacks_in_order(given),
       .precision = options.plugins.empty()
                        ? detail::make_precision_plugin(options.precision, options.amp)
                        : options.plugins.front(),
+      .strategy = detail::make_strategy(valid.strategy),
       .output = detail::RunOutput(options, *placement.group)});
-  refuse_missing_bfloat16(*equipment);
-  return equipment;
+  refuse_missing_bfloat16(*parts);
+  return parts;
+}
+
+Metrics execute(detail::Run& run, const std::function<void()>& loop) {
+  run.within([&] {
+    run.set_up();
+    loop();
+    run.tear_down();
+  });
+  return run.context.metrics();
 }
 
 }  // namespace
 
-Trainer::Trainer(const TrainerOptions& options) : equipment_(equip(options)) {}
+Trainer::Trainer(const TrainerOptions& options) : parts_(make_parts(options)) {}
 Trainer::~Trainer() = default;
 
 Metrics Trainer::fit(Module& module, DataModule& data, const RunOptions& run) {
-  detail::Run fit(*equipment_, module, data, Stage::fit, run);
-  fit.execute([&] { detail::fit(fit); });
-  return fit.metrics();
+  detail::Run whole(*parts_, module, data, Stage::fit, run);
+  return execute(whole, [&] {
+    detail::Fit fit(whole);
+    fit.start();
+    fit.advance();
+    fit.finish();
+  });
 }
 
 Metrics Trainer::validate(Module& module, DataModule& data, const RunOptions& run) {
-  detail::Run validation(*equipment_, module, data, Stage::validate, run);
-  validation.execute([&] { detail::evaluate(validation); });
-  return validation.metrics();
+  detail::Run validation(*parts_, module, data, Stage::validate, run);
+  return execute(validation, [&] { validation.evaluation.evaluate(); });
 }
 
 Metrics Trainer::test(Module& module, DataModule& data, const RunOptions& run) {
-  detail::Run test(*equipment_, module, data, Stage::test, run);
-  test.execute([&] { detail::evaluate(test); });
-  return test.metrics();
+  detail::Run test(*parts_, module, data, Stage::test, run);
+  return execute(test, [&] { test.evaluation.evaluate(); });
 }
 
 std::vector<Batch> Trainer::predict(Module& module, DataModule& data, const RunOptions& run) {
-  detail::Run prediction(*equipment_, module, data, Stage::predict, run);
+  detail::Run prediction(*parts_, module, data, Stage::predict, run);
   std::vector<Batch> results;
-  prediction.execute([&] { results = detail::predict(prediction); });
+  execute(prediction, [&] { results = prediction.evaluation.predict(); });
   return results;
 }
 
 Metrics Trainer::fit(Module& module, const DataLoader& train, const std::optional<DataLoader>& val,
                      const RunOptions& run) {
-  GivenLoaders data(train, val);
+  GivenLoaders data(train, val ? std::vector{*val} : std::vector<DataLoader>());
   return fit(module, data, run);
 }
 
 Metrics Trainer::validate(Module& module, const DataLoader& loader, const RunOptions& run) {
-  GivenLoaders data(std::nullopt, loader);
+  GivenLoaders data(std::nullopt, {loader});
   return validate(module, data, run);
 }
 
 Metrics Trainer::test(Module& module, const DataLoader& loader, const RunOptions& run) {
-  GivenLoaders data(std::nullopt, loader);
+  GivenLoaders data(std::nullopt, {loader});
   return test(module, data, run);
 }
 
 std::vector<Batch> Trainer::predict(Module& module, const DataLoader& loader,
                                     const RunOptions& run) {
-  GivenLoaders data(std::nullopt, loader);
+  GivenLoaders data(std::nullopt, {loader});
   return predict(module, data, run);
 }
 
 std::optional<std::filesystem::path> Trainer::run_dir() const {
-  return equipment_->output.existing_folder();
+  return parts_->output.existing_folder();
 }
 
 }  // namespace fulmen

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/trainer/callback.h>
+#include <fulmen/trainer/fit_session.h>
 #include <fulmen/trainer/logger.h>
 #include <fulmen/trainer/module.h>
 
@@ -9,8 +10,30 @@
 namespace fulmen {
 
 namespace detail {
-struct Equipment;
-}
+struct TrainerParts;
+
+/// Loaders that a Trainer was given without a data module.
+class GivenLoaders : public DataModule {
+ public:
+  GivenLoaders(const std::optional<DataLoader>& train, std::vector<DataLoader> others)
+      : train_(train), others_(std::move(others)) {}
+
+  std::optional<DataLoader> train_dataloader() override { return train_; }
+  std::optional<DataLoader> val_dataloader() override { return first_other(); }
+  std::optional<DataLoader> test_dataloader() override { return first_other(); }
+  std::optional<DataLoader> predict_dataloader() override { return first_other(); }
+  std::vector<DataLoader> val_dataloaders() override { return others_; }
+
+ private:
+  std::optional<DataLoader> first_other() const {
+    return others_.empty() ? std::nullopt : std::optional(others_.front());
+  }
+
+  std::optional<DataLoader> train_;
+  std::vector<DataLoader> others_;
+};
+
+}  // namespace detail
 
 /// What one Trainer call starts from.
 struct RunOptions {
@@ -51,6 +74,19 @@ class Trainer {
   Metrics fit(Module& module, DataModule& data, const RunOptions& run = {});
   Metrics fit(Module& module, const DataLoader& train, const std::optional<DataLoader>& val = {},
               const RunOptions& run = {});
+  /// With several validation loaders, as in `std::vector{first, second}`. Being a template keeps a
+  /// plain `{}` for the function above.
+  template <std::same_as<std::vector<DataLoader>> Loaders>
+  Metrics fit(Module& module, const DataLoader& train, const Loaders& val,
+              const RunOptions& run = {}) {
+    detail::GivenLoaders data(train, val);
+    return fit(module, data, run);
+  }
+
+  /// Begins a fit that your program feeds batch by batch. Of `data`, only the validation is used.
+  /// The module and the data must outlive the session.
+  FitSession start_fit(Module& module, const RunOptions& run = {});
+  FitSession start_fit(Module& module, DataModule& data, const RunOptions& run = {});
 
   // These write into the folder of this Trainer's last fit, if there was one.
   Metrics validate(Module& module, DataModule& data, const RunOptions& run = {});
@@ -65,7 +101,8 @@ class Trainer {
   std::optional<std::filesystem::path> run_dir() const;
 
  private:
-  std::unique_ptr<detail::Equipment> equipment_;
+  // Shared with a FitSession, which may outlive this.
+  std::shared_ptr<detail::TrainerParts> parts_;
 };
 
 }  // namespace fulmen

@@ -31,7 +31,6 @@ void describe_hardware(Schema& schema, TrainerOptions& options) {
 
 void describe_absent_options(Schema& schema) {
   schema.unsupported("barebones", {"false"}, "Use 'logger' and the 'enable_' options instead.");
-  schema.unsupported("reload_dataloaders_every_n_epochs", {"0"}, "Loaders are made once per run.");
   schema.unsupported("model_registry", {}, "Checkpoints are only written to disk.");
   for (const char* name : {"inference_mode", "enable_autolog_hparams"}) {
     schema.without_effect(name);
@@ -57,7 +56,7 @@ void apply_fast_dev_run(TrainerOptions& options) {
 
 void TrainerOptions::describe(Schema& schema) {
   schema.field("precision", precision,
-               "32-true, 64-true, 16-mixed, bf16-mixed, 16-true, bf16-true, or O0 to O3");
+               "32-true, 64-true, 16-mixed, bf16-mixed, fp8-mixed, 16-true, bf16-true, or O0 to O3");
   schema
       .field("max_epochs", max_epochs,
              "Stop after this many epochs; -1 for never. By default 1000, unless max_steps or "
@@ -98,6 +97,10 @@ void TrainerOptions::describe(Schema& schema) {
       .field("num_sanity_val_steps", num_sanity_val_steps,
              "Validation batches to try before training; -1 for all")
       .min(-1);
+  schema
+      .field("reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs,
+             "Ask the data for new loaders at the start of every nth epoch; 0 for never")
+      .min(0);
   schema
       .field("log_every_n_steps", log_every_n_steps, "Windows between rows of metrics; 0 for none")
       .min(0);

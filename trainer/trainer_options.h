@@ -81,6 +81,7 @@ struct TrainerOptions {
 
   /// False leaves the process's signal handlers alone, for a host program that has its own.
   bool handle_signals = true;
+  int64_t reload_dataloaders_every_n_epochs = 0;
 
   /// Lists the plain values: not `amp`, which is a section of its own, nor `logger` and the lists.
   void describe(Schema& schema);
