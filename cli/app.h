@@ -14,8 +14,8 @@ class App {
   /// Starts with the built-in classes.
   App();
 
-  /// Lets a config name `T`: a module, data module, callback, logger, schedule, precision plugin
-  /// or optimizer. It is constructed from its `Options`, which have a `describe(Schema&)`, or from
+  /// Lets a config name `T`: a module, data module, callback, logger, schedule, precision plugin,
+  /// strategy or optimizer. It is constructed from its `Options`, which have a `describe(Schema&)`, or from
   /// nothing if it has none. An optimizer takes a `std::vector<ParameterGroup>` before that.
   template <class T>
   App& add(const std::string& name, const std::string& summary = "") {
@@ -43,11 +43,13 @@ class App {
       return catalog_.lr_schedulers;
     } else if constexpr (std::is_convertible_v<T*, PrecisionPlugin*>) {
       return catalog_.plugins;
+    } else if constexpr (std::is_convertible_v<T*, Strategy*>) {
+      return catalog_.strategies;
     } else {
       static_assert(
           std::is_convertible_v<T*, torch::optim::Optimizer*>,
           "App::add takes a class that derives publicly from Module, DataModule, Callback, "
-          "Logger, LrScheduler, PrecisionPlugin or torch::optim::Optimizer");
+          "Logger, LrScheduler, PrecisionPlugin, Strategy or torch::optim::Optimizer");
       return catalog_.optimizers;
     }
   }

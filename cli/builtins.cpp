@@ -20,7 +20,8 @@
 #include <fulmen/models/lstm.h>
 #include <fulmen/models/mlp.h>
 #include <fulmen/models/resnet.h>
-#include <fulmen/plugins/native_amp.h>
+#include <fulmen/optim/muon.h>
+#include <fulmen/plugins/float8_precision.h>
 #include <fulmen/trainer/csv_logger.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/progress_bar.h>
@@ -41,6 +42,7 @@ App::App() {
   add<Adam>("Adam", "Adam");
   add<AdamW>("AdamW", "Adam with decoupled weight decay");
   add<RMSprop>("RMSprop", "RMSprop");
+  add<Muon>("Muon", "Orthogonalized momentum for matrices, and AdamW for the rest");
 
   add<StepLR>("StepLR", "Decays at fixed intervals");
   add<MultiStepLR>("MultiStepLR", "Decays at milestones");
@@ -84,6 +86,7 @@ App::App() {
                          "Writes scalars, histograms and options for TensorBoard");
 
   add<NativeAmp>("NativeAmp", "Mixed precision");
+  add<Float8Precision>("Float8Precision", "Mixed precision with linear layers in fp8");
   add<HalfPrecision>("HalfPrecision", "A model cast to 16 bits");
   add<FullPrecision>("FullPrecision", "Float32 throughout");
 }

@@ -14,6 +14,7 @@ class Logger;
 class LrScheduler;
 class Module;
 class PrecisionPlugin;
+class Strategy;
 struct ParameterGroup;
 
 namespace detail {
@@ -27,6 +28,8 @@ struct Catalog {
   Registry<Callback> callbacks;
   Registry<Logger> loggers;
   Registry<PrecisionPlugin> plugins;
+  /// The user's. `ddp` and `zero` are read with the trainer's options.
+  Registry<Strategy> strategies;
 
   /// Calls `visit(section, registry)` for each.
   void for_each(const auto& visit) const {
@@ -37,6 +40,7 @@ struct Catalog {
     visit("trainer.callbacks", callbacks);
     visit("trainer.logger", loggers);
     visit("trainer.plugins", plugins);
+    if (!strategies.entries().empty()) visit("trainer.strategy", strategies);
   }
 };
 

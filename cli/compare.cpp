@@ -84,7 +84,7 @@ double final_training_loss(const std::vector<double>& losses,
   return sum / count;
 }
 
-// The options that shape a cast model go only to the precisions that they mean something to.
+// Options go only to the precisions that they mean something to.
 AmpOptions amp_for(const std::string& precision, AmpOptions amp) {
   if (!policy_of(precision).has_16_bit_weights()) {
     amp.master_weights.reset();
@@ -92,6 +92,8 @@ AmpOptions amp_for(const std::string& precision, AmpOptions amp) {
     amp.stochastic_rounding = false;
     amp.keep_fp32.clear();
   }
+  if (!policy_of(precision).autocast) amp.autocast_rules = "native";
+  if (!policy_of(precision).float8) amp.fp8_exclude.clear();
   return amp;
 }
 

@@ -4,6 +4,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
+#include <fulmen/distributed/strategy.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/placement.h>
@@ -42,6 +43,13 @@ std::vector<std::string> names_in(const Registry<Base, Args...>& registry) {
   std::vector<std::string> names;
   for (const auto& entry : registry.entries()) names.push_back(entry.first);
   return names;
+}
+
+bool names_class_in(const Registry<Strategy>& registry, const Node* object) {
+  const Node* class_path = object != nullptr ? object->find("class_path") : nullptr;
+  if (class_path == nullptr) return false;
+  const std::string name = lowercase(class_path->text.substr(class_path->text.rfind('.') + 1));
+  return std::ranges::count(names_in(registry), name, lowercase) > 0;
 }
 
 void check_object_keys(const Node& object, const std::string& section) {
@@ -237,6 +245,10 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   TrainerSection section;
   section.options.default_root_dir = std::filesystem::current_path();
   leave_out_lightning_classes(sections.trainer, catalog);
+  if (Node* given = sections.trainer.find("strategy"); names_class_in(catalog.strategies, given)) {
+    strategy = choose(catalog.strategies, *given, "trainer.strategy");
+    std::erase_if(sections.trainer.children, [](const Node& entry) { return entry.key == "strategy"; });
+  }
   read_section(section, sections.trainer, "trainer");
   trainer = section.options;
   // The fit cannot tell this from the default. A saved config lists both options.
@@ -273,6 +285,7 @@ TrainerOptions Config::trainer_options() const {
   for (const auto& choice : callbacks) options.callbacks.push_back(choice.build());
   for (const auto& choice : loggers) options.loggers.push_back(choice.build());
   for (const auto& choice : plugins) options.plugins.push_back(choice.build());
+  if (strategy) options.strategy.custom = strategy->build();
   return options;
 }
 
@@ -315,6 +328,7 @@ Node Config::to_tree() const {
                                      .weights_path = weights_path,
                                      .weights_strict = weights_strict,
                                      .weights_prefix = weights_prefix});
+  if (strategy) tree.find("trainer")->set("strategy", write_object(strategy));
   tree.set("seed_everything", Node::scalar(std::to_string(seed)));
   return tree;
 }

@@ -83,6 +83,8 @@ struct Config {
   std::vector<Choice<Callback>> callbacks;
   std::vector<Choice<Logger>> loggers;
   std::vector<Choice<PrecisionPlugin>> plugins;
+  /// Only one of the user's.
+  std::optional<Choice<Strategy>> strategy;
   std::optional<Choice<Module>> model;
   std::optional<Choice<DataModule>> data;
   std::optional<Choice<torch::optim::Optimizer, const std::vector<ParameterGroup>&>> optimizer;

@@ -166,10 +166,10 @@ Json object_of(const auto& registry) {
 
 Json strategy_schema() {
   Json strategy = of_types({"string", "object"});
-  strategy["examples"] = {"auto", "ddp"};
+  strategy["examples"] = {"auto", "ddp", "zero"};
   strategy["properties"] = section_of<StrategyOptions>()["properties"];
   strategy["properties"]["class_path"] = {{"type", "string"},
-                                          {"examples", Json::array({"DDPStrategy"})}};
+                                          {"examples", Json::array({"DDPStrategy", "ZeroStrategy"})}};
   for (const char* key : {"init_args", "dict_kwargs"})
     strategy["properties"][key] = section_of<StrategyOptions>();
   strategy["additionalProperties"] = false;
@@ -203,6 +203,10 @@ std::string json_schema(const Catalog& catalog) {
     root["definitions"][name] = object;
     const Json one = {{"$ref", "#/definitions/" + name}};
     Json& option = trainer["properties"][name];
+    if (name == "strategy") {
+      option = {{"anyOf", {option, one}}};
+      return;
+    }
     option["if"]["type"] = name == "logger" ? Json::array({"array", "boolean"}) : Json("array");
     option["then"]["items"] = one;
     option["else"] = one;

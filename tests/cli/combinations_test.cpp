@@ -51,7 +51,7 @@ std::string optimizer_and_schedule(Draw& draw) {
   const std::string optimizer =
       draw.of({object("SGD", "lr: 0.1"), object("SGD", "lr: 0.05, momentum: 0.9, nesterov: true"),
                object("Adam", "lr: 0.02, amsgrad: true"), object("AdamW", "lr: 0.02"),
-               object("RMSprop", "lr: 0.003, momentum: 0.5")});
+               object("RMSprop", "lr: 0.003, momentum: 0.5"), object("Muon", "lr: 0.02")});
   const std::string schedule =
       draw.of({"", "StepLR, init_args: {step_size: 2, gamma: 0.7}", "LinearLR",
                "CosineAnnealingWarmRestarts, init_args: {T_0: 3}",
@@ -116,7 +116,7 @@ class Combination : public testing::TestWithParam<int> {
     words.insert(words.begin(), {"fit", "--config", folder.write("run.yaml", config),
                                  "--trainer.default_root_dir", folder.path()});
     if (!on_two_ranks) return run(words);
-    words.emplace_back("--trainer.devices=2");
+    words.insert(words.end(), {"--trainer.devices=2", "--trainer.strategy=" + strategy});
     return Process(words, "export OMP_NUM_THREADS=1").wait();
   }
 
@@ -140,6 +140,7 @@ class Combination : public testing::TestWithParam<int> {
   Draw draw{static_cast<uint64_t>(GetParam())};
   const bool on_two_ranks = draw.one_in(8);
   const std::string config = config_for(draw);
+  const std::string strategy = draw.of({"ddp", "zero"});
 };
 
 int draws() {
@@ -149,7 +150,7 @@ int draws() {
 INSTANTIATE_TEST_SUITE_P(Drawn, Combination, testing::Range(0, draws()));
 
 TEST_P(Combination, ResumesBitForBitAndKeepsWeightsThatScoreAsLogged) {
-  SCOPED_TRACE(config + (on_two_ranks ? "on two ranks" : ""));
+  SCOPED_TRACE(config + (on_two_ranks ? "on two ranks, by " + strategy : ""));
   const TempDir whole;
   ASSERT_TRUE(succeeded(fit_in(whole)));
   const State expected = read_safetensors(last_of(whole));

@@ -75,6 +75,13 @@ TEST_P(Reference, AgreesOnTwoRanksWithHalfTheBatchEach) {
   expect_lightnings_numbers();
 }
 
+TEST_P(Reference, AgreesOnDeviceUnderZero) {
+  ASSERT_TRUE(succeeded(
+      run_process({"--trainer.strategy={class_path: zero, process_group_backend: gloo}",
+                   "--trainer.devices=2", "--data.batch_size=8"})));
+  expect_lightnings_numbers();
+}
+
 TEST_P(Reference, AgreesOnDeviceWithEitherKindOfKernels) {
   for (const char* kernels : {"aten", "cuda"}) {
     ASSERT_TRUE(succeeded(run_in(folder, "fit", source / "config.yaml",

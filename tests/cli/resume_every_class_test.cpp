@@ -75,6 +75,8 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"Adam", {"--optimizer=Adam", "--optimizer.amsgrad=true", "--trainer.precision=O2"}},
       {"AdamW", {"--trainer.precision=64-true"}},
       {"RMSprop", {"--optimizer=RMSprop", "--optimizer.momentum=0.5", "--optimizer.centered=true"}},
+      {"Muon", {"--optimizer=Muon", "--trainer.precision=O2"}},
+      {"Float8Precision", plugin("Float8Precision", "fp8_exclude: [layers.1]")},
       {"StepLR", schedule("StepLR", "step_size: 1", "epoch")},
       {"MultiStepLR", schedule("MultiStepLR", "milestones: [3, 9]")},
       {"ExponentialLR", schedule("ExponentialLR", "gamma: 0.8", "epoch")},
