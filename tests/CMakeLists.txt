@@ -59,7 +59,15 @@ add_executable(fulmen_tests
   trainer/step_property_test.cpp
   trainer/step_test.cpp
   trainer/stray_step_test.cpp
-  trainer/weights_test.cpp)
+  trainer/weights_test.cpp
+  data/stream_test.cpp
+  distributed/strategy_test.cpp
+  optim/muon_test.cpp
+  plugins/own_plugin_test.cpp
+  precision/cuda_rules_test.cpp
+  precision/float8_test.cpp
+  trainer/loaders_test.cpp
+  trainer/session_test.cpp)
 target_include_directories(fulmen_tests PRIVATE .)
 target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   FULMEN_PROGRAM="$<TARGET_FILE:fulmen_program>")
@@ -154,6 +162,10 @@ foreach(precision 16-mixed O2)
   expect_output(Example.Gan.${precision} "step 1280/1280[^\n]*val_loss 0\\.[0-2]"
     gan ${fit} ${PROJECT_SOURCE_DIR}/examples/gan.yaml --trainer.precision ${precision})
 endforeach()
+expect_output(Example.CartPole "Balanced five times in a row" cartpole)
+# Neither the default scale nor the rule's first.
+expect_output(Example.OwnPlugin "step 100/100[^\n]*scale (1024|2048|4096|8192) "
+  own_plugin ${fit} ${PROJECT_SOURCE_DIR}/examples/own_plugin.yaml)
 expect_output(Example.OwnCallback "SkipSpikes: [1-9][0-9]* steps skipped"
   own_callback ${fit} ${PROJECT_SOURCE_DIR}/examples/own_callback.yaml)
 

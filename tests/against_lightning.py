@@ -1,4 +1,4 @@
-"""Trains with each callback in Lightning and in fulmen: against_lightning.py FULMEN"""
+"""Trains with each callback, and with Muon, in Lightning and in fulmen: against_lightning.py FULMEN"""
 
 import json
 import logging
@@ -30,6 +30,10 @@ CALLBACKS: list[tuple[str, dict[str, Any]]] = [
     ("GradientAccumulationScheduler", {"scheduling": {1: 4, 3: 2}}),
     ("BackboneFinetuning", {"unfreeze_backbone_at_epoch": 1}),
     ("BackboneFinetuning", {"unfreeze_backbone_at_epoch": 0, "should_align": False}),
+]
+MUONS: list[dict[str, Any]] = [
+    {"lr": 0.02},
+    {"lr": 0.01, "nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"},
 ]
 
 
@@ -89,6 +93,34 @@ def in_fulmen(name: str, options: dict[str, Any], root: Path) -> dict[str, torch
     return {key.removeprefix("model."): value for key, value in saved.items()}
 
 
+def distance_from_muon(options: dict[str, Any], root: Path) -> float:
+    """As a share of how far the weights have moved. PyTorch's Muon takes only matrices."""
+    data = load_file(CASE / "data.safetensors")
+    model = Mlp()
+    optimizers = [
+        torch.optim.Muon([layer.weight for layer in model.layers], **options),
+        torch.optim.AdamW([layer.bias for layer in model.layers], options["lr"], weight_decay=0.1),
+    ]
+    for index in range(BATCHES):
+        model.zero_grad()
+        model.training_step([data[key].split(16)[index] for key in "xy"], index).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    words = [
+        f"--config={CASE / 'config.yaml'}",
+        f"--trainer.default_root_dir={root}",
+        f"--trainer.max_steps={BATCHES}",
+        f"--optimizer={json.dumps({'class_path': 'torch.optim.Muon', 'init_args': options})}",
+    ]
+    subprocess.run([sys.argv[1], "fit", *words], check=True, capture_output=True)
+    ours = load_file(root / "version_0/checkpoints/last.safetensors")
+    start = load_file(CASE / "init.safetensors")
+    return max(
+        float(ours["model." + key].dist(theirs) / start[key].dist(theirs))
+        for key, theirs in model.state_dict().items()
+    )
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -101,6 +133,12 @@ def main() -> None:
             assert distance < 1e-5, (name, options, key, distance)
             worst = max(worst, distance)
     print(f"{len(CALLBACKS)} runs with callbacks end within {worst:.1e} of Lightning's weights.")
+    for options in MUONS:
+        with tempfile.TemporaryDirectory() as root:
+            distance = distance_from_muon(options, Path(root))
+        # It orthogonalizes in bfloat16, which enlarges a gradient's last bit.
+        assert distance < 0.03, (options, distance)
+        print(f"Muon with {options} is within {distance:.1e} of PyTorch's move.")
 
 
 if __name__ == "__main__":

@@ -45,21 +45,25 @@ echo "The build folder: the same, as after ./dev run init."
 "$build/fulmen" init built | sed -n 's/^  //p' >commands
 expect "$learns" bash -e commands
 
-echo "cmake --install: fulmen::amp alone, in a loop of one's own."
+echo "cmake --install: fulmen::amp alone, in a loop of one's own; and a plugin."
 expect Installing cmake --install "$build" --prefix installed
 mkdir loop
-cp "$root/examples/amp_loop.cpp" loop
+cp "$root"/examples/{amp_loop,own_plugin}.cpp loop
 cat >loop/CMakeLists.txt <<'END'
 cmake_minimum_required(VERSION 3.25)
 project(loop LANGUAGES CXX)
 find_package(fulmen 0.1 REQUIRED)
 add_executable(loop amp_loop.cpp)
 target_link_libraries(loop PRIVATE fulmen::amp)
+add_executable(own_plugin own_plugin.cpp)
+target_link_libraries(own_plugin PRIVATE fulmen::fulmen)
 END
 expect written cmake -S loop -B loop/build -DCMAKE_PREFIX_PATH="$outside/installed" \
   -DCMAKE_CXX_COMPILER="$toolchain/bin/c++"
 expect Linking cmake --build loop/build
 expect 'loss 0\.00' loop/build/loop
+expect 'step 100/100' loop/build/own_plugin fit --config "$root/examples/own_plugin.yaml" \
+  --trainer.default_root_dir runs
 
 echo "FetchContent, from a git URL."
 mkdir source
