@@ -1,4 +1,4 @@
-// Stages 4 to 6 on a device, beside a plain copy of as many bytes.
+// The unscale, the clip and the update on a device, beside a plain copy of as many bytes.
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 #include <fulmen/optim/adam.h>
@@ -9,7 +9,7 @@
 namespace fulmen::bench {
 namespace {
 
-// Stage 4 reads the gradient. AdamW reads and writes it, the weight and two averages.
+// The check reads the gradient. AdamW reads and writes it, the weight and two averages.
 constexpr int64_t kValuesMovedPerWeight = 9;
 
 // `item` waits for the device. Many runs hide that wait, and the first one's launch.

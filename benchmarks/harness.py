@@ -31,6 +31,7 @@ SGD = {"class_path": "SGD", "init_args": {"lr": 0.05, "momentum": 0.9}}
 MODELS: dict[str, tuple[str, Json, Json, int, int]] = {
     "mlp": ("Mlp", {"sizes": [49, 32, 10]}, ADAMW, 16, 600),
     "gpt": ("Gpt", {**GPT, "n_layer": 4, "n_head": 4, "n_embd": 128}, ADAMW, 12, 15),
+    "gpt_25m": ("Gpt", {**GPT, "n_layer": 8, "n_head": 8, "n_embd": 512}, ADAMW, 8, 15),
     "gpt_gpu": ("Gpt", {**GPT, "n_layer": 6, "n_head": 6, "n_embd": 384}, ADAMW, 64, 60),
     "lstm": ("Lstm", {"embedding_size": 64, "hidden_size": 192}, SGD, 16, 30),
     "resnet": ("ResNet", {"depth": 8, "width": 16}, SGD, 64, 15),

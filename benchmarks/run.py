@@ -134,9 +134,24 @@ class CpuCase(Case):
         require_same("loss", results["fulmen"][0], results["Lightning's DDP"][0], 2e-3)
         report(f"{self.name}, 2 ranks", results, "fulmen", "Lightning's DDP")
 
+    def compare_strategies(self) -> None:
+        """The memory is that of the larger rank."""
+        config = self.config("32-true", (2, 6))
+
+        def under(strategy: str) -> Json:
+            trainer = {**config["trainer"], "devices": 2, "strategy": strategy}
+            return self.fulmen({**config, "trainer": trainer}, threads=1)
+
+        results = take_turns(
+            min(ROUNDS, 7), {"zero": partial(under, "zero"), "own ddp": partial(under, "ddp")}
+        )
+        require_same("loss", results["zero"][0], results["own ddp"][0], 0)
+        report(f"{self.name} step, zero", results, "zero", "own ddp")
+        report(f"{self.name} memory, zero", results, "zero", "own ddp", "memory")
+
 
 def main() -> None:
-    known = ["update", "mlp", "gpt", "lstm", "resnet", "start", "ranks"]
+    known = ["update", "mlp", "gpt", "lstm", "resnet", "start", "ranks", "zero"]
     if unknown := set(sys.argv[3:]) - set(known):
         sys.exit(f"There is no case {', '.join(unknown)}. Choose from: {', '.join(known)}, memory.")
     threads = os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
@@ -152,6 +167,8 @@ def main() -> None:
                 CpuCase("gpt", Path(folder), lightning, BENCH).compare_processes()
             elif name == "ranks":
                 CpuCase("gpt", Path(folder), lightning, BENCH).compare_ranks()
+            elif name == "zero":
+                CpuCase("gpt_25m", Path(folder), lightning, BENCH).compare_strategies()
             else:
                 case = CpuCase(name, Path(folder), lightning, BENCH)
                 for precision in ["32-true"] if name == "mlp" else TOLERANCE:

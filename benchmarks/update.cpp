@@ -1,10 +1,10 @@
-// Stages 4 to 6 alone, in three ways, on gradients that are scaled by 65536 and need the clip.
+// The unscale, the clip and the update alone, in three ways, on gradients that are scaled by 65536 and need the clip.
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/optim/adam.h>
-#include <fulmen/plugins/precisions.h>
-#include <fulmen/plugins/stepper.h>
+#include <fulmen/plugins/native_amp.h>
+#include <fulmen/plugins/step.h>
 #include <fulmen/precision/vector_code.h>
 #include <torch/nn/module.h>
 
@@ -59,19 +59,20 @@ void time_fulmen(const Problem& problem) {
   for (size_t index = 0; index < problem.weights.size(); ++index)
     model.register_parameter(std::to_string(index), problem.weights[index]);
   AdamW optimizer(problem.weights);
-  detail::Stepper stepper(detail::PrecisionSettings(detail::policy_of("16-mixed"), {}));
-  stepper.attach(model, {});
-  stepper.set_optimizers({&optimizer}, detail::Stepper::Mode::automatic);
-  stepper.set_clip(0, {.threshold = 1});
+  NativeAmp plugin;
+  detail::Step step(plugin, nullptr, detail::Group::alone());
+  step.model.attach(model);
+  step.set_optimizers({&optimizer}, detail::Step::Mode::automatic, detail::Kernels::usual);
+  step.update(0).clip_options = {.threshold = 1};
   const auto put_gradients_in_place = [&] {
-    stepper.backward(problem.weights.front()[0], /*weight=*/1, {});
+    step.backward(problem.weights.front()[0], /*weight=*/1, {});
     for (size_t index = 0; index < problem.weights.size(); ++index)
       problem.weights[index].mutable_grad() = problem.gradients[index];
-    stepper.seal();
+    step.watch_gradients(/*for_hook=*/false);
   };
   problem.time(put_gradients_in_place, [&] {
-    stepper.step({}, {});
-    stepper.take_outcomes();
+    step.step({}, {});
+    step.take_outcomes();
   });
 }
 
