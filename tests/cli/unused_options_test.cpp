@@ -41,7 +41,7 @@ TEST_F(UnusedOption, IsNamed) {
        "Lower trainer.val_check_interval"},
       {"--trainer.overfit_batches 1 --trainer.limit_train_batches 2", "beside overfit_batches"},
       {"--trainer.benchmark true", "trainer.benchmark is not used"},
-      {"--trainer.strategy.bucket_cap_mb 1", "options of trainer.strategy are not used"},
+      {"--trainer.strategy.bucket_cap_mb 1", "trainer.strategy and its options are not used"},
       {"--data.num_workers 4", "no use for data.init_args.num_workers"},
       {"--amp.keep_fp32 layers", "amp.keep_fp32 is not used"},
       {"--weights_path null --weights_strict false", "weights_strict has no effect"},

@@ -202,7 +202,7 @@ TEST_F(LaunchedJob, RefusesWhatTheMachineOrTheJobDoesNotHave) {
       {"--trainer.accelerator=gpu", "true", "'trainer.accelerator' asks for a GPU"},
       {"--trainer.devices=[0, 1]", "true", "picks GPUs, but the run is on the CPU"},
       {"--trainer.devices=0", "true", "a count from 1"},
-      {"--trainer.strategy=fsdp", "true", "auto, ddp, or the class DDPStrategy"},
+      {"--trainer.strategy=fsdp", "true", "auto, ddp, zero, or a class such as DDPStrategy"},
       {"--trainer.strategy.time_out=0:01:00", "true", "Did you mean 'timeout'?"},
       {"--trainer.num_nodes=2", "true", "no launcher has started such a job"},
       {"--trainer.sync_batchnorm=true", as_rank(0, 2, "1"), "not supported on several ranks"},
