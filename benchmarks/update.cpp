@@ -1,4 +1,5 @@
-// The unscale, the clip and the update alone, in three ways, on gradients that are scaled by 65536 and need the clip.
+// The unscale, the clip and the update alone, in three ways, on gradients that are scaled by 65536
+// and need the clip.
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <fmt/format.h>

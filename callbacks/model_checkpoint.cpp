@@ -156,8 +156,7 @@ void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
                     "mostly measured before the step, while a file holds the weights after it.",
                     *options_.monitor));
   }
-  const bool more_will_be_logged =
-      context.validation_is_due() || context.is_last_batch();
+  const bool more_will_be_logged = context.validation_is_due() || context.is_last_batch();
   if (has_run_out && context.global_step() != last_step_saved_) {
     last_timed_save_ = now;
     trigger(context, more_will_be_logged);

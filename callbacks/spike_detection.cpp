@@ -40,8 +40,8 @@ bool SpikeDetection::is_spike(double loss) const {
 }
 
 void SpikeDetection::on_fit_start(Context& context) {
-  detail::warn_if_unused(context.num_batches() >= 0 && context.num_batches() <= options_.warmup, "SpikeDetection",
-                         "on epochs that end within its warmup");
+  detail::warn_if_unused(context.num_batches() >= 0 && context.num_batches() <= options_.warmup,
+                         "SpikeDetection", "on epochs that end within its warmup");
 }
 
 void SpikeDetection::on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,

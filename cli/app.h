@@ -15,8 +15,9 @@ class App {
   App();
 
   /// Lets a config name `T`: a module, data module, callback, logger, schedule, precision plugin,
-  /// strategy or optimizer. It is constructed from its `Options`, which have a `describe(Schema&)`, or from
-  /// nothing if it has none. An optimizer takes a `std::vector<ParameterGroup>` before that.
+  /// strategy or optimizer. It is constructed from its `Options`, which have a `describe(Schema&)`,
+  /// or from nothing if it has none. An optimizer takes a `std::vector<ParameterGroup>` before
+  /// that.
   template <class T>
   App& add(const std::string& name, const std::string& summary = "") {
     registry_for<T>().template add<T>(name, summary);

@@ -247,7 +247,8 @@ Config::Config(const Node& tree, const Catalog& catalog) {
   leave_out_lightning_classes(sections.trainer, catalog);
   if (Node* given = sections.trainer.find("strategy"); names_class_in(catalog.strategies, given)) {
     strategy = choose(catalog.strategies, *given, "trainer.strategy");
-    std::erase_if(sections.trainer.children, [](const Node& entry) { return entry.key == "strategy"; });
+    std::erase_if(sections.trainer.children,
+                  [](const Node& entry) { return entry.key == "strategy"; });
   }
   read_section(section, sections.trainer, "trainer");
   trainer = section.options;

@@ -93,7 +93,8 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
     return section_help<LrFindOptions>("Options of lr-find, as --NAME VALUE, beside those of fit");
   if (topic == "export")
     return section_help<ExportOptions>("Options of export, as --NAME VALUE, beside --ckpt_path");
-  if (topic == "strategy" || lowercase(topic).ends_with("ddpstrategy") || lowercase(topic) == "zerostrategy")
+  if (topic == "strategy" || lowercase(topic).ends_with("ddpstrategy") ||
+      lowercase(topic) == "zerostrategy")
     return section_help<StrategyOptions>("Options of trainer.strategy, under init_args");
   if (topic == "amp") return section_help<AmpOptions>("Options of amp");
 

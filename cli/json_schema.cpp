@@ -168,8 +168,8 @@ Json strategy_schema() {
   Json strategy = of_types({"string", "object"});
   strategy["examples"] = {"auto", "ddp", "zero"};
   strategy["properties"] = section_of<StrategyOptions>()["properties"];
-  strategy["properties"]["class_path"] = {{"type", "string"},
-                                          {"examples", Json::array({"DDPStrategy", "ZeroStrategy"})}};
+  strategy["properties"]["class_path"] = {
+      {"type", "string"}, {"examples", Json::array({"DDPStrategy", "ZeroStrategy"})}};
   for (const char* key : {"init_args", "dict_kwargs"})
     strategy["properties"][key] = section_of<StrategyOptions>();
   strategy["additionalProperties"] = false;

@@ -1,11 +1,11 @@
 #include <fmt/format.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
-#include <unicode/ucnv.h>
-#include <unicode/utf8.h>
 
 #include <algorithm>
 #include <array>
+#include <unicode/ucnv.h>
+#include <unicode/utf8.h>
 #include <utility>
 
 namespace fulmen::detail {

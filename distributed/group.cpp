@@ -205,7 +205,7 @@ Group& Group::join(const Job& job, const StrategyOptions& options, c10::Device d
 Group& Group::current() { return joined_group != nullptr ? *joined_group : alone(); }
 
 Work<std::vector<std::string>> Group::start_sharing(std::string_view purpose,
-                                                        std::string_view message, bool with_all) {
+                                                    std::string_view message, bool with_all) {
   if (!is_job()) return {.wait = [own = std::string(message)] { return std::vector{own}; }};
   const Work<at::Tensor> slots = all_gather(
       padded_bytes(slot_head(purpose, message).append(message.substr(0, kSlotBytes)), kSlotBytes));
@@ -249,7 +249,7 @@ std::vector<std::string> Group::finish_sharing(const at::Tensor& slots, std::str
 }
 
 Work<std::vector<std::string>> Group::start_exchange(std::string_view purpose,
-                                                         std::string_view message) {
+                                                     std::string_view message) {
   return start_sharing(purpose, message, /*with_all=*/true);
 }
 
@@ -287,8 +287,9 @@ Work<void> Group::broadcast(const std::vector<at::Tensor>& tensors, int64_t root
     }
   }
   for (const auto& [kind, bundle] : bundles) parts.push_back(broadcast_bundle(bundle, root));
-  return {[parts] { return std::ranges::all_of(parts, [](auto& part) { return part.is_ready(); }); },
-          [parts] { std::ranges::for_each(parts, [](auto& part) { part.wait(); }); }};
+  return {
+      [parts] { return std::ranges::all_of(parts, [](auto& part) { return part.is_ready(); }); },
+      [parts] { std::ranges::for_each(parts, [](auto& part) { part.wait(); }); }};
 }
 
 Work<void> Group::broadcast_bundle(const std::vector<at::Tensor>& bundle, int64_t root) {

@@ -60,8 +60,8 @@ class Group final : public ProcessGroup {
   Group();
   Group(const Job& job, const StrategyOptions& options, c10::Device device);
   Work<void> broadcast_bundle(const std::vector<at::Tensor>& bundle, int64_t root);
-  Work<std::vector<std::string>> start_sharing(std::string_view purpose,
-                                                   std::string_view message, bool with_all);
+  Work<std::vector<std::string>> start_sharing(std::string_view purpose, std::string_view message,
+                                               bool with_all);
   std::vector<std::string> finish_sharing(const at::Tensor& slots, std::string_view purpose,
                                           std::string_view message, bool with_all);
 

@@ -52,8 +52,8 @@ class Reduction::Hook : public torch::autograd::PostAccumulateGradHook {
   size_t parameter_;
 };
 
-Reduction::Reduction(ProcessGroup& group, StrategyOptions options, std::vector<at::Tensor> parameters,
-                     GradientWeight& weight)
+Reduction::Reduction(ProcessGroup& group, StrategyOptions options,
+                     std::vector<at::Tensor> parameters, GradientWeight& weight)
     : group_(group),
       options_(std::move(options)),
       parameters_(std::move(parameters)),

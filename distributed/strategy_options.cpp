@@ -39,15 +39,15 @@ namespace detail {
 namespace {
 
 constexpr std::string_view kDdpNames[] = {"auto",
-                                               "ddp",
-                                               "ddpstrategy",
-                                               "ddp_spawn",
-                                               "ddp_fork",
-                                               "ddp_notebook",
-                                               "ddp_spawn_find_unused_parameters_true",
-                                               "ddp_spawn_find_unused_parameters_false",
-                                               "ddp_find_unused_parameters_true",
-                                               "ddp_find_unused_parameters_false"};
+                                          "ddp",
+                                          "ddpstrategy",
+                                          "ddp_spawn",
+                                          "ddp_fork",
+                                          "ddp_notebook",
+                                          "ddp_spawn_find_unused_parameters_true",
+                                          "ddp_spawn_find_unused_parameters_false",
+                                          "ddp_find_unused_parameters_true",
+                                          "ddp_find_unused_parameters_false"};
 
 std::string strategy_name(const Node& given) {
   const std::string name = lowercase(given.text.substr(given.text.rfind('.') + 1));

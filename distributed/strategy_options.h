@@ -8,7 +8,8 @@ namespace fulmen {
 
 class Strategy;
 
-/// `trainer.strategy`, with the options of Lightning's `DDPStrategy`: how several ranks train together.
+/// `trainer.strategy`, with the options of Lightning's `DDPStrategy`: how several ranks train
+/// together.
 struct StrategyOptions {
   Duration timeout = std::chrono::minutes(30);
   Duration heartbeat_timeout = std::chrono::seconds(30);

@@ -19,7 +19,8 @@ struct CartPole {
   // Pushes the cart left (0) or right (1). Returns false once the pole has fallen.
   bool push(int64_t action) {
     auto& [x, speed, angle, spin] = state;
-    const float pull = ((action == 1 ? 10.0F : -10.0F) + 0.05F * spin * spin * std::sin(angle)) / 1.1F;
+    const float pull =
+        ((action == 1 ? 10.0F : -10.0F) + 0.05F * spin * spin * std::sin(angle)) / 1.1F;
     const float cosine = std::cos(angle);
     const float turn = (9.8F * std::sin(angle) - cosine * pull) / (2.0F / 3 - cosine * cosine / 22);
     state = {x + 0.02F * speed, speed + 0.02F * (pull - turn * cosine / 22), angle + 0.02F * spin,
@@ -83,8 +84,12 @@ class Replay {
   }
 
   fulmen::Batch sample() const {
-    const auto parts = rows_.index_select(0, at::randint(size_, {64}, at::kLong)).split({4, 4, 1, 1}, 1);
-    return {{"state", parts[0]}, {"next", parts[1]}, {"action", parts[2].to(at::kLong)}, {"is_up", parts[3]}};
+    const auto parts =
+        rows_.index_select(0, at::randint(size_, {64}, at::kLong)).split({4, 4, 1, 1}, 1);
+    return {{"state", parts[0]},
+            {"next", parts[1]},
+            {"action", parts[2].to(at::kLong)},
+            {"is_up", parts[3]}};
   }
 
  private:
@@ -112,7 +117,8 @@ int main() {
   while (successes < 5 && session.is_running()) {
     CartPole pole(random);
     int length = 0;
-    for (bool is_up = true; is_up && length < CartPole::kLongest && session.is_running(); ++length) {
+    for (bool is_up = true; is_up && length < CartPole::kLongest && session.is_running();
+         ++length) {
       const at::Tensor state = pole.observation();
       const double chance = 1 - static_cast<double>(session.context().global_step()) / 2000;
       const int64_t action =

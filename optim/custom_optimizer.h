@@ -4,7 +4,8 @@
 #include <fulmen/optim/parameter_group.h>
 #include <torch/optim/optimizer.h>
 
-// What an optimizer of your own can add to `torch::optim::Optimizer`, to be treated as fulmen's are.
+// What an optimizer of your own can add to `torch::optim::Optimizer`, to be treated as fulmen's
+// are.
 namespace fulmen {
 
 /// For an optimizer that steps each parameter from its own gradient and state alone, and has no use

@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-// The unscale and the update as a GPU needs them: many tensors to a launch, and no value read by the host.
-// All of it runs on CPU tensors too.
+// The unscale and the update as a GPU needs them: many tensors to a launch, and no value read by
+// the host. All of it runs on CPU tensors too.
 namespace fulmen::detail {
 
 enum class Kernels : uint8_t {

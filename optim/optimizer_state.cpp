@@ -88,7 +88,8 @@ void load_state_of(stock::Optimizer& optimizer, const at::Tensor& parameter, con
     own->load_state_of(parameter, state);
   } else if (!state.empty()) {
     visit_stock_state_type(optimizer, [&]<class Stock>(const Stock&) {
-      optimizer.state()[parameter.unsafeGetTensorImpl()] = load_stock_state<Stock>(state, parameter);
+      optimizer.state()[parameter.unsafeGetTensorImpl()] =
+          load_stock_state<Stock>(state, parameter);
     });
   }
 }

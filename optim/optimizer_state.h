@@ -25,7 +25,8 @@ class StateShards {
 State archived_options(torch::optim::Optimizer& optimizer);
 
 State save_optimizer(torch::optim::Optimizer& optimizer,
-                     const std::vector<NamedParameter>& parameters, const State& first_options, const StateShards& shards);
+                     const std::vector<NamedParameter>& parameters, const State& first_options,
+                     const StateShards& shards);
 void load_optimizer(torch::optim::Optimizer& optimizer,
                     const std::vector<NamedParameter>& parameters, const State& state,
                     const State& first_options, const StateShards& shards);

@@ -7,7 +7,8 @@
 
 namespace fulmen::detail {
 
-double Accumulator::add(double weight, double share, const std::vector<NamedParameter>& parameters) {
+double Accumulator::add(double weight, double share,
+                        const std::vector<NamedParameter>& parameters) {
   if (!has_gradients()) {
     estimate_ = weight / share;
   } else if (weight > estimate_) {
@@ -41,7 +42,8 @@ State Accumulator::save(double scale, const std::vector<NamedParameter>& paramet
   return state;
 }
 
-void Accumulator::load(const State& state, double scale, const std::vector<NamedParameter>& parameters) {
+void Accumulator::load(const State& state, double scale,
+                       const std::vector<NamedParameter>& parameters) {
   *this = {};
   absorb(state, scale, parameters);
   for (int64_t rank = 0; state.contains(fmt::format("also.{}.scale", rank)); ++rank)
@@ -49,7 +51,7 @@ void Accumulator::load(const State& state, double scale, const std::vector<Named
 }
 
 void Accumulator::absorb(const State& state, double scale,
-                    const std::vector<NamedParameter>& parameters) {
+                         const std::vector<NamedParameter>& parameters) {
   if (state.number("total_weight") == 0) return;
   if (!has_gradients()) estimate_ = state.number("estimate");
   total_weight_ += state.number("total_weight");

@@ -31,7 +31,8 @@ class ManagedModel {
   /// A sentence on the first weight that is not finite, or "".
   std::string non_finite_weight() const;
 
-  /// Only before they are added to, rescaled or read: the update takes 16-bit gradients as they are.
+  /// Only before they are added to, rescaled or read: the update takes 16-bit gradients as they
+  /// are.
   void gradients_to_float32() const;
   /// Autograd can leave two parameters with one gradient's memory, which would be unscaled twice.
   void unshare_gradients() const;

@@ -20,7 +20,8 @@ void PrecisionPlugin::enter_forward(ForwardScope& scope) {
 std::optional<at::ScalarType> PrecisionPlugin::autocast_dtype() const { return settings_.autocast; }
 
 at::Tensor PrecisionPlugin::convert_input(const at::Tensor& input) const {
-  const auto& type = (step_ != nullptr ? step_->model.masters().settings() : settings_.cast).weights;
+  const auto& type =
+      (step_ != nullptr ? step_->model.masters().settings() : settings_.cast).weights;
   return type && input.defined() && input.is_floating_point() ? input.to(*type) : input;
 }
 

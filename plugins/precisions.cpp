@@ -32,8 +32,8 @@ std::vector<PrecisionPolicy> all_policies() {
 
 PrecisionPolicy policy_of(const std::string& spelling) {
   const std::map<std::string, std::string> short_forms = {
-      {"32", "32-true"},  {"fp32", "32-true"},  {"64", "64-true"},
-      {"16", "16-mixed"}, {"fp16", "16-mixed"}, {"bf16", "bf16-mixed"}, {"fp8", "fp8-mixed"}};
+      {"32", "32-true"},    {"fp32", "32-true"},    {"64", "64-true"},   {"16", "16-mixed"},
+      {"fp16", "16-mixed"}, {"bf16", "bf16-mixed"}, {"fp8", "fp8-mixed"}};
   std::string wanted = lowercase(spelling);
   if (short_forms.contains(wanted)) wanted = short_forms.at(wanted);
   std::vector<std::string> names;

@@ -59,7 +59,8 @@ void Sharding::all_gather(const std::vector<at::Tensor>& parameters,
 State Sharding::gather(const at::Tensor& parameter, const State& own) const {
   const std::vector<Shard>* shards = shards_of(parameter);
   if (shards == nullptr) return own;
-  const std::vector<std::string> outlines = group_.exchange("an optimizer's state", outline_of(own));
+  const std::vector<std::string> outlines =
+      group_.exchange("an optimizer's state", outline_of(own));
   const int64_t first = shards->front().rank;
   const bool is_split = shards->size() > 1;
   MessageReader outline(outlines[first]);

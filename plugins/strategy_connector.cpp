@@ -99,7 +99,8 @@ void StrategyConnector::shard(Updates updates) {
     std::vector<NamedParameter> offered = update->parameters;
     std::erase_if(offered, [&](const NamedParameter& parameter) {
       const at::Tensor& tensor = parameter.tensor;
-      return tensor.layout() != at::kStrided || tensor.numel() == 0 || users[storage_of(tensor)] > 1;
+      return tensor.layout() != at::kStrided || tensor.numel() == 0 ||
+             users[storage_of(tensor)] > 1;
     });
     // Only fulmen's own optimizers are known to step each value by itself.
     std::vector<bool> may_split;
@@ -116,10 +117,10 @@ void StrategyConnector::shard(Updates updates) {
                [&] { shards = strategy_->shard(group_, tensors_of(offered), may_split); });
     if (!shards.empty() && update->may_use_closure) {
       const torch::optim::Optimizer& optimizer = *update->optimizer;
-      warn(fmt::format(
-          "every rank keeps the whole state of {}. Only an optimizer that derives from "
-          "PerParameterState can share it out.",
-          class_name(typeid(optimizer))));
+      warn(
+          fmt::format("every rank keeps the whole state of {}. Only an optimizer that derives from "
+                      "PerParameterState can share it out.",
+                      class_name(typeid(optimizer))));
       shards.clear();
     }
     if (!shards.empty() && shards.size() != offered.size()) {
@@ -151,10 +152,11 @@ void StrategyConnector::check_shards(const NamedParameter& parameter,
            shard.rank >= 0 && shard.rank < group_.size() && ranks.insert(shard.rank).second;
   });
   if (are_in_order && end == rows && (may_split || shards.size() == 1)) return;
-  refuse("shard", fmt::format("does not give each of the {} rows of '{}' to one rank. Cover them in "
-                              "order, with {}.",
-                              rows, parameter.name,
-                              may_split ? "one shard at most for a rank" : "a single shard"));
+  refuse("shard",
+         fmt::format("does not give each of the {} rows of '{}' to one rank. Cover them in "
+                     "order, with {}.",
+                     rows, parameter.name,
+                     may_split ? "one shard at most for a rank" : "a single shard"));
 }
 
 std::vector<at::Tensor> StrategyConnector::precise(const std::vector<at::Tensor>& tensors,
@@ -232,8 +234,9 @@ void StrategyConnector::sum(const std::vector<NamedParameter>& parameters,
     at::Tensor& gradient = tensor.mutable_grad();
     if (!gradient.defined()) continue;
     if (gradient.sizes() != tensor.sizes() || gradient.device() != tensor.device()) {
-      refuse("reduce_gradients",
-             fmt::format("has given '{}' a gradient of another shape or device than its own.", name));
+      refuse(
+          "reduce_gradients",
+          fmt::format("has given '{}' a gradient of another shape or device than its own.", name));
     }
     // The sum is in float32, which a tensor that is stepped in 16 bits cannot take.
     gradient =

@@ -34,7 +34,8 @@ class StrategyConnector {
 
   /// The tensors, with their masters in place of those that have one. With `from_all_ranks` it is a
   /// collective, and without, the rows of other ranks' masters are rounded to 16 bits.
-  std::vector<at::Tensor> precise(const std::vector<at::Tensor>& tensors, bool from_all_ranks) const;
+  std::vector<at::Tensor> precise(const std::vector<at::Tensor>& tensors,
+                                  bool from_all_ranks) const;
 
  private:
   void weigh(Accumulator* accumulator);

@@ -105,8 +105,9 @@ at::Tensor layer_in_float8(const at::Tensor& input, const at::Tensor& weight,
 at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
                          const std::optional<at::Tensor>& bias) {
   const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
-  return takes_float8(input, weight, 1) ? layer_in_float8(input, weight, bias.value_or(at::Tensor()))
-                                        : at::linear(input, weight, bias);
+  return takes_float8(input, weight, 1)
+             ? layer_in_float8(input, weight, bias.value_or(at::Tensor()))
+             : at::linear(input, weight, bias);
 }
 
 at::Tensor addmm_kernel(const at::Tensor& bias, const at::Tensor& input, const at::Tensor& right,
@@ -120,7 +121,8 @@ at::Tensor addmm_kernel(const at::Tensor& bias, const at::Tensor& input, const a
 template <at::Tensor (*usual)(const at::Tensor&, const at::Tensor&)>
 at::Tensor product_kernel(const at::Tensor& input, const at::Tensor& right) {
   const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
-  return takes_float8(input, right, 0) ? layer_in_float8(input, right.t(), {}) : usual(input, right);
+  return takes_float8(input, right, 0) ? layer_in_float8(input, right.t(), {})
+                                       : usual(input, right);
 }
 
 struct Float8Kernels {

@@ -40,8 +40,8 @@ struct TensorSearch {
 }  // namespace
 
 std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
-                                        const std::vector<std::string>& patterns,
-                                        std::string_view option, bool with_batch_norm) {
+                                         const std::vector<std::string>& patterns,
+                                         std::string_view option, bool with_batch_norm) {
   TensorSearch search{NamePatterns(patterns), with_batch_norm};
   search.visit(model, "", /*is_kept=*/false);
   search.patterns.warn_of_unmatched(option, "no tensor or module of the model");

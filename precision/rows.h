@@ -6,7 +6,9 @@ namespace fulmen::detail {
 
 /// A range along a tensor's first dimension. A tensor without dimensions counts as one row.
 struct Rows {
-  static Rows all_of(const at::Tensor& tensor) { return {0, tensor.dim() > 0 ? tensor.size(0) : 1}; }
+  static Rows all_of(const at::Tensor& tensor) {
+    return {0, tensor.dim() > 0 ? tensor.size(0) : 1};
+  }
 
   bool empty() const { return begin == end; }
   /// A view.

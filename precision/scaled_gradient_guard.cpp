@@ -34,7 +34,8 @@ size_t first_nonzero(std::string_view bytes) {
 
 }  // namespace
 
-ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth) : parameters_(&parameters) {
+ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth)
+    : parameters_(&parameters) {
   marks_.reserve(parameters.size());
   for (const NamedParameter& parameter : parameters) {
     const at::Tensor& tensor = parameter.tensor.grad();
@@ -61,7 +62,8 @@ std::vector<uint64_t> ScaledGradientGuard::norms_on_gpu() const {
   return bits;
 }
 
-ScaledGradientGuard::Mark ScaledGradientGuard::mark_of(const at::Tensor& tensor, size_t offset, size_t length) {
+ScaledGradientGuard::Mark ScaledGradientGuard::mark_of(const at::Tensor& tensor, size_t offset,
+                                                       size_t length) {
   if (!tensor.defined()) return {};
   const std::string_view bytes = bytes_of(tensor);
   const std::string_view sample = bytes.substr(std::min(offset, bytes.size()), length);

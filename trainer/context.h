@@ -104,8 +104,8 @@ class Context {
   /// One of them, with when it was measured. Base a decision on this: `metrics()` also holds values
   /// that you have acted on already, or that earlier weights scored.
   virtual std::optional<Measurement> measurement(const std::string& name) const = 0;
-  /// While `look` runs, the metrics, the loss scale and the counts of steps are those that are known
-  /// already. Reading them does not wait for a GPU, so they may be a step behind.
+  /// While `look` runs, the metrics, the loss scale and the counts of steps are those that are
+  /// known already. Reading them does not wait for a GPU, so they may be a step behind.
   virtual void without_sync(const std::function<void()>& look) const = 0;
 
   /// Ends the fit once the window is complete and `min_epochs` and `min_steps` are met.

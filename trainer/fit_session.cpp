@@ -13,8 +13,9 @@ std::optional<int64_t> batches_in_an_epoch(const TrainerOptions& options) {
     throw OptionError("trainer.overfit_batches", "cannot repeat a session's batches. Remove it.");
   if (!limit.is_fraction() || limit.value() == 0) return limit.of(0);
   if (limit.value() == 1) return std::nullopt;
-  throw OptionError("trainer.limit_train_batches",
-                    "is a fraction, but a session's epochs have no size. Give a number of batches.");
+  throw OptionError(
+      "trainer.limit_train_batches",
+      "is a fraction, but a session's epochs have no size. Give a number of batches.");
 }
 
 }  // namespace

@@ -14,8 +14,8 @@ class Trainer;
 ///     while (session.train(simulation.next_batch())) simulation.draw();
 ///     session.finish();
 ///
-/// The result is that of one `fit` on the same batches, bit for bit. For that, training keeps random
-/// numbers of its own, which your draws between the calls do not disturb.
+/// The result is that of one `fit` on the same batches, bit for bit. For that, training keeps
+/// random numbers of its own, which your draws between the calls do not disturb.
 class FitSession {
  public:
   FitSession(FitSession&&) noexcept;
@@ -24,7 +24,8 @@ class FitSession {
   ~FitSession();
 
   /// Trains on one batch, with the step, hooks, logs, validation and checkpoints that are due after
-  /// it. Returns false once the fit is at a limit or has stopped early; a further batch then throws.
+  /// it. Returns false once the fit is at a limit or has stopped early; a further batch then
+  /// throws.
   bool train(const Batch& batch, bool ends_epoch = false);
   /// Whether it takes more batches.
   bool is_running() const;

@@ -78,7 +78,8 @@ Optimization::Optimization(Run& run, std::optional<int64_t> planned_epochs,
     entry.apply_schedule();
   }
   const bool manual = dynamic_cast<ManualModule*>(&run.module) != nullptr;
-  step_.set_optimizers(optimizers, manual ? Step::Mode::manual : Step::Mode::automatic, kernels_of(run.options));
+  step_.set_optimizers(optimizers, manual ? Step::Mode::manual : Step::Mode::automatic,
+                       kernels_of(run.options));
 }
 
 Optimization::~Optimization() { step_.clear_optimizers(); }

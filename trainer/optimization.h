@@ -17,7 +17,8 @@ struct NamedGroup {
 class Optimization {
  public:
   /// The two counts are where the fit is planned to end, if it has a limit.
-  Optimization(Run& run, std::optional<int64_t> planned_epochs, std::optional<int64_t> planned_steps);
+  Optimization(Run& run, std::optional<int64_t> planned_epochs,
+               std::optional<int64_t> planned_steps);
   Optimization(const Optimization&) = delete;
   Optimization& operator=(const Optimization&) = delete;
   ~Optimization();

@@ -109,8 +109,7 @@ void ProgressBar::show_training(const Context& context) {
   const at::Tensor newest = loss_;
   if (!coming_loss_.is_empty())
     loss_ = at::scalar_tensor(std::exchange(coming_loss_, {}).values().front(), at::kDouble);
-  context.without_sync(
-      [&] { show(training_line(context), /*to_keep=*/false); });
+  context.without_sync([&] { show(training_line(context), /*to_keep=*/false); });
   loss_ = newest;
 }
 

@@ -38,7 +38,8 @@ auto choose_algorithms(const TrainerOptions& options) {
 // Data that is split at random in `setup` must be split alike, even in a program that sets no seed.
 void share_random_state(Group& group, c10::Device device) {
   if (!group.is_job()) return;
-  const std::string own = group.rank() == 0 ? MessageWriter().state(random_state(device)).bytes() : "";
+  const std::string own =
+      group.rank() == 0 ? MessageWriter().state(random_state(device)).bytes() : "";
   const std::vector<std::string> all = group.exchange("the start of a run", own);
   restore_random_state(MessageReader(all.front()).state(), device);
 }
@@ -63,7 +64,8 @@ Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage whic
       stage(which),
       run_options(std::move(given)) {
   trainer.output.begin(stage, run_options.config, checkpointer.settings());
-  clean_up_.emplace_back([this] { hooks.invoke(data, "teardown", [this] { data.teardown(stage); }); });
+  clean_up_.emplace_back(
+      [this] { hooks.invoke(data, "teardown", [this] { data.teardown(stage); }); });
   for (const Dispatcher::Listener& listener : hooks.all_listeners()) {
     clean_up_.emplace_back([this, &owner = *listener.hooks] {
       hooks.invoke(owner, kTeardown.name, [&] { owner.teardown(context, stage); });
@@ -163,8 +165,9 @@ void Run::wind_down_after(const std::exception& error) {
   if (dynamic_cast<const Interrupted*>(&error) == nullptr) group.report(error);
   if (step.errors.owner() != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
     const std::string source = source_of_failed_batch();
-    note(fmt::format("{} failed at step {} of epoch {}{}.", step.errors.text(), progress.global_step,
-                     progress.epoch, source.empty() ? "" : ", on data from " + source));
+    note(fmt::format("{} failed at step {} of epoch {}{}.", step.errors.text(),
+                     progress.global_step, progress.epoch,
+                     source.empty() ? "" : ", on data from " + source));
   }
   // A second failure must not hide the first, or keep the others from cleaning up.
   const auto attempt = [](const auto& action) {
@@ -178,15 +181,17 @@ void Run::wind_down_after(const std::exception& error) {
   };
   for (const Dispatcher::Listener& listener : hooks.listeners(kException)) {
     Hooks& owner = *listener.hooks;
-    attempt([&] { hooks.invoke(owner, kException.name, [&] { owner.on_exception(context, error); }); });
+    attempt(
+        [&] { hooks.invoke(owner, kException.name, [&] { owner.on_exception(context, error); }); });
   }
   while (!clean_up_.empty()) attempt([this] { tear_down(); });
 }
 
 Batch Run::prepared(const Batch& batch) const {
-  return transformed(uploaded(batch, device), [&](const std::string& name, const at::Tensor& tensor) {
-    return step.plugin.converts_input(name) ? step.plugin.convert_input(tensor) : tensor;
-  });
+  return transformed(
+      uploaded(batch, device), [&](const std::string& name, const at::Tensor& tensor) {
+        return step.plugin.converts_input(name) ? step.plugin.convert_input(tensor) : tensor;
+      });
 }
 
 std::optional<BatchItem> Run::next_batch(BatchReader& reader) {
@@ -200,7 +205,8 @@ std::optional<BatchItem> Run::next_batch(BatchReader& reader) {
 
 Run::Outline Run::outline() const {
   if (fit == nullptr) return finished_fit_;
-  return {fit->loop.validation.is_on(), fit->plan.planned_steps, fit->plan.train->size().value_or(-1)};
+  return {fit->loop.validation.is_on(), fit->plan.planned_steps,
+          fit->plan.train->size().value_or(-1)};
 }
 
 void Run::lock_root() {

@@ -202,7 +202,8 @@ std::optional<Measurement> RunContext::measurement(const std::string& name) cons
 
 Metrics RunContext::progress_bar_metrics() const {
   Metrics shown = metrics();
-  std::erase_if(shown, [&](const auto& entry) { return !run_.log.is_for_progress_bar(entry.first); });
+  std::erase_if(shown,
+                [&](const auto& entry) { return !run_.log.is_for_progress_bar(entry.first); });
   return shown;
 }
 

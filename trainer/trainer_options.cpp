@@ -55,8 +55,9 @@ void apply_fast_dev_run(TrainerOptions& options) {
 }  // namespace
 
 void TrainerOptions::describe(Schema& schema) {
-  schema.field("precision", precision,
-               "32-true, 64-true, 16-mixed, bf16-mixed, fp8-mixed, 16-true, bf16-true, or O0 to O3");
+  schema.field(
+      "precision", precision,
+      "32-true, 64-true, 16-mixed, bf16-mixed, fp8-mixed, 16-true, bf16-true, or O0 to O3");
   schema
       .field("max_epochs", max_epochs,
              "Stop after this many epochs; -1 for never. By default 1000, unless max_steps or "

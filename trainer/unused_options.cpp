@@ -32,9 +32,9 @@ void check_validation(const TrainerOptions& options, const FitPlan& plan) {
   if (!plan.planned_epochs || !plan.planned_steps || !plan.train->size()) return;
   int64_t window = 1;
   for (const auto& [epoch, batches] : plan.accumulation) window = std::max(window, batches);
-  const double batches =
-      std::min(static_cast<double>(*plan.planned_steps) * static_cast<double>(window),
-               static_cast<double>(*plan.planned_epochs) * static_cast<double>(*plan.train->size()));
+  const double batches = std::min(
+      static_cast<double>(*plan.planned_steps) * static_cast<double>(window),
+      static_cast<double>(*plan.planned_epochs) * static_cast<double>(*plan.train->size()));
   if (every > *plan.planned_epochs ||
       (has_interval && static_cast<double>(plan.val_interval) > batches)) {
     warn(fmt::format(

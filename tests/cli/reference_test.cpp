@@ -76,9 +76,9 @@ TEST_P(Reference, AgreesOnTwoRanksWithHalfTheBatchEach) {
 }
 
 TEST_P(Reference, AgreesOnDeviceUnderZero) {
-  ASSERT_TRUE(succeeded(
-      run_process({"--trainer.strategy={class_path: zero, process_group_backend: gloo}",
-                   "--trainer.devices=2", "--data.batch_size=8"})));
+  ASSERT_TRUE(
+      succeeded(run_process({"--trainer.strategy={class_path: zero, process_group_backend: gloo}",
+                             "--trainer.devices=2", "--data.batch_size=8"})));
   expect_lightnings_numbers();
 }
 

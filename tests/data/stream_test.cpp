@@ -59,9 +59,11 @@ TEST(Stream, EndsItsShortWindowAndValidatesAtTheEndOfEachEpoch) {
 TEST(Stream, WithoutAnEndResumesFromItsOwnState) {
   const auto train = [](const TempDir& root, int64_t steps, int64_t epoch_length) {
     Regression module(0.2);
-    TrainerOptions options = saving_in(root.path(), {.max_steps = steps, .accumulate_grad_batches = 2});
+    TrainerOptions options =
+        saving_in(root.path(), {.max_steps = steps, .accumulate_grad_batches = 2});
     if (epoch_length > 0) options.limit_train_batches = epoch_length;
-    Trainer(options).fit(module, DataLoader(std::make_shared<Endless>()), {}, {.ckpt_path = "last"});
+    Trainer(options).fit(module, DataLoader(std::make_shared<Endless>()), {},
+                         {.ckpt_path = "last"});
     return module.flat_weights();
   };
   for (const int64_t epoch_length : {0, 5}) {
@@ -76,7 +78,8 @@ TEST(Stream, WithoutStateIsReadAgainUpToWhereItWas) {
   Probe probe;
   Trainer(saving_in(root.path(), {.max_steps = 7})).fit(probe, counting_to(5));
   const std::string said = stderr_of([&] {
-    Trainer(saving_in(root.path(), {.max_epochs = 2})).fit(probe, counting_to(5), {}, {.ckpt_path = "last"});
+    Trainer(saving_in(root.path(), {.max_epochs = 2}))
+        .fit(probe, counting_to(5), {}, {.ckpt_path = "last"});
   });
   EXPECT_EQ(probe.w.item<double>(), -30);
   EXPECT_THAT(said, HasSubstr("Counting has no state_dict"));
@@ -111,7 +114,8 @@ TEST_F(StreamOnRanks, IsDealtOutAndResumesOnOneRank) {
     Trainer(saving_in(folder(), {.max_steps = 1})).fit(other, counting_to(5));
     return;
   }
-  Trainer(saving_in(folder(), {.max_epochs = 1})).fit(probe, counting_to(5), {}, {.ckpt_path = "last"});
+  Trainer(saving_in(folder(), {.max_epochs = 1}))
+      .fit(probe, counting_to(5), {}, {.ckpt_path = "last"});
   EXPECT_EQ(probe.w.item<double>(), -(1.5 + 3 + 4 + 5));
 }
 

@@ -24,9 +24,11 @@ class Zero : public OnRanks {
   // The last checkpoint, and the module's weights afterwards.
   State fit_by(const std::string& strategy, const std::string& precision, const Change& change) {
     Regression module(0.1);
-    TrainerOptions options = saving_in(
-        folder() / std::to_string(runs_++),
-        {.precision = precision, .max_epochs = 2, .accumulate_grad_batches = 2, .gradient_clip_val = 0.5});
+    TrainerOptions options =
+        saving_in(folder() / std::to_string(runs_++), {.precision = precision,
+                                                       .max_epochs = 2,
+                                                       .accumulate_grad_batches = 2,
+                                                       .gradient_clip_val = 0.5});
     options.strategy.name = strategy;
     change(module, options);
     Trainer trainer(options);
@@ -59,7 +61,8 @@ TEST_F(Zero, ShowsCallbacksWholeMastersOnThreeRanks) {
   if (!is_rank_of(3)) return;
   expect_the_bits_of_ddp("O2", [](Regression& /*module*/, TrainerOptions& options) {
     options.amp.init_scale = 256;
-    options.callbacks = {std::make_shared<UnitwiseClip>(), made<EMAWeightAveraging>({.decay = 0.5})};
+    options.callbacks = {std::make_shared<UnitwiseClip>(),
+                         made<EMAWeightAveraging>({.decay = 0.5})};
   });
 }
 
@@ -195,8 +198,8 @@ TEST_F(OwnStrategy, IsChosenInYaml) {
   };
   if (!is_rank_of(2)) return;
   const App app = App().add<Counted>("Counted");
-  ASSERT_TRUE(succeeded(run({"fit", "--config", mlp_config(), "--trainer.default_root_dir", folder(),
-                             "--trainer.strategy=Counted", "--trainer.max_steps=3"},
+  ASSERT_TRUE(succeeded(run({"fit", "--config", mlp_config(), "--trainer.default_root_dir",
+                             folder(), "--trainer.strategy=Counted", "--trainer.max_steps=3"},
                             app)));
   EXPECT_EQ(reductions, 3);
   EXPECT_THAT(read_text(folder() / "version_0/config.yaml"), HasSubstr("class_path: Counted"));

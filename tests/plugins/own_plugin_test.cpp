@@ -8,7 +8,9 @@ namespace {
 // After each step, the scale is multiplied by the gradient's norm.
 struct TimesNorm : LossScaler {
   double scale() const override { return value; }
-  void update(bool overflowed, double grad_norm) override { value *= overflowed ? 0.25 : grad_norm; }
+  void update(bool overflowed, double grad_norm) override {
+    value *= overflowed ? 0.25 : grad_norm;
+  }
   State state_dict() const override {
     State state;
     state.set_number("value", value);
@@ -22,7 +24,9 @@ struct TimesNorm : LossScaler {
 template <class Scaler>
 struct AmpWith : NativeAmp {
   using NativeAmp::NativeAmp;
-  std::unique_ptr<LossScaler> make_loss_scaler() const override { return std::make_unique<Scaler>(); }
+  std::unique_ptr<LossScaler> make_loss_scaler() const override {
+    return std::make_unique<Scaler>();
+  }
 };
 
 template <class Plugin>
@@ -36,7 +40,8 @@ TEST(OwnScaler, ChoosesTheScaleAndResumes) {
   Probe probe;
   const auto spy = std::make_shared<Spy>();
   for (const int64_t steps : {2, 4}) {
-    Trainer(with_plugin<AmpWith<TimesNorm>>(saving_in(root.path(), {.max_steps = steps, .callbacks = {spy}})))
+    Trainer(with_plugin<AmpWith<TimesNorm>>(
+                saving_in(root.path(), {.max_steps = steps, .callbacks = {spy}})))
         .fit(probe, gradients_of({2, kNan, 4, 1}), {}, {.ckpt_path = "last"});
   }
   EXPECT_THAT(spy->each(&StepOutcome::loss_scale), ElementsAre(8, 16, 4, 16));
@@ -108,7 +113,9 @@ TEST(OwnPlugin, IsNamedWhenItStepsOrTurnsGradientsOff) {
 
 TEST(DeclaredHooks, AreTheOnlyOnesCalled) {
   struct Choosy : Spy {
-    bool uses_hook(std::string_view name) const override { return name != "on_before_optimizer_step"; }
+    bool uses_hook(std::string_view name) const override {
+      return name != "on_before_optimizer_step";
+    }
   };
   Probe probe;
   const auto spy = std::make_shared<Choosy>();

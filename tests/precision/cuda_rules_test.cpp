@@ -45,7 +45,8 @@ TEST(CudaRules, CastWhatCudasAutocastWould) {
     EXPECT_EQ(cuda.at(name), at::kFloat) << name;
   }
   for (const char* name : {"trace", "avg_pool3d"}) EXPECT_EQ(native.at(name), at::kFloat) << name;
-  for (const char* name : {"mm", "typed sum", "trace", "avg_pool3d", "relu", "exp without autocast"})
+  for (const char* name :
+       {"mm", "typed sum", "trace", "avg_pool3d", "relu", "exp without autocast"})
     EXPECT_EQ(cuda.at(name), at::kHalf) << name;
   EXPECT_EQ(cuda.at("addcmul"), at::kFloat);
   EXPECT_EQ(types_under("native"), native);
@@ -62,7 +63,8 @@ TEST(CudaRules, RefuseBinaryCrossEntropy) {
     return Loss(at::binary_cross_entropy(probe.w.sigmoid(), batch["g"]));
   };
   EXPECT_THAT(error_of([&] {
-                fit(probe, gradients_of({1}), {.precision = "16-mixed", .amp = {.autocast_rules = "cuda"}});
+                fit(probe, gradients_of({1}),
+                    {.precision = "16-mixed", .amp = {.autocast_rules = "cuda"}});
               }),
               HasSubstr("use binary_cross_entropy_with_logits"));
 }

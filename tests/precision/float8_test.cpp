@@ -19,7 +19,8 @@ bool is_rounded_from(const at::Tensor& actual, const at::Tensor& exact) {
 struct Float8Layer : Probe {
   explicit Float8Layer(at::IntArrayRef shape) {
     seed_everything(1);
-    layer = register_module("layer", torch::nn::Linear(torch::nn::LinearOptions(24, 7).bias(false)));
+    layer =
+        register_module("layer", torch::nn::Linear(torch::nn::LinearOptions(24, 7).bias(false)));
     x = at::randn(shape).to(at::kBFloat16).requires_grad_();
     weight = layer->weight.detach().clone();
     step = [this](const Batch& /*batch*/, int64_t /*index*/) {
@@ -57,7 +58,9 @@ TEST(Float8, FollowsTheRecipeHoweverTheLayerIsWritten) {
   functional.multiply = [&] { return at::linear(functional.x, functional.layer->weight); };
   expect_recipe(functional);
   Float8Layer with_bias({5, 24});
-  with_bias.multiply = [&] { return at::addmm(at::zeros({7}), with_bias.x, with_bias.layer->weight.t()); };
+  with_bias.multiply = [&] {
+    return at::addmm(at::zeros({7}), with_bias.x, with_bias.layer->weight.t());
+  };
   expect_recipe(with_bias);
 }
 
@@ -66,7 +69,8 @@ TEST(Float8, LeavesAnExcludedLayerInBfloat16) {
   fit(plain, gradients_of({1}), {.precision = "bf16-mixed"});
   Float8Layer excluded({5, 24});
   const std::string said = stderr_of([&] {
-    fit(excluded, gradients_of({1}), {.precision = "fp8-mixed", .amp = {.fp8_exclude = {"layer", "haed"}}});
+    fit(excluded, gradients_of({1}),
+        {.precision = "fp8-mixed", .amp = {.fp8_exclude = {"layer", "haed"}}});
   });
   EXPECT_TRUE(excluded.weight_gradient.equal(plain.weight_gradient));
   EXPECT_THAT(said, AllOf(HasSubstr("haed"), HasSubstr("no linear layer for fp8")));

@@ -34,9 +34,11 @@ TEST(SeveralLoaders, AreEachLimitedAndCanBeMonitored) {
     ++batches;
     probe.log("val", batch["g"]);
   };
-  TrainerOptions options = quiet({.max_epochs = 9, .limit_val_batches = 2, .num_sanity_val_steps = 1});
+  TrainerOptions options =
+      quiet({.max_epochs = 9, .limit_val_batches = 2, .num_sanity_val_steps = 1});
   options.callbacks = {made<EarlyStopping>({.monitor = "val/dataloader_idx_1", .patience = 1})};
-  Trainer(options).fit(probe, gradients_of({1}), std::vector{gradients_of({1, 2, 3}), gradients_of({4})});
+  Trainer(options).fit(probe, gradients_of({1}),
+                       std::vector{gradients_of({1, 2, 3}), gradients_of({4})});
   EXPECT_EQ(batches, 2 + 2 * 3);
 }
 
@@ -44,7 +46,8 @@ TEST(SeveralLoaders, AreEachLimitedAndCanBeMonitored) {
 struct Growing : DataModule {
   std::optional<DataLoader> train_dataloader() override {
     asked_for.push_back(loader_epoch());
-    return DataLoader(regression_rows(0, 2 * loader_epoch() + 2), {.batch_size = 2, .shuffle = true});
+    return DataLoader(regression_rows(0, 2 * loader_epoch() + 2),
+                      {.batch_size = 2, .shuffle = true});
   }
   std::vector<int64_t> asked_for;
 };

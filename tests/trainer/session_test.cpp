@@ -7,16 +7,19 @@ namespace fulmen::test {
 namespace {
 
 TrainerOptions session_options(const TempDir& root, const std::string& precision) {
-  TrainerOptions options = saving_in(
-      root.path(),
-      {.precision = precision, .max_epochs = 2, .accumulate_grad_batches = 2, .gradient_clip_val = 0.5});
+  TrainerOptions options = saving_in(root.path(), {.precision = precision,
+                                                   .max_epochs = 2,
+                                                   .accumulate_grad_batches = 2,
+                                                   .gradient_clip_val = 0.5});
   if (precision != "32-true") options.amp = {.init_scale = 1 << 18, .growth_interval = 2};
   options.callbacks = {made<EMAWeightAveraging>({.decay = 0.5})};
   return options;
 }
 
 struct Validation : DataModule {
-  std::optional<DataLoader> val_dataloader() override { return DataLoader(regression_rows(50, 52)); }
+  std::optional<DataLoader> val_dataloader() override {
+    return DataLoader(regression_rows(50, 52));
+  }
 };
 
 TEST(Session, EqualsOneUnbrokenFitThoughTheHostDrawsNumbers) {
@@ -39,7 +42,8 @@ TEST(Session, EqualsOneUnbrokenFitThoughTheHostDrawsNumbers) {
     EXPECT_EQ(draws.size(), 16);
     EXPECT_TRUE(sliced.flat_weights().equal(whole.flat_weights())) << precision;
     EXPECT_FALSE(sliced.flat_weights().equal(Regression().flat_weights()));
-    EXPECT_EQ(read_text(root / "version_0/metrics.csv"), read_text(whole_root / "version_0/metrics.csv"));
+    EXPECT_EQ(read_text(root / "version_0/metrics.csv"),
+              read_text(whole_root / "version_0/metrics.csv"));
   }
 }
 

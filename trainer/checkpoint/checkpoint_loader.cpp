@@ -179,7 +179,8 @@ void CheckpointLoader::restore(Progress& progress) {
     report_changes(saved, run_.checkpointer.settings());
     return;
   }
-  if (!saved.empty()) report_changes(of_the_model(saved), of_the_model(run_.checkpointer.settings()));
+  if (!saved.empty())
+    report_changes(of_the_model(saved), of_the_model(run_.checkpointer.settings()));
   restore_for_evaluation(*state_);
   state_.reset();
 }

@@ -59,7 +59,8 @@ std::vector<std::string> Checkpointer::savers() const {
 
 State Checkpointer::share_of_rank(const State& all) const {
   State own;
-  for (const char* part : {"callbacks", "data", "flags", "loader.train.stream", "module", "precision", "random", "replay"})
+  for (const char* part : {"callbacks", "data", "flags", "loader.train.stream", "module",
+                           "precision", "random", "replay"})
     own.set_part(part, all.part(part));
   for (const std::string& saver : savers()) own.erase_part(saver);
   for (const auto& buffer : run_.module.named_buffers()) {
@@ -86,8 +87,8 @@ State Checkpointer::everything() const {
   for (const auto& [name, owner] : stateful_parts()) state.set_part(name, state_of(*owner));
   if (run_.group.is_job() && run_.fit != nullptr) {
     std::vector<State> shares;
-    for (const std::string& message : run_.group.gather(
-             "the ranks' state", MessageWriter().state(share_of_rank(state)).bytes()))
+    for (const std::string& message :
+         run_.group.gather("the ranks' state", MessageWriter().state(share_of_rank(state)).bytes()))
       shares.push_back(MessageReader(message).state());
     add_ranks(state, shares);
   }
@@ -129,7 +130,8 @@ void Checkpointer::save(const fs::path& path, bool weights_only) {
     // All that an evaluation needs.
     State state = weights(/*for_resuming=*/false);
     // After a signal only rank 0 is here, and a `state_dict` may need the others.
-    const State last = is_sound() ? State() : map_checkpoint(last_checkpoint_in(run_.context.run_dir()));
+    const State last =
+        is_sound() ? State() : map_checkpoint(last_checkpoint_in(run_.context.run_dir()));
     state.set_part("module", is_sound() ? state_of(run_.module) : last.part("module"));
     state.set_part("data", is_sound() ? state_of(run_.data) : last.part("data"));
     write(path, state);
@@ -172,7 +174,8 @@ void Checkpointer::mark_resume_point() {
   if (!run_.options.enable_checkpointing || std::exchange(has_resume_point_, true)) return;
   // In a file, it takes no memory, and it outlasts a hook that fails.
   save_last();
-  if (run_.context.is_global_zero()) resume_point_ = map_checkpoint(last_checkpoint_in(run_.context.run_dir()));
+  if (run_.context.is_global_zero())
+    resume_point_ = map_checkpoint(last_checkpoint_in(run_.context.run_dir()));
   last_is_resume_point_ = true;
 }
 

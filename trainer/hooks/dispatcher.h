@@ -71,7 +71,8 @@ class Dispatcher {
       const auto* owner = dynamic_cast<const Owner*>(listener.hooks);
       const bool is_monitor = listener.role == Callback::Role::monitor || saves(listener);
       if ((hook.audience == Audience::all || is_monitor == (hook.audience == Audience::monitors)) &&
-          owner != nullptr && overrides(*owner, plain, hook.function) && owner->uses_hook(hook.name))
+          owner != nullptr && overrides(*owner, plain, hook.function) &&
+          owner->uses_hook(hook.name))
         entry->second.push_back(listener);
     }
     return entry->second;

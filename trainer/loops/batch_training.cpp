@@ -101,13 +101,14 @@ void BatchTraining::note_rates() {
 Loss BatchTraining::run_batch(const BatchItem& item) {
   const int64_t size = plan_.window_size(run_.progress.epoch);
   const int64_t start = item.index - item.index % size;
-  share_ = plan_.train->share(
-      start, start + std::min(size, std::numeric_limits<int64_t>::max() - start));
+  share_ = plan_.train->share(start,
+                              start + std::min(size, std::numeric_limits<int64_t>::max() - start));
   step_.model.save_buffers();
   if (manual_ != nullptr) {
     note_rates();
     ManualOptimization optimization(*this);
-    run_.forward("manual_step", [&] { manual_->manual_step(item.batch, item.index, optimization); });
+    run_.forward("manual_step",
+                 [&] { manual_->manual_step(item.batch, item.index, optimization); });
     return std::exchange(last_loss_, {});
   }
   Loss loss;
@@ -136,7 +137,8 @@ Loss BatchTraining::forward_and_backward(const Replayed& part, bool ends_window)
   const bool hooks_may_alter_gradients =
       run_.hooks.is_heard(kAfterBackward) && !step_.scaling().is_active();
   backward(loss, [&] {
-    step_.backward(loss.value, loss.weight, {part.share, ends_window && !hooks_may_alter_gradients});
+    step_.backward(loss.value, loss.weight,
+                   {part.share, ends_window && !hooks_may_alter_gradients});
   });
   return loss;
 }
@@ -163,13 +165,14 @@ bool BatchTraining::step_if_due(const BatchItem& item) {
 }
 
 void BatchTraining::report_step() {
-  run_.backlog.add([this, step = run_.progress.global_step - 1, batches = run_.log.store.batches()] {
-    const std::vector<StepOutcome> outcomes = step_.take_outcomes();
-    columns_ = columns_of(outcomes);
-    for (const auto& [name, value] : columns_) run_.log.store.set(name, value, batches);
-    if (manual_ != nullptr) return;
-    for (const StepOutcome& outcome : outcomes) after_step(outcome, step);
-  });
+  run_.backlog.add(
+      [this, step = run_.progress.global_step - 1, batches = run_.log.store.batches()] {
+        const std::vector<StepOutcome> outcomes = step_.take_outcomes();
+        columns_ = columns_of(outcomes);
+        for (const auto& [name, value] : columns_) run_.log.store.set(name, value, batches);
+        if (manual_ != nullptr) return;
+        for (const StepOutcome& outcome : outcomes) after_step(outcome, step);
+      });
   if (!step_.is_queued() || run_.hooks.is_heard(kAfterOptimizerStep)) run_.backlog.flush();
 }
 
@@ -246,7 +249,8 @@ void BatchTraining::load_state_dict(const State& state) {
                       ? saved.number("share")
                       : 1 / static_cast<double>(plan_.window_size(run_.progress.epoch))};
     const State tensors = saved.part("batch");
-    for (const auto& [name, tensor] : tensors.tensors()) part.batch.set(name, tensor.to(run_.device));
+    for (const auto& [name, tensor] : tensors.tensors())
+      part.batch.set(name, tensor.to(run_.device));
     window_batches_.push_back(std::move(part));
   }
 }

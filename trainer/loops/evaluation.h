@@ -26,7 +26,8 @@ class EvaluationMode {
 
 using Readers = std::vector<std::unique_ptr<BatchReader>>;
 /// One for each loader, or none if they have no batch between them.
-Readers make_readers(Run& run, const std::vector<DataLoader>& loaders, const ReaderOptions& options);
+Readers make_readers(Run& run, const std::vector<DataLoader>& loaders,
+                     const ReaderOptions& options);
 
 /// The loops that do not train: validation, test and prediction.
 class EvaluationLoop {

@@ -47,9 +47,9 @@ void Fit::start() {
   run_.step.strategy.shard(run_.step.updates());
   if (resumes) load_state_dict(*std::exchange(checkpoint, std::nullopt));
   loop.training.set_up_clipping();
-  loop.batch_end_needs_metrics = run_.group.any(
-      "the hooks of a batch",
-      std::ranges::any_of(run_.hooks.listeners(kTrainBatchEnd), acts_on_metrics));
+  loop.batch_end_needs_metrics =
+      run_.group.any("the hooks of a batch",
+                     std::ranges::any_of(run_.hooks.listeners(kTrainBatchEnd), acts_on_metrics));
   run_.open_output();
   const PrecisionSettings& precision = settings_of(run_.step.plugin);
   if (options.enable_model_summary || options.enable_progress_bar) note(precision.table());
@@ -95,8 +95,10 @@ void Fit::finish() {
     run_.checkpointer.mark_resume_point();
     run_.log.loop = nullptr;
     run_.hooks.call(kTrainEnd);
-    if (const std::string weight = run_.step.model.non_finite_weight(); !weight.empty()) warn(weight);
-    if (const int64_t skipped = run_.step.skipped_windows(); 2 * skipped > run_.progress.global_step)
+    if (const std::string weight = run_.step.model.non_finite_weight(); !weight.empty())
+      warn(weight);
+    if (const int64_t skipped = run_.step.skipped_windows();
+        2 * skipped > run_.progress.global_step)
       warn(fmt::format("{} of {} steps were skipped.", skipped, run_.progress.global_step));
   }
   run_.checkpointer.save_last();
@@ -123,7 +125,8 @@ State Fit::state_dict() const {
   state.set_integer("progress.evaluated_batches", run_.evaluation.batches_done);
   state.set_integer("progress.next", static_cast<int64_t>(progress.next));
   // As far as it is known. The reader may know better.
-  state.set_integer("progress.epoch_batches", progress.batch + (progress.epoch_is_complete ? 0 : 1));
+  state.set_integer("progress.epoch_batches",
+                    progress.batch + (progress.epoch_is_complete ? 0 : 1));
   plan.train->save(state, "train");
   for (size_t loader = 0; loader < plan.val.size(); ++loader)
     plan.val[loader]->save(state, split_of_validation(loader));
@@ -151,12 +154,14 @@ void Fit::load_state_dict(const State& state) {
   for (size_t loader = 0; loader < plan.val.size(); ++loader)
     plan.val[loader]->restore(state, split_of_validation(loader));
   run_.evaluation.batches_done = state.integer("progress.evaluated_batches");
-  loop.stopping.earlier_runs = Duration(Node::scalar(state.text("seconds")).as_number().value_or(0));
+  loop.stopping.earlier_runs =
+      Duration(Node::scalar(state.text("seconds")).as_number().value_or(0));
   const State precision = state.part("precision");
   // An early checkpoint lacks this if its plugin left it out.
   if (precision.contains("windows")) run_.step.load_state_dict(precision);
   run_.step.plugin.load_state_dict(precision);
-  optimization.resume(state.part("optimizer"), progress.epoch + (progress.epoch_is_complete ? 1 : 0));
+  optimization.resume(state.part("optimizer"),
+                      progress.epoch + (progress.epoch_is_complete ? 1 : 0));
   random_to_restore_ = state.part("random");
   flags_.hold(state.part("flags"));
   run_.log.store.set_batches(progress.total_batches);

@@ -73,9 +73,10 @@ void FitPlan::load_training_data() {
                       run_.step.errors);
   if (train->size() != 0 || limit.value() == 0) return;
   throw OptionError(
-      "data", fmt::format(
-                  "has {} samples to train on, which make no batch. Add samples, or lower batch_size.",
-                  loader->dataset() ? loader->dataset()->size() : 0));
+      "data",
+      fmt::format(
+          "has {} samples to train on, which make no batch. Add samples, or lower batch_size.",
+          loader->dataset() ? loader->dataset()->size() : 0));
 }
 
 void FitPlan::find_val_interval() {
@@ -85,8 +86,9 @@ void FitPlan::find_val_interval() {
   if (interval == nullptr || val.empty()) return;
   if (interval->is_fraction() && (!batches || (interval->value() == 1 && !train->dataset()))) {
     if (interval->value() == 1) return;
-    throw OptionError("trainer.val_check_interval",
-                      "is a fraction, but the training data has no size. Give a number of batches.");
+    throw OptionError(
+        "trainer.val_check_interval",
+        "is a fraction, but the training data has no size. Give a number of batches.");
   }
   val_interval = std::max<int64_t>(1, interval->of(batches.value_or(0)));
   if (batches && val_interval > *batches && run_.options.check_val_every_n_epoch) {

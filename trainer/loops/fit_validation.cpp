@@ -9,7 +9,8 @@ constexpr Duration kLongValidation(1);
 }  // namespace
 
 bool FitValidation::is_in_this_epoch() const {
-  return is_on() && (run_.progress.epoch + 1) % run_.options.check_val_every_n_epoch.value_or(1) == 0;
+  return is_on() &&
+         (run_.progress.epoch + 1) % run_.options.check_val_every_n_epoch.value_or(1) == 0;
 }
 
 bool FitValidation::is_due() const {

@@ -25,7 +25,9 @@ class HostReader final : public BatchReader {
   }
 
   std::optional<int64_t> size() const override { return limit_; }
-  void seek(int64_t /*epoch*/, int64_t position, std::optional<int64_t> /*limit*/) override { position_ = position; }
+  void seek(int64_t /*epoch*/, int64_t position, std::optional<int64_t> /*limit*/) override {
+    position_ = position;
+  }
   std::optional<BatchItem> next() override {
     given_->index = position_++;
     given_->is_last = given_->is_last || (limit_ && position_ >= *limit_);

@@ -28,13 +28,13 @@ StreamReader::StreamReader(std::shared_ptr<BatchStream> stream, const ReaderOpti
   turn_ = is_sharded_ ? 0 : group.rank();
   const int64_t own_size = stream_->size().value_or(-1);
   int64_t longest = -1;
-  for (const std::string& size : group.exchange("a stream", MessageWriter().number(own_size).bytes()))
+  for (const std::string& size :
+       group.exchange("a stream", MessageWriter().number(own_size).bytes()))
     longest = std::max(longest, MessageReader(size).number<int64_t>());
 
   if (longest >= 0) {
     const auto round = static_cast<int64_t>(round_);
-    size_ =
-        limited_batches(options.limit, (longest + round - 1) / round, options.limit_name);
+    size_ = limited_batches(options.limit, (longest + round - 1) / round, options.limit_name);
   } else if (!options.limit.is_fraction() || options.limit.value() == 0) {
     size_ = options.limit.of(0);
   } else if (options.limit.value() != 1) {
@@ -65,9 +65,10 @@ std::optional<Batch> StreamReader::read() {
   has_ended_ = !batch;
   if (batch) ++taken_;
   if (!batch || !batch->empty()) return batch;
-  throw Error(fmt::format("{}::next returned a batch without tensors. To end the epoch, return "
-                          "std::nullopt.",
-                          stream_->state_key()));
+  throw Error(
+      fmt::format("{}::next returned a batch without tensors. To end the epoch, return "
+                  "std::nullopt.",
+                  stream_->state_key()));
 }
 
 void StreamReader::read_ahead() {
@@ -78,7 +79,8 @@ void StreamReader::read_ahead() {
   // A batch of no rows is still a batch.
   const int64_t own = turn_ < ahead_.size() ? std::max<int64_t>(ahead_[turn_].size(), 1) : 0;
   int64_t all = 0;
-  for (const std::string& rows : group_.exchange("the next batch", MessageWriter().number(own).bytes()))
+  for (const std::string& rows :
+       group_.exchange("the next batch", MessageWriter().number(own).bytes()))
     all += MessageReader(rows).number<int64_t>();
   rows_ = {own, all};
 }
@@ -118,22 +120,25 @@ void StreamReader::find_position(const State& checkpoint, Progress& progress) {
   const State state = checkpoint.part(kStreamPart);
   if (state.empty() || state.text("class") != stream_->state_key() ||
       state.integer("shards") != (is_sharded_ ? group_.size() : 1)) {
-    warn(fmt::format("the checkpoint's position is in other data, or in the shards of another "
-                     "number of ranks. So {} starts this epoch again.",
-                     stream_->state_key()));
+    warn(
+        fmt::format("the checkpoint's position is in other data, or in the shards of another "
+                    "number of ranks. So {} starts this epoch again.",
+                    stream_->state_key()));
     if (!progress.epoch_is_complete) progress.batch = 0;
     return;
   }
   // The limit may have been lowered.
-  if (progress.batch > 0 && progress.batch >= size_.value_or(kEndless)) progress.epoch_is_complete = true;
+  if (progress.batch > 0 && progress.batch >= size_.value_or(kEndless))
+    progress.epoch_is_complete = true;
   const bool is_inside_epoch = progress.batch > 0 && !progress.epoch_is_complete;
   if (is_inside_epoch) start_epoch(progress.epoch);
   if (const State own = state.part("own"); !own.empty()) {
     errors_.run(*stream_, "load_state_dict", [&] { stream_->load_state_dict(own); });
   } else if (is_inside_epoch) {
-    note(fmt::format("{} has no state_dict, so the epoch's first {} batches are read again and "
-                     "passed over.",
-                     stream_->state_key(), state.integer("taken")));
+    note(
+        fmt::format("{} has no state_dict, so the epoch's first {} batches are read again and "
+                    "passed over.",
+                    stream_->state_key(), state.integer("taken")));
     while (taken_ < state.integer("taken") && !has_ended_) read();
   }
   taken_ = state.integer("taken");
