@@ -105,13 +105,8 @@ void StrategyConnector::shard(Updates updates) {
     // Only fulmen's own optimizers are known to step each value by itself.
     std::vector<bool> may_split;
     may_split.reserve(offered.size());
-    for (const auto& [name, tensor] : offered) {
-      // LibTorch's bfloat16 arithmetic rounds a tensor's last values differently from the others.
-      const bool rounds_by_position =
-          tensor.scalar_type() == at::kBFloat16 && !model_.masters().steps_in_float32(tensor);
-      may_split.push_back(update->builtin != nullptr && tensor.is_contiguous() &&
-                          !rounds_by_position);
-    }
+    for (const auto& [name, tensor] : offered)
+      may_split.push_back(update->builtin != nullptr && tensor.is_contiguous());
     std::vector<std::vector<Shard>> shards;
     guard_.run(*strategy_, "shard",
                [&] { shards = strategy_->shard(group_, tensors_of(offered), may_split); });

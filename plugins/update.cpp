@@ -123,9 +123,11 @@ void Update::veto(std::string reason) {
 
 void Update::clip(bool at_once) {
   if (clip_options.threshold > 0 && outcome.applied()) plan_clip();
+  // A GPU's kernels may clip in place, which would reach only this rank's shards.
+  const bool kernel_clips =
+      sharding_.empty() ? !view_ || can_fuse() : can_fuse() && !builtin->device_kernels(&masters_);
   // After a skipped step, hooks may read the true gradients.
-  if (at_once || !outcome.applied() || !sharding_.empty() || (view_ && !can_fuse()))
-    apply_pending();
+  if (at_once || !outcome.applied() || !kernel_clips) apply_pending();
 }
 
 void Update::plan_clip() {
@@ -170,10 +172,15 @@ void Update::step(const Closure& closure, bool keeps_gradients) {
   if (view_ && pending_.is_none()) {
     step_optimizer(closure);
   } else {
-    builtin->update_all(&masters_, pending_, verdict ? &*verdict : nullptr, keeps_gradients);
+    builtin->update_all(&masters_, pending_, verdict ? &*verdict : nullptr,
+                        keeps_gradients && !own);
   }
   if (masters_.settings().stochastic_rounding && view_ && outcome.applied())
     view_->round_stochastically(mix(applied_steps, index));
+  if (!own || !keeps_gradients) return;
+  view_.reset();
+  own.reset();
+  apply_pending();
 }
 
 void Update::step_optimizer(const Closure& closure) {
