@@ -86,7 +86,7 @@ TEST(KeepFp32, LayersComputeInTheTypeOfTheirOwnWeights) {
     fit(probe, DataLoader({{"x", at::eye(2)}}, {.batch_size = 2}),
         {.precision = precision, .amp = amp});
     EXPECT_FALSE(first->bias.equal(before));
-    EXPECT_FALSE(batch_norm->running_mean.eq(0).all().item<bool>());
+    EXPECT_FALSE(batch_norm->running_var.eq(1).all().item<bool>());
   }
 }
 
