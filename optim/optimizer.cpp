@@ -33,7 +33,9 @@ State BuiltinOptimizer::state_of(const at::Tensor& parameter) const {
 }
 
 void BuiltinOptimizer::load_state_of(const at::Tensor& parameter, const State& state) {
-  ParameterState& own = states_[parameter.unsafeGetTensorImpl()] = {};
+  states_.erase(parameter.unsafeGetTensorImpl());
+  if (state.empty()) return;
+  ParameterState& own = states_[parameter.unsafeGetTensorImpl()];
   if (state.contains("step")) own.step = state.integer("step");
   const c10::AutoGradMode no_grad(false);
   for (size_t index = 0; index < slot_names_.size(); ++index) {
