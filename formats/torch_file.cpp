@@ -6,9 +6,9 @@
 #include <fulmen/formats/pickle.h>
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/formats/torch_file.h>
+#include <fulmen/formats/zip_reader.h>
 
 #include <algorithm>
-#include <caffe2/serialize/inline_container.h>
 #include <cstring>
 
 namespace fulmen::detail {
@@ -16,7 +16,6 @@ namespace {
 
 using PickledKind = PickledValue::Kind;
 
-constexpr std::string_view kZipMagic = "PK\x03\x04";
 // The number that the format before PyTorch 1.6 starts with, as a pickle holds it.
 constexpr std::string_view kLegacyMagic = "\x8A\x0A\x6C\xFC\x9C\x46\xF9\x20\x6A\xA8\x50\x19";
 constexpr std::string_view kWrapperKeys[] = {"state_dict", "model_state_dict", "model"};
@@ -87,25 +86,11 @@ using StorageReader = std::function<at::Tensor(const std::string& key)>;
 
 at::Tensor rebuild_tensor(const PickledValue& call, const StorageReader& read_storage) {
   const StorageId id(of_kind(argument(call, 0), PickledKind::reference));
-  const at::Tensor bytes = read_storage(id.key);
-  const int64_t size = bytes.numel() / static_cast<int64_t>(c10::elementSize(id.dtype));
-  const int64_t offset = count_in(argument(call, 1));
-  const std::vector<int64_t> shape = counts_in(argument(call, 2));
-  const std::vector<int64_t> strides = counts_in(argument(call, 3));
-  if (shape.size() != strides.size()) refuse_tensor();
-  if (std::ranges::count(shape, 0) > 0) return at::empty(shape, id.dtype);
-  int64_t last = offset;
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    int64_t reach = 0;
-    if (__builtin_mul_overflow(shape[dim] - 1, strides[dim], &reach) ||
-        __builtin_add_overflow(last, reach, &last))
-      refuse_tensor();
-  }
-  if (last >= size) refuse_tensor();
   // A seventh argument marks a view that is to be read negated or conjugated.
   if (const PickledValue* marks = argument(call, 6); marks != nullptr && !marks->items.empty())
     throw InputError("it holds a conjugated or negated view; save clone() of it");
-  return bytes.view(id.dtype).as_strided(shape, strides, offset);
+  return tensor_in(read_storage(id.key), id.dtype, counts_in(argument(call, 2)),
+                   counts_in(argument(call, 3)), count_in(argument(call, 1)));
 }
 
 using PickledTensors = std::map<std::string, const PickledValue*>;
@@ -237,37 +222,11 @@ State rebuild_tensors(const Pickle& pickle, const std::string& prefix,
   return state;
 }
 
-class BytesAdapter final : public caffe2::serialize::ReadAdapterInterface {
- public:
-  explicit BytesAdapter(std::string_view bytes) : bytes_(bytes) {}
-  size_t size() const override { return bytes_.size(); }
-  size_t read(uint64_t position, void* target, size_t count, const char* /*what*/) const override {
-    return position < size() ? bytes_.copy(static_cast<char*>(target), count, position) : 0;
-  }
-
- private:
-  std::string_view bytes_;
-};
-
 State read_zip(std::string_view file, const std::string& prefix) {
-  caffe2::serialize::PyTorchStreamReader zip(std::make_shared<BytesAdapter>(file));
-  std::map<std::string, at::Tensor> records;
-  size_t unread = file.size();
-  const auto record = [&](const std::string& name) {
-    if (records.contains(name)) return records.at(name);
-    const size_t size = zip.getRecordSize(name);
-    // torch.save does not compress, so this also keeps a small file from claiming much memory.
-    if (size > unread) throw InputError("it is damaged, or was compressed after torch.save");
-    unread -= size;
-    const at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
-    if (size > 0) zip.getRecord(name, bytes.data_ptr(), size);
-    return records[name] = bytes;
-  };
-  if (zip.hasRecord("byteorder") && bytes_of(record("byteorder")) != "little")
-    throw InputError("it was saved on a big-endian machine");
-  std::string_view pickled = bytes_of(record("data.pkl"));
+  ZipReader zip(file);
+  std::string_view pickled = bytes_of(zip.record("data.pkl"));
   return rebuild_tensors(Pickle(pickled), prefix,
-                         [&](const std::string& key) { return record("data/" + key); });
+                         [&](const std::string& key) { return zip.record("data/" + key); });
 }
 
 // Five pickles, of which the last lists the storages that follow, each after its length.
