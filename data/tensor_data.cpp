@@ -44,11 +44,12 @@ std::optional<DataLoader> open(const std::optional<std::filesystem::path>& path,
   if (!path) return std::nullopt;
   const State file = read_safetensors(*path);
   try {
-    if (!file.tensors().contains("x")) {
-      throw InputError("there is no tensor 'x'. Save the inputs as 'x' and the targets as 'y'.");
-    }
-    Batch tensors{{"x", file.tensor("x")}};
-    if (tensors["x"].numel() == 0) throw InputError("'x' is empty. Save at least one sample.");
+    if (file.tensors().empty()) throw InputError("it holds no tensor. Save the samples in it.");
+    // A batch's first tensor gives its size.
+    const std::string first = file.tensors().contains("x") ? "x" : file.tensors().begin()->first;
+    Batch tensors{{first, file.tensor(first)}};
+    if (tensors[first].numel() == 0)
+      throw InputError(fmt::format("'{}' is empty. Save at least one sample.", first));
     bool has_narrow = false;
     for (const auto& [name, tensor] : file.tensors()) {
       const at::ScalarType type = usual_type(tensor.scalar_type());
@@ -67,11 +68,11 @@ std::optional<DataLoader> open(const std::optional<std::filesystem::path>& path,
 }  // namespace
 
 void TensorDataOptions::describe(Schema& schema) {
-  schema.field("train", train, "Safetensors file with x and y to train on").must_exist();
+  schema.field("train", train, "Safetensors file to train on; built-in models want x and y")
+      .must_exist();
   schema.field("val", val, "The same, to validate on").must_exist();
   schema.field("test", test, "The same, to test on").must_exist();
-  schema
-      .field("predict", predict, "Safetensors file with x to predict for; by default the test file")
+  schema.field("predict", predict, "Safetensors file to predict for; by default the test file")
       .must_exist();
   loader.describe(schema);
 }

@@ -14,8 +14,8 @@ struct TensorDataOptions {
   void describe(Schema& schema);
 };
 
-/// Safetensors files that hold `x` and `y`, with a row for each sample. Floating-point tensors
-/// become float32 and integer ones int64.
+/// Safetensors files whose tensors have a row for each sample. Batches hold all of them by name.
+/// Floating-point tensors become float32 and integer ones int64.
 class TensorData : public DataModule {
  public:
   using Options = TensorDataOptions;
