@@ -3,6 +3,7 @@
 #include <fulmen/models/labels.h>
 #include <fulmen/models/resnet.h>
 #include <fulmen/optim/sgd.h>
+#include <fulmen/precision/recompute.h>
 #include <torch/nn/init.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/conv.h>
@@ -117,7 +118,7 @@ class ResNetLayers {
   at::Tensor logits(const at::Tensor& images) {
     at::Tensor x = stem_.forward(images, /*with_relu=*/true);
     if (pools_) x = at::max_pool2d(x, 3, 2, 1);
-    for (const auto& block : blocks_) x = block->forward(x);
+    for (const auto& block : blocks_) x = recompute_if_named(block, x);
     return classifier_->forward(at::adaptive_avg_pool2d(x, {1, 1}).flatten(1));
   }
 

@@ -1,6 +1,7 @@
 #include <fulmen/models/fused_attention.h>
 #include <fulmen/models/fused_gelu.h>
 #include <fulmen/models/transformer.h>
+#include <fulmen/precision/recompute.h>
 
 #include <cmath>
 
@@ -124,7 +125,7 @@ at::Tensor Transformer::logits(const at::Tensor& tokens, double dropout) const {
   at::Tensor x =
       at::embedding(embedding, tokens) + layers_->positions->weight().narrow(0, 0, tokens.size(1));
   x = at::dropout(x, dropout, /*train=*/true);
-  for (const auto& block : layers_->blocks) x = block->forward(x);
+  for (const auto& block : layers_->blocks) x = recompute_if_named(block, x);
   return at::linear(layers_->final_norm->forward(x), embedding);
 }
 

@@ -7,6 +7,7 @@
 #include <fulmen/plugins/step.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/kernels.h>
+#include <fulmen/precision/recompute.h>
 
 #include <algorithm>
 #include <cmath>
@@ -332,6 +333,9 @@ ForwardScope Step::enter_forward(c10::Device device) {
   });
   if (const OperandRules* rules = model.masters().operand_rules())
     enter_operand_casts(scope, *rules);
+  if (enter_more_) enter_more_(scope);
+  scope.enter<Assignment<std::function<ForwardScope()>>>(
+      forward_scope_opener(), [this, device] { return enter_forward(device); });
   return scope;
 }
 

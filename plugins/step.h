@@ -48,6 +48,8 @@ class Step {
   void clear_optimizers();
 
   ForwardScope enter_forward(c10::Device device);
+  /// What else that is to enter, after the plugin.
+  void extend_forward(std::function<void(ForwardScope&)> enter) { enter_more_ = std::move(enter); }
 
   // Automatic optimization, and a user's own loop.
   /// Drops the last window's gradients, unless a window is open already.
@@ -114,6 +116,7 @@ class Step {
   void refuse_inside_hook(std::string_view call) const;
   void require_gradients(std::string_view call);
 
+  std::function<void(ForwardScope&)> enter_more_;
   Mode mode_ = Mode::automatic;
   Accumulator accumulator_;
   bool window_is_open_ = false;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/precision/forward_scope.h>
 #include <fulmen/trainer/hooks.h>
 
 namespace fulmen {
@@ -23,8 +24,12 @@ class Callback : public Hooks {
   virtual Role role() const { return Role::general; }
 
   /// Weights for checkpoints to offer in place of the module's, such as an average. The module's
-  /// own are then kept for resuming only.
+  /// own are then kept for resuming only. Text in it is stored beside the weights.
   virtual State weights_to_save() const { return {}; }
+
+  /// Called before each forward pass, after the precision plugin's function of this name, and again
+  /// when a part of that pass is recomputed.
+  virtual void enter_forward(ForwardScope& /*scope*/) {}
 
   /// Follows everyone's `on_validation_epoch_end` or `on_test_epoch_end`. A callback that has put
   /// other weights into the module takes them out here, once nothing more can measure them.

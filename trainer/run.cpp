@@ -75,6 +75,9 @@ Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage whic
     if (checkpointer.is_sound()) boundary.flush("teardown");
     trainer.output.flush();
   });
+  step.extend_forward([this](ForwardScope& scope) {
+    for (const auto& callback : trainer.callbacks) callback->enter_forward(scope);
+  });
   module.context_ = &context;
 }
 
