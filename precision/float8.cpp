@@ -1,17 +1,13 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/aminmax.h>
-#include <ATen/ops/linear.h>
-#include <ATen/ops/matmul.h>
-#include <ATen/ops/mm.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/float8.h>
-#include <fulmen/precision/interception.h>
+#include <fulmen/precision/linear_layers.h>
 #include <fulmen/precision/shared_storage.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
 #include <cmath>
 #include <unordered_set>
@@ -87,56 +83,16 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
   }
 };
 
-// Anything else goes on to LibTorch, which also reports shapes that do not fit.
-bool takes_float8(const at::Tensor& input, const at::Tensor& weight, int64_t inner_dimension) {
-  return weight.dim() == 2 && float8_weights.contains(storage_of(weight)) && input.dim() > 0 &&
-         input.layout() == at::kStrided && !input.is_nested() && input.is_floating_point() &&
-         input.size(-1) == weight.size(inner_dimension) && input.numel() > 0 &&
-         at::autocast::is_autocast_enabled(weight.device().type());
+at::Tensor layer_in_float8(const LinearCall& call) {
+  const c10::DeviceType device = call.matrix.device().type();
+  if (!float8_weights.contains(storage_of(call.matrix)) || call.input.numel() == 0 ||
+      !at::autocast::is_autocast_enabled(device))
+    return call.usual();
+  const at::ScalarType type = at::autocast::get_autocast_dtype(device);
+  const at::Tensor weight = call.weight();
+  const at::Tensor result = float8_linear(call.input.to(type), weight);
+  return call.bias.defined() ? result + call.bias.to(type) : result;
 }
-
-at::Tensor layer_in_float8(const at::Tensor& input, const at::Tensor& weight,
-                           const at::Tensor& bias) {
-  const at::ScalarType type = at::autocast::get_autocast_dtype(weight.device().type());
-  const at::Tensor result = float8_linear(input.to(type), weight);
-  return bias.defined() ? result + bias.to(type) : result;
-}
-
-at::Tensor linear_kernel(const at::Tensor& input, const at::Tensor& weight,
-                         const std::optional<at::Tensor>& bias) {
-  const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
-  return takes_float8(input, weight, 1)
-             ? layer_in_float8(input, weight, bias.value_or(at::Tensor()))
-             : at::linear(input, weight, bias);
-}
-
-at::Tensor addmm_kernel(const at::Tensor& bias, const at::Tensor& input, const at::Tensor& right,
-                        const at::Scalar& beta, const at::Scalar& alpha) {
-  const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
-  return takes_float8(input, right, 0) && beta.equal(1) && alpha.equal(1)
-             ? layer_in_float8(input, right.t(), bias)
-             : at::addmm(bias, input, right, beta, alpha);
-}
-
-template <at::Tensor (*usual)(const at::Tensor&, const at::Tensor&)>
-at::Tensor product_kernel(const at::Tensor& input, const at::Tensor& right) {
-  const c10::impl::ExcludeDispatchKeyGuard only_once(kFloat8Key);
-  return takes_float8(input, right, 0) ? layer_in_float8(input, right.t(), {})
-                                       : usual(input, right);
-}
-
-struct Float8Kernels {
-  Float8Kernels() {
-    others.fallback(torch::CppFunction::makeFallthrough());
-    kernels.impl("linear", &linear_kernel);
-    kernels.impl("addmm", &addmm_kernel);
-    kernels.impl("matmul", &product_kernel<at::matmul>);
-    kernels.impl("mm", &product_kernel<at::mm>);
-  }
-
-  torch::Library others{torch::Library::IMPL, "_", kFloat8Key, __FILE__, __LINE__};
-  torch::Library kernels{torch::Library::IMPL, "aten", kFloat8Key, __FILE__, __LINE__};
-};
 
 }  // namespace
 
@@ -147,7 +103,7 @@ at::Tensor float8_linear(const at::Tensor& input, const at::Tensor& weight) {
   return Float8Linear::apply(input.reshape({-1, input.size(-1)}), weight).view(sizes);
 }
 
-void install_float8() { static const Float8Kernels kKernels; }
+void install_float8() { static const LinearKernels<kFloat8Key, layer_in_float8> kKernels; }
 
 void enter_float8(ForwardScope& scope, const std::vector<at::Tensor>& weights) {
   // By memory, since a layer passes a transposed view of its weight, or a part of it.

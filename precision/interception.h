@@ -6,8 +6,9 @@
 // What the kernels have in common that change an operation's operands before autograd sees them.
 namespace fulmen::detail {
 
-// LibTorch has no spare keys above autograd. These belong to devices that it does not ship, so
+// LibTorch has no spare keys above autograd. These belong to parts that it does not ship, so
 // nothing else is registered under them. They are in the order in which an operation meets them.
+constexpr c10::DispatchKey kLoraKey = c10::DispatchKey::DeferredInit;
 constexpr c10::DispatchKey kFloat8Key = c10::DispatchKey::AutocastPrivateUse1;
 constexpr c10::DispatchKey kCudaRulesKey = c10::DispatchKey::AutocastHPU;
 constexpr c10::DispatchKey kCastKey = c10::DispatchKey::AutocastIPU;

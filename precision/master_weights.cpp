@@ -45,8 +45,9 @@ void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& opti
   settings_ = options;
   if (!settings_.weights) return;
   const at::ScalarType type = *settings_.weights;
-  const std::vector<at::Tensor> named =
-      tensors_named_by(model, settings_.keep_fp32, "amp.keep_fp32", settings_.keep_batchnorm_fp32);
+  const std::vector<at::Tensor> named = tensors_named_by(
+      model, settings_.keep_fp32, "amp.keep_fp32",
+      settings_.keep_batchnorm_fp32 ? BatchNorms::all_included : BatchNorms::together);
   std::unordered_set<const void*> kept_memory;
   for (const at::Tensor& tensor : named) kept_memory.insert(storage_of(tensor));
 

@@ -20,8 +20,9 @@ struct TensorSearch {
     for (const auto& item : own) {
       if (patterns.matches(prefix + item.key())) named.push_back(item.value());
     }
-    // Batch norm's kernels want its tensors in one type.
-    if (is_kept || (is_batch_norm(module) && (with_batch_norm || !named.empty()))) {
+    const bool goes_whole = batch_norms == BatchNorms::all_included ||
+                            (batch_norms == BatchNorms::together && !named.empty());
+    if (is_kept || (goes_whole && is_batch_norm(module))) {
       for (const auto& item : own) found.push_back(item.value());
     } else {
       found.insert(found.end(), named.begin(), named.end());
@@ -33,7 +34,7 @@ struct TensorSearch {
   }
 
   NamePatterns patterns;
-  bool with_batch_norm;
+  BatchNorms batch_norms;
   std::vector<at::Tensor> found;
 };
 
@@ -41,8 +42,8 @@ struct TensorSearch {
 
 std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
                                          const std::vector<std::string>& patterns,
-                                         std::string_view option, bool with_batch_norm) {
-  TensorSearch search{NamePatterns(patterns), with_batch_norm};
+                                         std::string_view option, BatchNorms batch_norms) {
+  TensorSearch search{NamePatterns(patterns), batch_norms};
   search.visit(model, "", /*is_kept=*/false);
   search.patterns.warn_of_unmatched(option, "no tensor or module of the model");
   std::erase_if(search.found, [](const at::Tensor& tensor) { return !tensor.defined(); });

@@ -11,10 +11,14 @@ class Module;
 
 namespace fulmen::detail {
 
+/// What becomes of a batch norm's tensors, which its kernels want in one type.
+enum class BatchNorms : uint8_t { apart, together, all_included };
+
 /// The parameters and buffers that the patterns name, by themselves or through a module that holds
-/// them. A batch norm's go together. A pattern that matches nothing gets a warning about `option`.
+/// them. A pattern that matches nothing gets a warning about `option`.
 std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
                                          const std::vector<std::string>& patterns,
-                                         std::string_view option, bool with_batch_norm = false);
+                                         std::string_view option,
+                                         BatchNorms batch_norms = BatchNorms::together);
 
 }  // namespace fulmen::detail
