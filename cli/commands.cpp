@@ -18,6 +18,7 @@
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/trainer.h>
 #include <fulmen/yaml/overrides.h>
@@ -54,8 +55,10 @@ Node completed_from_checkpoint(Node given) {
   Node config = Node::map(given.where);
   follow_moved_file(saved, found->path);
   merge_config(config, saved);
-  for (const char* name : {"weights_path", "weights_strict", "weights_prefix"})
-    set_option(config, name, {});
+  if (!needs_base(found->state.part("model"))) {
+    for (const char* name : {"weights_path", "weights_strict", "weights_prefix"})
+      set_option(config, name, {});
+  }
   if (word) set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(folder));
   merge_config(config, given);
   return config;

@@ -129,6 +129,8 @@ void TrainerOptions::describe(Schema& schema) {
   schema.field("enable_progress_bar", enable_progress_bar, "Show progress");
   schema.field("enable_model_summary", enable_model_summary, "List the model's parts at the start");
   schema.field("default_root_dir", default_root_dir, "Each run gets a new version_N folder here");
+  schema.field("save_frozen_weights", save_frozen_weights,
+               "False leaves frozen weights out of checkpoints, which then need the same base");
   schema.field("handle_signals", handle_signals,
                "Save and stop on SIGTERM, SIGINT and SIGUSR1; false leaves signals alone");
   describe_hardware(schema, *this);

@@ -82,6 +82,8 @@ struct TrainerOptions {
   /// False leaves the process's signal handlers alone, for a host program that has its own.
   bool handle_signals = true;
   int64_t reload_dataloaders_every_n_epochs = 0;
+  /// False leaves frozen weights out of checkpoints, which then need the base that was trained.
+  bool save_frozen_weights = true;
 
   /// Lists the plain values: not `amp`, which is a section of its own, nor `logger` and the lists.
   void describe(Schema& schema);

@@ -5,6 +5,7 @@
 #include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
+#include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/weights.h>
 #include <torch/nn/module.h>
 
@@ -118,7 +119,7 @@ State read_weights(const fs::path& path, const std::string& prefix) {
 void load_weights(const torch::nn::Module& module, const State& weights, const std::string& source,
                   bool strict) {
   const State own = detail::weights_of(module);
-  const State given = unwrapped(weights, own);
+  const State given = unwrapped(detail::with_base(weights, module, source), own);
   std::map<std::string, at::Tensor> fitting = given.tensors();
   std::erase_if(fitting, [&](const auto& entry) {
     return !own.contains(entry.first) || own.tensor(entry.first).sizes() != entry.second.sizes();

@@ -4,6 +4,7 @@
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
+#include <fulmen/trainer/checkpoint/frozen_weights.h>
 
 #include <algorithm>
 #include <zlib.h>
@@ -121,7 +122,8 @@ State without_framing(State stored) {
 std::string write_checkpoint(const fs::path& path, const State& state) {
   const State plain = encoded(state);
   State stored = respelled(plain, escape_stray_bytes);
-  stored.set_text(kFormatVersionKey, plain.texts() == state.texts() ? "1" : "2");
+  const bool fits_version_1 = plain.texts() == state.texts() && !needs_base(state.part("model"));
+  stored.set_text(kFormatVersionKey, fits_version_1 ? "1" : "2");
   Checksum checksum(stored.texts());
   for (const auto& [name, tensor] : stored.tensors()) {
     checksum.begin_tensor(name, tensor.scalar_type(), tensor.sizes(), tensor.nbytes());
@@ -129,6 +131,14 @@ std::string write_checkpoint(const fs::path& path, const State& state) {
   }
   stored.set_text(kChecksumKey, checksum.text());
   write_safetensors(path, stored);
+  return checksum.text();
+}
+
+std::string checksum_of(const at::Tensor& tensor) {
+  const at::Tensor stored = as_stored(tensor);
+  Checksum checksum({});
+  checksum.begin_tensor("", stored.scalar_type(), stored.sizes(), stored.nbytes());
+  checksum.add(bytes_of(stored));
   return checksum.text();
 }
 

@@ -12,7 +12,7 @@ constexpr const char* kFormatVersionKey = "fulmen_format_version";
 constexpr const char* kChecksumKey = "fulmen_checksum";
 /// Training batches so far. Only a checkpoint that can be resumed has it.
 constexpr const char* kBatchesKey = "fulmen_batches";
-/// The newest. It is written only for tensors that version 1 cannot hold.
+/// The newest. It is written only for what version 1 cannot hold.
 constexpr int64_t kFormatVersion = 2;
 
 /// The file may well be whole, so an older one must not be taken in its place.
@@ -23,6 +23,9 @@ class NewerFormat : public InputError {
 
 /// Returns the checksum.
 std::string write_checkpoint(const std::filesystem::path& path, const State& state);
+
+/// Of one tensor's type, shape and values.
+std::string checksum_of(const at::Tensor& tensor);
 
 /// Which tensors to bring into memory. The checksum covers all in any case.
 enum class Contents : uint8_t { none, weights, for_evaluation, all };

@@ -145,21 +145,41 @@ void CheckpointLoader::read(const std::optional<fs::path>& own_run) {
   warn_if_unused(!options.weights_path && !options.weights_prefix.empty(), "weights_prefix",
                  "without weights_path");
   const bool has_checkpoint = read_checkpoint(own_run);
-  if (has_checkpoint && options.weights_path)
+  const bool leaves_out = run_.stage == Stage::fit && !run_.options.save_frozen_weights;
+  const bool uses_base = leaves_out || (has_checkpoint && needs_base(state_->part("model")));
+  if (options.weights_path && has_checkpoint && !uses_base) {
     note("note: the checkpoint holds the weights, so weights_path is not used.");
-  if (!has_checkpoint && options.weights_path) {
-    state_.emplace().set_part("model", read_weights(*options.weights_path, options.weights_prefix));
+  } else if (const auto& path = options.weights_path) {
+    State first;
+    first.set_part("model", read_weights(*path, options.weights_prefix));
+    prepare(first, *path);
+    // A base is told by its checksums from before the cast, so that any precision can use it.
+    if (uses_base) {
+      load_weights(run_.module, first.part("model"), *path, options.weights_strict);
+    } else {
+      state_ = std::move(first);
+    }
   }
-  if (!state_) return;
-  run_.hooks.call(kLoadCheckpoint, *state_);
-  size_empty_buffers(run_.module, state_->part("model"));
+  if (has_checkpoint) prepare(*state_, *ckpt_path_);
+  if (!leaves_out) return;
+  frozen_.note_base(run_.module, state_.value_or(State()).part("model"));
+  warn_if_unused(std::ranges::all_of(run_.module.parameters(), &at::Tensor::requires_grad),
+                 "trainer.save_frozen_weights", "while no parameter is frozen");
+}
+
+void CheckpointLoader::prepare(State& state, const fs::path& source) const {
+  if (const State weights = state.part("model"); needs_base(weights)) {
+    state.erase_part("model");
+    state.set_part("model", with_base(weights, run_.module, source));
+  }
+  run_.hooks.call(kLoadCheckpoint, state);
+  size_empty_buffers(run_.module, state.part("model"));
 }
 
 void CheckpointLoader::restore(Progress& progress) {
-  if (!state_) return;
   const RunOptions& options = run_.run_options;
   const Module& module = run_.module;
-  {
+  if (state_) {
     std::vector<at::Tensor> tensors = module.parameters();
     for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
     const Float32View into_the_masters(run_.step.model.masters(), tensors);
@@ -167,7 +187,8 @@ void CheckpointLoader::restore(Progress& progress) {
                  ckpt_path_.value_or(options.weights_path.value_or("")),
                  /*strict=*/ckpt_path_ || options.weights_strict);
   }
-  if (!ckpt_path_) {
+  if (!run_.options.save_frozen_weights) frozen_.note_start(run_.context.weights());
+  if (!ckpt_path_ || !state_) {
     state_.reset();
     return;
   }

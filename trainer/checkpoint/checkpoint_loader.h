@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/core/state.h>
+#include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/loops/progress.h>
 
 #include <filesystem>
@@ -25,9 +26,12 @@ class CheckpointLoader {
   std::optional<State> take_checkpoint() { return std::exchange(state_, std::nullopt); }
 
   const std::optional<std::filesystem::path>& ckpt_path() const { return ckpt_path_; }
+  const FrozenWeights& frozen() const { return frozen_; }
 
  private:
   bool read_checkpoint(const std::optional<std::filesystem::path>& own_run);
+  /// Completes the weights in it from the base, and calls `on_load_checkpoint`.
+  void prepare(State& state, const std::filesystem::path& source) const;
   void require_same_start(const State* checkpoint) const;
   void restore_listeners(const State& checkpoint) const;
   void restore_for_evaluation(const State& checkpoint) const;
@@ -35,6 +39,7 @@ class CheckpointLoader {
   Run& run_;
   std::optional<State> state_;
   std::optional<std::filesystem::path> ckpt_path_;
+  FrozenWeights frozen_;
 };
 
 /// Warns of each key that `left` has state under. `kind` is what such state belongs to.

@@ -30,13 +30,17 @@ Settings Checkpointer::settings() const {
 }
 
 State Checkpointer::weights(bool for_resuming) const {
-  const State own = run_.context.weights();
+  const State own = run_.loader.frozen().left_out_of(run_.context.weights());
+  const bool leaves_out = needs_base(own);
   State state;
   state.set_part("model", own);
   for (const auto& callback : run_.trainer.callbacks) {
     State offered;
     run_.hooks.invoke(*callback, "weights_to_save", [&] { offered = callback->weights_to_save(); });
+    for (const auto& [name, text] : offered.texts()) state.set_text("model." + name, text);
     for (const auto& [name, tensor] : offered.tensors()) {
+      // The average of a weight that has not changed is that weight.
+      if (leaves_out && !own.contains(name)) continue;
       const at::Tensor& trained = own.tensor(name);
       state.set_tensor("model." + name, tensor);
       if (for_resuming) state.set_tensor(fmt::format("{}.{}", kTrainedPart, name), trained);
