@@ -1,0 +1,214 @@
+#include <ATen/autocast_mode.h>
+#include <fmt/format.h>
+#include <fulmen/callbacks/lora.h>
+#include <fulmen/callbacks/lora_weights.h>
+#include <fulmen/core/assignment.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/name_patterns.h>
+#include <fulmen/core/text.h>
+#include <fulmen/precision/linear_layers.h>
+#include <fulmen/trainer/module.h>
+#include <fulmen/trainer/transposed_linear.h>
+
+namespace fulmen {
+namespace {
+
+using detail::LoraAdapter;
+
+// By the address of the layer's weight, since a layer may pass a transposed view of it.
+using ActiveAdapters = std::unordered_map<const void*, LoraAdapter*>;
+thread_local ActiveAdapters active_adapters;
+
+LoraAdapter* adapter_of(const at::Tensor& weight) {
+  if (!weight.has_storage()) return nullptr;
+  const auto found = active_adapters.find(weight.const_data_ptr());
+  return found != active_adapters.end() ? found->second : nullptr;
+}
+
+[[noreturn]] void refuse_layer(const std::string& name, std::string_view problem) {
+  throw InputError(detail::printable(fmt::format(
+      "Lora.target_modules names '{}', {}. Leave it out, or list it in modules_to_save.", name,
+      problem)));
+}
+
+at::Tensor adapted_layer(const detail::LinearCall& call) {
+  LoraAdapter* adapter = adapter_of(call.matrix);
+  if (adapter == nullptr) return call.usual();
+  if (call.matrix.numel() != adapter->weight.numel())
+    refuse_layer(adapter->name, "whose weight the model uses in parts");
+  const at::Tensor expected = adapter->is_transposed ? adapter->weight.t() : adapter->weight;
+  if (const at::Tensor given = call.weight();
+      given.sizes() != expected.sizes() || given.strides() != expected.strides()) {
+    throw InputError(fmt::format("the weight of '{}' is {}. Set Lora's fan_in_fan_out to {}.",
+                                 adapter->name, adapter->is_transposed ? "[out, in]" : "[in, out]",
+                                 !adapter->is_transposed));
+  }
+  adapter->is_used = true;
+  const at::Tensor result = call.usual();
+  // As in peft, the adapters of a 16-bit base are float32.
+  const bool autocasts = at::autocast::is_autocast_enabled(result.device().type());
+  const at::Tensor input = at::dropout(autocasts ? call.input : call.input.to(adapter->a.dtype()),
+                                       adapter->dropout, adapter->layer->is_training());
+  const at::Tensor change = at::linear(at::linear(input, adapter->a), adapter->b);
+  return (result + change * adapter->scaling).to(result.scalar_type());
+}
+
+at::Tensor checked_embedding(const at::Tensor& weight, const at::Tensor& indices,
+                             c10::SymInt padding, bool scale_by_frequency, bool sparse) {
+  const c10::impl::ExcludeDispatchKeyGuard only_once(detail::kLoraKey);
+  if (const LoraAdapter* adapter = adapter_of(weight))
+    refuse_layer(adapter->name, "which is an embedding, not a linear layer");
+  return at::embedding_symint(weight, indices, std::move(padding), scale_by_frequency, sparse);
+}
+
+struct LoraKernels {
+  LoraKernels() { embeddings.impl("embedding", &checked_embedding); }
+
+  detail::LinearKernels<detail::kLoraKey, adapted_layer> layers;
+  torch::Library embeddings{torch::Library::IMPL, "aten", detail::kLoraKey, __FILE__, __LINE__};
+};
+
+// As in peft, "q_proj" names every module whose name ends with it.
+bool names_module(detail::NamePatterns& patterns, const std::string& name) {
+  bool found = patterns.matches(name);
+  for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1))
+    found = patterns.matches(name.substr(dot + 1)) || found;
+  return found;
+}
+
+// The one that an earlier Trainer call has added, or else a new one.
+at::Tensor adapter_matrix(torch::nn::Module& layer, const char* name, at::IntArrayRef shape,
+                          double bound, c10::Device device) {
+  if (const auto parts = layer.named_children(); parts.contains(name))
+    return parts[name]->parameters().front().set_requires_grad(true);
+  const at::Tensor values = bound > 0 ? at::empty(shape).uniform_(-bound, bound) : at::zeros(shape);
+  return layer.register_module(name, std::make_shared<torch::nn::Module>())
+      ->register_parameter("weight", values.to(device));
+}
+
+}  // namespace
+
+void LoraOptions::describe(Schema& schema) {
+  schema
+      .field("target_modules", target_modules,
+             "The linear layers to adapt: patterns of their names, or of the names' ends")
+      .required();
+  schema.field("r", r, "The adapters' rank").min(1);
+  schema.field("lora_alpha", lora_alpha, "An adapter's output is multiplied by lora_alpha / r")
+      .above(0);
+  schema.field("lora_dropout", lora_dropout, "Dropout on an adapter's input").min(0).below(1);
+  schema.field("modules_to_save", modules_to_save,
+               "Modules that are trained whole, such as a head");
+  schema.field("fan_in_fan_out", fan_in_fan_out,
+               "The layers' weights are [in, out]; for an exported model this is found out");
+  schema.unsupported("bias", {"none"}, "Biases stay frozen. Leave it out.");
+  schema.without_effect("task_type");
+}
+
+Lora::Lora(const Options& options) : options_(checked(options, "Lora")) {}
+
+void Lora::add_adapter(const std::string& name, torch::nn::Module& layer) {
+  const at::Tensor weight = layer.named_parameters(/*recurse=*/false)["weight"];
+  const bool is_transposed =
+      options_.fan_in_fan_out || dynamic_cast<detail::TransposedLinear*>(&layer) != nullptr;
+  const int64_t in = weight.size(is_transposed ? 0 : 1);
+  const int64_t out = weight.size(is_transposed ? 1 : 0);
+  const double bound = 1 / std::sqrt(static_cast<double>(in));
+  adapters_.push_back({name, &layer, weight,
+                       adapter_matrix(layer, "lora_A", {options_.r, in}, bound, weight.device()),
+                       adapter_matrix(layer, "lora_B", {out, options_.r}, 0, weight.device()),
+                       is_transposed, options_.lora_alpha / static_cast<double>(options_.r),
+                       options_.lora_dropout});
+}
+
+void Lora::setup(Context& context, Stage stage) {
+  static const LoraKernels kKernels;
+  adapters_.clear();
+  saved_modules_.clear();
+  is_checked_ = false;
+  std::unordered_map<const void*, int> name_counts;
+  for (const at::Tensor& parameter : context.module().parameters()) {
+    parameter.set_requires_grad(false);
+    ++name_counts[parameter.unsafeGetTensorImpl()];
+  }
+  detail::NamePatterns targets(options_.target_modules);
+  detail::NamePatterns saved(options_.modules_to_save);
+  for (const auto& item : context.module().named_modules("", /*include_self=*/false)) {
+    const std::string& name = item.key();
+    if (name.ends_with(".lora_A") || name.ends_with(".lora_B")) continue;
+    if (!saved_modules_.empty() && name.starts_with(saved_modules_.back() + ".")) continue;
+    if (names_module(saved, name)) {
+      saved_modules_.push_back(name);
+      for (const at::Tensor& parameter : item.value()->parameters())
+        parameter.set_requires_grad(true);
+      continue;
+    }
+    // A pattern with a star also matches norms, and the modules that hold the layers.
+    const auto own = item.value()->named_parameters(/*recurse=*/false);
+    const at::Tensor* weight = own.find("weight");
+    if (weight == nullptr || weight->dim() != 2 || !names_module(targets, name)) continue;
+    if (name_counts[weight->unsafeGetTensorImpl()] > 1)
+      refuse_layer(name, "whose weight is tied to another layer's");
+    add_adapter(name, *item.value());
+  }
+  targets.warn_of_unmatched("Lora.target_modules", "no linear layer of the model");
+  saved.warn_of_unmatched("Lora.modules_to_save", "no module of the model");
+  if (adapters_.empty())
+    throw InputError("Lora has found no linear layer to adapt. Correct its target_modules.");
+  if (stage == Stage::fit && context.options().save_frozen_weights &&
+      context.options().enable_checkpointing)
+    note(
+        "note: for checkpoints without the frozen base, set trainer.save_frozen_weights to false.");
+}
+
+void Lora::on_load_checkpoint(Context& /*context*/, State& checkpoint) {
+  const State weights = checkpoint.part("model");
+  if (const auto saved = detail::lora_layout_of(weights)) {
+    if (saved->alpha == options_.lora_alpha) return;
+    throw InputError(
+        fmt::format("the adapters were trained with a lora_alpha of {}, not {}. Set it to that.",
+                    saved->alpha, options_.lora_alpha));
+  }
+  // These are a base's weights.
+  for (const LoraAdapter& adapter : adapters_) {
+    for (const auto& [part, tensor] : {std::pair("A", adapter.a), std::pair("B", adapter.b)}) {
+      const std::string name = fmt::format("{}.lora_{}.weight", adapter.name, part);
+      if (!weights.contains(name)) checkpoint.set_tensor("model." + name, tensor);
+    }
+  }
+}
+
+void Lora::enter_forward(ForwardScope& scope) {
+  ActiveAdapters active;
+  for (LoraAdapter& adapter : adapters_) active[adapter.weight.const_data_ptr()] = &adapter;
+  if (!active_adapters.empty() && active_adapters != active)
+    throw InputError("there are two Lora callbacks. List all the layers in one.");
+  scope.enter<detail::Assignment<ActiveAdapters>>(active_adapters, std::move(active));
+  scope.enter<detail::DispatchKeyScope>(detail::kLoraKey);
+}
+
+void Lora::on_before_backward(Context& /*context*/, const Loss& /*loss*/) {
+  if (std::exchange(is_checked_, true)) return;
+  const auto unused = std::ranges::find(adapters_, false, &LoraAdapter::is_used);
+  if (unused == adapters_.end()) return;
+  warn(detail::printable(fmt::format(
+      "the adapter of '{}' has no effect: the training step did not use it as a linear layer.",
+      unused->name)));
+}
+
+State Lora::weights_to_save() const {
+  detail::LoraLayout layout{options_.lora_alpha, options_.lora_dropout, {}, saved_modules_};
+  for (const LoraAdapter& adapter : adapters_) layout.layers[adapter.name] = adapter.is_transposed;
+  return layout.to_state();
+}
+
+void Lora::merge() {
+  const c10::NoGradGuard no_grad;
+  for (const LoraAdapter& adapter : adapters_) {
+    adapter.weight.copy_(detail::merged_weight(adapter.weight, adapter.a, adapter.b,
+                                               options_.lora_alpha, adapter.is_transposed));
+    adapter.b.zero_();
+  }
+}
+
+}  // namespace fulmen

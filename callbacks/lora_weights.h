@@ -1,0 +1,36 @@
+#pragma once
+
+#include <fulmen/core/state.h>
+
+#include <filesystem>
+#include <optional>
+
+// LoRA's adapters among a checkpoint's weights, and the two ways out of there.
+namespace fulmen::detail {
+
+/// Kept as text beside the weights, so that they can be exported without their config.
+struct LoraLayout {
+  double alpha = 0;
+  double dropout = 0;
+  /// With whether the layer's weight is [in, out].
+  std::map<std::string, bool> layers;
+  std::vector<std::string> saved_modules;
+
+  State to_state() const;
+};
+
+/// Nothing for weights without adapters.
+std::optional<LoraLayout> lora_layout_of(const State& weights);
+
+at::Tensor merged_weight(const at::Tensor& weight, const at::Tensor& a, const at::Tensor& b,
+                         double alpha, bool is_transposed);
+/// The weights of the model as it was before it had adapters, with those added in.
+State with_adapters_merged(State weights);
+
+/// Writes the folder that `PeftModel.from_pretrained` reads. `rename` gives the name of a module in
+/// the Python model.
+void write_peft_folder(const std::filesystem::path& folder, const State& weights,
+                       const LoraLayout& layout,
+                       const std::function<std::string(const std::string&)>& rename);
+
+}  // namespace fulmen::detail
