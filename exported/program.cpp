@@ -1,0 +1,102 @@
+#include <fmt/format.h>
+#include <fulmen/core/error.h>
+#include <fulmen/exported/graph_reader.h>
+#include <fulmen/exported/program.h>
+
+namespace fulmen::detail {
+namespace {
+
+using InputKind = Program::Input::Kind;
+
+Program::Input input_of(const Json& spec, const State& weights, const State& constants) {
+  const auto [kind, content] = alternative_in(spec);
+  const auto stored = [&](InputKind own_kind, const Json& name) -> Program::Input {
+    const State& tensors = own_kind == InputKind::constant ? constants : weights;
+    const auto text = name.get<std::string>();
+    if (!tensors.contains(text))
+      throw InputError(fmt::format("it lacks the tensor '{:.100}'", text));
+    return {own_kind, text, tensors.tensor(text)};
+  };
+  if (kind == "parameter") return stored(InputKind::parameter, content.at("parameter_name"));
+  if (kind == "tensor_constant")
+    return stored(InputKind::constant, content.at("tensor_constant_name"));
+  // As in Python, a buffer that is not persistent stays out of the checkpoints.
+  if (kind == "buffer") {
+    return stored(content.at("persistent").get<bool>() ? InputKind::buffer : InputKind::constant,
+                  content.at("buffer_name"));
+  }
+  if (kind == "custom_obj")
+    throw InputError("its graph takes a TorchScript object. Export a model that has none.");
+  if (kind != "user_input") return {};
+  const std::string_view argument = alternative_in(content.at("arg")).first;
+  if (argument.starts_with("as_sym_"))
+    throw InputError(
+        "its graph takes a number, and batches hold tensors. Export it with a tensor there.");
+  return {argument == "as_tensor" ? InputKind::argument : InputKind::unused};
+}
+
+std::vector<bool> values_read_in(const Graph& graph) {
+  std::vector<bool> are_read(graph.value_count);
+  const auto note = [&](const std::vector<Operand>& operands) {
+    for (const Operand& operand : operands)
+      operand.for_each_value([&](size_t value) { are_read[value] = true; });
+  };
+  for (const GraphNode& node : graph.nodes) note(node.operands);
+  note(graph.outputs);
+  return are_read;
+}
+
+}  // namespace
+
+Program::Program(Archive& archive, const std::string& name,
+                 const std::map<std::string, std::string>& renamed) {
+  const Json json = archive.program(name);
+  const Json& module = json.at("graph_module");
+  const State weights = archive.weights(name);
+  const State constants = archive.constants(name);
+  std::vector<bool> are_activations;
+  std::map<std::string, size_t> places;
+  for (const Json& spec : module.at("signature").at("input_specs")) {
+    const Input& input = inputs.emplace_back(input_of(spec, weights, constants));
+    places[input.name] = inputs.size() - 1;
+    bool is_activation = input.kind == InputKind::parameter;
+    if (input.kind == InputKind::argument) {
+      const auto own =
+          spec.at("user_input").at("arg").at("as_tensor").at("name").get<std::string>();
+      is_activation = c10::isFloatingType(
+          scalar_type_in(module.at("graph").at("tensor_values").at(own).at("dtype")));
+    }
+    are_activations.push_back(is_activation);
+  }
+  GraphReader reader;
+  graph = reader.read(module.at("graph"), are_activations);
+  mode = reader.mode;
+  python_modules = std::move(reader.modules);
+  const std::vector<bool> are_read = values_read_in(graph);
+  signature = Signature(json, renamed, are_read);
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    if (inputs[index].kind == InputKind::argument && !are_read[index]) inputs[index] = {};
+  }
+
+  const std::vector<std::string> names = output_names_in(json);
+  size_t returned = 0;
+  for (const Json& spec : module.at("signature").at("output_specs")) {
+    const auto [kind, content] = alternative_in(spec);
+    Output& output = outputs.emplace_back();
+    if (kind.starts_with("gradient_"))
+      throw InputError("its graph holds a backward pass. Export the forward pass alone.");
+    if (kind == "user_output" || kind == "loss_output") {
+      if (returned < names.size()) output.name = names[returned++];
+    } else if (kind == "buffer_mutation" || kind == "parameter_mutation") {
+      const auto found =
+          places.find(content.at(kind == "buffer_mutation" ? "buffer_name" : "parameter_name")
+                          .get<std::string>());
+      if (found == places.end() || !inputs[found->second].tensor.defined())
+        throw InputError("its graph is damaged");
+      output.updated = found->second;
+    }
+  }
+  if (outputs.size() != graph.outputs.size()) throw InputError("its graph is damaged");
+}
+
+}  // namespace fulmen::detail
