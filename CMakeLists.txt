@@ -31,7 +31,7 @@ include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 
 foreach(room core formats yaml report device precision distributed optim data plugins trainer
-    callbacks models cli)
+    callbacks models exported cli)
   add_subdirectory(${room})
 endforeach()
 

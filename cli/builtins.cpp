@@ -2,11 +2,14 @@
 #include <fulmen/callbacks/backbone_finetuning.h>
 #include <fulmen/callbacks/device_stats_monitor.h>
 #include <fulmen/callbacks/ema_weight_averaging.h>
+#include <fulmen/callbacks/freeze.h>
 #include <fulmen/callbacks/gradient_accumulation_scheduler.h>
 #include <fulmen/callbacks/gradient_monitor.h>
 #include <fulmen/callbacks/lambda_callback.h>
 #include <fulmen/callbacks/learning_rate_monitor.h>
+#include <fulmen/callbacks/lora.h>
 #include <fulmen/callbacks/print_prediction.h>
+#include <fulmen/callbacks/recompute.h>
 #include <fulmen/callbacks/spike_detection.h>
 #include <fulmen/callbacks/stochastic_weight_averaging.h>
 #include <fulmen/callbacks/tensorboard_logger.h>
@@ -16,6 +19,7 @@
 #include <fulmen/data/idx_data.h>
 #include <fulmen/data/tensor_data.h>
 #include <fulmen/data/text_data.h>
+#include <fulmen/exported/exported.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/lstm.h>
 #include <fulmen/models/mlp.h>
@@ -33,9 +37,10 @@ App::App() {
   add<Gpt>("Gpt", "A language model with GPT-2's architecture, new or pretrained");
   add<Lstm>("Lstm", "A recurrent language model");
   add<ResNet>("ResNet", "A residual network for images");
+  add<Exported>("Exported", "Any PyTorch model, from a .pt2 file of torch.export");
 
   add<IdxData>("IdxData", "Labelled images from MNIST-style IDX files");
-  add<TensorData>("TensorData", "Rows of x and y from safetensors files");
+  add<TensorData>("TensorData", "Rows of named tensors from safetensors files");
   add<TextData>("TextData", "Text from a file or a folder, as bytes or a tokenizer's tokens");
 
   add<SGD>("SGD", "Stochastic gradient descent, with momentum");
@@ -68,6 +73,9 @@ App::App() {
                                      "Changes the batches in a window by epoch");
   add<BackboneFinetuning>("BackboneFinetuning",
                           "Freezes a backbone, then trains it at a rising rate");
+  add<Freeze>("Freeze", "Freezes parameters by name");
+  add<Lora>("Lora", "Trains low-rank adapters beside frozen linear layers");
+  add<Recompute>("Recompute", "Saves memory by computing activations again in the backward pass");
   add<SpikeDetection>("SpikeDetection", "Ends the run at a spike in the loss");
   add<Timer>("Timer", "Stops after a length of time");
   add<LambdaCallback>("LambdaCallback", "Calls functions, which only C++ can give it");

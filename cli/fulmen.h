@@ -6,12 +6,14 @@
 #include <fulmen/cli/app.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
+#include <fulmen/exported/exported_network.h>
 #include <fulmen/optim/adam.h>
 #include <fulmen/optim/plateau.h>
 #include <fulmen/optim/rmsprop.h>
 #include <fulmen/optim/schedules.h>
 #include <fulmen/optim/schedules_cyclic.h>
 #include <fulmen/optim/sgd.h>
+#include <fulmen/precision/recompute.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/trainer.h>
 #include <fulmen/trainer/weights.h>

@@ -1,0 +1,160 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <fulmen/core/console.h>
+#include <fulmen/exported/exported.h>
+#include <fulmen/exported/network.h>
+
+#include <numeric>
+
+namespace fulmen {
+namespace {
+
+// transformers puts the loss first when it returns a tuple.
+std::string loss_name(const Batch& results) {
+  for (const char* name : {"loss", "output", "output.0"}) {
+    if (results.contains(name) && results[name].numel() == 1 && results[name].is_floating_point())
+      return name;
+  }
+  return "";
+}
+
+std::string described(const Batch& results) {
+  std::vector<std::string> parts;
+  for (const auto& [name, tensor] : results) {
+    if (parts.size() < 5)
+      parts.push_back(fmt::format("'{}' [{}]", name, fmt::join(tensor.sizes(), ", ")));
+  }
+  return parts.empty() ? "nothing" : fmt::format("{}", fmt::join(parts, ", "));
+}
+
+}  // namespace
+
+void ExportedOptions::describe(Schema& schema) {
+  schema.field("path", path, "A .pt2 file from torch.export.save, or from Python's fulmen.export")
+      .required()
+      .must_exist();
+  schema.field("inputs", inputs,
+               "The batch's name for an argument of the graph, as in {pixel_values: x}");
+}
+
+Exported::Exported(const Options& options)
+    : path_(checked(options, "model").path),
+      network_(std::make_shared<detail::Network>(path_, *this, options.inputs)) {}
+
+at::Tensor Exported::run_step(Stage stage, const Batch& batch, const std::string& split) {
+  const detail::Manifest& manifest = network_->manifest();
+  if (!manifest.steps.contains(stage))
+    throw detail::MissingStep(*this, stage == Stage::test ? "test_step" : "validation_step");
+  const Batch results = network_->run(stage, batch);
+  const std::string loss = loss_name(results);
+  if (loss.empty() && (stage == Stage::fit || !manifest.logs_itself)) {
+    throw InputError(network_->message(fmt::format(
+        "the graph returns {}, and no loss. Export a model that returns one number, or a dict with "
+        "'loss'. Python's fulmen.export can add a loss to it.",
+        described(results))));
+  }
+  if (manifest.logs_itself) {
+    for (const auto& [output, name, options] : manifest.steps.at(stage).logs)
+      log(name, results[output], options);
+  } else {
+    for (const auto& [name, value] : results) {
+      if (name == loss || (value.dim() == 0 && !name.starts_with("output")))
+        log(split + "_" + (name == loss ? "loss" : name), value, {.prog_bar = stage != Stage::fit});
+    }
+  }
+  return loss.empty() ? at::Tensor() : results[loss];
+}
+
+Loss Exported::training_step(const Batch& batch, int64_t /*index*/) {
+  // Lightning gives each batch of a window the same weight.
+  return {run_step(Stage::fit, batch, "train"),
+          network_->manifest().logs_itself ? 1 : batch.size()};
+}
+
+void Exported::validation_step(const Batch& batch, int64_t /*index*/) {
+  run_step(Stage::validate, batch, "val");
+}
+
+void Exported::test_step(const Batch& batch, int64_t /*index*/) {
+  run_step(Stage::test, batch, "test");
+}
+
+Batch Exported::predict_step(const Batch& batch, int64_t /*index*/) {
+  if (!network_->manifest().steps.contains(Stage::predict))
+    throw detail::MissingStep(*this, "predict_step");
+  const Batch results = network_->run(Stage::predict, batch);
+  Batch rows;
+  for (const auto& [name, value] : results) {
+    if (value.dim() > 0)
+      rows.set(name,
+               c10::isReducedFloatingType(value.scalar_type()) ? value.to(at::kFloat) : value);
+  }
+  return rows.empty() ? results : rows;
+}
+
+Optimizers Exported::configure_optimizers() {
+  throw InputError(network_->message(
+      "a graph has no optimizer. Add an 'optimizer' section to the config. For a LightningModule, "
+      "fulmen.export has written one to a .yaml file beside the archive."));
+}
+
+std::vector<ParameterGroup> Exported::parameter_groups() {
+  const auto& listed = network_->manifest().groups;
+  if (listed.empty()) return Module::parameter_groups();
+  auto others = named_parameters();
+  std::vector<ParameterGroup> groups;
+  for (const auto& [names, lr, weight_decay] : listed) {
+    ParameterGroup& group = groups.emplace_back(ParameterGroup{{}, lr, weight_decay});
+    for (const std::string& name : names) {
+      if (!others.contains(name))
+        throw InputError(
+            network_->message("its list of parameters is damaged. Export the model again."));
+      group.parameters.push_back(others[name]);
+    }
+  }
+  // Parameters that a callback has added, such as LoRA's, join the first group.
+  std::unordered_set<std::string> exported;
+  for (const auto& input : network_->program(Stage::fit).inputs) exported.insert(input.name);
+  for (const auto& item : others) {
+    if (!exported.contains(item.key())) groups.front().parameters.push_back(item.value());
+  }
+  return groups;
+}
+
+void Exported::check_last_batch(Stage stage, const DataLoader& loader,
+                                const Context& context) const {
+  const auto& dataset = loader.dataset();
+  if (!dataset || loader.options().drop_last) return;
+  const int64_t left = dataset->size() % (loader.options().batch_size * context.world_size());
+  if (left == 0) return;
+  std::vector<int64_t> rows(std::max<int64_t>(left / context.world_size(), 1));
+  std::iota(rows.begin(), rows.end(), 0);
+  network_->check(stage, dataset->load(rows, 0),
+                  stage == Stage::fit
+                      ? "an epoch's last batch, which the data's drop_last would leave out"
+                      : "the last batch of the validation data");
+}
+
+// Otherwise a graph for one batch size would fail only at the end of an epoch.
+void Exported::on_train_start(Context& context) {
+  const auto& steps = network_->manifest().steps;
+  const TrainerOptions& options = context.options();
+  if (network_->program(Stage::fit).signature.needs_many_samples()) {
+    const std::optional<DataLoader> loader = context.data().train_dataloader();
+    const int64_t batches = context.num_batches();
+    const bool ends_sooner =
+        context.planned_steps().value_or(batches) * options.accumulate_grad_batches < batches;
+    if (loader && !ends_sooner && batches * context.world_size() >= loader->size())
+      check_last_batch(Stage::fit, *loader, context);
+  }
+  if (context.has_validation() && steps.contains(Stage::validate) &&
+      network_->program(Stage::validate).signature.needs_many_samples()) {
+    for (const DataLoader& loader : context.data().val_dataloaders()) {
+      if (detail::limited_batches(options.limit_val_batches, loader.size(), "limit_val_batches") ==
+          loader.size())
+        check_last_batch(Stage::validate, loader, context);
+    }
+  }
+}
+
+}  // namespace fulmen
