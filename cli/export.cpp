@@ -1,13 +1,18 @@
 #include <fmt/format.h>
+#include <fulmen/callbacks/lora_weights.h>
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/text_data.h>
+#include <fulmen/exported/archive.h>
+#include <fulmen/exported/exported.h>
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/weights.h>
 #include <fulmen/yaml/overrides.h>
 
@@ -65,26 +70,122 @@ Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const 
   merge_config(tree, std::move(given));
   const Node* data_class = nearest_node(tree, "data").find("class_path");
   const bool has_text = data_class != nullptr && lowercase(data_class->text).ends_with("textdata");
+  const bool has_base = needs_base(checkpoint.state.part("model"));
   std::erase_if(tree.children, [&](const Node& section) {
-    return section.key != "model" && (section.key != "data" || !has_text);
+    const bool gives_base = section.key.starts_with("weights_") || section.key == "seed_everything";
+    return section.key != "model" && !(section.key == "data" && has_text) &&
+           !(gives_base && has_base);
   });
   // The text may be gone by now.
   if (has_text) set_option(tree, "data.path", {});
   return {tree, catalog};
 }
 
-void write_for_transformers(const Config& config, const FoundCheckpoint& checkpoint,
-                            const fs::path& folder) {
-  const auto module = config.model ? config.model->build() : nullptr;
-  const auto* gpt = dynamic_cast<const Gpt*>(module.get());
+// The config is read only for what needs it, since its classes may be another program's.
+class TrainedModel {
+ public:
+  TrainedModel(Node tree, const Catalog& catalog)
+      : checkpoint(checkpoint_to_export(tree, catalog)),
+        tree_(std::move(tree)),
+        catalog_(catalog) {}
+
+  const Config& config() {
+    if (!config_) config_.emplace(model_and_tokenizer(tree_, checkpoint, catalog_));
+    return *config_;
+  }
+
+  /// As it was before training. Null if the config has none.
+  Module* module() {
+    if (module_ || !config().model) return module_.get();
+    seed_everything(config().seed);
+    module_ = config().model->build();
+    if (const auto& path = config().weights_path)
+      load_weights(*module_, read_weights(*path, config().weights_prefix), *path,
+                   config().weights_strict);
+    return module_.get();
+  }
+
+  /// With the base's in place of those that the checkpoint leaves out, and with LoRA merged.
+  State whole_weights() {
+    State weights = checkpoint.state.part("model");
+    if (needs_base(weights)) {
+      if (module() == nullptr)
+        throw OptionError("model",
+                          "is needed for the frozen weights, which the checkpoint leaves out. Pass "
+                          "--config FILE.");
+      weights = with_base(weights, *module(), checkpoint.path);
+    }
+    return with_adapters_merged(weights);
+  }
+
+  bool is_named_gpt() const {
+    const State& saved = checkpoint.state;
+    const std::string key = "settings.model.class_path";
+    return (saved.contains(key) ? saved.text(key) : nearest_node(tree_, "model.class_path").text) ==
+           "Gpt";
+  }
+
+  const FoundCheckpoint checkpoint;
+
+ private:
+  Node tree_;
+  const Catalog& catalog_;
+  std::optional<Config> config_;
+  std::unique_ptr<Module> module_;
+};
+
+[[noreturn]] void refuse_submodule(const std::string& submodule, const State& weights) {
+  std::set<std::string> starts;
+  for (const auto& [name, tensor] : weights.tensors())
+    starts.insert(name.substr(0, name.find('.')));
+  throw OptionError("submodule",
+                    fmt::format("is '{}', which does not hold what is to be written. {}", submodule,
+                                suggest(submodule, {starts.begin(), starts.end()})));
+}
+
+void write_plain_weights(TrainedModel& trained, const ExportOptions& options) {
+  const State weights = trained.whole_weights();
+  State file = options.submodule.empty() ? weights : weights.part(options.submodule);
+  if (file.empty() && !weights.empty()) refuse_submodule(options.submodule, weights);
+  file.set_text("format", "pt");
+  create_folder(options.output.parent_path());
+  write_safetensors(options.output, file);
+}
+
+void write_archive(TrainedModel& trained, const fs::path& output) {
+  const auto* exported = dynamic_cast<const Exported*>(trained.module());
+  if (exported == nullptr) {
+    throw OptionError("output",
+                      "names a .pt2 file, which takes a config whose model is Exported. For plain "
+                      "weights, end the name in .safetensors.");
+  }
+  create_folder(output.parent_path());
+  write_archive_with_weights(exported->path(), trained.whole_weights(), output);
+}
+
+void write_adapters(const TrainedModel& trained, const ExportOptions& options) {
+  const State weights = trained.checkpoint.state.part("model");
+  const std::optional<LoraLayout> layout = lora_layout_of(weights);
+  if (!layout)
+    throw OptionError("adapters",
+                      "is true, but the checkpoint was not trained with Lora. Leave it out.");
+  const std::string prefix = options.submodule.empty() ? "" : options.submodule + ".";
+  write_peft_folder(options.output, weights, *layout, [&](const std::string& name) {
+    if (!name.starts_with(prefix)) refuse_submodule(options.submodule, weights);
+    return (trained.is_named_gpt() ? "transformer." : "") + name.substr(prefix.size());
+  });
+}
+
+void write_for_transformers(TrainedModel& trained, const fs::path& folder) {
+  const auto* gpt = dynamic_cast<const Gpt*>(trained.module());
   if (gpt == nullptr) {
     throw OptionError(
         "output",
         "names a folder for transformers, which takes a config whose model is Gpt. For "
-        "plain weights, end the name in .safetensors.");
+        "plain weights, end the name in .safetensors; for LoRA's adapters, pass --adapters true.");
   }
-  load_weights(*gpt, checkpoint.state.part("model"), checkpoint.path);
-  const auto data = config.data ? config.data->build() : nullptr;
+  load_weights(*gpt, trained.whole_weights(), trained.checkpoint.path);
+  const auto data = trained.config().data ? trained.config().data->build() : nullptr;
   gpt->save_pretrained(folder);
   if (const auto* text = dynamic_cast<const TextData*>(data.get())) text->save_tokenizer(folder);
 }
@@ -94,13 +195,19 @@ void write_for_transformers(const Config& config, const FoundCheckpoint& checkpo
 void ExportOptions::describe(Schema& schema) {
   schema
       .field("output", output,
-             "A new .safetensors file for plain weights, or a new folder for transformers")
+             "A new .safetensors file for plain weights, a new .pt2 file, or a new folder for "
+             "transformers or peft")
       .required();
+  schema.field("adapters", adapters,
+               "Write LoRA's adapters alone, as a folder for peft, and do not merge them");
+  schema.field("submodule", submodule,
+               "Write only this part of the model, with the names that it has by itself");
 }
 
 void export_weights(Node tree, const Catalog& catalog) {
   ExportOptions options;
   take_options(tree, schema_of(options));
+  if (options.submodule.ends_with('.')) options.submodule.pop_back();
   const fs::path& output = options.output;
   if (fs::exists(output) && !fs::is_empty(output)) {
     throw OptionError("output", fmt::format("names '{}', which is there already. Remove it, or "
@@ -113,17 +220,22 @@ void export_weights(Node tree, const Catalog& catalog) {
   if (other_formats.contains(extension))
     throw OptionError("output",
                       "names a format that fulmen does not write. End it in .safetensors.");
-  const FoundCheckpoint checkpoint = checkpoint_to_export(tree, catalog);
-  if (extension == ".safetensors") {
-    State file = checkpoint.state.part("model");
-    file.set_text("format", "pt");
-    create_folder(output.parent_path());
-    write_safetensors(output, file);
+  const bool is_plain = extension == ".safetensors";
+  if (options.adapters && (is_plain || extension == ".pt2"))
+    throw OptionError("output",
+                      "names a file, and peft reads adapters from a folder. Name a folder.");
+  if (!options.submodule.empty() && !is_plain && !options.adapters)
+    throw OptionError("submodule", "is for a .safetensors file, or for adapters. Leave it out.");
+  TrainedModel trained(std::move(tree), catalog);
+  if (options.adapters) {
+    write_adapters(trained, options);
+  } else if (is_plain) {
+    write_plain_weights(trained, options);
   } else {
-    write_for_transformers(model_and_tokenizer(std::move(tree), checkpoint, catalog), checkpoint,
-                           output);
+    extension == ".pt2" ? write_archive(trained, output) : write_for_transformers(trained, output);
   }
-  print(printable(fmt::format("The weights of {} are in the {} {}", checkpoint.label(),
+  print(printable(fmt::format("The {} of {} are in the {} {}",
+                              options.adapters ? "adapters" : "weights", trained.checkpoint.label(),
                               fs::is_directory(output) ? "folder" : "file", output.string())));
 }
 

@@ -7,6 +7,8 @@ namespace fulmen::detail {
 /// The options of `fulmen export`.
 struct ExportOptions {
   std::filesystem::path output;
+  bool adapters = false;
+  std::string submodule;
 
   void describe(Schema& schema);
 };

@@ -24,7 +24,7 @@ Commands:
   predict   Print or save its predictions
   compare   Train it in several precisions, and say whether one is worse
   lr-find   Train it briefly at a rising rate, and suggest a learning rate
-  export    Write a checkpoint's weights to --output: a .safetensors file, or a folder for transformers
+  export    Write a checkpoint's weights to --output: a .safetensors or .pt2 file, or a folder
 
   report RUN_DIR... [--output FILE]
                   Write one HTML page on these runs, by default report.html, and say what looks wrong

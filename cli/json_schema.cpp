@@ -11,16 +11,16 @@
 namespace fulmen::detail {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 // YAML 1.1, which Python reads, takes 1e-3 for text.
 constexpr const char* kNumeral =
     R"(^[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9_]+)([eE][-+]?[0-9]+)?$|^[-+]?\.?[iI][nN][fF]$)";
 
-Json as_json(const Node& node) {
+OrderedJson as_json(const Node& node) {
   if (node.is_null()) return nullptr;
   if (!node.is_scalar()) {
-    Json all = node.is_map() ? Json::object() : Json::array();
+    OrderedJson all = node.is_map() ? OrderedJson::object() : OrderedJson::array();
     for (const Node& child : node.children)
       (node.is_map() ? all[child.key] : all.emplace_back()) = as_json(child);
     return all;
@@ -32,16 +32,16 @@ Json as_json(const Node& node) {
   return node.text;
 }
 
-Json of_types(std::vector<std::string> types) {
+OrderedJson of_types(std::vector<std::string> types) {
   // Everywhere, null means the default.
   types.emplace_back("null");
   return {{"type", types}};
 }
 
-Json any_of(std::vector<Json> forms) { return {{"anyOf", std::move(forms)}}; }
+OrderedJson any_of(std::vector<OrderedJson> forms) { return {{"anyOf", std::move(forms)}}; }
 
-Json choices_of(const FieldSpec& field) {
-  Json choices = Json::array();
+OrderedJson choices_of(const FieldSpec& field) {
+  OrderedJson choices = OrderedJson::array();
   for (const std::string& choice : field.choices) choices.push_back(as_json(Node::scalar(choice)));
   for (const auto& [spelling, meaning] : field.aliases)
     choices.push_back(as_json(Node::scalar(spelling)));
@@ -49,12 +49,12 @@ Json choices_of(const FieldSpec& field) {
   return {{"enum", choices}};
 }
 
-Json number_of(const FieldSpec& field, const std::string& type) {
+OrderedJson number_of(const FieldSpec& field, const std::string& type) {
   const std::map<std::string_view, const char*> keywords = {{"at least", "minimum"},
                                                             {"at most", "maximum"},
                                                             {"above", "exclusiveMinimum"},
                                                             {"below", "exclusiveMaximum"}};
-  Json number = of_types({type, "string"});
+  OrderedJson number = of_types({type, "string"});
   number["pattern"] = kNumeral;
   for (const FieldSpec::Bound& bound : field.bounds)
     number[keywords.at(bound.relation)] = bound.limit;
@@ -62,28 +62,28 @@ Json number_of(const FieldSpec& field, const std::string& type) {
 }
 
 // `type` is a codec's name. One that is not known here may hold anything.
-Json value_of(const FieldSpec& field, const std::string& type) {
+OrderedJson value_of(const FieldSpec& field, const std::string& type) {
   constexpr std::string_view kList = "list of ";
   if (type.starts_with(kList)) {
     const std::vector<std::string> words = split(type.substr(kList.size()), ' ');
     const std::optional<int64_t> count = Node::scalar(words.front()).as_integer();
     const std::string item_type =
         type.substr(kList.size() + (count ? words.front().size() + 1 : 0));
-    const Json item =
+    const OrderedJson item =
         value_of(field, count ? item_type.substr(0, item_type.size() - 1) : item_type);
-    Json list = of_types({"array"});
+    OrderedJson list = of_types({"array"});
     list["items"] = item;
     if (!count) return any_of({list, item});
     list["minItems"] = list["maxItems"] = *count;
     return list;
   }
   if (type.starts_with("map of ")) {
-    Json map = of_types({"object"});
+    OrderedJson map = of_types({"object"});
     map["additionalProperties"] = value_of(field, type.substr(type.find(" to ") + 4));
     return map;
   }
   if (!field.choices.empty()) return choices_of(field);
-  Json value = Json::object();
+  OrderedJson value = OrderedJson::object();
   if (type == Codec<bool>::name()) value = of_types({"boolean"});
   if (type == Codec<int64_t>::name()) value = number_of(field, "integer");
   if (type == Codec<double>::name() || type == Codec<BatchCount>::name())
@@ -94,12 +94,12 @@ Json value_of(const FieldSpec& field, const std::string& type) {
   return field.aliases.empty() ? value : any_of({value, choices_of(field)});
 }
 
-Json options_of(const Schema& schema) {
-  Json options = of_types({"object"});
-  options["properties"] = Json::object();
+OrderedJson options_of(const Schema& schema) {
+  OrderedJson options = of_types({"object"});
+  options["properties"] = OrderedJson::object();
   options["additionalProperties"] = false;
   for (const FieldSpec& field : fields_of(schema)) {
-    Json& option = options["properties"][field.name] = Json::object();
+    OrderedJson& option = options["properties"][field.name] = OrderedJson::object();
     if (field.use == FieldSpec::Use::without_effect) {
       option["description"] = "Accepted, and without effect";
     } else if (field.use == FieldSpec::Use::unsupported) {
@@ -115,7 +115,7 @@ Json options_of(const Schema& schema) {
 }
 
 template <class Options>
-Json section_of() {
+OrderedJson section_of() {
   Options options;
   const Schema schema = schema_of(options);
   return options_of(schema);
@@ -137,23 +137,23 @@ std::string pattern_of(const std::string& name) {
   return R"((^|\.))" + pattern + "$";
 }
 
-Json object_of(const auto& registry) {
+OrderedJson object_of(const auto& registry) {
   std::vector<std::string> names;
   std::vector<std::string> patterns;
-  Json by_class = Json::array();
+  OrderedJson by_class = OrderedJson::array();
   for (const auto& [name, entry] : registry.entries()) {
     names.push_back(name);
     patterns.push_back(pattern_of(name));
-    Json& rule = by_class.emplace_back();
+    OrderedJson& rule = by_class.emplace_back();
     rule["if"]["type"] = "object";
     rule["if"]["required"] = {"class_path"};
     rule["if"]["properties"]["class_path"]["pattern"] = patterns.back();
-    Json& arguments = rule["then"]["properties"]["init_args"] =
+    OrderedJson& arguments = rule["then"]["properties"]["init_args"] =
         options_of(entry.blueprint().schema);
     arguments["description"] = entry.summary;
   }
   // `pattern` holds only for a name by itself, and the rest only for a map.
-  Json object = of_types({"string", "object"});
+  OrderedJson object = of_types({"string", "object"});
   object["pattern"] = fmt::format("{}", fmt::join(patterns, "|"));
   object["examples"] = names;
   object["properties"]["class_path"] = {
@@ -164,12 +164,12 @@ Json object_of(const auto& registry) {
   return object;
 }
 
-Json strategy_schema() {
-  Json strategy = of_types({"string", "object"});
+OrderedJson strategy_schema() {
+  OrderedJson strategy = of_types({"string", "object"});
   strategy["examples"] = {"auto", "ddp", "zero"};
   strategy["properties"] = section_of<StrategyOptions>()["properties"];
   strategy["properties"]["class_path"] = {
-      {"type", "string"}, {"examples", Json::array({"DDPStrategy", "ZeroStrategy"})}};
+      {"type", "string"}, {"examples", OrderedJson::array({"DDPStrategy", "ZeroStrategy"})}};
   for (const char* key : {"init_args", "dict_kwargs"})
     strategy["properties"][key] = section_of<StrategyOptions>();
   strategy["additionalProperties"] = false;
@@ -179,13 +179,13 @@ Json strategy_schema() {
 }  // namespace
 
 std::string json_schema(const Catalog& catalog) {
-  Json root = {{"$schema", "http://json-schema.org/draft-07/schema#"},
-               {"title", "A fulmen config"}};
+  OrderedJson root = {{"$schema", "http://json-schema.org/draft-07/schema#"},
+                      {"title", "A fulmen config"}};
   root.update(section_of<Sections>());
-  root["definitions"] = Json::object();
-  Json& sections = root["properties"];
+  root["definitions"] = OrderedJson::object();
+  OrderedJson& sections = root["properties"];
   sections["amp"].update(section_of<AmpOptions>());
-  Json& trainer = sections["trainer"];
+  OrderedJson& trainer = sections["trainer"];
   trainer.update(section_of<TrainerSection>());
   trainer["properties"]["strategy"].update(strategy_schema());
   for (const PrecisionPolicy& policy : all_policies())
@@ -193,7 +193,7 @@ std::string json_schema(const Catalog& catalog) {
 
   catalog.for_each([&](std::string_view section, const auto& registry) {
     const std::string name(section.substr(section.find('.') + 1));
-    Json object = object_of(registry);
+    OrderedJson object = object_of(registry);
     if (name == "lr_scheduler")
       object["properties"]["interval"]["enum"] = {"epoch", "step", nullptr};
     if (name == section) {
@@ -201,17 +201,18 @@ std::string json_schema(const Catalog& catalog) {
       return;
     }
     root["definitions"][name] = object;
-    const Json one = {{"$ref", "#/definitions/" + name}};
-    Json& option = trainer["properties"][name];
+    const OrderedJson one = {{"$ref", "#/definitions/" + name}};
+    OrderedJson& option = trainer["properties"][name];
     if (name == "strategy") {
       option = {{"anyOf", {option, one}}};
       return;
     }
-    option["if"]["type"] = name == "logger" ? Json::array({"array", "boolean"}) : Json("array");
+    option["if"]["type"] =
+        name == "logger" ? OrderedJson::array({"array", "boolean"}) : OrderedJson("array");
     option["then"]["items"] = one;
     option["else"] = one;
   });
-  return root.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
+  return root.dump(2, ' ', /*ensure_ascii=*/false, OrderedJson::error_handler_t::replace) + "\n";
 }
 
 }  // namespace fulmen::detail
