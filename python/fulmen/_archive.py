@@ -1,0 +1,55 @@
+"""Writes several programs to one archive, with one copy of their weights."""
+
+import json
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+MAIN_PROGRAM = "model"
+
+
+def _records(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Each record is in a folder that is named after the file."""
+    return {name.partition("/")[2]: name for name in archive.namelist()}
+
+
+def _add_program(archive: zipfile.ZipFile, name: str, source: zipfile.ZipFile) -> None:
+    folder = archive.namelist()[0].partition("/")[0]
+    records = _records(source)
+
+    def add(record: str, content: bytes | str) -> None:
+        archive.writestr(zipfile.ZipInfo(f"{folder}/{record}"), content)
+
+    for pattern in ("models/{}.json", "data/sample_inputs/{}.pt"):
+        add(pattern.format(name), source.read(records[pattern.format(MAIN_PROGRAM)]))
+    weights = "data/weights/{}_weights_config.json"
+    add(weights.format(name), archive.read(f"{folder}/{weights.format(MAIN_PROGRAM)}"))
+
+    constants = "data/constants/{}_constants_config.json"
+    config = json.loads(source.read(records[constants.format(MAIN_PROGRAM)]))
+    for record in {entry["path_name"] for entry in config["config"].values()}:
+        add(f"data/constants/{record}_{name}", source.read(records[f"data/constants/{record}"]))
+    for entry in config["config"].values():
+        entry["path_name"] += f"_{name}"
+    add(constants.format(name), json.dumps(config))
+
+
+def write_archive(
+    path: Path, programs: dict[str, ExportedProgram], manifest: dict[str, Any]
+) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        whole, part = Path(folder, "model.pt2"), Path(folder, "part.pt2")
+        extra_files = {"fulmen.json": json.dumps(manifest)}
+        torch.export.save(programs[MAIN_PROGRAM], whole, extra_files=extra_files)
+        for name, program in programs.items():
+            if name == MAIN_PROGRAM:
+                continue
+            torch.export.save(program, part)
+            with zipfile.ZipFile(whole, "a") as archive, zipfile.ZipFile(part) as source:
+                _add_program(archive, name, source)
+        whole.replace(path)
