@@ -67,7 +67,11 @@ add_executable(fulmen_tests
   precision/cuda_rules_test.cpp
   precision/float8_test.cpp
   trainer/loaders_test.cpp
-  trainer/session_test.cpp)
+  trainer/session_test.cpp
+  callbacks/fine_tuning_test.cpp
+  exported/bad_archive_test.cpp
+  exported/exported_test.cpp
+  precision/recompute_test.cpp)
 target_include_directories(fulmen_tests PRIVATE .)
 target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   FULMEN_PROGRAM="$<TARGET_FILE:fulmen_program>")

@@ -59,6 +59,8 @@ const std::map<std::string, Words>& words_for_each_class() {
   static const Words kImages = {"--model=ResNet",        "--model.width=2", "--model.depth=8",
                                 "--model.in_channels=1", "--data=IdxData",  "--data.path={folder}",
                                 "--data.crop_padding=1"};
+  static const Words kExported = {"--model=Exported", "--model.path",
+                                  source_path("tests/reference/archives/classifier.pt2")};
   const auto with = [](Words words, const std::string& more) {
     words.push_back(more);
     return words;
@@ -68,6 +70,12 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"Gpt", kGpt},
       {"Lstm", on_text({"--model=Lstm", "--model.hidden_size=8", "--model.num_layers=2"})},
       {"ResNet", kImages},
+      {"Exported", with(kExported, "--trainer.precision=O2")},
+      {"Freeze",
+       with(callback("Freeze", "names: layers.0"), "--trainer.save_frozen_weights=false")},
+      {"Lora", with(with(kExported, "--trainer.save_frozen_weights=false"),
+                    callback("Lora", "target_modules: linear, lora_dropout: 0.2").front())},
+      {"Recompute", with(kGpt, callback("Recompute", "modules: h.*").front())},
       {"IdxData", with(kImages, "--trainer.precision=O2")},
       {"TensorData", {"--data.drop_last=true", "--data.batch_size=4"}},
       {"TextData", with(kGpt, "--trainer.precision=bf16-mixed")},

@@ -1,9 +1,11 @@
 """Fills a folder with valid inputs for one fuzz target to start from: make_seeds.py NAME FOLDER"""
 
 import gzip
+import io
 import json
 import struct
 import sys
+import zipfile
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent.parent
@@ -24,6 +26,14 @@ def small_safetensors() -> bytes:
     return struct.pack("<Q", len(header)) + header + bytes(9)
 
 
+def records_of(archive: bytes) -> bytes:
+    """The other form that archive.cpp takes."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as file:
+        names = [name for name in file.namelist() if "sample_inputs" not in name]
+        parts = [(name.partition("/")[2].encode(), file.read(name)) for name in names]
+    return b"".join(name + b"<record>" + content + b"<record>" for name, content in parts)
+
+
 def seeds(name: str) -> list[bytes]:
     idx = struct.pack(">4B3I", 0, 0, 0x0B, 3, 2, 2, 3) + bytes(24)
     text = "{step:04d}-\u00e9\U0001f600/{val/loss:.2f}\r\n"
@@ -31,7 +41,9 @@ def seeds(name: str) -> list[bytes]:
         b"trainer: &t {max_time: {hours: 1}, callbacks: [ZClip]}\namp: {<<: {hysteresis: 2}}\n"
     )
     words = b"\1--trainer.callbacks+=AutoClip\1--optimizer.betas\1[0.9, 1e-1]\1--optimizer=Adam"
+    archives = files("reference/archives/*.pt2")
     return {
+        "archive": [*archives, *map(records_of, archives)],
         "checkpoint": [small_safetensors(), *files("checkpoints/*.safetensors")],
         "config": [anchors + words, *files("../configs/*.yaml"), *files("reference/*.yaml")],
         "idx": [idx, gzip.compress(idx, mtime=0)],
