@@ -7,5 +7,9 @@ dependencies:
   - pytorch =2.14.*=cpu*
   - lightning =2.6
   - numpy
+  - peft
+  - pip
+  - pytest
+  - setuptools >=77
   - safetensors
   - transformers

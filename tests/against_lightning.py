@@ -1,4 +1,4 @@
-"""Trains with each callback, and with Muon, in Lightning and in fulmen: against_lightning.py FULMEN"""
+"""Trains with each callback and with Muon, here and in Lightning: against_lightning.py FULMEN"""
 
 import json
 import logging

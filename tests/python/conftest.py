@@ -1,0 +1,68 @@
+"""The tests of Python's `fulmen.export` and of `model: Exported`. FULMEN names the program."""
+
+import csv
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+
+class Workspace:
+    def __init__(self, folder):
+        self.folder = folder
+        self.archive = folder / "model.pt2"
+        self.runs = 0
+
+    def fulmen(self, *words):
+        command = [os.environ["FULMEN"], *map(str, words)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=self.folder)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def fit(self, data, *words, batch_size=None, **trainer):
+        """Returns the run's folder. Later words override the config."""
+        self.runs += 1
+        save_file({k: v.clone().contiguous() for k, v in data.items()}, self.folder / "data")
+        loader = {"train": "data", "batch_size": batch_size or len(next(iter(data.values())))}
+        root = self.folder / f"run_{self.runs}"
+        config = {
+            "trainer": {
+                "log_every_n_steps": 1,
+                "default_root_dir": str(root),
+                "accelerator": "cpu",
+                **trainer,
+            },
+            "model": {"class_path": "Exported", "init_args": {"path": "model.pt2"}},
+            "data": {"class_path": "TensorData", "init_args": loader},
+            "optimizer": {"class_path": "AdamW", "init_args": {"lr": 0.003}},
+        }
+        (self.folder / "run.yaml").write_text(json.dumps(config))
+        self.stderr = self.fulmen("fit", "--config", "run.yaml", *words).stderr
+        return Run(root / "version_0")
+
+    def gradients(self, data, *words):
+        """After one step, SGD's momentum is the gradient."""
+        run = self.fit(data, "--optimizer=SGD", "--optimizer.momentum=0.5", *words, max_steps=1)
+        state = load_file(run.checkpoint)
+        prefix, suffix = "optimizer.0.state.", ".momentum_buffer"
+        found = {k[len(prefix) : -len(suffix)]: v for k, v in state.items() if k.endswith(suffix)}
+        return run.column("train_loss")[0], found
+
+
+class Run:
+    def __init__(self, folder):
+        self.checkpoint = folder / "checkpoints/last.safetensors"
+        with open(folder / "metrics.csv") as file:
+            self.rows = list(csv.DictReader(file))
+
+    def column(self, name):
+        return [float(row[name]) for row in self.rows if row[name]]
+
+
+@pytest.fixture
+def work(tmp_path):
+    torch.manual_seed(0)
+    return Workspace(tmp_path)
