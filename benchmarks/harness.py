@@ -36,6 +36,8 @@ MODELS: dict[str, tuple[str, Json, Json, int, int]] = {
     "lstm": ("Lstm", {"embedding_size": 64, "hidden_size": 192}, SGD, 16, 30),
     "resnet": ("ResNet", {"depth": 8, "width": 16}, SGD, 64, 15),
 }
+# The batch size, the length, the untimed steps and the timed ones.
+EXPORTED_SIZES = {"tiny": (4, 16, 100, 300), "smollm2": (1, 512, 2, 3), "gpt": (8, 256, 1, 2)}
 
 
 class Lightning:

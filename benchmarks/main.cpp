@@ -83,6 +83,10 @@ int main(int argc, char** argv) {
                        std::stol(words[5]));
   } else if (words.size() == 5 && words[0] == "plain_mlp") {
     time_plain_mlp(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
+  } else if (words.size() == 2 && words[0] == "load") {
+    const auto start = Clock::now();
+    const fulmen::ExportedNetwork network(words[1]);
+    fulmen::print(fmt::format(R"({{"seconds": {}}})", seconds_since(start)));
   } else {
     return fulmen::App().add<Stopwatch>("Stopwatch").add<ReadsLoss>("ReadsLoss").run(words);
   }
