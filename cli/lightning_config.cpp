@@ -80,8 +80,9 @@ Node section_for_command(Node file, std::string& command) {
         other->key));
   }
   if (command.empty() && sections == 1) command = file.children.front().key;
-  const Node* section = file.find(command);
-  if (section == nullptr && (section = file.find("fit")) != nullptr && !command.empty())
+  const Node* own = file.find(command);
+  const Node* section = own != nullptr ? own : file.find("fit");
+  if (section != own && !command.empty())
     note(fmt::format("note: {} has no section '{}', so 'fit' is used.", file.where.label, command));
   if (section == nullptr || !section->is_map())
     file.where.fail(fmt::format("there are no options under '{}:'. Add that section.", command));

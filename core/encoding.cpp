@@ -65,6 +65,7 @@ Character first_character(std::string_view text) {
   const size_t available = std::min<size_t>(text.size(), U8_MAX_LENGTH);
   size_t length = 0;
   UChar32 code = 0;
+  // NOLINTNEXTLINE(bugprone-inc-dec-in-conditions): in ICU's macro.
   U8_NEXT(bytes, length, available, code);
   return code < 0 ? Character() : Character{static_cast<char32_t>(code), length};
 }

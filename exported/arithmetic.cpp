@@ -6,6 +6,11 @@
 #include <numeric>
 
 namespace fulmen::detail {
+namespace {
+
+double as_number(bool truth) { return truth ? 1 : 0; }
+
+}  // namespace
 
 const Arithmetic* arithmetic_named(std::string_view name) {
   using Numbers = std::span<const double>;
@@ -22,16 +27,16 @@ const Arithmetic* arithmetic_named(std::string_view name) {
       {"pow", {2, [](Numbers x) { return std::pow(x[0], x[1]); }}},
       {"lshift", {2, [](Numbers x) { return x[0] * std::exp2(x[1]); }}},
       {"rshift", {2, [](Numbers x) { return std::floor(x[0] / std::exp2(x[1])); }}},
-      {"eq", {2, [](Numbers x) { return x[0] == x[1] ? 1.0 : 0.0; }}},
-      {"ne", {2, [](Numbers x) { return x[0] != x[1] ? 1.0 : 0.0; }}},
-      {"lt", {2, [](Numbers x) { return x[0] < x[1] ? 1.0 : 0.0; }}},
-      {"le", {2, [](Numbers x) { return x[0] <= x[1] ? 1.0 : 0.0; }}},
-      {"gt", {2, [](Numbers x) { return x[0] > x[1] ? 1.0 : 0.0; }}},
-      {"ge", {2, [](Numbers x) { return x[0] >= x[1] ? 1.0 : 0.0; }}},
-      {"and_", {2, [](Numbers x) { return x[0] != 0 && x[1] != 0 ? 1.0 : 0.0; }}},
-      {"or_", {2, [](Numbers x) { return x[0] != 0 || x[1] != 0 ? 1.0 : 0.0; }}},
+      {"eq", {2, [](Numbers x) { return as_number(x[0] == x[1]); }}},
+      {"ne", {2, [](Numbers x) { return as_number(x[0] != x[1]); }}},
+      {"lt", {2, [](Numbers x) { return as_number(x[0] < x[1]); }}},
+      {"le", {2, [](Numbers x) { return as_number(x[0] <= x[1]); }}},
+      {"gt", {2, [](Numbers x) { return as_number(x[0] > x[1]); }}},
+      {"ge", {2, [](Numbers x) { return as_number(x[0] >= x[1]); }}},
+      {"and_", {2, [](Numbers x) { return as_number(x[0] != 0 && x[1] != 0); }}},
+      {"or_", {2, [](Numbers x) { return as_number(x[0] != 0 || x[1] != 0); }}},
       {"ite", {3, [](Numbers x) { return x[0] != 0 ? x[1] : x[2]; }}},
-      {"not", {1, [](Numbers x) { return x[0] == 0 ? 1.0 : 0.0; }}},
+      {"not", {1, [](Numbers x) { return as_number(x[0] == 0); }}},
       {"neg", {1, [](Numbers x) { return -x[0]; }}},
       {"pos", {1, [](Numbers x) { return x[0]; }}},
       {"abs", {1, [](Numbers x) { return std::abs(x[0]); }}},

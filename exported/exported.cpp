@@ -135,10 +135,17 @@ void Exported::check_last_batch(Stage stage, const DataLoader& loader,
                       : "the last batch of the validation data");
 }
 
-// Otherwise a graph for one batch size would fail only at the end of an epoch.
 void Exported::on_train_start(Context& context) {
   const auto& steps = network_->manifest().steps;
   const TrainerOptions& options = context.options();
+  if (c10::isReducedFloatingType(network_->weight_type()) &&
+      (options.precision == "32-true" || options.precision.ends_with("-mixed")) &&
+      options.plugins.empty()) {
+    warn(
+        network_->message("its weights have 16 bits, and are trained as such, which loses small "
+                          "updates. Export the model in float32."));
+  }
+  // Otherwise a graph for one batch size would fail only at the end of an epoch.
   if (network_->program(Stage::fit).signature.needs_many_samples()) {
     const std::optional<DataLoader> loader = context.data().train_dataloader();
     const int64_t batches = context.num_batches();

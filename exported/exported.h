@@ -28,6 +28,7 @@ class Exported : public Module {
   void validation_step(const Batch& batch, int64_t index) override;
   void test_step(const Batch& batch, int64_t index) override;
   Batch predict_step(const Batch& batch, int64_t index) override;
+  bool reads_last_gradients() const override { return false; }
   Optimizers configure_optimizers() override;
   std::vector<ParameterGroup> parameter_groups() override;
   void on_train_start(Context& context) override;

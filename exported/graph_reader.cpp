@@ -4,6 +4,8 @@
 #include <fulmen/core/text.h>
 #include <fulmen/exported/graph_reader.h>
 
+#include <ranges>
+
 namespace fulmen::detail {
 namespace {
 
@@ -58,14 +60,13 @@ void note_last_reads(Graph& graph) {
   std::vector<bool> is_read_later(graph.value_count);
   for (const Operand& output : graph.outputs)
     output.for_each_value([&](size_t value) { is_read_later[value] = true; });
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+  for (GraphNode& node : std::views::reverse(graph.nodes)) {
     const auto note = [&](size_t value) {
-      if (!is_read_later[value]) node->last_reads.push_back(value);
+      if (!is_read_later[value]) node.last_reads.push_back(value);
       is_read_later[value] = true;
     };
-    for (size_t result = 0; result < node->result_count; ++result)
-      note(node->first_result + result);
-    for (const Operand& operand : node->operands) operand.for_each_value(note);
+    for (size_t result = 0; result < node.result_count; ++result) note(node.first_result + result);
+    for (const Operand& operand : node.operands) operand.for_each_value(note);
   }
 }
 

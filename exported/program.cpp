@@ -46,6 +46,33 @@ std::vector<bool> values_read_in(const Graph& graph) {
   return are_read;
 }
 
+std::vector<Program::Output> outputs_of(const Json& json,
+                                        const std::vector<Program::Input>& inputs) {
+  std::map<std::string, size_t> places;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    if (inputs[index].tensor.defined()) places[inputs[index].name] = index;
+  }
+  std::vector<Program::Output> outputs;
+  const std::vector<std::string> names = output_names_in(json);
+  size_t returned = 0;
+  for (const Json& spec : json.at("graph_module").at("signature").at("output_specs")) {
+    const auto [kind, content] = alternative_in(spec);
+    Program::Output& output = outputs.emplace_back();
+    if (kind.starts_with("gradient_"))
+      throw InputError("its graph holds a backward pass. Export the forward pass alone.");
+    if (kind == "user_output" || kind == "loss_output") {
+      if (returned < names.size()) output.name = names[returned++];
+    } else if (kind == "buffer_mutation" || kind == "parameter_mutation") {
+      const auto found =
+          places.find(content.at(kind == "buffer_mutation" ? "buffer_name" : "parameter_name")
+                          .get<std::string>());
+      if (found == places.end()) throw InputError("its graph is damaged");
+      output.updated = found->second;
+    }
+  }
+  return outputs;
+}
+
 }  // namespace
 
 Program::Program(Archive& archive, const std::string& name,
@@ -55,10 +82,8 @@ Program::Program(Archive& archive, const std::string& name,
   const State weights = archive.weights(name);
   const State constants = archive.constants(name);
   std::vector<bool> are_activations;
-  std::map<std::string, size_t> places;
   for (const Json& spec : module.at("signature").at("input_specs")) {
     const Input& input = inputs.emplace_back(input_of(spec, weights, constants));
-    places[input.name] = inputs.size() - 1;
     bool is_activation = input.kind == InputKind::parameter;
     if (input.kind == InputKind::argument) {
       const auto own =
@@ -78,24 +103,7 @@ Program::Program(Archive& archive, const std::string& name,
     if (inputs[index].kind == InputKind::argument && !are_read[index]) inputs[index] = {};
   }
 
-  const std::vector<std::string> names = output_names_in(json);
-  size_t returned = 0;
-  for (const Json& spec : module.at("signature").at("output_specs")) {
-    const auto [kind, content] = alternative_in(spec);
-    Output& output = outputs.emplace_back();
-    if (kind.starts_with("gradient_"))
-      throw InputError("its graph holds a backward pass. Export the forward pass alone.");
-    if (kind == "user_output" || kind == "loss_output") {
-      if (returned < names.size()) output.name = names[returned++];
-    } else if (kind == "buffer_mutation" || kind == "parameter_mutation") {
-      const auto found =
-          places.find(content.at(kind == "buffer_mutation" ? "buffer_name" : "parameter_name")
-                          .get<std::string>());
-      if (found == places.end() || !inputs[found->second].tensor.defined())
-        throw InputError("its graph is damaged");
-      output.updated = found->second;
-    }
-  }
+  outputs = outputs_of(json, inputs);
   if (outputs.size() != graph.outputs.size()) throw InputError("its graph is damaged");
 }
 

@@ -65,9 +65,11 @@ std::vector<TreePath> argument_paths(const Json& program) {
   return paths;
 }
 
-std::string symbol_in(const std::string& formula) {
-  const size_t start = formula.find('\'') + 1;
-  return formula.substr(start, formula.find('\'', start) - start);
+std::string source_of(const TreePath& path) {
+  std::string source = "L";
+  for (const PathStep& step : path)
+    source += step.is_position ? "[" + step.key + "]" : "['" + step.key + "']";
+  return source;
 }
 
 int type_category(at::ScalarType type) {
@@ -84,6 +86,14 @@ std::vector<std::string> output_names_in(const Json& program) {
     names.push_back(name);
   }
   return names;
+}
+
+Signature::Dimension Signature::dimension_in(const Json& size) {
+  const auto [kind, content] = alternative_in(size);
+  if (kind == "as_int") return {.traced_size = content.get<int64_t>()};
+  const auto formula = content.at("expr_str").get<std::string>();
+  const size_t start = formula.find('\'') + 1;
+  return {formula, formula.substr(start, formula.find('\'', start) - start)};
 }
 
 Signature::Signature(const Json& program, const std::map<std::string, std::string>& renamed,
@@ -109,18 +119,8 @@ Signature::Signature(const Json& program, const std::map<std::string, std::strin
     argument.batch_name =
         renamed.contains(argument.name) ? renamed.at(argument.name) : argument.name;
     argument.type = scalar_type_in(meta.at("dtype"));
-    argument.source = "L";
-    for (const PathStep& step : path)
-      argument.source += step.is_position ? "[" + step.key + "]" : "['" + step.key + "']";
-    for (const Json& size : meta.at("sizes")) {
-      const auto [kind, content] = alternative_in(size);
-      if (kind == "as_int") {
-        argument.dimensions.push_back({.traced_size = content.get<int64_t>()});
-      } else {
-        const auto formula = content.at("expr_str").get<std::string>();
-        argument.dimensions.push_back({formula, symbol_in(formula)});
-      }
-    }
+    argument.source = source_of(path);
+    for (const Json& size : meta.at("sizes")) argument.dimensions.push_back(dimension_in(size));
   }
   for (const auto& [symbol, range] : program.at("range_constraints").items()) {
     const auto bound = [&](const char* key, double otherwise) {
@@ -135,6 +135,7 @@ Signature::Signature(const Json& program, const std::map<std::string, std::strin
 
 std::vector<std::string> Signature::argument_names() const {
   std::vector<std::string> names;
+  names.reserve(arguments_.size());
   for (const Argument& argument : arguments_) names.push_back(argument.name);
   return names;
 }
@@ -240,6 +241,7 @@ void Signature::check_shapes(const std::vector<at::Tensor>& tensors) const {
     if (value_of_expression(guard, sizes) != 0 || value_of_expression(guard, sizes_above_one) != 0)
       continue;
     std::vector<std::string> shapes;
+    shapes.reserve(tensors.size());
     for (size_t index = 0; index < tensors.size(); ++index)
       shapes.push_back(fmt::format("{} [{}]", arguments_[index].batch_name,
                                    fmt::join(tensors[index].sizes(), ", ")));

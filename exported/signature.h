@@ -43,6 +43,7 @@ class Signature {
     double highest;
   };
 
+  static Dimension dimension_in(const Json& size);
   void check_shapes(const std::vector<at::Tensor>& tensors) const;
   /// Also solves for the dimension's symbol, if `symbols` lacks it. Empty if the size fits.
   std::string misfit(const Dimension& dimension, int64_t size, Sizes& symbols) const;

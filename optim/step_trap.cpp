@@ -41,11 +41,12 @@ StepTrap::StepTrap(torch::optim::Optimizer& optimizer, bool& has_stepped)
 
 StepTrap::~StepTrap() { set_table(optimizer_, own_table_); }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): it must have the parameters of `step`.
+// NOLINTBEGIN(performance-unnecessary-value-param): it must have the parameters of `step`.
 at::Tensor StepTrap::spring(torch::optim::Optimizer* optimizer,
                             std::function<at::Tensor()> /*closure*/) {
   *reinterpret_cast<const Table*>(table_of(optimizer) - kEntriesBefore)->has_stepped = true;
   refuse_step();
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace fulmen::detail

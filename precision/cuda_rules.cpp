@@ -93,11 +93,13 @@ void follow(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
 struct CudaRuleKernels {
   CudaRuleKernels() {
     others.fallback(torch::CppFunction::makeFallthrough());
+    // NOLINTBEGIN(bugprone-suspicious-missing-comma): a name and its overload are joined.
     add<Rule::lower_precision>({AT_FORALL_LOWER_PRECISION_FP(FULMEN_OPERATION)});
     add<Rule::float32>({AT_FORALL_FP32(FULMEN_OPERATION)});
     add<Rule::float32>({AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(FULMEN_REDISPATCHED)});
     add<Rule::float32_result>({AT_FORALL_FP32_SET_OPT_DTYPE(FULMEN_OPERATION)});
     add<Rule::widest>({AT_FORALL_PROMOTE(FULMEN_OPERATION)});
+    // NOLINTEND(bugprone-suspicious-missing-comma)
     add<Rule::refused>({"binary_cross_entropy"});
     // It stands where a GPU has cuDNN's.
     add<Rule::lower_precision>({"mkldnn_rnn_layer"});

@@ -36,7 +36,7 @@ void run_and_recompute(c10::function_ref<void()> first, std::function<void()> ag
 ///
 /// `function` outlives this call, so it must not capture local variables by reference.
 template <class Function, class... Inputs>
-auto recompute(const torch::nn::Module& module, Function function, Inputs... inputs) {
+auto recompute(const torch::nn::Module& module, Function function, const Inputs&... inputs) {
   if (!c10::GradMode::is_enabled()) return function(inputs...);
   std::vector<at::Tensor> tensors = module.parameters();
   [[maybe_unused]] const auto list = [&](const auto& input) {
@@ -51,9 +51,10 @@ auto recompute(const torch::nn::Module& module, Function function, Inputs... inp
 
 /// `module->forward(inputs...)`, recomputed if the `Recompute` callback names the module.
 template <class Pointer, class... Inputs>
-auto recompute_if_named(Pointer module, Inputs... inputs) {
-  if (!detail::claim_recomputation(*module)) return module->forward(inputs...);
-  const auto forward = [module](auto... values) mutable { return module->forward(values...); };
+auto recompute_if_named(const Pointer& module, const Inputs&... inputs) {
+  // A const ModuleHolder would give only const access.
+  auto forward = [own = module](const auto&... values) mutable { return own->forward(values...); };
+  if (!detail::claim_recomputation(*module)) return forward(inputs...);
   return recompute(*module, forward, inputs...);
 }
 

@@ -18,8 +18,8 @@ class Trainer;
 /// random numbers of its own, which your draws between the calls do not disturb.
 class FitSession {
  public:
-  FitSession(FitSession&&) noexcept;
-  FitSession& operator=(FitSession&&) noexcept;
+  FitSession(FitSession&& other) noexcept;
+  FitSession& operator=(FitSession&& other) noexcept;
   /// Finishes the fit if that is still to do, and only warns if it fails.
   ~FitSession();
 

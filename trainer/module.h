@@ -21,6 +21,11 @@ class Module : public torch::nn::Module, public Hooks {
   virtual void test_step(const Batch& batch, int64_t index);
   virtual Batch predict_step(const Batch& batch, int64_t index);
 
+  /// As in Lightning, the last step's gradients are dropped only after `training_step`. Return
+  /// false if that does not read them: they are then dropped before it, which lowers the peak of
+  /// memory.
+  virtual bool reads_last_gradients() const { return true; }
+
   /// Not called when the config names an optimizer.
   virtual Optimizers configure_optimizers();
   /// The groups that an optimizer named in the config is built on. By default, one of everything.

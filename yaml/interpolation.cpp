@@ -70,7 +70,8 @@ class Resolver {
 
  private:
   void spend(const Node& node, size_t bytes) {
-    if ((work_ += bytes) > kMaxWork)
+    work_ += bytes;
+    if (work_ > kMaxWork)
       node.where.fail("with each ${...} filled in, the config is too large. Make it smaller.");
   }
 

@@ -130,6 +130,30 @@ TEST(Exported, WorksWithEveryCommand) {
     EXPECT_TRUE(exported.tensor(name).equal(tensor)) << name;
 }
 
+TEST(Exported, DropsTheLastGradientsBeforeItsForwardPassUnlessAHookCouldReadThem) {
+  struct Watched : Exported {
+    using Exported::Exported;
+    Loss training_step(const Batch& batch, int64_t index) override {
+      had_gradients.push_back(parameters().front().grad().defined());
+      return Exported::training_step(batch, index);
+    }
+    Optimizers configure_optimizers() override { return std::make_unique<SGD>(parameters()); }
+
+    std::vector<bool> had_gradients;
+  };
+  struct Reader : Callback {
+    void on_before_zero_grad(Context& /*context*/) override {}
+  };
+  const auto seen_with = [](const std::vector<std::shared_ptr<Callback>>& callbacks) {
+    Watched module({archive_path("lightning")});
+    fit(module, DataLoader(archive_batch(), {.batch_size = 2, .drop_last = true}),
+        {.max_epochs = 2, .accumulate_grad_batches = 2, .callbacks = callbacks});
+    return module.had_gradients;
+  };
+  EXPECT_THAT(seen_with({}), ElementsAre(false, true, false, true));
+  EXPECT_THAT(seen_with({std::make_shared<Reader>()}), ElementsAre(false, true, true, true));
+}
+
 TEST(ExportedNetwork, TrainsAsASubmoduleUnderALossOfOnesOwn) {
   struct Around : Module {
     Loss training_step(const Batch& batch, int64_t /*index*/) override {

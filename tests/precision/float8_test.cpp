@@ -33,6 +33,9 @@ struct Float8Layer : Probe {
     weight_gradient = layer->weight.grad().clone();
   }
 
+  Float8Layer(const Float8Layer&) = delete;
+  Float8Layer& operator=(const Float8Layer&) = delete;
+
   torch::nn::Linear layer{nullptr};
   std::function<at::Tensor()> multiply = [this] { return layer(x); };
   at::Tensor x, y, weight, upstream, weight_gradient;

@@ -107,3 +107,23 @@ def test_recomputation_gives_equal_gradients_with_dropout(work, precision):
     assert "no effect" not in work.stderr
     assert kept[1]
     torch.testing.assert_close(recomputed, kept, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero"])
+def test_two_ranks_give_the_curve_of_one(work, strategy):
+    build, make_batch = ARCHITECTURES["transformer_encoder"]
+    data = make_batch(12, 8)
+    fulmen.export(build(), data, work.archive)
+    one = work.fit(data, batch_size=4, max_epochs=2)
+    two = work.fit(data, batch_size=2, max_epochs=2, devices=2, strategy=strategy)
+    assert two.column("train_loss") == pytest.approx(one.column("train_loss"), rel=1e-4)
+
+
+def test_weights_in_16_bits_draw_a_warning(work):
+    build, make_batch = ARCHITECTURES["transformer_encoder"]
+    batch = make_batch(4, 8)
+    fulmen.export(build().bfloat16(), batch, work.archive)
+    work.fit(batch, max_steps=1)
+    assert "its weights have 16 bits" in work.stderr
+    work.fit(batch, max_steps=1, precision="O2")
+    assert "16 bits" not in work.stderr

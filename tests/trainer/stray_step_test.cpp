@@ -82,6 +82,9 @@ struct Keeper : Probe {
     return {};
   }
 
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+
   std::string kind;
   std::string where;
   torch::optim::Optimizer* optimizer = nullptr;

@@ -129,6 +129,7 @@ void BatchTraining::open_window() {
 }
 
 Loss BatchTraining::forward_and_backward(const Replayed& part, bool ends_window) {
+  if (!run_.module.reads_last_gradients() && !run_.hooks.is_heard(kBeforeZeroGrad)) open_window();
   Loss loss;
   run_.forward("training_step", [&] { loss = run_.module.training_step(part.batch, part.index); });
   open_window();
