@@ -19,8 +19,8 @@ int App::run(int argc, const char* const* argv) const {
 
 int App::run(const std::vector<std::string>& arguments) const {
   std::optional<detail::SignalScope> signals(detail::SignalScope::Response::exit);
-  const detail::MemoryGuard memory;
   detail::keep_freed_memory();
+  const detail::MemoryGuard memory;
   detail::take_print_failure();
   try {
     const detail::Arguments parsed = detail::parse_arguments(arguments);

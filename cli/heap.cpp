@@ -1,4 +1,5 @@
 #include <fulmen/cli/heap.h>
+#include <fulmen/cli/tensor_pool.h>
 
 #include <climits>
 
@@ -9,6 +10,7 @@
 namespace fulmen::detail {
 
 void keep_freed_memory() {
+  install_tensor_pool();
 #ifdef __GLIBC__
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, -1);
@@ -16,6 +18,7 @@ void keep_freed_memory() {
 }
 
 void release_freed_memory() {
+  trim_tensor_pool();
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif

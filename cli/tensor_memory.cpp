@@ -1,5 +1,4 @@
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <fulmen/cli/tensor_memory.h>
 
 #include <mutex>
@@ -8,7 +7,7 @@
 namespace fulmen::detail {
 namespace {
 
-// It gets and frees memory just as LibTorch's allocator does, so either can free the other's.
+// It gets and frees memory through the allocator before it, so either can free the other's.
 struct CountingAllocator final : c10::Allocator {
   static CountingAllocator& instance() {
     // Never destroyed, since a tensor with static storage may outlive it.
@@ -20,11 +19,11 @@ struct CountingAllocator final : c10::Allocator {
     CountingAllocator& self = instance();
     const std::scoped_lock lock(self.mutex);
     if (const auto block = self.sizes.extract(data)) self.in_use -= block.mapped();
-    c10::free_cpu(data);
+    self.inner->raw_deallocate(data);
   }
 
   c10::DataPtr allocate(size_t size) override {
-    void* data = c10::alloc_cpu(size);
+    void* data = inner->raw_allocate(size);
     const std::scoped_lock lock(mutex);
     sizes[data] = size;
     in_use += size;
@@ -36,6 +35,7 @@ struct CountingAllocator final : c10::Allocator {
     default_copy_data(to, from, count);
   }
 
+  c10::Allocator* inner = nullptr;
   std::mutex mutex;
   std::unordered_map<void*, size_t> sizes;
   size_t in_use = 0;
@@ -47,6 +47,7 @@ struct CountingAllocator final : c10::Allocator {
 TensorMemoryMeter::TensorMemoryMeter() : previous_(c10::GetCPUAllocator()) {
   CountingAllocator& counter = CountingAllocator::instance();
   const std::scoped_lock lock(counter.mutex);
+  counter.inner = previous_;
   counter.sizes.clear();
   counter.in_use = counter.peak = 0;
   c10::SetCPUAllocator(&counter);

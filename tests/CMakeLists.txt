@@ -69,6 +69,7 @@ add_executable(fulmen_tests
   trainer/loaders_test.cpp
   trainer/session_test.cpp
   callbacks/fine_tuning_test.cpp
+  cli/tensor_pool_test.cpp
   exported/bad_archive_test.cpp
   exported/exported_test.cpp
   precision/recompute_test.cpp)
