@@ -86,6 +86,23 @@ at::Tensor adapter_matrix(torch::nn::Module& layer, const char* name, at::IntArr
       ->register_parameter("weight", values.to(device));
 }
 
+// peft loads only what is listed, and training also changes tied weights and running statistics.
+void list_other_changing_modules(const torch::nn::Module& model, std::vector<std::string>& listed) {
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+    const std::string& name = item.key();
+    const bool is_covered = name.ends_with(".lora_A") || name.ends_with(".lora_B") ||
+                            std::ranges::any_of(listed, [&](const std::string& other) {
+                              return name == other || name.starts_with(other + ".");
+                            });
+    const bool changes =
+        item.value()->named_buffers(/*recurse=*/false).contains("running_mean") ||
+        std::ranges::any_of(item.value()->parameters(/*recurse=*/false), [](const at::Tensor& own) {
+          return own.defined() && own.requires_grad();
+        });
+    if (changes && !is_covered) listed.push_back(name);
+  }
+}
+
 }  // namespace
 
 void LoraOptions::describe(Schema& schema) {
@@ -151,6 +168,7 @@ void Lora::setup(Context& context, Stage stage) {
       refuse_layer(name, "whose weight is tied to another layer's");
     add_adapter(name, *item.value());
   }
+  list_other_changing_modules(context.module(), saved_modules_);
   targets.warn_of_unmatched("Lora.target_modules", "no linear layer of the model");
   saved.warn_of_unmatched("Lora.modules_to_save", "no module of the model");
   if (adapters_.empty())

@@ -46,6 +46,13 @@ State with_adapters_merged(State weights) {
     weights.set_tensor(name + ".weight",
                        merged_weight(layer.tensor("weight"), layer.tensor("lora_A.weight"),
                                      layer.tensor("lora_B.weight"), layout->alpha, is_transposed));
+  }
+  return without_adapters(std::move(weights));
+}
+
+State without_adapters(State weights) {
+  const LoraLayout layout = lora_layout_of(weights).value_or(LoraLayout());
+  for (const auto& [name, is_transposed] : layout.layers) {
     weights.erase_part(name + ".lora_A");
     weights.erase_part(name + ".lora_B");
   }

@@ -24,6 +24,7 @@ std::optional<LoraLayout> lora_layout_of(const State& weights);
 
 at::Tensor merged_weight(const at::Tensor& weight, const at::Tensor& a, const at::Tensor& b,
                          double alpha, bool is_transposed);
+State without_adapters(State weights);
 /// The weights of the model as it was before it had adapters, with those added in.
 State with_adapters_merged(State weights);
 

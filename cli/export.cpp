@@ -99,13 +99,15 @@ class TrainedModel {
     if (module_ || !config().model) return module_.get();
     seed_everything(config().seed);
     module_ = config().model->build();
-    if (const auto& path = config().weights_path)
-      load_weights(*module_, read_weights(*path, config().weights_prefix), *path,
+    if (const auto& path = config().weights_path) {
+      // An earlier run's adapters are no part of the base.
+      load_weights(*module_, without_adapters(read_weights(*path, config().weights_prefix)), *path,
                    config().weights_strict);
+    }
     return module_.get();
   }
 
-  /// With the base's in place of those that the checkpoint leaves out, and with LoRA merged.
+  /// With the base's in place of those that the checkpoint leaves out.
   State whole_weights() {
     State weights = checkpoint.state.part("model");
     if (needs_base(weights)) {
@@ -115,7 +117,7 @@ class TrainedModel {
                           "--config FILE.");
       weights = with_base(weights, *module(), checkpoint.path);
     }
-    return with_adapters_merged(weights);
+    return weights;
   }
 
   bool is_named_gpt() const {
@@ -144,7 +146,7 @@ class TrainedModel {
 }
 
 void write_plain_weights(TrainedModel& trained, const ExportOptions& options) {
-  const State weights = trained.whole_weights();
+  const State weights = with_adapters_merged(trained.whole_weights());
   State file = options.submodule.empty() ? weights : weights.part(options.submodule);
   if (file.empty() && !weights.empty()) refuse_submodule(options.submodule, weights);
   file.set_text("format", "pt");
@@ -160,15 +162,17 @@ void write_archive(TrainedModel& trained, const fs::path& output) {
                       "weights, end the name in .safetensors.");
   }
   create_folder(output.parent_path());
-  write_archive_with_weights(exported->path(), trained.whole_weights(), output);
+  write_archive_with_weights(exported->path(), with_adapters_merged(trained.whole_weights()),
+                             output);
 }
 
-void write_adapters(const TrainedModel& trained, const ExportOptions& options) {
-  const State weights = trained.checkpoint.state.part("model");
+void write_adapters(TrainedModel& trained, const ExportOptions& options) {
+  State weights = trained.checkpoint.state.part("model");
   const std::optional<LoraLayout> layout = lora_layout_of(weights);
   if (!layout)
     throw OptionError("adapters",
                       "is true, but the checkpoint was not trained with Lora. Leave it out.");
+  if (!layout->saved_modules.empty()) weights = trained.whole_weights();
   const std::string prefix = options.submodule.empty() ? "" : options.submodule + ".";
   write_peft_folder(options.output, weights, *layout, [&](const std::string& name) {
     if (!name.starts_with(prefix)) refuse_submodule(options.submodule, weights);
@@ -184,7 +188,7 @@ void write_for_transformers(TrainedModel& trained, const fs::path& folder) {
         "names a folder for transformers, which takes a config whose model is Gpt. For "
         "plain weights, end the name in .safetensors; for LoRA's adapters, pass --adapters true.");
   }
-  load_weights(*gpt, trained.whole_weights(), trained.checkpoint.path);
+  load_weights(*gpt, with_adapters_merged(trained.whole_weights()), trained.checkpoint.path);
   const auto data = trained.config().data ? trained.config().data->build() : nullptr;
   gpt->save_pretrained(folder);
   if (const auto* text = dynamic_cast<const TextData*>(data.get())) text->save_tokenizer(folder);
