@@ -102,12 +102,15 @@ class ModuleTree {
 void register_tensors(torch::nn::Module& root,
                       const std::vector<std::shared_ptr<Program>>& programs) {
   ModuleTree tree(root);
+  std::map<std::string, at::Tensor> unsaved;
   for (const auto& program : programs) tree.note_classes(*program);
   for (const auto& program : programs) {
     for (Program::Input& input : program->inputs) {
       if (input.kind == TensorKind::parameter || input.kind == TensorKind::buffer)
         input.tensor = tree.add(input);
-      if (input.kind == TensorKind::buffer || input.kind == TensorKind::constant)
+      if (input.kind == TensorKind::unsaved_buffer)
+        input.tensor = unsaved.try_emplace(input.name, input.tensor).first->second;
+      if (input.tensor.defined() && input.kind != TensorKind::parameter)
         program->state.insert(input.tensor.unsafeGetTensorImpl());
     }
     for (const PythonModule& module : program->python_modules)

@@ -70,21 +70,24 @@ void Network::warn_of_baked_mode(const Program& program) {
             "which adds a graph for evaluation."));
 }
 
+// Evaluation must not move the statistics that the graph for training keeps.
+bool Network::protects_buffers(const Program& program) const {
+  return !owner_.is_training() && &program == programs_.at(Stage::fit).get();
+}
+
 std::vector<c10::IValue> Network::inputs_for(const Program& program, const Batch& batch,
                                              c10::Device device) const {
   using Kind = Program::Input::Kind;
   const std::vector<at::Tensor> arguments =
       program.signature.arguments_from(batch, weight_type() == exported_type_);
-  // Evaluation must not move the statistics of a graph that was exported in train mode.
-  const bool protects_buffers = !owner_.is_training() && program.mode.training;
   std::vector<c10::IValue> inputs;
   auto argument = arguments.begin();
-  for (const Program::Input& input : program.inputs) {
-    if (input.kind == Kind::constant && input.tensor.device() != device)
-      input.tensor.set_data(input.tensor.to(device));
-    inputs.emplace_back(input.kind == Kind::argument                     ? *argument++
-                        : input.kind == Kind::buffer && protects_buffers ? input.tensor.clone()
-                                                                         : input.tensor);
+  for (const auto& [kind, name, tensor] : program.inputs) {
+    if ((kind == Kind::constant || kind == Kind::unsaved_buffer) && tensor.device() != device)
+      tensor.set_data(tensor.to(device));
+    const bool is_copied =
+        (kind == Kind::buffer || kind == Kind::unsaved_buffer) && protects_buffers(program);
+    inputs.emplace_back(kind == Kind::argument ? *argument++ : is_copied ? tensor.clone() : tensor);
   }
   // Autograd may save the old value of a tensor that the graph returns a new value for.
   for (const Program::Output& output : program.outputs) {
@@ -115,7 +118,7 @@ Batch Network::run(Stage stage, const Batch& batch) {
   for (size_t index = 0; index < values.size(); ++index) {
     const Program::Output& output = program->outputs[index];
     const c10::IValue& value = values[index];
-    if (output.updated && (owner_.is_training() || !program->mode.training)) {
+    if (output.updated && !protects_buffers(*program)) {
       program->inputs[*output.updated].tensor.detach().copy_(value.toTensor().detach());
     } else if (!output.name.empty() && (value.isTensor() || value.isScalar())) {
       results.set(output.name,

@@ -27,6 +27,7 @@ class Network {
  private:
   std::vector<c10::IValue> inputs_for(const Program& program, const Batch& batch,
                                       c10::Device device) const;
+  bool protects_buffers(const Program& program) const;
   void warn_of_baked_mode(const Program& program);
 
   std::filesystem::path path_;

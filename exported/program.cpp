@@ -11,7 +11,8 @@ using InputKind = Program::Input::Kind;
 Program::Input input_of(const Json& spec, const State& weights, const State& constants) {
   const auto [kind, content] = alternative_in(spec);
   const auto stored = [&](InputKind own_kind, const Json& name) -> Program::Input {
-    const State& tensors = own_kind == InputKind::constant ? constants : weights;
+    const State& tensors =
+        own_kind == InputKind::parameter || own_kind == InputKind::buffer ? weights : constants;
     const auto text = name.get<std::string>();
     if (!tensors.contains(text))
       throw InputError(fmt::format("it lacks the tensor '{:.100}'", text));
@@ -22,8 +23,9 @@ Program::Input input_of(const Json& spec, const State& weights, const State& con
     return stored(InputKind::constant, content.at("tensor_constant_name"));
   // As in Python, a buffer that is not persistent stays out of the checkpoints.
   if (kind == "buffer") {
-    return stored(content.at("persistent").get<bool>() ? InputKind::buffer : InputKind::constant,
-                  content.at("buffer_name"));
+    return stored(
+        content.at("persistent").get<bool>() ? InputKind::buffer : InputKind::unsaved_buffer,
+        content.at("buffer_name"));
   }
   if (kind == "custom_obj")
     throw InputError("its graph takes a TorchScript object. Export a model that has none.");

@@ -12,7 +12,7 @@ namespace fulmen::detail {
 /// One ExportedProgram of an archive: its graph, and what goes in and comes out.
 struct Program {
   struct Input {
-    enum class Kind : uint8_t { parameter, buffer, constant, argument, unused };
+    enum class Kind : uint8_t { parameter, buffer, unsaved_buffer, constant, argument, unused };
 
     Kind kind = Kind::unused;
     std::string name;

@@ -172,6 +172,15 @@ std::vector<at::Tensor> Signature::arguments_from(const Batch& batch, bool conve
           argument.batch_name, c10::getDtypeNames(tensor.scalar_type()).first,
           c10::getDtypeNames(argument.type).first));
     }
+    if (type_category(argument.type) == 0 && tensor.scalar_type() != argument.type) {
+      const at::Tensor given = batch.on_host(argument.batch_name);
+      if (!given.to(argument.type).to(given.scalar_type()).equal(given)) {
+        throw InputError(
+            fmt::format("'{}' has values that do not fit {}, its type when the graph was exported. "
+                        "Export the model with a batch of this data.",
+                        argument.batch_name, c10::getDtypeNames(argument.type).first));
+      }
+    }
     tensors.push_back(converts_floats || !tensor.is_floating_point() ? tensor.to(argument.type)
                                                                      : tensor);
   }
