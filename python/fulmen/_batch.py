@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fulmen._error import ExportError
+from fulmen._error import ExportError, warn
 
 Tensors = dict[str, torch.Tensor]
 Path = tuple[str | int, ...]
@@ -45,6 +45,9 @@ class ExampleBatch:
                 f"the example batch, a {type(batch).__name__}, holds no tensor. Pass a tensor, or "
                 "a tuple or a dict of tensors."
             )
+        numbers = {str(path[0]) for path, leaf in leaves(batch) if type(leaf) in (int, float)}
+        if numbers:
+            warn(f"the numbers at {sorted(numbers)} in the batch become constants. Pass tensors.")
         if names is None:
             places = dict(enumerate(by_place))
             names = [

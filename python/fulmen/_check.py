@@ -1,7 +1,6 @@
 """Compares a graph with the Python code that it was traced from."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,29 +8,8 @@ from torch.export import ExportedProgram
 
 from fulmen._batch import Tensors
 from fulmen._error import ExportError, warn
+from fulmen._state import leaving_no_trace, numbers_of
 from fulmen._steps import Step
-
-
-@contextmanager
-def leaving_no_trace(model: torch.nn.Module) -> Iterator[None]:
-    """Starts from fixed random numbers and no gradients. Puts those back, and the buffers."""
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    model.zero_grad()
-    try:
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            yield
-    finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        for module, name, buffer, values in buffers:
-            setattr(module, name, buffer)
-            buffer.data.copy_(values)
 
 
 @dataclass
@@ -76,7 +54,7 @@ def _outcome(model: torch.nn.Module, step: Step, run: Callable[[Tensors], Tensor
         )
 
 
-def first_difference(original: Tensors, traced: Tensors, scale: float = 0) -> str | None:
+def _first_difference(original: Tensors, traced: Tensors, scale: float = 0) -> str | None:
     """`scale` is the size of the values beside which one of these is mere rounding."""
     for name in {**original, **traced}:
         ours = original[name] if name in original else torch.zeros_like(traced[name])
@@ -90,19 +68,70 @@ def first_difference(original: Tensors, traced: Tensors, scale: float = 0) -> st
     return None
 
 
+def _other_gradient(original: _Outcome, other: _Outcome) -> str | None:
+    scale = max((each.norm().item() for each in original.gradients.values()), default=0)
+    return _first_difference(original.gradients, other.gradients, scale)
+
+
+def _check_later_steps(model: torch.nn.Module, step: Step, first: _Outcome) -> None:
+    """A graph holds the step's position, and any counter of the model's, as a constant."""
+    before = numbers_of(model)
+    with leaving_no_trace(model), torch.no_grad():
+        step.run({name: tensor.clone() for name, tensor in step.arguments.items()})
+        gains = {key: n - before[key] for key, n in numbers_of(model).items() if key in before}
+    gains = {key: gain for key, gain in gains.items() if gain}
+    causes = [f"self.{name}" for _, name in gains]
+    causes += ["batch_idx, global_step, current_epoch or dataloader_idx"] if step.position else []
+
+    def run_at(position: int) -> Callable[[Tensors], Tensors]:
+        def run(tensors: Tensors) -> Tensors:
+            for (module, name), gain in gains.items():
+                vars(module)[name] += position * gain
+            traced_at, step.position = step.position, position
+            try:
+                return step.run(tensors)
+            finally:
+                step.position = traced_at
+
+        return run
+
+    # The last is a multiple of most round numbers, for code that acts on every nth batch.
+    positions = (2, 99_991, 0, 720_720_000) if "train" in step.stages else (2, 99_991)
+    changed = None
+    for position in positions if causes else ():
+        try:
+            later = _outcome(model, step, run_at(position))
+        except Exception:
+            # It has tried to reach a logger, most likely.
+            continue
+        losses = (
+            {k: v for k, v in each.results.items() if not k.startswith("log.")}
+            for each in (first, later)
+        )
+        if _first_difference(next(losses), next(losses)) or _other_gradient(first, later):
+            raise ExportError(
+                f"{step.description} depends on {' or '.join(causes)}, which a graph holds as a "
+                "constant. Count in a buffer, and choose with torch.where."
+            )
+        changed = changed or _first_difference(first.results, later.results)
+    if changed:
+        warn(
+            f"'{changed.removeprefix('log.')}' depends on {' or '.join(causes)}, so fulmen will "
+            "not log it as Lightning does."
+        )
+
+
 def check(model: torch.nn.Module, step: Step, program: ExportedProgram) -> None:
     module = program.module()
     original = _outcome(model, step, step.run)
     traced = _outcome(model, step, lambda tensors: module(**tensors))
-    if name := first_difference(original.results, traced.results):
-        logged = {entry["output"]: entry["name"] for entry in step.logs}
+    if name := _first_difference(original.results, traced.results):
         raise ExportError(
-            f"the graph of {step.description} gives another '{logged.get(name, name)}' than the "
-            "model. A graph holds Python's own values as constants, such as a counter or a number "
-            "from `random` or NumPy. Keep them in buffers, and draw them with torch."
+            f"the graph of {step.description} gives another '{name.removeprefix('log.')}' than the "
+            "model. A graph holds Python's own values as constants, such as a number from "
+            "`random` or NumPy. Draw it with torch."
         )
-    scale = max((each.norm().item() for each in original.gradients.values()), default=0)
-    name = first_difference(original.gradients, traced.gradients, scale)
+    name = _other_gradient(original, traced)
     functions = ", ".join(original.custom_functions)
     dropped = f"torch.export drops the backward of a custom autograd.Function, here {functions}"
     if name:
@@ -113,3 +142,4 @@ def check(model: torch.nn.Module, step: Step, program: ExportedProgram) -> None:
         )
     if functions:
         warn(f"{dropped}. On this batch, the derivative of its forward gives the same gradients.")
+    _check_later_steps(model, step, original)

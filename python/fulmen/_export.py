@@ -8,11 +8,13 @@ import torch
 
 from fulmen._archive import MAIN_PROGRAM, write_archive
 from fulmen._batch import ExampleBatch
-from fulmen._check import check, first_difference, leaving_no_trace
-from fulmen._error import ExportError
-from fulmen._lightning import base_class, metrics_by_batch, run_step, steps_of_lightning_module
+from fulmen._check import check
+from fulmen._error import ExportError, warn
+from fulmen._lightning import steps_of_lightning_module
+from fulmen._metrics import metrics_by_batch
 from fulmen._optimizer import Optimization, config_text, optimization_of
-from fulmen._steps import Loss, Step, parameter_names, steps_of_module
+from fulmen._state import leaving_no_trace
+from fulmen._steps import Loss, Step, base_class, parameter_names, steps_of_module
 from fulmen._trace import trace
 
 
@@ -25,28 +27,31 @@ def _in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
         model.train(training)
     # It runs a whole layer as one operator, which autocast and LoRA cannot see into.
     torch.backends.mha.set_fastpath_enabled(False)
+    # Its checks branch on the data.
+    had_checks = torch.distributions.Distribution._validate_args
+    torch.distributions.Distribution.set_default_validate_args(False)
     try:
         with torch.enable_grad():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        torch.distributions.Distribution.set_default_validate_args(had_checks)
         for module, was_training in modes:
             module.training = was_training
 
 
-def _require_same_at_every_step(model: torch.nn.Module, batch: ExampleBatch) -> None:
-    def loss_at(step: int) -> dict[str, torch.Tensor]:
-        tensors = {name: tensor.clone() for name, tensor in batch.tensors.items()}
-        with leaving_no_trace(model):
-            results = run_step(model, "training_step", batch.holding(tensors), [], step)
-        return {"loss": results["loss"].detach()}
-
-    first = loss_at(1)
-    if any(first_difference(first, loss_at(step)) for step in (2, 99_991)):
-        raise ExportError(
-            "the loss of training_step depends on batch_idx, global_step or current_epoch, which a "
-            "graph holds as constants. Count in a buffer instead."
-        )
+def _is_worth_tracing(step: Step, results: dict[str, torch.Tensor]) -> bool:
+    if "train" not in step.stages:
+        if not results:
+            warn(f"{step.description} logs nothing, so fulmen will not run it.")
+        return bool(results)
+    if not results:
+        raise ExportError("the model returns no tensor. Have it return its loss.")
+    if not any(
+        name in results and results[name].numel() == 1 for name in ("loss", "output", "output.0")
+    ):
+        warn("the model returns no loss, so only C++ code can train it. Add labels, or pass loss=.")
+    return True
 
 
 def _traced(
@@ -58,7 +63,9 @@ def _traced(
             with _in_mode(model, training="train" in step.stages):
                 # Run it once as it is, so that its own errors come as they are.
                 with leaving_no_trace(model), torch.no_grad():
-                    step.run({name: tensor.clone() for name, tensor in step.arguments.items()})
+                    results = step.run({k: tensor.clone() for k, tensor in step.arguments.items()})
+                if not _is_worth_tracing(step, results):
+                    continue
                 with leaving_no_trace(model):
                     program = trace(model, step, dynamic_shapes)
                 logs = list(step.logs)
@@ -103,6 +110,8 @@ def export(
     is_lightning = base_class(model, "LightningModule") is not None
     if is_lightning and loss is not None:
         raise ExportError("a LightningModule has its loss in training_step. Leave loss= out.")
+    if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
+        raise ExportError("loss= has parameters, which would not train. Put it into the model.")
     arguments = parameter_names(model)
     takes_batch_whole = (
         is_lightning
@@ -123,8 +132,6 @@ def export(
     if is_lightning:
         with metrics_by_batch(model):
             traced = _traced(model, steps_of_lightning_module(model, batch), dynamic_shapes)
-            with _in_mode(model, training=True):
-                _require_same_at_every_step(model, batch)
         optimization = optimization_of(model)
     else:
         traced = _traced(model, steps_of_module(model, batch, loss), dynamic_shapes)

@@ -1,17 +1,15 @@
 """The steps of a LightningModule, as functions that return what they would log."""
 
-import copy
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 
 from fulmen._batch import ExampleBatch, Tensors, named_results
 from fulmen._error import ExportError, warn
-from fulmen._steps import Step, call
+from fulmen._metrics import LEFT_OUT
+from fulmen._steps import Step, base_class, call
 
 _STAGES = {
     "training_step": "train",
@@ -24,16 +22,13 @@ _HOOKS = (
     "backward",
     "configure_callbacks",
     "configure_gradient_clipping",
+    "configure_model",
     "lr_scheduler_step",
     "optimizer_step",
     "optimizer_zero_grad",
+    "setup",
     "transfer_batch_to_device",
 )
-
-
-def base_class(value: object, name: str) -> type | None:
-    """By name, so that neither Lightning nor torchmetrics has to be installed."""
-    return next((base for base in type(value).__mro__[::-1] if base.__name__ == name), None)
 
 
 def _overrides(model: torch.nn.Module, name: str) -> bool:
@@ -41,17 +36,18 @@ def _overrides(model: torch.nn.Module, name: str) -> bool:
     return inspect.getattr_static(model, name, None) is not inspect.getattr_static(base, name, None)
 
 
-def _stand_in(model: torch.nn.Module, step: int) -> Any:
-    """Shares the model's layers, and keeps for itself what a step appends or assigns."""
-    twin: Any = object.__new__(
-        type(
-            type(model).__name__,
-            (type(model),),
-            dict.fromkeys(("current_epoch", "global_step"), step),
-        )
+def _no_trainer(_self: Any) -> None:
+    raise ExportError(
+        "a step uses the Trainer or its optimizers, which a graph does not have. Take that line "
+        "out; to log the learning rate, use fulmen's LearningRateMonitor."
     )
-    for name, value in vars(model).items():
-        vars(twin)[name] = value.copy() if isinstance(value, list) else value
+
+
+def _stand_in(model: torch.nn.Module, **overrides: Any) -> Any:
+    """The very same model, as an object of a subclass."""
+    members = {"trainer": property(_no_trainer), **overrides}
+    twin: Any = object.__new__(type(type(model).__name__, (type(model),), members))
+    object.__setattr__(twin, "__dict__", vars(model))
     return twin
 
 
@@ -62,34 +58,35 @@ def _reduction(reduce_fx: Any, name: str) -> str:
     return word
 
 
-def run_step(
-    model: torch.nn.Module, method: str, batch: Any, logs: list[dict[str, Any]], step: int = 1
-) -> dict[str, Any]:
-    """`step` is the batch's index and the epoch. At 0, many modules would save pictures."""
-    twin = _stand_in(model, step)
-    signature = inspect.signature(twin.log)
+def _run_step(model: Any, step: Step, batch: Any) -> dict[str, Any]:
+    method, position = step.description, step.position
+    signature = inspect.signature(model.log)
     results: dict[str, Any] = {}
-    logs.clear()
+    logs: dict[str, Any] = {}
 
-    def log(*args: Any, **kwargs: Any) -> None:
+    def log(_self: Any, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(*args, **kwargs).arguments
         name, value = given["name"], given["value"]
         entry = {key: given[key] for key in _LOG_OPTIONS if given.get(key) is not None}
-        entry.update(name=name, output=f"log.{len(logs)}")
+        entry.update(name=name, output=f"log.{name}")
         entry["reduce_fx"] = _reduction(given.get("reduce_fx", "mean"), name)
         # A size that is traced stands for the batch's own, which is fulmen's default.
         if type(given.get("batch_size")) is int:
             entry["batch_size"] = given["batch_size"]
         value = value.compute() if base_class(value, "Metric") else value
+        if value is LEFT_OUT:
+            return
         if not isinstance(value, torch.Tensor):
             value = torch.scalar_tensor(value, dtype=torch.float64)
         results[entry["output"]] = value.detach()
-        logs.append(entry)
+        logs[name] = entry
 
-    vars(twin)["log"] = log
+    twin = _stand_in(model, log=log, current_epoch=position, global_step=position)
     function = getattr(twin, method)
-    takes_index = len(inspect.signature(function).parameters) > 1
-    result = function(batch, step) if takes_index else function(batch)
+    dataloader_idx = 0 if position == 1 else 1
+    count = len(inspect.signature(function).parameters)
+    result = function(*(batch, position, dataloader_idx)[: max(count, 1)])
+    step.logs = list(logs.values())
     if method == "predict_step":
         return named_results(result)
     if method == "training_step":
@@ -111,12 +108,11 @@ def steps_of_lightning_module(model: torch.nn.Module, batch: ExampleBatch) -> li
         warn(f"only the steps are exported, so fulmen will not run {', '.join(overridden)}.")
 
     def step_of(method: str) -> Step:
-        logs: list[dict[str, Any]] = []
-
         def run(tensors: Tensors) -> dict[str, Any]:
-            return run_step(model, method, batch.holding(tensors), logs)
+            return _run_step(model, step, batch.holding(tensors))
 
-        return Step(method, [_STAGES[method]], batch.tensors, run, logs)
+        step = Step(method, [_STAGES[method]], batch.tensors, run, position=1)
+        return step
 
     steps = [
         step_of(name) for name in _STAGES if name == "training_step" or _overrides(model, name)
@@ -127,45 +123,7 @@ def steps_of_lightning_module(model: torch.nn.Module, batch: ExampleBatch) -> li
         inputs = {name: batch.tensors[name] for name in sorted(names) or [first]}
 
         def forward(tensors: Tensors) -> Tensors:
-            return named_results(call(_stand_in(model, 1), tensors if names else tensors[first]))
+            return named_results(call(model, tensors if names else tensors[first]))
 
         steps.append(Step("forward", ["predict"], inputs, forward, is_optional=True))
     return steps
-
-
-class _BatchMetric:
-    """Gives a torchmetrics metric's value for the latest batch alone: a graph keeps no totals."""
-
-    def __init__(self, metric: Any) -> None:
-        self.metric = copy.deepcopy(metric)
-        self.metric.reset()
-        # Its checks branch on the data.
-        self.metric.validate_args = False
-        self.value: Any = None
-
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        metric = copy.copy(self.metric)
-        for name, empty in metric._defaults.items():
-            vars(metric)[name] = empty.clone() if isinstance(empty, torch.Tensor) else []
-        type(metric).update(metric, *args, **kwargs)
-        self.value = type(metric).compute(metric)
-        return self.value
-
-    def compute(self) -> Any:
-        return self.value
-
-
-@contextmanager
-def metrics_by_batch(model: torch.nn.Module) -> Iterator[None]:
-    metrics = {name: each for name, each in model.named_modules() if base_class(each, "Metric")}
-    if metrics:
-        warn(
-            f"fulmen logs the mean over the batches for {', '.join(metrics)}. That is right for "
-            "plain accuracy, but not for scores such as F1 or AUROC."
-        )
-    with ExitStack() as patches:
-        for metric in metrics.values():
-            own = _BatchMetric(metric)
-            patch = {"forward": own.update, "update": own.update, "compute": own.compute}
-            patches.enter_context(mock.patch.dict(vars(metric), patch))
-        yield

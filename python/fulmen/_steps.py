@@ -23,6 +23,14 @@ class Step:
     logs: list[dict[str, Any]] = field(default_factory=list)
     #: One that cannot be exported is left out.
     is_optional: bool = False
+    #: What a LightningModule gets as batch_idx, global_step and current_epoch. It is traced at 1,
+    #: since many modules save pictures at 0.
+    position: int | None = None
+
+
+def base_class(value: object, name: str) -> type | None:
+    """By name, so that neither Lightning nor torchmetrics has to be installed."""
+    return next((base for base in type(value).__mro__[::-1] if base.__name__ == name), None)
 
 
 def parameter_names(model: torch.nn.Module) -> list[str]:

@@ -69,7 +69,10 @@ def _warn_of_fixed_batch(program: ExportedProgram, step: Step) -> None:
     first = program.graph_signature.user_inputs[0]
     shape = next(node for node in program.graph.nodes if node.name == first).meta["val"].shape
     if shape and str(shape[0]).isdigit():
-        warn(f"{step.description} fixes the batch size, so a batch needs {shape[0]} rows.")
+        warn(
+            f"{step.description} fixes the batch size, so a batch needs {shape[0]} rows. "
+            "If it calls len(x), write x.size(0)."
+        )
 
 
 @contextmanager

@@ -71,7 +71,14 @@ def test_a_pt2_file_takes_the_trained_weights_back(work):
     assert trained(**batch)["loss"].item() == pytest.approx(run.column("val_loss")[-1])
 
 
-@pytest.mark.parametrize(("name", "targets"), [("llama", "[q_proj, v_proj]"), ("gpt2", "[c_attn]")])
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("llama", "[q_proj, v_proj]"),
+        ("gpt2", "[c_attn], modules_to_save: [lm_head]"),
+        ("resnet", "[classifier.1]"),
+    ],
+)
 def test_peft_loads_the_adapters_and_agrees_with_the_merged_weights(work, name, targets):
     import peft
 
@@ -80,7 +87,10 @@ def test_peft_loads_the_adapters_and_agrees_with_the_merged_weights(work, name, 
     fulmen.export(model, batch, work.archive)
     lora = f"{{class_path: Lora, init_args: {{target_modules: {targets}, r: 4, lora_alpha: 16}}}}"
     words = ("--data.val=data", f"--trainer.callbacks+={lora}", "--optimizer.lr=0.02")
-    run = work.fit(batch, *words, max_epochs=10, save_frozen_weights=False)
+    run = work.fit(batch, *words, max_epochs=5, save_frozen_weights=False)
+    words += (f"--weights_path={run.checkpoint}",)
+    run = work.fit(batch, *words, max_epochs=5, save_frozen_weights=False)
+    model.eval()
     trained = run.column("val_loss")[-1]
     assert trained < 0.995 * loss_of(model, batch).item()
 

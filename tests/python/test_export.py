@@ -176,13 +176,79 @@ def test_a_plain_archive_may_return_a_named_tuple(work):
     assert work.gradients(data)[0] == pytest.approx(model(**data).loss.item())
 
 
-def test_a_loss_that_depends_on_the_epoch_is_refused(work):
-    class Annealed(Lit):
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda self, loss, index: loss * min(1, self.current_epoch / 10), "current_epoch"),
+        (lambda self, loss, index: loss * 2 if index % 10 == 0 else loss, "batch_idx"),
+        (lambda self, loss, index: loss.detach() if self.global_step == 0 else loss, "global_step"),
+        (lambda self, loss, index: loss * min(1, self.count / 100), "self.count"),
+        (lambda self, loss, index: self.optimizers(), "uses the Trainer"),
+    ],
+)
+def test_a_step_that_changes_with_time_is_refused(work, change, cause):
+    class Changing(Lit):
         def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx)["loss"] * min(1, self.current_epoch / 10)
+            self.count += 1
+            return change(self, super().training_step(batch, batch_idx)["loss"], batch_idx)
 
-    with pytest.raises(fulmen.ExportError, match="current_epoch"):
-        fulmen.export(Annealed(), tuple(rows(4).values()), work.archive)
+    model = Changing()
+    model.count = 0
+    with pytest.raises(fulmen.ExportError, match=cause):
+        fulmen.export(model, tuple(rows(4).values()), work.archive)
+    assert model.count == 0
+
+
+def test_state_that_a_step_changes_moves_in_fulmen_and_not_in_the_export(work):
+    class Student(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.teacher = nn.Linear(6, 3), nn.Linear(6, 3).requires_grad_(False)
+            self.register_buffer("seen", torch.zeros(()), persistent=False)
+            self.kept = {"losses": []}
+            self.mean, self.auroc = torchmetrics.MeanMetric(), torchmetrics.AUROC("binary")
+
+        def training_step(self, batch, batch_idx):
+            with torch.no_grad():
+                self.teacher.weight.lerp_(self.net.weight, 0.1)
+                self.seen.add_(1)
+            normal = torch.distributions.Normal(self.net(batch[0]), 1.0)
+            return -normal.log_prob(self.teacher(batch[0])).mean()
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("seen", self.mean(self.seen))
+            self.log("auroc", self.auroc(batch[0][:, 0], batch[1] > 0))
+            self.log("epoch_number", float(self.current_epoch))
+
+        def test_step(self, batch, batch_idx):
+            self.kept["losses"].append(self.net(batch[0]))
+
+    model, data = Student(), rows(8)
+    before = model.teacher.weight.clone()
+    with pytest.warns() as caught:
+        fulmen.export(model, tuple(data.values()), work.archive)
+    text = " ".join(str(warning.message) for warning in caught)
+    for part in ("'auroc' cannot be traced", "'epoch_number' depends on", "test_step logs nothing"):
+        assert part in text
+    assert torch.equal(model.teacher.weight, before) and model.kept == {"losses": []}
+    run = work.fit(data, "--data.val=data", batch_size=4, max_epochs=2)
+    assert run.column("seen") == [2, 4]
+    assert not torch.equal(load_file(run.checkpoint)["model.teacher.weight"], before)
+
+
+def test_a_plain_archive_keeps_validation_out_of_its_buffers_and_narrows_no_value(work):
+    class Counting(Through):
+        def forward(self, x, y):
+            self.seen.add_(1)
+            return super().forward(x, y.long())
+
+    model, data = Counting(torch.tanh), rows(4)
+    model.register_buffer("seen", torch.zeros(()))
+    torch.export.save(torch.export.export(model, (data["x"], data["y"].byte())), work.archive)
+    run = work.fit(data, "--data.val=data", max_epochs=3)
+    assert load_file(run.checkpoint)["model.seen"] == model.seen + 3
+    with pytest.raises(AssertionError, match="'y' has values that do not fit uint8"):
+        work.fit(data | {"y": data["y"] + 256}, max_epochs=1)
 
 
 def test_what_is_not_captured_is_named(work):
