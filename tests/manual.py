@@ -70,7 +70,7 @@ def run_block(folder: Path, program: Path, language: str, code: str) -> None:
         run(folder, "cmake", "-G", "Ninja", "-B", "build", f"-Dfulmen_DIR={BUILD}/package")
     else:
         assert language == "cpp", f"nothing runs a block of '{language}'"
-        if "App()" not in code:
+        if "int main(" in code and "App()" not in code:
             run(folder, program)
 
 
