@@ -75,7 +75,8 @@ def run_block(folder: Path, program: Path, language: str, code: str) -> None:
 
 
 def check_links(page: Path) -> None:
-    for target in re.findall(r"\]\((?!https:)([^)]+)\)", BLOCK.sub("", page.read_text())):
+    prose = re.sub("`[^`]*`", "", BLOCK.sub("", page.read_text()))
+    for target in re.findall(r"\]\((?!https:)([^)]+)\)", prose):
         name, _, anchor = target.partition("#")
         file = page.parent / name if name else page
         assert file.exists(), (page, target)
