@@ -12,7 +12,7 @@ TEST(TensorPool, GivesTensorsMemoryOfTheirOwnAndUsesItAgain) {
   GTEST_SKIP() << "there is no pool under AddressSanitizer";
 #endif
   ASSERT_TRUE(succeeded(run({"--version"})));
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
   std::vector<at::Tensor> tensors(20);
   for (int round = 0; round < 2000; ++round) {
     const auto place = static_cast<int64_t>(random() % tensors.size());
