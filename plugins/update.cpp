@@ -54,11 +54,15 @@ void Update::unscale(double factor, double loss_scale, Reader reader) {
   phase = Phase::unscaled;
   gradient_guard.reset();
   outcome = {.optimizer_index = index, .loss_scale = loss_scale};
-  with_gradient_.clear();
-  for (size_t number = 0; number < parameters.size(); ++number) {
-    if (parameters[number].tensor.grad().defined()) with_gradient_.push_back(number);
-  }
+  // Only to name a gradient that is not finite. With thousands of tensors, this pass is costly.
+  const auto list_gradients = [this] {
+    with_gradient_.clear();
+    for (size_t number = 0; number < parameters.size(); ++number) {
+      if (parameters[number].tensor.grad().defined()) with_gradient_.push_back(number);
+    }
+  };
   if (reader == Reader::device) {
+    list_gradients();
     const auto judge =
         builtin->device_kernels(&masters_) == Kernels::cuda ? judge_with_cuda : judge_with_aten;
     verdict = judge(gradient_values(parameters), factor,
@@ -81,7 +85,9 @@ void Update::unscale(double factor, double loss_scale, Reader reader) {
                                         : scale_and_measure(gradient_values(parameters), factor);
   outcome.grad_norm = combined_norm(norms);
   const auto bad = std::ranges::find_if_not(norms, [](double norm) { return std::isfinite(norm); });
-  if (bad != norms.end()) note_non_finite(bad - norms.begin());
+  if (bad == norms.end()) return;
+  list_gradients();
+  note_non_finite(bad - norms.begin());
 }
 
 void Update::note_non_finite(size_t gradient) {
