@@ -30,8 +30,8 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 
-foreach(room core formats yaml report device precision distributed optim data plugins trainer
-    callbacks models exported cli)
+foreach(room core formats yaml report device kernels precision distributed optim data plugins
+    trainer callbacks models exported cli)
   add_subdirectory(${room})
 endforeach()
 

@@ -6,7 +6,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/name_patterns.h>
 #include <fulmen/core/text.h>
-#include <fulmen/precision/linear_layers.h>
+#include <fulmen/kernels/linear_layers.h>
 #include <fulmen/trainer/module.h>
 #include <fulmen/trainer/transposed_linear.h>
 

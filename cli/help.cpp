@@ -7,7 +7,7 @@
 #include <fulmen/cli/lr_find.h>
 #include <fulmen/core/text.h>
 #include <fulmen/device/gpu.h>
-#include <fulmen/precision/vector_code.h>
+#include <fulmen/kernels/vector_code.h>
 #include <torch/version.h>
 
 #include "build_facts.h"

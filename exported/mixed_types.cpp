@@ -1,5 +1,5 @@
 #include <fulmen/exported/mixed_types.h>
-#include <fulmen/precision/interception.h>
+#include <fulmen/kernels/interception.h>
 
 #include <cmath>
 

@@ -1,9 +1,9 @@
 #include <ATen/Parallel.h>
 #include <fulmen/core/error.h>
-#include <fulmen/models/exponential.h>
+#include <fulmen/kernels/exponential.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/vector_code.h>
 #include <fulmen/models/fused_attention.h>
-#include <fulmen/precision/flat_values.h>
-#include <fulmen/precision/vector_code.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <cmath>

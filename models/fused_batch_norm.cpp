@@ -1,8 +1,8 @@
 #include <ATen/Parallel.h>
 #include <fulmen/core/error.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/vector_code.h>
 #include <fulmen/models/fused_batch_norm.h>
-#include <fulmen/precision/flat_values.h>
-#include <fulmen/precision/vector_code.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace fulmen::detail {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <fulmen/kernels/flat_values.h>
 #include <fulmen/optim/update_rules.h>
-#include <fulmen/precision/flat_values.h>
 
 #include <vector>
 

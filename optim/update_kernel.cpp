@@ -1,7 +1,7 @@
 // The CPU's loop of the update.
+#include <fulmen/kernels/vector_code.h>
 #include <fulmen/optim/update_job.h>
 #include <fulmen/precision/chunks.h>
-#include <fulmen/precision/vector_code.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 #include <ATen/autocast_mode.h>
 #include <fulmen/core/error.h>
+#include <fulmen/kernels/interception.h>
 #include <fulmen/precision/cuda_rules.h>
-#include <fulmen/precision/interception.h>
 #include <torch/library.h>
 
 namespace fulmen::detail {

@@ -3,9 +3,9 @@
 #include <ATen/ops/aminmax.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
+#include <fulmen/kernels/linear_layers.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/float8.h>
-#include <fulmen/precision/linear_layers.h>
 #include <fulmen/precision/shared_storage.h>
 #include <torch/csrc/autograd/custom_function.h>
 

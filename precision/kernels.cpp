@@ -1,14 +1,13 @@
-#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/vector_code.h>
 #include <fulmen/precision/chunks.h>
-#include <fulmen/precision/flat_values.h>
 #include <fulmen/precision/kernels.h>
-#include <fulmen/precision/vector_code.h>
 
 #include <array>
 #include <cmath>
@@ -173,22 +172,6 @@ at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors) {
 
 std::vector<double> measure_as_scaled(const std::vector<at::Tensor>& tensors, double factor) {
   return norms_of(tensors, factor, /*write=*/false);
-}
-
-at::Tensor converted(const at::Tensor& tensor, at::ScalarType type) {
-  if (!is_flat(tensor) || (tensor.scalar_type() == at::kFloat) == (type == at::kFloat))
-    return tensor.to(type);
-  const at::Tensor result = at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), type);
-  const FlatValues from(const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type());
-  const FlatValues to(result);
-  at::parallel_for(0, tensor.numel(), 16384, [&](int64_t begin, int64_t end) {
-    if (from.is_narrow()) {
-      widen_values(from.from(begin), static_cast<float*>(to.data) + begin, end - begin);
-    } else {
-      round_values(static_cast<const float*>(from.data) + begin, to.from(begin), end - begin);
-    }
-  });
-  return result;
 }
 
 double p_norm(const std::vector<at::Tensor>& tensors, double p) {

@@ -30,8 +30,4 @@ double p_norm(const std::vector<at::Tensor>& tensors, double p);
 /// The 2-norm of all tensors together, from the norm of each.
 double combined_norm(const std::vector<double>& norms);
 
-/// The tensor as float32, or a float32 one rounded to 16 bits: `to`, without its overhead and
-/// without autograd.
-at::Tensor converted(const at::Tensor& tensor, at::ScalarType type);
-
 }  // namespace fulmen::detail

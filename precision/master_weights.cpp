@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/formats/tensor_encoding.h>
-#include <fulmen/precision/flat_values.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/widening.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>
 #include <fulmen/precision/named_tensors.h>
 #include <fulmen/precision/shared_storage.h>
-#include <fulmen/precision/widening.h>
 #include <torch/nn/module.h>
 
 #include <unordered_set>

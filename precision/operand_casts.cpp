@@ -1,5 +1,5 @@
 #include <fulmen/core/assignment.h>
-#include <fulmen/precision/interception.h>
+#include <fulmen/kernels/interception.h>
 #include <fulmen/precision/operand_casts.h>
 #include <fulmen/precision/shared_storage.h>
 #include <torch/library.h>

@@ -5,7 +5,7 @@
 #include <ATen/ops/matmul.h>
 #include <ATen/ops/mm.h>
 #include <c10/util/FunctionRef.h>
-#include <fulmen/precision/interception.h>
+#include <fulmen/kernels/interception.h>
 #include <torch/library.h>
 
 namespace fulmen::detail {

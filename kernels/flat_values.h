@@ -39,6 +39,10 @@ void round_values(const float* wide, FlatValues narrow, size_t count);
 /// Where a 16-bit value is no longer its master rounded, the master takes that value.
 void adopt_changes(FlatValues narrow, float* master, size_t count);
 
+/// The tensor as float32, or a float32 one rounded to 16 bits: `to`, without its overhead and
+/// without autograd.
+at::Tensor converted(const at::Tensor& tensor, at::ScalarType type);
+
 /// Shows values of any of the types as float32, so that a kernel is written only once. 16-bit ones
 /// pass through a buffer that stays in the first-level cache.
 class Float32Block {

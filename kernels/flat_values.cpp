@@ -1,6 +1,8 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
-#include <fulmen/precision/flat_values.h>
-#include <fulmen/precision/vector_code.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/vector_code.h>
 
 #include <bit>
 #include <cstring>
@@ -105,6 +107,22 @@ void round_values(const float* wide, FlatValues narrow, size_t count) {
       halves[i] = static_cast<uint16_t>(is_nan ? 0x7FC0U : to_even);
     }
   });
+}
+
+at::Tensor converted(const at::Tensor& tensor, at::ScalarType type) {
+  if (!is_flat(tensor) || (tensor.scalar_type() == at::kFloat) == (type == at::kFloat))
+    return tensor.to(type);
+  const at::Tensor result = at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), type);
+  const FlatValues from(const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type());
+  const FlatValues to(result);
+  at::parallel_for(0, tensor.numel(), 16384, [&](int64_t begin, int64_t end) {
+    if (from.is_narrow()) {
+      widen_values(from.from(begin), static_cast<float*>(to.data) + begin, end - begin);
+    } else {
+      round_values(static_cast<const float*>(from.data) + begin, to.from(begin), end - begin);
+    }
+  });
+  return result;
 }
 
 void adopt_changes(FlatValues narrow, float* master, size_t count) {

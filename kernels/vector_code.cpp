@@ -1,5 +1,5 @@
 #include <ATen/Version.h>
-#include <fulmen/precision/vector_code.h>
+#include <fulmen/kernels/vector_code.h>
 
 namespace fulmen::detail {
 

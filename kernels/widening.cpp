@@ -1,9 +1,9 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <fulmen/precision/kernels.h>
-#include <fulmen/precision/vector_code.h>
-#include <fulmen/precision/widening.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/vector_code.h>
+#include <fulmen/kernels/widening.h>
 #include <torch/library.h>
 
 #if defined(__x86_64__)
