@@ -69,6 +69,13 @@ bool is_flat(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.scalar_type() != at::kDouble && is_dense_real(tensor);
 }
 
+bool is_plain(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  return (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) && tensor.is_cpu() &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && tensor.numel() > 0 && !tensor._fw_grad(0).defined();
+}
+
 bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   const at::IntArrayRef sizes = a.sizes();
   if (sizes != b.sizes()) return false;
@@ -80,6 +87,10 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b) {
 
 FlatValues::FlatValues(const at::Tensor& tensor)
     : data(tensor.data_ptr()), type(tensor.scalar_type()) {}
+
+FlatValues FlatValues::to_read(const at::Tensor& tensor) {
+  return {const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type()};
+}
 
 // bfloat16 is float32's upper half.
 void widen_values(FlatValues narrow, float* wide, size_t count) {
@@ -113,7 +124,7 @@ at::Tensor converted(const at::Tensor& tensor, at::ScalarType type) {
   if (!is_flat(tensor) || (tensor.scalar_type() == at::kFloat) == (type == at::kFloat))
     return tensor.to(type);
   const at::Tensor result = at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), type);
-  const FlatValues from(const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type());
+  const FlatValues from = FlatValues::to_read(tensor);
   const FlatValues to(result);
   at::parallel_for(0, tensor.numel(), 16384, [&](int64_t begin, int64_t end) {
     if (from.is_narrow()) {

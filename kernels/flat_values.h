@@ -14,6 +14,9 @@ namespace fulmen::detail {
 bool is_dense_real(const at::Tensor& tensor);
 /// Whether it is also on the CPU, and no wider than float32.
 bool is_flat(const at::Tensor& tensor);
+/// Whether a kernel of ours can read the tensor through its strides: it is on the CPU, no wider
+/// than float32, not empty, and carries no forward-mode derivative.
+bool is_plain(const at::Tensor& tensor);
 /// Whether the same place in both stretches holds the same element.
 bool same_layout(const at::Tensor& a, const at::Tensor& b);
 
@@ -22,6 +25,8 @@ struct FlatValues {
   FlatValues() = default;
   FlatValues(void* start, c10::ScalarType dtype) : data(start), type(dtype) {}
   explicit FlatValues(const at::Tensor& tensor);
+  /// For a tensor that is only read. Unlike the constructor, it does not count as a write.
+  static FlatValues to_read(const at::Tensor& tensor);
 
   bool is_narrow() const { return type != c10::kFloat; }
   FlatValues from(size_t index) const {

@@ -1,0 +1,105 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/gemm.h>
+#include <fulmen/kernels/products.h>
+
+namespace fulmen::detail {
+namespace {
+
+// Below this many multiplications, a product takes microseconds in any library.
+constexpr double kSmallestProduct = 1 << 20;
+// Below this many, the threads of a batched product do better with whole matrices each.
+constexpr double kSmallestSharedProduct = 1 << 24;
+
+// A factor as BLAS takes it. Only one whose rows and columns are both scattered is copied.
+class Factor {
+ public:
+  explicit Factor(const at::Tensor& tensor) : tensor_(tensor) {
+    const auto runs_along = [&](int64_t inner, int64_t outer) {
+      return tensor.stride(inner) == 1 && tensor.stride(outer) >= tensor.size(inner);
+    };
+    const bool is_transposed = !runs_along(-1, -2) && runs_along(-2, -1);
+    const bool is_usable = is_transposed || runs_along(-1, -2);
+    if (!is_usable) tensor_ = tensor.contiguous();
+    first_ = {tensor_.const_data_ptr<float>(), tensor.size(-2), tensor.size(-1),
+              is_usable ? tensor.stride(is_transposed ? -1 : -2) : tensor.size(-1), is_transposed};
+  }
+
+  Matrix operator[](int64_t index) const {
+    Matrix matrix = first_;
+    matrix.data += index * tensor_.stride(0);
+    return matrix;
+  }
+
+ private:
+  at::Tensor tensor_;
+  Matrix first_{};
+};
+
+double multiplications(const at::Tensor& left, const at::Tensor& right) {
+  return static_cast<double>(left.numel()) * static_cast<double>(right.size(-1));
+}
+
+bool is_plain_float32(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat && is_plain(tensor);
+}
+
+at::Tensor product(int64_t dims, const at::Tensor& left, const at::Tensor& right,
+                   const at::Tensor& bias = {}, const at::Scalar& beta = 1,
+                   const at::Scalar& alpha = 1) {
+  // A product with a few vectors is limited by memory, where LibTorch does as well.
+  constexpr int64_t kShortestSide = 8;
+  if (!is_plain_float32(left) || !is_plain_float32(right) || left.dim() != dims ||
+      right.dim() != dims || multiplications(left, right) < kSmallestProduct ||
+      std::min({left.size(-2), left.size(-1), right.size(-1)}) < kShortestSide ||
+      left.size(-1) != right.size(-2) || (dims == 3 && left.size(0) != right.size(0)) ||
+      !beta.equal(1) || !alpha.equal(1) || !multiplies_with_onednn())
+    return {};
+  at::DimVector sizes(left.sizes());
+  sizes.back() = right.size(-1);
+  if (bias.defined() && (!is_plain_float32(bias) || !at::is_expandable_to(bias.sizes(), sizes)))
+    return {};
+  at::Tensor result = at::detail::empty_cpu(sizes, at::kFloat);
+  if (bias.defined()) result.copy_(bias);
+  multiply_into(result, left, right, bias.defined() ? 1 : 0);
+  return result;
+}
+
+}  // namespace
+
+void multiply_into(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
+                   float beta) {
+  const Factor lefts(left);
+  const Factor rights(right);
+  const int64_t count = left.dim() == 3 ? left.size(0) : 1;
+  const auto multiply = [&, results = result.data_ptr<float>()](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index)
+      gemm(lefts[index], rights[index], results + index * result.stride(0), 1, beta);
+  };
+  const bool shares_each =
+      count < 4 * int64_t{at::get_num_threads()} &&
+      multiplications(left, right) >= kSmallestSharedProduct * static_cast<double>(count);
+  shares_each ? multiply(0, count) : at::parallel_for(0, count, 1, multiply);
+}
+
+at::Tensor fast_mm(const at::Tensor& left, const at::Tensor& right) {
+  return product(2, left, right);
+}
+
+at::Tensor fast_bmm(const at::Tensor& left, const at::Tensor& right) {
+  return product(3, left, right);
+}
+
+at::Tensor fast_addmm(const at::Tensor& bias, const at::Tensor& left, const at::Tensor& right,
+                      const at::Scalar& beta, const at::Scalar& alpha) {
+  return product(2, left, right, bias, beta, alpha);
+}
+
+at::Tensor fast_baddbmm(const at::Tensor& bias, const at::Tensor& left, const at::Tensor& right,
+                        const at::Scalar& beta, const at::Scalar& alpha) {
+  return product(3, left, right, bias, beta, alpha);
+}
+
+}  // namespace fulmen::detail
