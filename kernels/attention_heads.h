@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+// The arithmetic of attention. A thread takes one head at a time, and goes through its queries in
+// blocks, so that it holds only one block's scores. It computes in float32.
+namespace fulmen::detail {
+
+struct AttentionOperands {
+  /// Each is [batch, head, position, channel], with channels that touch. Several heads of queries
+  /// may share one of keys and values.
+  at::Tensor query, key, value;
+  /// Undefined, or [batch, head, query, key] with keys that touch: booleans that say which keys a
+  /// query sees, or float32 values to add to the scores.
+  at::Tensor mask;
+  bool is_causal = false;
+  double scale = 1;
+  double dropout = 0;
+  /// With a weight's place, it decides whether dropout drops the weight.
+  int64_t seed = 0;
+};
+
+void attend(const AttentionOperands& operands, const at::Tensor& output);
+
+/// Fills in the gradients of the queries, keys and values. All three have the queries' heads.
+void attend_backward(const AttentionOperands& operands, const at::Tensor& upstream,
+                     const std::array<at::Tensor, 3>& gradients);
+
+/// What dropout multiplies each weight by, as [batch, head, query, key].
+at::Tensor dropout_factors(const AttentionOperands& operands);
+
+}  // namespace fulmen::detail
