@@ -202,6 +202,8 @@ void Lora::enter_forward(ForwardScope& scope) {
   if (!active_adapters.empty() && active_adapters != active)
     throw InputError("there are two Lora callbacks. List all the layers in one.");
   scope.enter<detail::Assignment<ActiveAdapters>>(active_adapters, std::move(active));
+  scope.enter<detail::Assignment<decltype(detail::has_adapter)>>(
+      detail::has_adapter, [](const at::Tensor& weight) { return adapter_of(weight) != nullptr; });
   scope.enter<detail::DispatchKeyScope>(detail::kLoraKey);
 }
 

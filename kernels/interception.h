@@ -10,6 +10,7 @@ namespace fulmen::detail {
 // nothing else is registered under them. They are in the order in which an operation meets them.
 constexpr c10::DispatchKey kLoraKey = c10::DispatchKey::DeferredInit;
 constexpr c10::DispatchKey kFloat8Key = c10::DispatchKey::AutocastPrivateUse1;
+constexpr c10::DispatchKey kWeightCastKey = c10::DispatchKey::AutocastXLA;
 constexpr c10::DispatchKey kCudaRulesKey = c10::DispatchKey::AutocastHPU;
 constexpr c10::DispatchKey kCastKey = c10::DispatchKey::AutocastIPU;
 

@@ -25,6 +25,15 @@ struct LinearCall {
   at::Tensor weight() const { return is_transposed ? matrix.t() : matrix; }
 };
 
+/// Set while LoRA is active. It says whether the layer with this weight has an adapter.
+inline thread_local bool (*has_adapter)(const at::Tensor& weight) = nullptr;
+
+/// Whether LoRA or fp8 may compute the layer with this weight, which must then not be fused.
+inline bool is_intercepted(const at::Tensor& weight) {
+  return c10::impl::tls_is_dispatch_key_included(kFloat8Key) ||
+         (has_adapter != nullptr && has_adapter(weight));
+}
+
 /// Sends those products to `layer`, on threads that have `key` in a DispatchKeyScope.
 template <c10::DispatchKey key, at::Tensor (*layer)(const LinearCall&)>
 class LinearKernels {
@@ -39,10 +48,10 @@ class LinearKernels {
 
  private:
   // Anything else goes on to LibTorch, which also reports shapes that do not fit.
-  static at::Tensor run(const LinearCall& call, bool is_plain = true) {
+  static at::Tensor run(const LinearCall& call, bool is_unscaled = true) {
     const c10::impl::ExcludeDispatchKeyGuard only_once(key);
     const at::Tensor& input = call.input;
-    const bool is_layer = is_plain && call.matrix.dim() == 2 && input.dim() > 0 &&
+    const bool is_layer = is_unscaled && call.matrix.dim() == 2 && input.dim() > 0 &&
                           input.layout() == at::kStrided && !input.is_nested() &&
                           input.is_floating_point() &&
                           input.size(-1) == call.matrix.size(call.is_transposed ? 0 : 1);

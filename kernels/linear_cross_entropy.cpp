@@ -1,0 +1,210 @@
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
+#include <fulmen/kernels/exponential.h>
+#include <fulmen/kernels/fast_kernels.h>
+#include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/linear_cross_entropy.h>
+#include <fulmen/kernels/linear_layers.h>
+#include <fulmen/kernels/products.h>
+#include <fulmen/kernels/second_derivative.h>
+#include <fulmen/kernels/vector_code.h>
+#include <fulmen/kernels/widening.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <cmath>
+
+namespace fulmen {
+namespace detail {
+namespace {
+
+// Fewer logits than this fit in a cache, and are left to LibTorch.
+constexpr int64_t kFewestChunkedLogits = int64_t{1} << 20;
+// Each chunk reads the whole weight and its gradient, so smaller chunks are slower.
+constexpr int64_t kLogitsInChunk = int64_t{1} << 24;
+constexpr int64_t kFewestRowsInChunk = 64;
+
+// Returns the loss of one row of logits, and replaces them by its gradient.
+[[gnu::always_inline]] inline double loss_of_row(float* row, int count, int64_t target,
+                                                 float smoothing) {
+  float largest = -HUGE_VALF;
+#pragma omp simd reduction(max : largest)
+  for (int i = 0; i < count; ++i) largest = row[i] > largest ? row[i] : largest;
+  const double at_target = row[target] - largest;
+  double sum = 0;
+  double all = 0;
+  // In float32, a sum over the whole vocabulary would lose digits.
+  for (int start = 0; start < count; start += 1024) {
+    float part_of_sum = 0;
+    float part_of_all = 0;
+    const int end = std::min(count, start + 1024);
+#pragma omp simd reduction(+ : part_of_sum, part_of_all)
+    for (int i = start; i < end; ++i) {
+      part_of_all += row[i] - largest;
+      part_of_sum += row[i] = exponential(row[i] - largest);
+    }
+    sum += part_of_sum;
+    all += part_of_all;
+  }
+  const auto share = static_cast<float>(1 / sum);
+  const float spread = smoothing / static_cast<float>(count);
+#pragma omp simd
+  for (int i = 0; i < count; ++i) row[i] = row[i] * share - spread;
+  row[target] -= 1 - smoothing;
+  // A logit of minus infinity counts only under smoothing.
+  return std::log(sum) - (1 - smoothing) * at_target - (smoothing > 0 ? spread * all : 0);
+}
+
+// The same for each row of a chunk. The logits are first rounded to `type`, as a layer's would be.
+double loss_of_chunk(const at::Tensor& logits, const at::Tensor& targets, at::ScalarType type,
+                     double smoothing) {
+  const int64_t count = logits.size(1);
+  const FlatValues values(logits);
+  const int64_t* target = targets.const_data_ptr<int64_t>();
+  std::vector<double> losses(logits.size(0));
+  at::parallel_for(0, logits.size(0), 1, [&](int64_t begin, int64_t end) {
+    std::vector<float> spare(type == at::kFloat ? 0 : count);
+    for (int64_t index = begin; index < end; ++index) {
+      const FlatValues stored = values.from(index * count);
+      float* row = stored.is_narrow() ? spare.data() : static_cast<float*>(stored.data);
+      const FlatValues narrow = stored.is_narrow() ? stored : FlatValues(spare.data(), type);
+      if (stored.type != type) round_values(row, narrow, count);
+      if (type != at::kFloat) widen_values(narrow, row, count);
+      losses[index] = vectorized([=] {
+        return loss_of_row(row, static_cast<int>(count), target[index],
+                           static_cast<float>(smoothing));
+      });
+      if (stored.is_narrow()) round_values(row, stored, count);
+    }
+  });
+  return std::accumulate(losses.begin(), losses.end(), 0.0);
+}
+
+void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                 bool is_first) {
+  if (left.scalar_type() == at::kFloat) return multiply_into(sum, left, right, is_first ? 0 : 1);
+  is_first ? sum.copy_(at::mm(left, right)) : sum.add_(at::mm(left, right));
+}
+
+// The sum of the rows' losses. The forward pass also finds the gradients, while it has a chunk's
+// logits, and the backward pass only scales them.
+struct ChunkedCrossEntropy : torch::autograd::Function<ChunkedCrossEntropy> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& weight, const std::optional<at::Tensor>& bias,
+                            const at::Tensor& target, double smoothing, bool with_gradients) {
+    const at::ScalarType type = input.scalar_type();
+    // Never float16: the loss scale is not known yet, and small gradients would vanish.
+    const at::ScalarType working =
+        type == at::kBFloat16 && has_native_products(type) ? type : at::kFloat;
+    const std::vector<at::Tensor> operands = {input, weight, bias.value_or(at::Tensor())};
+    std::vector<at::Tensor> gradients;
+    for (const at::Tensor& operand : operands) {
+      gradients.push_back(with_gradients && operand.requires_grad()
+                              ? at::empty(operand.sizes(), at::kFloat)
+                              : at::Tensor());
+    }
+    if (gradients[2].defined()) gradients[2].zero_();
+
+    const at::Tensor matrix = converted(weight, working);
+    const auto added = bias ? std::optional(bias->to(working)) : std::nullopt;
+    const int64_t most_rows = std::max(kLogitsInChunk / weight.size(0), kFewestRowsInChunk);
+    const int64_t chunks = (input.size(0) - 1) / most_rows + 1;
+    double loss = 0;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      const auto part = [&](const at::Tensor& all) {
+        return all.slice(0, all.size(0) * chunk / chunks, all.size(0) * (chunk + 1) / chunks);
+      };
+      const at::Tensor rows = part(input).to(working);
+      const at::Tensor logits = at::linear(rows, matrix, added);
+      loss += loss_of_chunk(logits, part(target), type, smoothing);
+      if (gradients[0].defined()) add_product(part(gradients[0]), logits, matrix, true);
+      if (gradients[1].defined()) add_product(gradients[1], logits.t(), rows, chunk == 0);
+      if (gradients[2].defined()) gradients[2].add_(logits.sum(0, false, at::kFloat));
+    }
+    context->save_for_backward(
+        {input, weight, operands[2], target, gradients[0], gradients[1], gradients[2]});
+    context->saved_data["smoothing"] = smoothing;
+    return at::scalar_tensor(loss, at::kFloat);
+  }
+
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
+                                          const std::vector<at::Tensor>& upstreams) {
+    const std::vector<at::Tensor> saved = context->get_saved_variables();
+    std::vector<at::Tensor> gradients(saved.begin() + 4, saved.end());
+    if (c10::GradMode::is_enabled()) {
+      gradients = differentiable_gradients(
+          {saved[0], saved[1], saved[2]}, upstreams.front(), [&](const auto& in) {
+            return at::cross_entropy_loss(at::linear(in[0], in[1], in[2]).to(at::kFloat), saved[3],
+                                          {}, at::Reduction::Sum, /*ignore_index=*/-1,
+                                          context->saved_data["smoothing"].toDouble());
+          });
+    } else {
+      const bool is_needed_again = torch::autograd::get_current_graph_task_keep_graph();
+      for (at::Tensor& gradient : gradients) {
+        if (!gradient.defined()) continue;
+        gradient =
+            is_needed_again ? gradient * upstreams.front() : gradient.mul_(upstreams.front());
+        gradient = converted(gradient, saved[0].scalar_type());
+      }
+    }
+    gradients.resize(6);
+    return gradients;
+  }
+};
+
+bool suits_chunks(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
+                  const LinearCrossEntropyOptions& options) {
+  const at::Tensor& bias = options.bias;
+  return uses_fast_kernels() && is_plain(input) && is_plain(weight) && !is_intercepted(weight) &&
+         (!bias.defined() || (is_plain(bias) && bias.sizes().equals({weight.size(0)}))) &&
+         weight.dim() == 2 && input.dim() > 1 && input.size(-1) == weight.size(1) &&
+         target.is_cpu() && target.scalar_type() == at::kLong &&
+         target.sizes().equals({input.numel() / input.size(-1)}) &&
+         target.numel() * weight.size(0) >= kFewestChunkedLogits &&
+         (options.reduction == at::Reduction::Mean || options.reduction == at::Reduction::Sum) &&
+         options.label_smoothing >= 0 && options.label_smoothing <= 1;
+}
+
+}  // namespace
+
+at::Tensor chunked_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
+                                 const at::Tensor& target,
+                                 const LinearCrossEntropyOptions& options) {
+  if (!suits_chunks(input, weight, target, options)) return {};
+  const bool autocasts = at::autocast::is_autocast_enabled(c10::kCPU);
+  const at::ScalarType type =
+      autocasts ? at::autocast::get_autocast_dtype(c10::kCPU) : input.scalar_type();
+  const at::Tensor& bias = options.bias;
+  if (!autocasts &&
+      (weight.scalar_type() != type || (bias.defined() && bias.scalar_type() != type)))
+    return {};
+  const c10::impl::ExcludeDispatchKeyGuard in_own_types(c10::autocast_dispatch_keyset);
+  // Ignored rows, such as padding or a prompt, are not even multiplied.
+  const at::Tensor kept = target.ne(options.ignore_index).nonzero().squeeze(1);
+  const at::Tensor classes = target.index_select(0, kept);
+  if (kept.numel() == 0 || classes.min().item<int64_t>() < 0 ||
+      classes.max().item<int64_t>() >= weight.size(0))
+    return {};
+  const at::Tensor rows = input.flatten(0, -2).index_select(0, kept);
+  const at::Tensor sum = ChunkedCrossEntropy::apply(
+      rows.to(type), weight.to(type), bias.defined() ? std::optional(bias.to(type)) : std::nullopt,
+      classes, options.label_smoothing, c10::GradMode::is_enabled());
+  return options.reduction == at::Reduction::Mean ? sum / kept.numel() : sum;
+}
+
+}  // namespace detail
+
+at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
+                                const at::Tensor& target,
+                                const LinearCrossEntropyOptions& options) {
+  const at::Tensor classes = target.flatten();
+  at::Tensor loss = detail::chunked_cross_entropy(input, weight, classes, options);
+  if (loss.defined()) return loss;
+  loss = at::cross_entropy_loss(
+      at::linear(input, weight, options.bias).reshape({-1, weight.size(0)}), classes, {},
+      options.reduction, options.ignore_index, options.label_smoothing);
+  return options.reduction == at::Reduction::None ? loss.view(target.sizes()) : loss;
+}
+
+}  // namespace fulmen
