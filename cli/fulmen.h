@@ -7,6 +7,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/exported/exported_network.h>
+#include <fulmen/kernels/linear_cross_entropy.h>
 #include <fulmen/optim/adam.h>
 #include <fulmen/optim/plateau.h>
 #include <fulmen/optim/rmsprop.h>

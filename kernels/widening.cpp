@@ -1,6 +1,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/kernels/flat_values.h>
 #include <fulmen/kernels/vector_code.h>
 #include <fulmen/kernels/widening.h>
@@ -19,23 +20,6 @@ thread_local int open_scopes = 0;
 // A fused kernel is widened on every CPU. Attention's backward pass is slower in bfloat16 even
 // where the instructions exist, and oneDNN's LSTM throws where they do not.
 enum class Family : uint8_t { product, fused };
-
-// Whether oneDNN has instructions for products and convolutions in this type. AVX-512's own float16
-// arithmetic does not count, since it has no sums in float32.
-bool has_native_products([[maybe_unused]] at::ScalarType type) {
-#if defined(__x86_64__)
-  // In EAX of CPUID's leaf 7.1, bit 5 is AVX512-BF16 and bit 21 is AMX-FP16.
-  static const unsigned kFeatures = [] {
-    std::array<unsigned, 4> words{};
-    __get_cpuid_count(7, 1, words.data(), &words[1], &words[2], &words[3]);
-    return vector_code() == VectorCode::avx512 && at::hasMKLDNN() ? words[0] : 0;
-  }();
-  return (kFeatures >> (type == at::kHalf ? 21U : 5U) & 1U) != 0 &&
-         at::globalContext().userEnabledMkldnn();
-#else
-  return false;
-#endif
-}
 
 // The 16-bit type to widen from, if this call is to be widened.
 std::optional<at::ScalarType> slow_type(Family family, c10::ArrayRef<c10::IValue> arguments) {
@@ -70,9 +54,7 @@ void widen(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   if (type) {
     for (size_t i = first; i < stack->size(); ++i) convert((*stack)[i], *type, at::kFloat);
   }
-  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
-                                       c10::DispatchKey::BackendSelect);
-  op.redispatchBoxed(keys & kBelow, stack);
+  call_backend(op, keys, *stack);
   if (type) {
     for (size_t i = 0; i < rounded_results; ++i) convert((*stack)[first + i], at::kFloat, *type);
   }
@@ -103,6 +85,22 @@ torch::Library register_kernels() {
 }
 
 }  // namespace
+
+// AVX-512's own float16 arithmetic does not count, since it has no sums in float32.
+bool has_native_products([[maybe_unused]] at::ScalarType type) {
+#if defined(__x86_64__)
+  // In EAX of CPUID's leaf 7.1, bit 5 is AVX512-BF16 and bit 21 is AMX-FP16.
+  static const unsigned kFeatures = [] {
+    std::array<unsigned, 4> words{};
+    __get_cpuid_count(7, 1, words.data(), &words[1], &words[2], &words[3]);
+    return vector_code() == VectorCode::avx512 && at::hasMKLDNN() ? words[0] : 0;
+  }();
+  return (kFeatures >> (type == at::kHalf ? 21U : 5U) & 1U) != 0 &&
+         at::globalContext().userEnabledMkldnn();
+#else
+  return false;
+#endif
+}
 
 void install_widening() { static const torch::Library kKernels = register_kernels(); }
 

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <c10/core/ScalarType.h>
+
 namespace fulmen::detail {
 
-/// Registers the kernels that WideningScope switches on. Only 16-bit runs call this, so that
-/// other programs keep LibTorch's dispatch table as it is.
+/// Whether oneDNN has instructions for products and convolutions in this 16-bit type.
+bool has_native_products(c10::ScalarType type);
+
+/// Registers the kernels that WideningScope switches on.
 void install_widening();
 
 /// While one is alive on this thread, 16-bit products, convolutions, attention and LSTMs that the

@@ -86,14 +86,15 @@ void Gpt::save_pretrained(const std::filesystem::path& folder) const {
   detail::write_gpt2_folder(folder, shape_, detail::weights_of(*this), pretrained_);
 }
 
-at::Tensor Gpt::logits(const at::Tensor& tokens) {
+Gpt::OutputLayer Gpt::output_layer(const at::Tensor& tokens) {
   if (tokens.size(1) > block_size_) {
     throw OptionError("model.block_size",
                       fmt::format("is {}, but the data's blocks hold {} tokens. Raise it, or lower "
                                   "the data's block_size.",
                                   block_size_, tokens.size(1)));
   }
-  return transformer_->logits(tokens, is_training() ? shape_.dropout : 0);
+  return {transformer_->features(tokens, is_training() ? shape_.dropout : 0),
+          transformer_->embedding()};
 }
 
 }  // namespace fulmen

@@ -40,7 +40,7 @@ class Gpt : public detail::LanguageModel {
  private:
   Gpt(const Options& options, const detail::GptShape& shape);
 
-  at::Tensor logits(const at::Tensor& tokens) final;
+  OutputLayer output_layer(const at::Tensor& tokens) final;
 
   std::optional<std::filesystem::path> pretrained_;
   detail::GptShape shape_;

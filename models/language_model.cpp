@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/data/text_data.h>
+#include <fulmen/kernels/linear_cross_entropy.h>
 #include <fulmen/models/language_model.h>
 #include <fulmen/optim/adam.h>
 
@@ -53,13 +54,18 @@ void LanguageModel::check_original_input(const Batch& batch) const {
   if (!batch["x"].is_cpu()) check_vocabulary(as_integers(batch.on_host("x")));
 }
 
-at::Tensor LanguageModel::forward(const at::Tensor& tokens) {
+LanguageModel::OutputLayer LanguageModel::run_to_output_layer(const at::Tensor& tokens) {
   if (tokens.dim() != 2)
     throw InputError(
         "a language model takes 'x' as tokens of shape [batch, length], as TextData gives them.");
   // On a GPU that would be a wait, so the steps check the batch's original instead.
   if (tokens.is_cpu()) check_vocabulary(tokens);
-  return logits(as_integers(tokens));
+  return output_layer(as_integers(tokens));
+}
+
+at::Tensor LanguageModel::forward(const at::Tensor& tokens) {
+  const auto [input, weight, bias] = run_to_output_layer(tokens);
+  return at::linear(input, weight, bias);
 }
 
 Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
@@ -70,8 +76,8 @@ Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
   check_vocabulary(targets.masked_fill(targets.eq(TextData::kIgnoredTarget), 0));
   if (targets.numel() != batch["x"].numel())
     throw InputError("a language model takes 'y' as one token for each in 'x'.");
-  const at::Tensor loss =
-      at::cross_entropy_loss(forward(batch["x"]).flatten(0, 1), batch["y"].flatten().to(at::kLong));
+  const auto [input, weight, bias] = run_to_output_layer(batch["x"]);
+  const at::Tensor loss = linear_cross_entropy(input, weight, batch["y"].to(at::kLong), {bias});
   log(name, loss, {.prog_bar = name != "train_loss", .batch_size = tokens});
   return {loss, tokens};
 }

@@ -35,8 +35,15 @@ class LanguageModel : public Module {
   /// Sampling looks back over `context_size` tokens.
   LanguageModel(int64_t vocab_size, int64_t context_size, const SamplingOptions& sampling);
 
+  /// The operands of the linear layer that gives the logits.
+  struct OutputLayer {
+    at::Tensor input, weight, bias;
+  };
+
  private:
-  virtual at::Tensor logits(const at::Tensor& tokens) = 0;
+  virtual OutputLayer output_layer(const at::Tensor& tokens) = 0;
+  /// Checks the tokens first.
+  OutputLayer run_to_output_layer(const at::Tensor& tokens);
 
   /// Logs the loss as `name`, and returns it with the number of tokens in it.
   Loss logged_loss(const Batch& batch, const std::string& name);

@@ -28,14 +28,14 @@ Lstm::Lstm(const Options& options)
       output_(
           register_module("output", torch::nn::Linear(options.hidden_size, options.vocab_size))) {}
 
-at::Tensor Lstm::logits(const at::Tensor& tokens) {
+Lstm::OutputLayer Lstm::output_layer(const at::Tensor& tokens) {
   // Autocast runs cuDNN's LSTM in float16 whatever it is set to, and bfloat16 has no loss scale.
   std::optional<AutocastGuard> in_float32;
   if (tokens.is_cuda() && at::autocast::get_autocast_dtype(c10::kCUDA) == at::kBFloat16)
     in_float32.emplace(c10::kCUDA, std::nullopt);
   const at::Tensor states = std::get<0>(lstm_->forward(embedding_->forward(tokens)));
   in_float32.reset();
-  return output_->forward(at::dropout(states, options_.dropout, is_training()));
+  return {at::dropout(states, options_.dropout, is_training()), output_->weight, output_->bias};
 }
 
 }  // namespace fulmen

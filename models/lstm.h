@@ -26,7 +26,7 @@ class Lstm : public detail::LanguageModel {
   explicit Lstm(const Options& options = {});
 
  private:
-  at::Tensor logits(const at::Tensor& tokens) final;
+  OutputLayer output_layer(const at::Tensor& tokens) final;
 
   Options options_;
   torch::nn::Embedding embedding_;

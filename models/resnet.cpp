@@ -1,5 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/models/fused_batch_norm.h>
+#include <fulmen/kernels/batch_norm.h>
+#include <fulmen/kernels/convolution.h>
 #include <fulmen/models/labels.h>
 #include <fulmen/models/resnet.h>
 #include <fulmen/optim/sgd.h>
@@ -37,20 +38,26 @@ class ConvNorm {
   }
 
   at::Tensor forward(const at::Tensor& x, bool with_relu, const at::Tensor& shortcut = {}) {
-    return fused_batch_norm(*norm_, convolve(x).contiguous(at::MemoryFormat::ChannelsLast),
-                            shortcut, with_relu);
+    const int64_t padding = conv_->weight.size(2) / 2;
+    const at::Tensor features =
+        channels_last_conv2d(x, conv_->weight, {}, conv_->options.stride(), padding)
+            .contiguous(at::MemoryFormat::ChannelsLast);
+    if (const auto momentum = norm_->options.momentum(); momentum && norm_->is_training()) {
+      at::Tensor output = fast_batch_norm(features,
+                                          {norm_->weight, norm_->bias, norm_->running_mean,
+                                           norm_->running_var, *momentum, norm_->options.eps()},
+                                          shortcut, with_relu);
+      if (output.defined()) {
+        norm_->num_batches_tracked.add_(1);
+        return output;
+      }
+    }
+    at::Tensor output = norm_->forward(features);
+    if (shortcut.defined()) output.add_(shortcut);
+    return with_relu ? output.relu_() : output;
   }
 
  private:
-  at::Tensor convolve(const at::Tensor& x) {
-    const int64_t stride = conv_->options.stride()->front();
-    // oneDNN's strided 1 x 1 kernel corrupts memory in its backward pass when the channels do not
-    // fill a vector register. Picking the pixels out first is the same convolution.
-    if (stride > 1 && conv_->weight.size(2) == 1 && x.size(1) % 16 != 0)
-      return at::conv2d(x.slice(2, 0, {}, stride).slice(3, 0, {}, stride), conv_->weight);
-    return conv_->forward(x);
-  }
-
   torch::nn::Conv2d conv_;
   torch::nn::BatchNorm2d norm_;
 };

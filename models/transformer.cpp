@@ -1,5 +1,4 @@
-#include <fulmen/models/fused_attention.h>
-#include <fulmen/models/fused_gelu.h>
+#include <ATen/Functions.h>
 #include <fulmen/models/transformer.h>
 #include <fulmen/precision/recompute.h>
 
@@ -54,7 +53,9 @@ struct Embedding : Affine {
 class Block : public torch::nn::Module {
  public:
   explicit Block(const GptShape& shape)
-      : heads_(shape.n_head), dropout_(shape.dropout), gelu_with_tanh_(shape.activation != "gelu") {
+      : heads_(shape.n_head),
+        dropout_(shape.dropout),
+        approximation_(shape.activation == "gelu" ? "none" : "tanh") {
     const int64_t width = shape.n_embd;
     // Each layer adds twice to the residual stream, whose variance should not grow with depth.
     const double residual_spread =
@@ -75,20 +76,24 @@ class Block : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& input) const {
     const at::Tensor x = input + dropped(attend(attention_norm_->forward(input)));
     return x + dropped(mlp_out_->forward(
-                   fused_gelu(mlp_in_->forward(mlp_norm_->forward(x)), gelu_with_tanh_)));
+                   at::gelu(mlp_in_->forward(mlp_norm_->forward(x)), approximation_)));
   }
 
  private:
   at::Tensor dropped(const at::Tensor& x) const { return at::dropout(x, dropout_, is_training()); }
 
   at::Tensor attend(const at::Tensor& x) const {
-    return attention_out_->forward(
-        causal_attention(attention_in_->forward(x), heads_, is_training() ? dropout_ : 0));
+    std::vector<at::Tensor> parts = attention_in_->forward(x).chunk(3, 2);
+    for (at::Tensor& part : parts) part = part.unflatten(2, {heads_, -1}).transpose(1, 2);
+    const at::Tensor mixed =
+        at::scaled_dot_product_attention(parts[0], parts[1], parts[2], std::nullopt,
+                                         is_training() ? dropout_ : 0, /*is_causal=*/true);
+    return attention_out_->forward(mixed.transpose(1, 2).flatten(2));
   }
 
   int64_t heads_;
   double dropout_;
-  bool gelu_with_tanh_;
+  std::string_view approximation_;
   std::shared_ptr<LayerNorm> attention_norm_, mlp_norm_;
   std::shared_ptr<Linear> attention_in_, attention_out_, mlp_in_, mlp_out_;
 };
@@ -120,13 +125,14 @@ Transformer::Transformer(torch::nn::Module& owner, const GptShape& shape)
 
 Transformer::~Transformer() = default;
 
-at::Tensor Transformer::logits(const at::Tensor& tokens, double dropout) const {
-  const at::Tensor& embedding = layers_->tokens->weight();
-  at::Tensor x =
-      at::embedding(embedding, tokens) + layers_->positions->weight().narrow(0, 0, tokens.size(1));
+const at::Tensor& Transformer::embedding() const { return layers_->tokens->weight(); }
+
+at::Tensor Transformer::features(const at::Tensor& tokens, double dropout) const {
+  at::Tensor x = at::embedding(embedding(), tokens) +
+                 layers_->positions->weight().narrow(0, 0, tokens.size(1));
   x = at::dropout(x, dropout, /*train=*/true);
   for (const auto& block : layers_->blocks) x = recompute_if_named(block, x);
-  return at::linear(layers_->final_norm->forward(x), embedding);
+  return layers_->final_norm->forward(x);
 }
 
 }  // namespace fulmen::detail

@@ -13,8 +13,11 @@ class Transformer {
   Transformer& operator=(const Transformer&) = delete;
   ~Transformer();
 
-  /// `dropout` is for the embeddings; the blocks follow their own train or eval mode.
-  at::Tensor logits(const at::Tensor& tokens, double dropout) const;
+  /// It is also the weight of the output layer.
+  const at::Tensor& embedding() const;
+  /// What goes into the output layer. `dropout` is for the embeddings; the blocks follow their own
+  /// train or eval mode.
+  at::Tensor features(const at::Tensor& tokens, double dropout) const;
 
  private:
   struct Layers;

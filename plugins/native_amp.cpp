@@ -27,7 +27,6 @@ void NativeAmp::enter_forward(ForwardScope& scope) {
 NativeAmp::NativeAmp(const detail::PrecisionPolicy& policy, const Options& options)
     : PrecisionPlugin(policy, options) {
   // Now, rather than once a loader's thread may be using the dispatcher.
-  if (detail::settings_of(*this).autocast) detail::install_widening();
   if (detail::settings_of(*this).cuda_rules) detail::install_cuda_rules();
 }
 
@@ -73,6 +72,8 @@ ForwardScope NativeAmp::begin_forward() {
 void NativeAmp::backward(const at::Tensor& loss, double weight, const BackwardOptions& options) {
   checked_step("backward()").backward(loss, weight, {.graph = options});
 }
+
+void NativeAmp::set_fast_kernels(bool on) { checked_step("set_fast_kernels()").fast_kernels = on; }
 
 double NativeAmp::clip_grad_norm(double max_norm) {
   constexpr std::string_view kCall = "clip_grad_norm()";

@@ -67,6 +67,9 @@ class NativeAmp : public PrecisionPlugin {
   /// Non-finite gradients skip the hook and the step. Afterwards the gradients are gone.
   StepOutcome step(const std::function<void(Gradients&)>& before_step = {});
 
+  /// False leaves `forward` and `backward` to LibTorch's own CPU kernels.
+  void set_fast_kernels(bool on);
+
  private:
   ForwardScope begin_forward();
   /// The step, once it is clear that the loop has not gone around this plugin.

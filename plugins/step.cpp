@@ -1,13 +1,16 @@
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/profiler.h>
+#include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer.h>
 #include <fulmen/plugins/step.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/recompute.h>
+#include <fulmen/precision/weight_casts.h>
 
 #include <algorithm>
 #include <cmath>
@@ -117,6 +120,7 @@ void Step::step_optimizer(Update& update, const Hook& hook, const std::function<
     run(updates_, hook, Goal::true_gradients);
     window_is_open_ = false;
   };
+  forget_weight_casts();
   const auto arm_again = c10::make_scope_exit([this] { arm_guards(); });
   // In the other modes, the gradients are dropped before anyone could read them.
   update.step({[this] { return accumulator_.mean_loss(); }, std::cref(evaluate)},
@@ -185,6 +189,7 @@ void Step::run_backward(const at::Tensor& loss, double factor,
                         const std::vector<at::Tensor>& only_for, const BackwardOptions& options) {
   const Span span("backward");
   const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
+  const Assignment kernels(uses_fast_kernels(), fast_kernels);
   const c10::AutoGradMode with_grad(true);
   scaling()
       .scaled(loss, factor)
@@ -310,6 +315,9 @@ Step::Step(PrecisionPlugin& precision, std::shared_ptr<Strategy> chosen, Group& 
     throw Error("this precision plugin already serves another loop. Give each loop its own.");
   plugin.step_ = this;
   plugin.scaling_.reset();
+  // Now, rather than once a loader's thread may be using the dispatcher.
+  install_fast_kernels();
+  install_weight_casts();
 }
 
 Step::~Step() {
@@ -325,6 +333,7 @@ void Step::convert_module(torch::nn::Module& module) {
 
 ForwardScope Step::enter_forward(c10::Device device) {
   ForwardScope scope(device);
+  scope.enter<Assignment<bool>>(uses_fast_kernels(), fast_kernels);
   const bool had_gradients = c10::GradMode::is_enabled();
   guard.run(plugin, "enter_forward", [&] {
     plugin.enter_forward(scope);
@@ -333,6 +342,7 @@ ForwardScope Step::enter_forward(c10::Device device) {
   });
   if (const OperandRules* rules = model.masters().operand_rules())
     enter_operand_casts(scope, *rules);
+  if (fast_kernels && at::autocast::is_autocast_enabled(c10::kCPU)) enter_weight_casts(scope);
   if (enter_more_) enter_more_(scope);
   scope.enter<Assignment<std::function<ForwardScope()>>>(
       forward_scope_opener(), [this, device] { return enter_forward(device); });

@@ -101,6 +101,7 @@ class Step {
   OrderGuard guard{updates_, errors};
   ManagedModel model;
   StrategyConnector strategy;
+  bool fast_kernels = true;
 
  private:
   enum class Goal : uint8_t { true_gradients, new_weights };

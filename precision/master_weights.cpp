@@ -65,7 +65,6 @@ void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& opti
   cast_tensors(kept, at::kFloat);
   cast_tensors(others, type);
   if (!c10::isReducedFloatingType(type)) return;
-  install_widening();
   install_operand_casts(/*with_layers=*/!settings_.keep_fp32.empty());
   // Batch norm alone needs no help: it takes 16-bit inputs as they are.
   rules_ = {type, settings_.keep_fp32.empty() ? std::vector<at::Tensor>() : kept};

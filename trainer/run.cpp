@@ -75,6 +75,7 @@ Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage whic
     if (checkpointer.is_sound()) boundary.flush("teardown");
     trainer.output.flush();
   });
+  step.fast_kernels = options.fast_kernels;
   step.extend_forward([this](ForwardScope& scope) {
     for (const auto& callback : trainer.callbacks) callback->enter_forward(scope);
   });

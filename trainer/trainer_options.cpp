@@ -131,6 +131,8 @@ void TrainerOptions::describe(Schema& schema) {
   schema.field("default_root_dir", default_root_dir, "Each run gets a new version_N folder here");
   schema.field("save_frozen_weights", save_frozen_weights,
                "False leaves frozen weights out of checkpoints, which then need the same base");
+  schema.field("fast_kernels", fast_kernels,
+               "False leaves the forward and backward passes to LibTorch's own CPU kernels");
   schema.field("handle_signals", handle_signals,
                "Save and stop on SIGTERM, SIGINT and SIGUSR1; false leaves signals alone");
   describe_hardware(schema, *this);

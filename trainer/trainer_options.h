@@ -84,6 +84,8 @@ struct TrainerOptions {
   int64_t reload_dataloaders_every_n_epochs = 0;
   /// False leaves frozen weights out of checkpoints, which then need the base that was trained.
   bool save_frozen_weights = true;
+  /// False leaves the forward and backward passes to LibTorch's own CPU kernels.
+  bool fast_kernels = true;
 
   /// Lists the plain values: not `amp`, which is a section of its own, nor `logger` and the lists.
   void describe(Schema& schema);

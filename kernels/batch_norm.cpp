@@ -1,8 +1,8 @@
 #include <ATen/Parallel.h>
-#include <fulmen/core/error.h>
+#include <fulmen/kernels/batch_norm.h>
+#include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/kernels/flat_values.h>
 #include <fulmen/kernels/vector_code.h>
-#include <fulmen/models/fused_batch_norm.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace fulmen::detail {
@@ -84,7 +84,7 @@ FlatValues values_if_any(const at::Tensor& tensor) {
 }
 
 // Returns each channel's mean and the inverse of its deviation, and moves the running statistics.
-at::Tensor take_statistics(const at::Tensor& input, torch::nn::BatchNorm2dImpl& norm) {
+at::Tensor take_statistics(const at::Tensor& input, const BatchNormOperands& norm) {
   const Pixels pixels(input);
   const FlatValues inputs(input);
   // Sums of distances from a pixel near the middle, since a large mean would drown the variance.
@@ -104,8 +104,8 @@ at::Tensor take_statistics(const at::Tensor& input, torch::nn::BatchNorm2dImpl& 
   });
 
   at::Tensor statistics = at::empty({2, input.size(1)}, at::kFloat);
-  const auto move = [momentum = norm.options.momentum().value()](const at::Tensor& running,
-                                                                 size_t channel, double value) {
+  const auto move = [momentum = norm.momentum](const at::Tensor& running, size_t channel,
+                                               double value) {
     float& kept = running.data_ptr<float>()[channel];
     kept = static_cast<float>((1 - momentum) * kept + momentum * value);
   };
@@ -114,11 +114,10 @@ at::Tensor take_statistics(const at::Tensor& input, torch::nn::BatchNorm2dImpl& 
     const double variance = std::max(sums[channel][1] / pixels.count() - offset * offset, 0.0);
     statistics.data_ptr<float>()[channel] = static_cast<float>(origins[channel] + offset);
     statistics.data_ptr<float>()[pixels.channels + channel] =
-        static_cast<float>(1 / std::sqrt(variance + norm.options.eps()));
+        static_cast<float>(1 / std::sqrt(variance + norm.epsilon));
     move(norm.running_mean, channel, origins[channel] + offset);
     move(norm.running_var, channel, variance * pixels.count() / (pixels.count() - 1));
   }
-  norm.num_batches_tracked.add_(1);
   return statistics;
 }
 
@@ -126,7 +125,7 @@ struct FusedBatchNorm : torch::autograd::Function<FusedBatchNorm> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const at::Tensor& bias,
                             const at::Tensor& statistics, const std::optional<at::Tensor>& shortcut,
-                            bool with_relu) {
+                            bool with_relu, double epsilon) {
     const Pixels pixels(input);
     const float* taken = statistics.const_data_ptr<float>();
     const PerChannel means = pixels.repeated([&](size_t c) { return taken[c]; });
@@ -155,16 +154,25 @@ struct FusedBatchNorm : torch::autograd::Function<FusedBatchNorm> {
     });
     context->save_for_backward({input, weight, statistics, with_relu ? output : at::Tensor()});
     context->saved_data["has_shortcut"] = shortcut.has_value();
+    context->saved_data["epsilon"] = epsilon;
     return output;
   }
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& upstreams) {
-    if (c10::GradMode::is_enabled())
-      throw Error("ResNet's batch norm has no second derivative on a CPU. Leave create_graph off.");
     const std::vector<at::Tensor> saved = context->get_saved_variables();
     const at::Tensor& input = saved[0];
     const bool with_relu = saved[3].defined();
+    const bool has_shortcut = context->saved_data["has_shortcut"].toBool();
+    // Only LibTorch's operations can be differentiated again.
+    if (c10::GradMode::is_enabled()) {
+      const at::Tensor passed =
+          with_relu ? at::threshold_backward(upstreams[0], saved[3], 0) : upstreams[0];
+      const auto [for_input, for_weight, for_bias] = at::native_batch_norm_backward(
+          passed, input, saved[1], {}, {}, saved[2][0], saved[2][1], /*train=*/true,
+          context->saved_data["epsilon"].toDouble(), {true, true, true});
+      return {for_input, for_weight, for_bias, {}, has_shortcut ? passed : at::Tensor(), {}, {}};
+    }
     const Pixels pixels(input);
     const float* taken = saved[2].const_data_ptr<float>();
     const float* inverse = taken + pixels.channels;
@@ -201,7 +209,6 @@ struct FusedBatchNorm : torch::autograd::Function<FusedBatchNorm> {
         pixels.repeated([&](size_t c) { return sums[c][0] / pixels.count(); });
     const PerChannel trends = pixels.repeated(
         [&](size_t c) { return sums[c][1] / pixels.count() * inverse[c] * inverse[c]; });
-    const bool has_shortcut = context->saved_data["has_shortcut"].toBool();
     const at::Tensor for_input = has_shortcut ? at::empty_like(input) : passed;
     pixels.for_each([&, passes = FlatValues(passed), results = FlatValues(for_input)](
                         size_t start, size_t count) {
@@ -223,35 +230,29 @@ struct FusedBatchNorm : torch::autograd::Function<FusedBatchNorm> {
       for_weight.data_ptr<float>()[c] = static_cast<float>(sums[c][1] * inverse[c]);
       for_bias.data_ptr<float>()[c] = static_cast<float>(sums[c][0]);
     }
-    return {for_input, for_weight, for_bias, {}, has_shortcut ? passed : at::Tensor(), {}};
+    return {for_input, for_weight, for_bias, {}, has_shortcut ? passed : at::Tensor(), {}, {}};
   }
 };
 
-bool suits_batch_norm_kernel(const torch::nn::BatchNorm2dImpl& norm, const at::Tensor& input,
-                             const at::Tensor& shortcut) {
-  const auto is_float32 = [](const at::Tensor& tensor) {
-    return tensor.defined() && tensor.scalar_type() == at::kFloat && tensor.is_contiguous();
-  };
-  return norm.is_training() && norm.options.momentum() && is_float32(norm.weight) &&
-         is_float32(norm.running_var) && is_flat(input) &&
-         input.is_contiguous(at::MemoryFormat::ChannelsLast) &&
-         std::cmp_less_equal(input.size(1), Float32Block::kSize) && input.numel() > input.size(1) &&
-         (!shortcut.defined() ||
-          (shortcut.dtype() == input.dtype() && same_layout(shortcut, input)));
-}
-
 }  // namespace
 
-at::Tensor fused_batch_norm(torch::nn::BatchNorm2dImpl& norm, const at::Tensor& input,
-                            const at::Tensor& shortcut, bool with_relu) {
-  if (suits_batch_norm_kernel(norm, input, shortcut)) {
-    return FusedBatchNorm::apply(input, norm.weight, norm.bias, take_statistics(input, norm),
-                                 shortcut.defined() ? std::optional(shortcut) : std::nullopt,
-                                 with_relu);
+at::Tensor fast_batch_norm(const at::Tensor& input, const BatchNormOperands& norm,
+                           const at::Tensor& shortcut, bool with_relu) {
+  if (!uses_fast_kernels() || !is_plain(input) ||
+      !input.is_contiguous(at::MemoryFormat::ChannelsLast) ||
+      std::cmp_greater(input.size(1), Float32Block::kSize) || input.numel() == input.size(1))
+    return {};
+  for (const at::Tensor& tensor : {norm.weight, norm.bias, norm.running_mean, norm.running_var}) {
+    if (!tensor.defined() || !is_plain(tensor) || tensor.scalar_type() != at::kFloat ||
+        !tensor.is_contiguous() || !tensor.sizes().equals({input.size(1)}))
+      return {};
   }
-  at::Tensor output = norm.forward(input);
-  if (shortcut.defined()) output.add_(shortcut);
-  return with_relu ? output.relu_() : output;
+  if (shortcut.defined() &&
+      (!is_plain(shortcut) || shortcut.dtype() != input.dtype() || !same_layout(shortcut, input)))
+    return {};
+  return FusedBatchNorm::apply(input, norm.weight, norm.bias, take_statistics(input, norm),
+                               shortcut.defined() ? std::optional(shortcut) : std::nullopt,
+                               with_relu, norm.epsilon);
 }
 
 }  // namespace fulmen::detail
