@@ -45,7 +45,7 @@ at::Tensor Exported::run_step(Stage stage, const Batch& batch, const std::string
   const detail::Manifest& manifest = network_->manifest();
   if (!manifest.steps.contains(stage))
     throw detail::MissingStep(*this, stage == Stage::test ? "test_step" : "validation_step");
-  const Batch results = network_->run(stage, batch);
+  const Batch results = network_->run(stage, batch, /*needs_only_scalars=*/true);
   const std::string loss = loss_name(results);
   if (loss.empty() && (stage == Stage::fit || !manifest.logs_itself)) {
     throw InputError(network_->message(fmt::format(

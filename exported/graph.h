@@ -38,6 +38,7 @@ struct PythonModule {
   std::string class_name;
 };
 
+struct Fusion;
 struct Graph;
 
 struct GraphNode {
@@ -46,7 +47,12 @@ struct GraphNode {
 
   Kind kind = Kind::tensor_operator;
   std::optional<c10::OperatorHandle> op;
-  bool is_batch_norm = false;
+  /// Set for a node that stands for `parts`, which run in its place if the fusion cannot.
+  const Fusion* fusion = nullptr;
+  std::vector<GraphNode> parts;
+  /// Whether the graph returns a value that only the parts compute, such as the logits.
+  bool skips_outputs = false;
+  std::optional<size_t> batch_norm_module;
   const Arithmetic* arithmetic = nullptr;
   Number number = Number::integer;
   /// For an operator, all that its schema lists.
@@ -70,6 +76,8 @@ struct Graph {
   size_t value_count = 0;
   std::vector<GraphNode> nodes;
   std::vector<Operand> outputs;
+  /// Whether images may have that layout where Python had the usual one.
+  bool may_be_channels_last = false;
 };
 
 }  // namespace fulmen::detail

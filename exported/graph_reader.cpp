@@ -2,9 +2,8 @@
 #include <fmt/ranges.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
+#include <fulmen/exported/fuse.h>
 #include <fulmen/exported/graph_reader.h>
-
-#include <ranges>
 
 namespace fulmen::detail {
 namespace {
@@ -53,21 +52,6 @@ void read_arithmetic(const Json& json, GraphNode& node, const ValueNames& values
   const std::string_view result = alternative_in(json.at("outputs").at(0)).first;
   if (result == "as_sym_float") node.number = GraphNode::Number::real;
   if (result == "as_sym_bool") node.number = GraphNode::Number::boolean;
-}
-
-// So that an activation is freed as soon as Python would free it.
-void note_last_reads(Graph& graph) {
-  std::vector<bool> is_read_later(graph.value_count);
-  for (const Operand& output : graph.outputs)
-    output.for_each_value([&](size_t value) { is_read_later[value] = true; });
-  for (GraphNode& node : std::views::reverse(graph.nodes)) {
-    const auto note = [&](size_t value) {
-      if (!is_read_later[value]) node.last_reads.push_back(value);
-      is_read_later[value] = true;
-    };
-    for (size_t result = 0; result < node.result_count; ++result) note(node.first_result + result);
-    for (const Operand& operand : node.operands) operand.for_each_value(note);
-  }
 }
 
 }  // namespace
@@ -129,7 +113,8 @@ GraphNode GraphReader::read_node(const Json& json, const ValueNames& values, int
   if (!target.starts_with("torch.ops.")) node.arithmetic = arithmetic_named(target);
   if (node.op) {
     read_arguments(json.at("inputs"), node, values);
-    node.is_batch_norm = target == "torch.ops.aten.batch_norm.default";
+    if (target == "torch.ops.aten.batch_norm.default" && !node.modules.empty())
+      node.batch_norm_module = node.modules.back();
     mode.add(node);
   } else if (node.arithmetic != nullptr) {
     read_arithmetic(json, node, values);

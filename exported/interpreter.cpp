@@ -1,12 +1,16 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
+#include <fulmen/exported/fusions.h>
 #include <fulmen/exported/graph_reader.h>
 #include <fulmen/exported/interpreter.h>
 #include <fulmen/exported/mixed_types.h>
+#include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/recompute.h>
 #include <torch/nn/modules/batchnorm.h>
+
+#include <ranges>
 
 namespace fulmen::detail {
 namespace {
@@ -64,7 +68,12 @@ Values Interpreter::run(const Graph& graph, Values inputs) const {
   values.resize(graph.value_count);
   run_nodes(graph.nodes, values);
   Values outputs;
-  for (const Operand& output : graph.outputs) outputs.push_back(value_of(output, values));
+  for (const Operand& output : graph.outputs) {
+    c10::IValue& value = outputs.emplace_back(value_of(output, values));
+    // Whoever gets it may take a view.
+    if (graph.may_be_channels_last && value.isTensor() && value.toTensor().layout() == at::kStrided)
+      value = value.toTensor().contiguous();
+  }
   return outputs;
 }
 
@@ -91,9 +100,8 @@ size_t Interpreter::run_recomputed(std::span<const GraphNode> nodes, Values& val
   std::vector<at::Tensor> buffers;
   const auto keep = [&](size_t number) {
     const c10::IValue& value = values[number];
-    if (number >= segment.front().first_result || !read.emplace(number, value).second ||
-        !value.isTensor())
-      return;
+    // What the segment computes itself is None so far.
+    if (value.isNone() || !read.emplace(number, value).second || !value.isTensor()) return;
     (program->state.contains(value.unsafeToTensorImpl()) ? buffers : inputs)
         .push_back(value.toTensor());
   };
@@ -116,6 +124,9 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
     push_operands(node, values, stack);
     if (node.op) {
       call_operator(node, values, stack);
+    } else if (node.fusion != nullptr) {
+      run_fusion(node, stack);
+      if (stack.empty()) run_nodes(node.parts, values);
     } else if (node.arithmetic != nullptr) {
       stack = {computed(node, stack)};
     } else {
@@ -125,21 +136,38 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const c10::Error& error) {
+    const GraphNode& failed = node.parts.empty() ? node : node.parts.back();
     throw InputError(fmt::format(
         "{} failed{}: {}. Check that the batch suits the model, as the example batch did.",
-        node.op ? node.op->schema().name() : "the graph",
-        node.modules.empty() ? ""
-                             : " in '" + program->python_modules[node.modules.back()].name + "'",
+        failed.op ? failed.op->schema().name() : "the graph",
+        failed.modules.empty()
+            ? ""
+            : " in '" + program->python_modules[failed.modules.back()].name + "'",
         message_of(error)));
   }
   for (const size_t value : node.last_reads) values[value] = {};
 }
 
+void Interpreter::run_fusion(const GraphNode& node, Values& stack) const {
+  // A module that is to be recomputed must start and end between nodes.
+  const auto enters_recomputed = [&](const GraphNode& part) {
+    return std::ranges::any_of(
+        part.modules | std::views::drop(node.modules.size()),
+        [&](size_t own) { return recomputed_modules()->contains(program->modules[own].get()); });
+  };
+  const bool may_run = uses_fast_kernels() && device.is_cpu() && node.reads_activations &&
+                       (needs_only_scalars || !node.skips_outputs) &&
+                       !(may_recompute && std::ranges::any_of(node.parts, enters_recomputed));
+  at::Tensor result = may_run ? node.fusion->run(stack) : at::Tensor();
+  stack.clear();
+  if (result.defined()) stack.emplace_back(std::move(result));
+}
+
 void Interpreter::push_operands(const GraphNode& node, const Values& values, Values& stack) const {
   stack.clear();
   for (const Operand& operand : node.operands) stack.push_back(value_of(operand, values));
-  if (is_training && node.is_batch_norm && !node.modules.empty())
-    follow_batch_norm(*program->modules[node.modules.back()], stack);
+  if (is_training && node.batch_norm_module)
+    follow_batch_norm(*program->modules[*node.batch_norm_module], stack);
 }
 
 void Interpreter::call_operator(const GraphNode& node, const Values& values, Values& stack) const {

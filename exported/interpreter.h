@@ -21,12 +21,16 @@ struct Interpreter {
   int64_t call_number;
   bool is_training;
   bool may_recompute;
+  /// Then other outputs may come back as None.
+  bool needs_only_scalars;
 
  private:
   void run_nodes(std::span<const GraphNode> nodes, Values& values) const;
   /// Runs those of the first nodes that belong to a module which is to be recomputed, if any.
   size_t run_recomputed(std::span<const GraphNode> nodes, Values& values) const;
   void run_node(const GraphNode& node, Values& values, Values& stack) const;
+  /// Leaves the stack empty if the fusion cannot run.
+  void run_fusion(const GraphNode& node, Values& stack) const;
   void push_operands(const GraphNode& node, const Values& values, Values& stack) const;
   void call_operator(const GraphNode& node, const Values& values, Values& stack) const;
   Values run_control_flow(const GraphNode& node, Values operands) const;

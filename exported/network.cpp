@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
+#include <fulmen/exported/fuse.h>
 #include <fulmen/exported/interpreter.h>
 #include <fulmen/exported/module_tree.h>
 #include <fulmen/exported/network.h>
@@ -25,6 +26,7 @@ Network::Network(std::filesystem::path path, torch::nn::Module& owner,
       programs_[stage] = program;
     }
     register_tensors(owner, programs);
+    for (const auto& program : programs) fuse(program->graph);
   });
   for (const auto& [argument, batch_name] : renamed) {
     if (std::ranges::count(arguments, argument) > 0) continue;
@@ -96,7 +98,7 @@ std::vector<c10::IValue> Network::inputs_for(const Program& program, const Batch
   return inputs;
 }
 
-Batch Network::run(Stage stage, const Batch& batch) {
+Batch Network::run(Stage stage, const Batch& batch, bool needs_only_scalars) {
   const std::shared_ptr<Program>& program = programs_.at(stage);
   warn_of_baked_mode(*program);
   const c10::Device device = largest_weight_.defined() ? largest_weight_.device()
@@ -107,7 +109,8 @@ Batch Network::run(Stage stage, const Batch& batch) {
                                 weight_type(),
                                 ++call_count_,
                                 owner_.is_training(),
-                                recomputed_modules() != nullptr};
+                                recomputed_modules() != nullptr,
+                                needs_only_scalars};
   std::vector<c10::IValue> values;
   try {
     values = interpreter.run(program->graph, inputs_for(*program, batch, device));

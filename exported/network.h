@@ -17,8 +17,9 @@ class Network {
   /// The type that most weights have now.
   at::ScalarType weight_type() const;
 
-  /// The tensors that the stage's program returns for the batch.
-  Batch run(Stage stage, const Batch& batch);
+  /// The tensors that the stage's program returns for the batch. A caller that needs only
+  /// its numbers may be spared large ones, such as the logits.
+  Batch run(Stage stage, const Batch& batch, bool needs_only_scalars = false);
   /// Throws InputError if it would refuse the batch. `what` says which batch that is.
   void check(Stage stage, const Batch& batch, std::string_view what) const;
 
