@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 Results = dict[str, list[Json]]
@@ -36,15 +36,54 @@ MODELS: dict[str, tuple[str, Json, Json, int, int]] = {
     "lstm": ("Lstm", {"embedding_size": 64, "hidden_size": 192}, SGD, 16, 30),
     "resnet": ("ResNet", {"depth": 8, "width": 16}, SGD, 64, 15),
 }
-# The batch size, the length, the untimed steps and the timed ones.
-EXPORTED_SIZES = {"tiny": (4, 16, 100, 300), "smollm2": (1, 512, 2, 3), "gpt": (8, 256, 1, 2)}
+GPT_768 = {"n_layer": 4, "n_head": 12, "n_embd": 768, "bias": True, "activation": "gelu_new"}
+GPT_2 = {**GPT_768, "n_layer": 12, "block_size": 512, "vocab_size": 50257}
+RESNET_18 = {"depth": 18, "width": 64, "in_channels": 3, "num_classes": 1000, "stem": "imagenet"}
 
 
-class Lightning:
-    """A process that stays up between rounds, since Lightning takes seconds to import."""
+class LoopCase(NamedTuple):
+    """A model for plain_loop.py: a built-in class with its options, or one of `transformers`."""
 
-    def __init__(self, python: str) -> None:
-        self.command = [python, PEER_SCRIPT]
+    model: str
+    options: Json
+    batch_size: int
+    length: int
+    warm_up: int = 2
+    timed: int = 3
+
+
+LOOP_CASES = {
+    "gpt_768": LoopCase("Gpt", {**GPT_768, "block_size": 512}, 2, 512),
+    "short": LoopCase("Gpt", {**GPT_768, "block_size": 512}, 8, 512, 1, 1),
+    "long": LoopCase("Gpt", {**GPT_768, "block_size": 4096}, 1, 4096, 1, 1),
+    "gpt2": LoopCase("Gpt", GPT_2, 1, 512),
+    "smollm2": LoopCase("HuggingFaceTB/SmolLM2-135M-Instruct", {}, 1, 512),
+    "resnet18": LoopCase("ResNet", RESNET_18, 16, 224),
+    "tiny": LoopCase(
+        "llama",
+        {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_attention_heads": 4,
+            "num_hidden_layers": 2,
+            "vocab_size": 256,
+        },
+        4,
+        16,
+        100,
+        300,
+    ),
+    "deep": LoopCase(
+        "gpt2", {"n_layer": 12, "n_embd": 384, "n_head": 6, "vocab_size": 256}, 8, 256, 1, 2
+    ),
+}
+
+
+class Peer:
+    """A process that stays up between rounds, since it takes seconds to import and to compile."""
+
+    def __init__(self, *command: str) -> None:
+        self.command = list(command)
         self.process = subprocess.Popen(
             self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -55,6 +94,11 @@ class Lightning:
         answer = json.loads(self.process.stdout.readline())
         time.sleep(0.25)  # Its threads spin for 0.2 s before they sleep.
         return answer
+
+
+class Lightning(Peer):
+    def __init__(self, python: str) -> None:
+        super().__init__(python, PEER_SCRIPT)
 
 
 def launch(command: list[str], request: str = "", threads: int | None = None) -> Json:
@@ -107,6 +151,26 @@ def require_same(key: str, ours: Json, theirs: Json, tolerance: float) -> None:
         sys.exit(f"The two sides did not do the same work: {key} {ours[key]} and {theirs[key]}.")
 
 
+def run_config(folder: Path, precision: str, batch_size: int, warm_up: int, timed: int) -> Json:
+    """The trainer and the data of a timed run."""
+    off = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    data = {"train": str(folder / "data"), "batch_size": batch_size}
+    return {
+        "trainer": {
+            "precision": precision,
+            "accelerator": "cpu",
+            "devices": 1,
+            "max_steps": warm_up + timed,
+            "gradient_clip_val": 1.0,
+            "log_every_n_steps": 50,
+            "default_root_dir": str(folder),
+            "callbacks": [{"class_path": "Stopwatch", "init_args": {"warm_up": warm_up}}],
+            **dict.fromkeys(off, False),
+        },
+        "data": {"class_path": "TensorData", "init_args": data},
+    }
+
+
 class Case:
     """One model, with its weights and data on disk for both sides."""
 
@@ -120,22 +184,9 @@ class Case:
 
     def config(self, precision: str, steps: tuple[int, int] | None = None) -> Json:
         warm_up, timed = steps or (self.warm_up, self.steps)
-        off = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-        data = {"train": str(self.folder / "data"), "batch_size": self.batch_size}
         return {
-            "trainer": {
-                "precision": precision,
-                "accelerator": "cpu",
-                "devices": 1,
-                "max_steps": warm_up + timed,
-                "gradient_clip_val": 1.0,
-                "log_every_n_steps": 50,
-                "default_root_dir": str(self.folder),
-                "callbacks": [{"class_path": "Stopwatch", "init_args": {"warm_up": warm_up}}],
-                **dict.fromkeys(off, False),
-            },
+            **run_config(self.folder, precision, self.batch_size, warm_up, timed),
             "model": {"class_path": self.model, "init_args": self.options},
-            "data": {"class_path": "TensorData", "init_args": data},
             "optimizer": self.optimizer,
             "weights_path": str(self.folder / "weights"),
         }

@@ -1,12 +1,14 @@
 #include <fmt/format.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/fulmen.h>
+#include <fulmen/kernels/products.h>
 
 #ifdef FULMEN_CUDA
 #include <c10/cuda/CUDAFunctions.h>
 #endif
 
 #include "cases.h"
+#include "user_gpt.h"
 
 namespace fulmen::bench {
 namespace {
@@ -70,6 +72,20 @@ struct ReadsLoss : Callback {
   }
 };
 
+// The shortest time for the product that real_size.py takes as the limit.
+void time_product() {
+  const at::Tensor left = at::randn({1024, 768});
+  const at::Tensor right = at::randn({3072, 768}).t();
+  const at::Tensor result = at::empty({1024, 3072});
+  double best = HUGE_VAL;
+  for (int run = 0; run < 10; ++run) {
+    const auto start = Clock::now();
+    detail::multiply_into(result, left, right, 0);
+    best = std::min(best, seconds_since(start));
+  }
+  print(fmt::format(R"({{"seconds": {}}})", best));
+}
+
 }  // namespace
 }  // namespace fulmen::bench
 
@@ -83,11 +99,17 @@ int main(int argc, char** argv) {
                        std::stol(words[5]));
   } else if (words.size() == 5 && words[0] == "plain_mlp") {
     time_plain_mlp(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
+  } else if (words.size() == 1 && words[0] == "product") {
+    time_product();
   } else if (words.size() == 2 && words[0] == "load") {
     const auto start = Clock::now();
     const fulmen::ExportedNetwork network(words[1]);
     fulmen::print(fmt::format(R"({{"seconds": {}}})", seconds_since(start)));
   } else {
-    return fulmen::App().add<Stopwatch>("Stopwatch").add<ReadsLoss>("ReadsLoss").run(words);
+    return fulmen::App()
+        .add<Stopwatch>("Stopwatch")
+        .add<ReadsLoss>("ReadsLoss")
+        .add<UserGpt>("UserGpt")
+        .run(words);
   }
 }

@@ -39,11 +39,18 @@ class Block(nn.Module):
 
 class Gpt(nn.Module):
     def __init__(
-        self, n_layer: int, n_head: int, n_embd: int, block_size: int, bias: bool, activation: str
+        self,
+        n_layer: int,
+        n_head: int,
+        n_embd: int,
+        block_size: int,
+        bias: bool,
+        activation: str,
+        vocab_size: int = 256,
     ) -> None:
         super().__init__()
         gelu = "none" if activation == "gelu" else "tanh"
-        self.wte, self.wpe = nn.Embedding(256, n_embd), nn.Embedding(block_size, n_embd)
+        self.wte, self.wpe = nn.Embedding(vocab_size, n_embd), nn.Embedding(block_size, n_embd)
         self.h = nn.Sequential(*(Block(n_embd, n_head, bias, gelu) for _ in range(n_layer)))
         self.ln_f = nn.LayerNorm(n_embd, bias=bias)
         for parameter in self.parameters():
@@ -84,17 +91,30 @@ class Residual(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, depth: int, width: int) -> None:
+    def __init__(
+        self,
+        depth: int,
+        width: int,
+        in_channels: int = 1,
+        num_classes: int = 10,
+        stem: str = "small",
+    ) -> None:
         super().__init__()
-        assert depth == 8
-        self.conv1, self.bn1 = convolution(1, width, 3, 1)
-        self.layer1 = nn.Sequential(Residual(width, width))
-        self.layer2 = nn.Sequential(Residual(width, 2 * width))
-        self.layer3 = nn.Sequential(Residual(2 * width, 4 * width))
-        self.fc = nn.Linear(4 * width, 10)
+        stages, blocks = {8: (3, 1), 18: (4, 2)}[depth]
+        self.pools = stem == "imagenet"
+        self.conv1, self.bn1 = convolution(in_channels, width, *((7, 2) if self.pools else (3, 1)))
+        self.stages = []
+        for stage in range(stages):
+            inputs = [width << max(stage - 1, 0)] + [width << stage] * (blocks - 1)
+            self.stages.append(nn.Sequential(*(Residual(n, width << stage) for n in inputs)))
+            self.add_module(f"layer{stage + 1}", self.stages[-1])
+        self.fc = nn.Linear(width << stages - 1, num_classes)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.bn1(self.conv1(images)).contiguous(memory_format=torch.channels_last).relu_()
-        x = self.layer3(self.layer2(self.layer1(x)))
+        if self.pools:
+            x = F.max_pool2d(x, 3, 2, 1)
+        for stage in self.stages:
+            x = stage(x)
         return self.fc(F.adaptive_avg_pool2d(x, 1).flatten(1))

@@ -1,4 +1,4 @@
-"""Times fulmen on the CPU beside Lightning and LibTorch: run.py BUILD_DIR PEER_PYTHON [NAME...]"""
+"""Times fulmen on the CPU beside its peers: run.py BUILD_DIR PEER_PYTHON [NAME...]"""
 
 import json
 import os
@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import real_size
 from harness import (
     FEW_ROUNDS,
     ROUNDS,
@@ -152,6 +153,7 @@ class CpuCase(Case):
 
 def main() -> None:
     known = ["update", "mlp", "gpt", "lstm", "resnet", "start", "ranks", "zero"]
+    known += real_size.CASES
     if unknown := set(sys.argv[3:]) - set(known):
         sys.exit(f"There is no case {', '.join(unknown)}. Choose from: {', '.join(known)}, memory.")
     threads = os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
@@ -161,7 +163,10 @@ def main() -> None:
     lightning = Lightning(sys.argv[2])
     with lightning.process, tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[3:] or known:
-            if name == "update":
+            if name in real_size.CASES:
+                with tempfile.TemporaryDirectory() as own:
+                    getattr(real_size.Bench(BENCH, sys.argv[2], Path(own)), name)()
+            elif name == "update":
                 compare_updates(lightning)
             elif name == "start":
                 CpuCase("gpt", Path(folder), lightning, BENCH).compare_processes()
