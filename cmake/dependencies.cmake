@@ -3,11 +3,6 @@ include("${CMAKE_CURRENT_LIST_DIR}/libraries.cmake")
 find_package(nlohmann_json 3.10 REQUIRED)
 get_target_property(FULMEN_JSON_INCLUDES nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
 find_path(FULMEN_PCRE2_INCLUDES pcre2.h REQUIRED)
-if(FULMEN_ONEDNN_LIBRARY)
-  find_path(FULMEN_ONEDNN_INCLUDES oneapi/dnnl/dnnl.h HINTS "${FULMEN_TORCH_ROOT}/include" REQUIRED)
-else()
-  message(STATUS "There is no oneDNN beside this LibTorch, so float32 products stay LibTorch's.")
-endif()
 
 # A wheel carries fmt headers of its own, which hide the installed ones and match no library.
 if(EXISTS "${FULMEN_TORCH_ROOT}/include/fmt" AND NOT EXISTS "${FULMEN_TORCH_ROOT}/lib/cmake/fmt")

@@ -17,10 +17,3 @@ if(NOT TARGET yaml-cpp::yaml-cpp) # Before 0.8 the target has no namespace.
 endif()
 
 include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")
-
-# Only a oneDNN that lies beside LibTorch is sure to share its OpenMP threads. PyPI's has none.
-find_library(FULMEN_ONEDNN_LIBRARY dnnl PATHS "${FULMEN_TORCH_ROOT}/lib" NO_DEFAULT_PATH)
-if(FULMEN_ONEDNN_LIBRARY AND NOT TARGET fulmen::onednn)
-  add_library(fulmen::onednn SHARED IMPORTED)
-  set_target_properties(fulmen::onednn PROPERTIES IMPORTED_LOCATION "${FULMEN_ONEDNN_LIBRARY}")
-endif()

@@ -18,9 +18,11 @@ struct Positions {
   int64_t count;
 };
 
-// Contiguous float32 rows that belong to one thread.
+// Contiguous rows that belong to one thread.
 class Rows {
  public:
+  explicit Rows(at::ScalarType type = at::kFloat) : type_(type) {}
+
   /// The values are unspecified afterwards.
   float* resize(int64_t rows, int64_t columns) {
     rows_ = rows;
@@ -31,17 +33,29 @@ class Rows {
   void fill_with_zeros(int64_t rows, int64_t columns) {
     std::fill_n(resize(rows, columns), rows * columns, 0);
   }
-  void set_to_product(const Matrix& left, const Matrix& right, float factor = 1) {
+  void set_to_product(const Matrix& left, const Matrix& right) {
     if (left.columns == 0) return fill_with_zeros(left.rows, right.columns);
     float* result = resize(left.rows, right.columns);
-    if (right.columns > 0) gemm(left, right, result, factor);
+    if (right.columns > 0) gemm(left, right, result);
+  }
+  /// These float32 rows in the type of `room`, which holds them if that is another.
+  Matrix in_type_of(Rows& room) {
+    if (room.type_ == type_) return all();
+    room.resize(rows_, columns_);
+    round_values(row(0), room.values_from(0), rows_ * columns_);
+    return room.all();
   }
 
+  /// For float32 rows.
   float* row(int64_t index) { return values_.data() + index * columns_; }
-  Matrix part(Positions rows) { return {row(rows.first), rows.count, columns_, columns_}; }
+  FlatValues values_from(int64_t row) {
+    return FlatValues(values_.data(), type_).from(row * columns_);
+  }
+  Matrix part(Positions rows) { return {values_from(rows.first), rows.count, columns_, columns_}; }
   Matrix all() { return part({0, rows_}); }
 
  private:
+  at::ScalarType type_;
   std::vector<float> values_;
   int64_t rows_ = 0;
   int64_t columns_ = 0;
@@ -62,8 +76,9 @@ class HeadTensor {
   void load(int64_t head, Positions positions, Rows& rows) const {
     rows.resize(positions.count, tensor_.size(3));
     for_each_row(head, positions, [&](int64_t index, FlatValues source, size_t size) {
-      if (source.is_narrow()) return widen_values(source, rows.row(index), size);
-      std::memcpy(rows.row(index), source.data, size * sizeof(float));
+      const FlatValues target = rows.values_from(index);
+      if (source.type != target.type) return widen_values(source, rows.row(index), size);
+      std::memcpy(target.data, source.data, size * (source.is_narrow() ? 2 : 4));
     });
   }
 
@@ -144,7 +159,7 @@ class HeadWorker {
   void forward(int64_t head, const HeadTensor& output) {
     for_each_block(head, [&](Positions queries, Positions keys) {
       apply_dropout(operands_, head, queries, keys, weights_.row(0));
-      result_.set_to_product(weights_.all(), values_.part(keys));
+      result_.set_to_product(weights_.in_type_of(rounded_), values_.part(keys));
       output.store(head, queries, result_);
     });
   }
@@ -159,11 +174,12 @@ class HeadWorker {
       apply_dropout(operands_, head, queries, keys, for_scores_.row(0));
       undo_softmax(queries.count, static_cast<int>(keys.count));
       apply_dropout(operands_, head, queries, keys, weights_.row(0));
-      result_.set_to_product(for_scores_.all(), keys_.part(keys));
+      const Matrix for_scores = for_scores_.in_type_of(rounded_);
+      result_.set_to_product(for_scores, keys_.part(keys));
       out[0].store(head, queries, result_);
       if (keys.count == 0) return;
-      gemm(for_scores_.all().t(), queries_.all(), for_keys_.row(keys.first), 1, 1);
-      gemm(weights_.all().t(), upstream_.all(), for_values_.row(keys.first), 1, 1);
+      gemm(for_scores.t(), queries_.all(), for_keys_.row(keys.first), 1);
+      gemm(weights_.in_type_of(rounded_).t(), upstream_.all(), for_values_.row(keys.first), 1);
     });
     out[1].store(head, all_keys_, for_keys_);
     out[2].store(head, all_keys_, for_values_);
@@ -230,7 +246,8 @@ class HeadWorker {
       };
       if (!operands_.mask.defined()) {
         under([=, last = operands_.is_causal ? static_cast<int>(position) : count](float x, int i) {
-          return i <= last ? x * scale : -HUGE_VALF;
+          // An overflow becomes NaN, or it could pass for a hidden key.
+          return i <= last ? x * scale + x * 0 : -HUGE_VALF;
         });
       } else if (operands_.mask.is_floating_point()) {
         under([=, added = mask_row<float>(head, position) + keys.first](float x, int i) {
@@ -264,10 +281,13 @@ class HeadWorker {
 
   const AttentionOperands& operands_;
   Positions all_keys_;
+  // Of the factors in its products.
+  at::ScalarType type_ =
+      gemm_takes(operands_.query.scalar_type()) ? operands_.query.scalar_type() : at::kFloat;
   // Of the whole head.
-  Rows keys_, values_, for_keys_, for_values_;
+  Rows keys_{type_}, values_{type_}, for_keys_, for_values_;
   // Of one block of queries.
-  Rows queries_, upstream_, weights_, for_scores_, result_;
+  Rows queries_{type_}, upstream_{type_}, rounded_{type_}, weights_, for_scores_, result_;
 };
 
 void for_each_head(const AttentionOperands& operands, const auto& work) {

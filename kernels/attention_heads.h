@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 // The arithmetic of attention. A thread takes one head at a time, and goes through its queries in
-// blocks, so that it holds only one block's scores. It computes in float32.
+// blocks, so that it holds only one block's scores. Its sums are in float32.
 namespace fulmen::detail {
 
 struct AttentionOperands {

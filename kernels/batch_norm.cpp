@@ -243,8 +243,8 @@ at::Tensor fast_batch_norm(const at::Tensor& input, const BatchNormOperands& nor
       std::cmp_greater(input.size(1), Float32Block::kSize) || input.numel() == input.size(1))
     return {};
   for (const at::Tensor& tensor : {norm.weight, norm.bias, norm.running_mean, norm.running_var}) {
-    if (!tensor.defined() || !is_plain(tensor) || tensor.scalar_type() != at::kFloat ||
-        !tensor.is_contiguous() || !tensor.sizes().equals({input.size(1)}))
+    if (!is_plain_float32(tensor) || !tensor.is_contiguous() ||
+        !tensor.sizes().equals({input.size(1)}))
       return {};
   }
   if (shortcut.defined() &&

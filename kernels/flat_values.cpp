@@ -76,6 +76,10 @@ bool is_plain(const at::Tensor& tensor) {
          !tensor._is_zerotensor() && tensor.numel() > 0 && !tensor._fw_grad(0).defined();
 }
 
+bool is_plain_float32(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() == at::kFloat && is_plain(tensor);
+}
+
 bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   const at::IntArrayRef sizes = a.sizes();
   if (sizes != b.sizes()) return false;

@@ -12,8 +12,8 @@ at::Tensor fast_addmm(const at::Tensor& bias, const at::Tensor& left, const at::
 at::Tensor fast_baddbmm(const at::Tensor& bias, const at::Tensor& left, const at::Tensor& right,
                         const at::Scalar& beta, const at::Scalar& alpha);
 
-/// `result = left * right + beta * result`, for float32 matrices or batches of them, of which
-/// `result` is contiguous.
+/// `result = left * right + beta * result`, for matrices or batches of them. The factors have a
+/// type that `gemm` takes, and each matrix of `result` is contiguous float32.
 void multiply_into(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
                    float beta);
 

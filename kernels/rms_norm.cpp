@@ -93,8 +93,8 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
 at::Tensor fast_rms_norm(const at::Tensor& input, const std::vector<int64_t>& shape,
                          const std::optional<at::Tensor>& weight, std::optional<double> epsilon) {
   const auto suits = [&](const at::Tensor& tensor) {
-    return is_plain(tensor) && tensor.scalar_type() == at::kFloat && tensor.is_contiguous() &&
-           tensor.dim() > 0 && shape == std::vector{tensor.size(-1)};
+    return is_plain_float32(tensor) && tensor.is_contiguous() && tensor.dim() > 0 &&
+           shape == std::vector{tensor.size(-1)};
   };
   if (!suits(input)) return {};
   const at::Tensor gain = weight && weight->defined() ? *weight : input.new_ones(shape);

@@ -71,8 +71,7 @@ at::Tensor layer_with_kept_cast(const LinearCall& call) {
   const at::Tensor& matrix = call.matrix;
   const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
   if (matrix.numel() < kSmallestKeptCast || !at::autocast::is_autocast_enabled(c10::kCPU) ||
-      !base.is_leaf() || !base.requires_grad() || matrix.scalar_type() != at::kFloat ||
-      !is_plain(matrix) || !is_flat(matrix))
+      !base.is_leaf() || !base.requires_grad() || !is_plain_float32(matrix) || !is_flat(matrix))
     return call.usual();
   const at::ScalarType type = at::autocast::get_autocast_dtype(c10::kCPU);
   return at::linear(call.input, CastWeight::apply(call.weight(), type), call.bias);
