@@ -1,8 +1,10 @@
 #include <fulmen/kernels/activations.h>
 #include <fulmen/kernels/attention.h>
+#include <fulmen/kernels/convolution.h>
 #include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/kernels/products.h>
 #include <fulmen/kernels/rms_norm.h>
+#include <fulmen/kernels/tied_embedding.h>
 #include <fulmen/kernels/widening.h>
 #include <torch/library.h>
 
@@ -10,15 +12,16 @@ namespace fulmen::detail {
 namespace {
 
 // Leaves the stack as it was, unless the kernel gives a result.
-template <class... Operands>
-bool call_with_stack(at::Tensor (*kernel)(Operands...), torch::jit::Stack& stack) {
+template <class Result, class... Operands>
+bool call_with_stack(Result (*kernel)(Operands...), torch::jit::Stack& stack) {
   const auto operands = torch::jit::last(stack, sizeof...(Operands));
-  at::Tensor result = [&]<size_t... place>(std::index_sequence<place...>) {
+  Result result = [&]<size_t... place>(std::index_sequence<place...>) {
     return kernel(operands[place].template to<std::decay_t<Operands>>()...);
   }(std::index_sequence_for<Operands...>());
-  if (!result.defined()) return false;
+  const at::TensorList results(result);
+  if (std::ranges::none_of(results, &at::Tensor::defined)) return false;
   torch::jit::drop(stack, sizeof...(Operands));
-  stack.emplace_back(std::move(result));
+  stack.insert(stack.end(), results.begin(), results.end());
   return true;
 }
 
@@ -36,10 +39,16 @@ BackendKernel in_place_of(const char* name) {
 // These run below autograd, which differentiates them with LibTorch's formulas.
 const std::vector<BackendKernel>& backend_kernels() {
   static const std::vector<BackendKernel> kKernels = {
-      in_place_of<fast_mm>("aten::mm"),     in_place_of<fast_addmm>("aten::addmm"),
-      in_place_of<fast_bmm>("aten::bmm"),   in_place_of<fast_baddbmm>("aten::baddbmm"),
-      in_place_of<fast_gelu>("aten::gelu"), in_place_of<fast_gelu_backward>("aten::gelu_backward"),
-      in_place_of<fast_silu>("aten::silu"), in_place_of<fast_silu_backward>("aten::silu_backward")};
+      in_place_of<fast_mm>("aten::mm"),
+      in_place_of<fast_addmm>("aten::addmm"),
+      in_place_of<fast_bmm>("aten::bmm"),
+      in_place_of<fast_baddbmm>("aten::baddbmm"),
+      in_place_of<fast_gelu>("aten::gelu"),
+      in_place_of<fast_gelu_backward>("aten::gelu_backward"),
+      in_place_of<fast_silu>("aten::silu"),
+      in_place_of<fast_silu_backward>("aten::silu_backward"),
+      in_place_of<fast_convolution>("aten::convolution"),
+      in_place_of<fast_convolution_backward>("aten::convolution_backward")};
   return kKernels;
 }
 
@@ -48,7 +57,7 @@ void select_backend(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   call_backend(op, keys, *stack);
 }
 
-// LibTorch builds such an operator from others. Its fast kernel has a derivative of its own.
+// LibTorch builds such an operator from others. Its fast kernel runs in place of autograd.
 template <auto kernel>
 void in_place_of_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (uses_fast_kernels() && call_with_stack(kernel, *stack)) return;
@@ -64,12 +73,15 @@ struct FastKernels {
       backends.impl(kernel.op.schema().name().c_str(),
                     torch::CppFunction::makeFromBoxedFunction<&select_backend>());
     }
-    composites.impl(
-        "scaled_dot_product_attention",
-        torch::CppFunction::makeFromBoxedFunction<&in_place_of_composite<fast_attention>>());
-    composites.impl(
-        "rms_norm",
-        torch::CppFunction::makeFromBoxedFunction<&in_place_of_composite<fast_rms_norm>>());
+    replace_composite<fast_attention>("scaled_dot_product_attention");
+    replace_composite<fast_rms_norm>("rms_norm");
+    replace_composite<fast_embedding_backward>("embedding_backward");
+  }
+
+  template <auto kernel>
+  void replace_composite(const char* name) {
+    composites.impl(name,
+                    torch::CppFunction::makeFromBoxedFunction<&in_place_of_composite<kernel>>());
   }
 
   torch::Library backends{torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__,

@@ -4,10 +4,12 @@
 #include <fulmen/kernels/exponential.h>
 #include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/gemm.h>
 #include <fulmen/kernels/linear_cross_entropy.h>
 #include <fulmen/kernels/linear_layers.h>
 #include <fulmen/kernels/products.h>
 #include <fulmen/kernels/second_derivative.h>
+#include <fulmen/kernels/tied_embedding.h>
 #include <fulmen/kernels/vector_code.h>
 #include <fulmen/kernels/widening.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -83,7 +85,7 @@ double loss_of_chunk(const at::Tensor& logits, const at::Tensor& targets, at::Sc
 
 void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
                  bool is_first) {
-  if (left.scalar_type() == at::kFloat) return multiply_into(sum, left, right, is_first ? 0 : 1);
+  if (gemm_takes(left.scalar_type())) return multiply_into(sum, left, right, is_first ? 0 : 1);
   is_first ? sum.copy_(at::mm(left, right)) : sum.add_(at::mm(left, right));
 }
 
@@ -190,6 +192,7 @@ at::Tensor chunked_cross_entropy(const at::Tensor& input, const at::Tensor& weig
   const at::Tensor sum = ChunkedCrossEntropy::apply(
       rows.to(type), weight.to(type), bias.defined() ? std::optional(bias.to(type)) : std::nullopt,
       classes, options.label_smoothing, c10::GradMode::is_enabled());
+  note_dense_gradient(weight, sum);
   return options.reduction == at::Reduction::Mean ? sum / kept.numel() : sum;
 }
 

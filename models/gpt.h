@@ -33,6 +33,8 @@ class Gpt : public detail::LanguageModel {
   explicit Gpt(const Options& options = {});
 
   void setup(Context& context, Stage stage) override;
+  /// A subclass may have a step of its own that reads them.
+  bool reads_last_gradients() const override { return typeid(*this) != typeid(Gpt); }
 
   /// Writes `config.json` and `model.safetensors`, which `transformers` loads as GPT2LMHeadModel.
   void save_pretrained(const std::filesystem::path& folder) const;
