@@ -72,7 +72,14 @@ add_executable(fulmen_tests
   cli/tensor_pool_test.cpp
   exported/bad_archive_test.cpp
   exported/exported_test.cpp
-  precision/recompute_test.cpp)
+  precision/recompute_test.cpp
+  kernels/activations_test.cpp
+  kernels/attention_test.cpp
+  kernels/convolution_test.cpp
+  kernels/linear_cross_entropy_test.cpp
+  kernels/products_test.cpp
+  kernels/switch_test.cpp
+  precision/weight_casts_test.cpp)
 target_include_directories(fulmen_tests PRIVATE .)
 target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   FULMEN_PROGRAM="$<TARGET_FILE:fulmen_program>")
@@ -102,7 +109,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
   endif()
 endif()
 foreach(capability IN LISTS capabilities)
-  add_test(NAME Kernels.On.${capability} COMMAND fulmen_tests --gtest_filter=Kernels*)
+  add_test(NAME Kernels.On.${capability} COMMAND fulmen_tests --gtest_filter=Kernels*:Fast*)
   set_tests_properties(Kernels.On.${capability} PROPERTIES
     ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;CUDA_VISIBLE_DEVICES=-1;ATEN_CPU_CAPABILITY=${capability}")
 endforeach()

@@ -2,7 +2,7 @@
 #include <fulmen/models/resnet.h>
 #include <fulmen/precision/autocast.h>
 
-#include "support/training.h"
+#include "support/kernels.h"
 
 // In float64 the models use LibTorch's own operations throughout, and so check our kernels.
 namespace fulmen::test {
@@ -10,7 +10,8 @@ namespace {
 
 template <class Model>
 void expect_as_in_float64(const typename Model::Options& options, const at::Tensor& input,
-                          std::optional<at::ScalarType> autocast, double gradient_tolerance) {
+                          std::optional<at::ScalarType> autocast, double gradient_tolerance,
+                          int order = 1) {
   std::vector<std::map<std::string, at::Tensor>> results;
   for (const auto type : {at::kFloat, at::kDouble}) {
     seed_everything(0);
@@ -22,11 +23,20 @@ void expect_as_in_float64(const typename Model::Options& options, const at::Tens
       if (tensor.is_floating_point()) tensor.set_data(tensor.to(type));
     }
     for (const at::Tensor& weight : model.parameters()) weight.set_data(weight.detach().to(type));
-    const AutocastGuard guard(c10::kCPU, type == at::kFloat ? autocast : std::nullopt);
     auto& result = results.emplace_back();
-    result["output"] = model.forward(input.is_floating_point() ? input.to(type) : input);
-    (result["output"] * at::randn(result["output"].sizes())).sum().backward();
-    for (const auto& item : model.named_parameters()) result[item.key()] = item->grad();
+    in_a_step([&] {
+      const AutocastGuard guard(c10::kCPU, type == at::kFloat ? autocast : std::nullopt);
+      result["output"] = model.forward(input.is_floating_point() ? input.to(type) : input);
+      at::Tensor loss = (result["output"] * at::randn(result["output"].sizes())).sum();
+      if (order == 2) {
+        loss = torch::autograd::grad({loss}, {model.parameters().front()}, {}, {}, true)[0];
+        loss = loss.square().sum();
+      }
+      loss.backward();
+    });
+    for (const auto& item : model.named_parameters()) {
+      if (item->grad().defined()) result[item.key()] = item->grad();
+    }
     for (const auto& item : model.named_buffers()) result[item.key()] = item.value();
   }
   for (const auto& [name, wanted] : results.back()) {
@@ -55,8 +65,10 @@ TEST(FusedOperations, GiveResNetTheNumbersOfLibTorchs) {
   seed_everything(1);
   const at::Tensor images = at::randn({5, 1, 23, 23}) + 3;
   for (const int64_t width : {2, 5}) {
-    expect_as_in_float64<ResNet>({.depth = 8, .width = width}, images.slice(2, 0, 6).slice(3, 0, 7),
-                                 std::nullopt, 1e-4);
+    for (const int order : {1, 2}) {
+      expect_as_in_float64<ResNet>({.depth = 8, .width = width},
+                                   images.slice(2, 0, 6).slice(3, 0, 7), std::nullopt, 1e-4, order);
+    }
   }
   // Among this many values, or in 16 bits, rounding moves some across ReLU's kink. In float16,
   // LibTorch's own gradients are off by up to 0.14 on such a model.
@@ -67,9 +79,11 @@ TEST(FusedOperations, GiveResNetTheNumbersOfLibTorchs) {
 TEST(FusedOperations, PassAnOverflowOn) {
   Gpt gpt({.n_layer = 1, .n_embd = 16});
   gpt.named_parameters()["h.0.attn.c_attn.bias"].detach()[0] = HUGE_VAL;
-  EXPECT_TRUE(gpt.forward(at::arange(20).view({1, 20})).isnan().all().item<bool>());
   ResNet resnet({.depth = 8});
-  EXPECT_TRUE(resnet.forward(at::full({2, 1, 4, 4}, kNan)).isnan().all().item<bool>());
+  in_a_step([&] {
+    EXPECT_TRUE(gpt.forward(at::arange(20).view({1, 20})).isnan().all().item<bool>());
+    EXPECT_TRUE(resnet.forward(at::full({2, 1, 4, 4}, kNan)).isnan().all().item<bool>());
+  });
 }
 
 }  // namespace
