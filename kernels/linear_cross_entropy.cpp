@@ -189,9 +189,10 @@ at::Tensor chunked_cross_entropy(const at::Tensor& input, const at::Tensor& weig
       classes.max().item<int64_t>() >= weight.size(0))
     return {};
   const at::Tensor rows = input.flatten(0, -2).index_select(0, kept);
-  const at::Tensor sum = ChunkedCrossEntropy::apply(
-      rows.to(type), weight.to(type), bias.defined() ? std::optional(bias.to(type)) : std::nullopt,
-      classes, options.label_smoothing, c10::GradMode::is_enabled());
+  const at::Tensor sum =
+      ChunkedCrossEntropy::apply(rows.to(type), with_late_gradient(weight).to(type),
+                                 bias.defined() ? std::optional(bias.to(type)) : std::nullopt,
+                                 classes, options.label_smoothing, c10::GradMode::is_enabled());
   note_dense_gradient(weight, sum);
   return options.reduction == at::Reduction::Mean ? sum / kept.numel() : sum;
 }

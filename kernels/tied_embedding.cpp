@@ -13,6 +13,12 @@ thread_local DenseGradient last_dense_gradient;
 
 }  // namespace
 
+at::Tensor with_late_gradient(const at::Tensor& weight) {
+  at::Tensor alias = weight.alias();
+  if (alias.grad_fn()) alias.grad_fn()->set_sequence_nr(0);
+  return alias;
+}
+
 void note_dense_gradient(const at::Tensor& weight, const at::Tensor& loss) {
   if (!weight.requires_grad() || !weight.is_leaf() || !loss.requires_grad()) return;
   const torch::autograd::Node* node = torch::autograd::impl::gradient_edge(weight).function.get();

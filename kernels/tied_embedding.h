@@ -6,6 +6,10 @@
 // the same weight, autograd can add the few rows to that layer's gradient instead.
 namespace fulmen::detail {
 
+/// An alias whose gradient reaches `weight` last. Autograd adds a sparse gradient to a dense one in
+/// place only if the dense one comes second.
+at::Tensor with_late_gradient(const at::Tensor& weight);
+
 /// Says that a backward pass through `loss` gives `weight` a dense gradient.
 void note_dense_gradient(const at::Tensor& weight, const at::Tensor& loss);
 
