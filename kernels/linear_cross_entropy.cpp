@@ -101,6 +101,7 @@ struct ChunkedCrossEntropy : torch::autograd::Function<ChunkedCrossEntropy> {
         type == at::kBFloat16 && has_native_products(type) ? type : at::kFloat;
     const std::vector<at::Tensor> operands = {input, weight, bias.value_or(at::Tensor())};
     std::vector<at::Tensor> gradients;
+    gradients.reserve(operands.size());
     for (const at::Tensor& operand : operands) {
       gradients.push_back(with_gradients && operand.requires_grad()
                               ? at::empty(operand.sizes(), at::kFloat)

@@ -43,33 +43,37 @@ template <auto matrix>
   }
 }
 
-// For each of `count` squares and each channel, `target = matrix * source * transposed(matrix)`.
+// `out = matrix * in * transposed(matrix)`, for one vector of channels.
 template <auto matrix>
-void transform(int64_t count, int64_t channels, const auto& source, const auto& target) {
+[[gnu::always_inline]] inline void transform_square(const Square& in, const Square& out,
+                                                    int64_t channel) {
   constexpr size_t kFrom = matrix[0].size();
   constexpr size_t kTo = matrix.size();
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): a template would drop the vector's attribute.
+  Channels values[16], halfway[16];
+#pragma GCC unroll 16
+  for (size_t i = 0; i < kFrom * kFrom; ++i)
+    std::memcpy(&values[i / kFrom * 4 + i % kFrom], in[i] + channel, sizeof(Channels));
+#pragma GCC unroll 4
+  for (size_t i = 0; i < kFrom; ++i) multiply_line<matrix>(values + i, halfway + i, 4);
+#pragma GCC unroll 4
+  for (size_t i = 0; i < kTo; ++i) multiply_line<matrix>(halfway + 4 * i, values + 4 * i, 1);
+#pragma GCC unroll 16
+  for (size_t i = 0; i < kTo * kTo; ++i)
+    std::memcpy(out[i] + channel, &values[i / kTo * 4 + i % kTo], sizeof(Channels));
+}
+
+template <auto matrix>
+void transform(int64_t count, int64_t channels, const auto& source, const auto& target) {
   at::parallel_for(0, count, 8, [&](int64_t begin, int64_t end) {
     // What lies outside an image reads as 0, and is written to nowhere.
     std::vector<float> outside(2 * channels);
     vectorized([&] {
       for (int64_t index = begin; index < end; ++index) {
-        const Square in = source.square(index, kFrom, outside.data());
-        const Square out = target.square(index, kTo, outside.data() + channels);
-        for (int64_t channel = 0; channel < channels; channel += kWinogradChannels) {
-          // NOLINTNEXTLINE(modernize-avoid-c-arrays): a template would drop the vector's attribute.
-          Channels values[16], halfway[16];
-#pragma GCC unroll 16
-          for (size_t i = 0; i < kFrom * kFrom; ++i)
-            std::memcpy(&values[i / kFrom * 4 + i % kFrom], in[i] + channel, sizeof(Channels));
-#pragma GCC unroll 4
-          for (size_t i = 0; i < kFrom; ++i) multiply_line<matrix>(values + i, halfway + i, 4);
-#pragma GCC unroll 4
-          for (size_t i = 0; i < kTo; ++i)
-            multiply_line<matrix>(halfway + 4 * i, values + 4 * i, 1);
-#pragma GCC unroll 16
-          for (size_t i = 0; i < kTo * kTo; ++i)
-            std::memcpy(out[i] + channel, &values[i / kTo * 4 + i % kTo], sizeof(Channels));
-        }
+        const Square in = source.square(index, matrix[0].size(), outside.data());
+        const Square out = target.square(index, matrix.size(), outside.data() + channels);
+        for (int64_t channel = 0; channel < channels; channel += kWinogradChannels)
+          transform_square<matrix>(in, out, channel);
       }
     });
   });
@@ -198,6 +202,7 @@ at::Tensor winograd_weight_gradient(const at::Tensor& upstream, const at::Tensor
   const int64_t threads = at::get_num_threads();
   const int64_t parts = count >= 4 * threads * inputs.channels ? threads : 1;
   std::vector<Transformed> sums;
+  sums.reserve(parts);
   for (int64_t part = 0; part < parts; ++part)
     sums.emplace_back(upstreams.channels, inputs.channels);
   at::parallel_for(0, parts, 1, [&](int64_t first_part, int64_t last_part) {

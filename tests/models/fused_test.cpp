@@ -8,6 +8,16 @@
 namespace fulmen::test {
 namespace {
 
+void perturb_and_convert(const torch::nn::Module& model, at::ScalarType type) {
+  // Far from their first values, with which attention is nearly even and GELU nearly straight.
+  for (const at::Tensor& weight : model.parameters())
+    weight.detach().add_(at::randn(weight.sizes()), 0.3);
+  for (const at::Tensor& tensor : model.buffers()) {
+    if (tensor.is_floating_point()) tensor.set_data(tensor.to(type));
+  }
+  for (const at::Tensor& weight : model.parameters()) weight.set_data(weight.detach().to(type));
+}
+
 template <class Model>
 void expect_as_in_float64(const typename Model::Options& options, const at::Tensor& input,
                           std::optional<at::ScalarType> autocast, double gradient_tolerance,
@@ -16,13 +26,7 @@ void expect_as_in_float64(const typename Model::Options& options, const at::Tens
   for (const auto type : {at::kFloat, at::kDouble}) {
     seed_everything(0);
     Model model(options);
-    // Far from their first values, with which attention is nearly even and GELU nearly straight.
-    for (const at::Tensor& weight : model.parameters())
-      weight.detach().add_(at::randn(weight.sizes()), 0.3);
-    for (const at::Tensor& tensor : model.buffers()) {
-      if (tensor.is_floating_point()) tensor.set_data(tensor.to(type));
-    }
-    for (const at::Tensor& weight : model.parameters()) weight.set_data(weight.detach().to(type));
+    perturb_and_convert(model, type);
     auto& result = results.emplace_back();
     in_a_step([&] {
       const AutocastGuard guard(c10::kCPU, type == at::kFloat ? autocast : std::nullopt);

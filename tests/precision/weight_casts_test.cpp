@@ -8,8 +8,6 @@ at::Tensor mean_by_layer(const at::Tensor& weight) {
   return at::linear(at::full({2, 128}, 1.0 / 128), weight.view({128, 128})).mean();
 }
 
-const AmpOptions kBfloat16{.dtype = "bfloat16"};
-
 TEST(WeightCasts, AreMadeOnceForManyUsesWhoseGradientsAddUpInFloat32) {
   const at::Tensor weight = at::ones({128, 128}).requires_grad_();
   std::set<const void*> casts;
@@ -21,7 +19,7 @@ TEST(WeightCasts, AreMadeOnceForManyUsesWhoseGradientsAddUpInFloat32) {
     }
     return 0;
   };
-  watch_operators([&] { in_a_step(use_often, true, kBfloat16); },
+  watch_operators([&] { in_a_step(use_often, true, {.dtype = "bfloat16"}); },
                   [&](const at::RecordFunction& call) {
                     for (const c10::IValue& result : call.outputs()) {
                       if (result.isTensor() && result.toTensor().dtype() == at::kBFloat16 &&
@@ -42,18 +40,18 @@ TEST(WeightCasts, FollowEveryKindOfWriteWithinOneForwardPass) {
       [](const at::Tensor& weight) { at::_foreach_add_({weight.data()}, 1); },
       [](const at::Tensor& weight) { std::fill_n(weight.data_ptr<float>(), weight.numel(), 2); }};
   for (const auto& write : writes) {
-    const at::Tensor weight = at::ones({128 * 128}).requires_grad_();
+    const at::Tensor weight = at::ones({int64_t{128} * 128}).requires_grad_();
     const auto before_and_after = [&] {
       const auto before = mean_by_layer(weight).item<double>();
       write(weight);
       return std::pair(before, mean_by_layer(weight).item<double>());
     };
-    EXPECT_EQ(in_a_step(before_and_after, true, kBfloat16), std::pair(1.0, 2.0));
+    EXPECT_EQ(in_a_step(before_and_after, true, {.dtype = "bfloat16"}), std::pair(1.0, 2.0));
   }
 }
 
 TEST(WeightCasts, FollowTheOptimizerAndHooksThatWriteThroughAKeptPointer) {
-  Probe probe(128 * 128);
+  Probe probe(int64_t{128} * 128);
   auto* const values = probe.w.data_ptr<float>();
   std::vector<double> seen;
   probe.step = [&](const Batch&, int64_t) {
