@@ -4,6 +4,7 @@ The case smollm2 downloads HuggingFaceTB/SmolLM2-135M-Instruct.
 """
 
 import json
+import os
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -109,6 +110,7 @@ class Bench:
             "no fast kernels": partial(run, "Gpt", fast_kernels=False),
         }
         has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        has_bfloat16 &= os.environ.get("ATEN_CPU_CAPABILITY", "avx512") == "avx512"
         for precision in ["32-true", "bf16-mixed"] if has_bfloat16 else ["32-true"]:
             more = others if precision == "32-true" else {}
             limit = partial(self.limit, precision)
