@@ -5,6 +5,8 @@ option(FULMEN_BUILD_TESTS "Build the tests, examples and benchmarks (needs Googl
 # Most of a file's compile time goes to LibTorch's headers, which a unity build parses far less often.
 option(FULMEN_UNITY_BUILD "Compile each folder as one file" ON)
 option(FULMEN_CUDA "Train on GPUs too (needs a CUDA build of LibTorch, and the CUDA Toolkit)" OFF)
+option(FULMEN_TABLES "Read CSV and Parquet files (needs Apache Arrow)" OFF)
+option(FULMEN_IMAGES "Read pictures (needs libjpeg-turbo, libpng, libwebp and libexif)" OFF)
 option(FULMEN_INSTALL "Add the rules for `cmake --install` and CPack" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 option(FULMEN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -30,8 +32,8 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 
-foreach(room core formats yaml report device kernels precision distributed optim data plugins
-    trainer callbacks models exported cli)
+foreach(room core formats yaml report device kernels precision distributed optim data
+    plugins trainer callbacks models exported cli)
   add_subdirectory(${room})
 endforeach()
 

@@ -15,6 +15,13 @@ dependencies:
   - zlib
   - icu
   - pcre2
+  # For the components that a build may leave out: tables, then pictures.
+  - libarrow
+  - libparquet
+  - libexif
+  - libjpeg-turbo
+  - libpng
+  - libwebp-base
   - gtest
   - gmock
   - rapidcheck
