@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <unicode/bytestream.h>
+#include <unicode/normalizer2.h>
+#include <unicode/uchar.h>
 #include <unicode/ucnv.h>
 #include <unicode/utf8.h>
 #include <utility>
@@ -14,9 +17,10 @@ namespace {
 constexpr char32_t kStrayBase = 0xF700;
 constexpr size_t kPieceSize = size_t{1} << 16U;
 
-// What a byte-order mark says. Text without one is UTF-8.
+// What a byte-order mark says.
 struct Signature {
-  explicit Signature(std::string_view bytes) {
+  explicit Signature(std::string_view bytes, std::string otherwise = "UTF-8")
+      : encoding(std::move(otherwise)) {
     UErrorCode status = U_ZERO_ERROR;
     const std::string start(bytes.substr(0, 8));
     const char* found = ucnv_detectUnicodeSignature(
@@ -24,7 +28,7 @@ struct Signature {
     if (found != nullptr) encoding = found;
   }
 
-  std::string encoding = "UTF-8";
+  std::string encoding;
   int32_t length = 0;
 };
 
@@ -36,6 +40,11 @@ void convert_to_utf8(std::string_view bytes, const Signature& signature, const s
                      const std::function<void(std::string_view)>& take) {
   UErrorCode status = U_ZERO_ERROR;
   const icu::LocalUConverterPointer from(ucnv_open(signature.encoding.c_str(), &status));
+  if (U_FAILURE(status)) {
+    throw OptionError("data.encoding",
+                      fmt::format("is '{}', which is unknown. Use a name such as windows-1252.",
+                                  signature.encoding));
+  }
   const icu::LocalUConverterPointer to(ucnv_open("UTF-8", &status));
   ucnv_setToUCallBack(from.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
   std::array<UChar, 1024> pivot{};
@@ -68,6 +77,39 @@ Character first_character(std::string_view text) {
   // NOLINTNEXTLINE(bugprone-inc-dec-in-conditions): in ICU's macro.
   U8_NEXT(bytes, length, available, code);
   return code < 0 ? Character() : Character{static_cast<char32_t>(code), length};
+}
+
+size_t utf8_length(std::string_view bytes) {
+  size_t length = 0;
+  for (size_t next = 1; length < bytes.size() && next > 0; length += next)
+    next = first_character(bytes.substr(length)).length;
+  return length;
+}
+
+std::string_view trimmed(std::string_view text) {
+  const auto is_plain = [](char letter) { return letter > ' ' && letter < '\x7F'; };
+  if (text.empty() || (is_plain(text.front()) && is_plain(text.back()))) return text;
+  size_t begin = text.size();
+  size_t end = begin;
+  for (size_t place = 0; place < text.size();) {
+    const auto [code, length] = first_character(text.substr(place));
+    const size_t next = place + std::max<size_t>(length, 1);
+    if (!u_isUWhiteSpace(static_cast<UChar32>(code))) {
+      begin = std::min(begin, place);
+      end = next;
+    }
+    place = next;
+  }
+  return text.substr(begin, end - begin);
+}
+
+std::string composed(std::string_view text) {
+  UErrorCode status = U_ZERO_ERROR;
+  std::string result;
+  icu::StringByteSink<std::string> sink(&result);
+  icu::Normalizer2::getNFCInstance(status)->normalizeUTF8(
+      0, {text.data(), static_cast<int32_t>(text.size())}, sink, nullptr, status);
+  return result;
 }
 
 std::string escape_stray_bytes(std::string_view bytes) {
@@ -105,19 +147,22 @@ bool is_plain_text(std::string_view bytes) {
 }
 
 void decode_text(std::string_view bytes, const std::string& source,
-                 const std::function<void(std::string_view)>& take) {
+                 const std::function<void(std::string_view)>& take, const std::string& encoding) {
   bool after_return = false;
   std::string lines;
   const auto with_line_feeds = [&](std::string_view piece) {
     lines.clear();
-    for (const char letter : piece) {
-      const bool ends_pair = std::exchange(after_return, letter == '\r') && letter == '\n';
-      if (!ends_pair) lines += after_return ? '\n' : letter;
+    while (!piece.empty()) {
+      if (after_return && piece.front() == '\n') piece.remove_prefix(1);
+      const size_t end = std::min(piece.find('\r'), piece.size());
+      after_return = end < piece.size();
+      lines.append(piece.substr(0, end)).append(after_return ? "\n" : "");
+      piece.remove_prefix(after_return ? end + 1 : end);
     }
     take(lines);
   };
-  const Signature signature(bytes);
-  if (is_wide_text(bytes)) {
+  const Signature signature(bytes, encoding);
+  if (ucnv_compareNames(signature.encoding.c_str(), "UTF-8") != 0) {
     convert_to_utf8(bytes, signature, source, with_line_feeds);
     return;
   }

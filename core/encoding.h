@@ -15,6 +15,14 @@ struct Character {
 /// `text` must not be empty.
 Character first_character(std::string_view text);
 
+/// The bytes at the start that are UTF-8.
+size_t utf8_length(std::string_view bytes);
+
+/// Without the white space of any script at its ends.
+std::string_view trimmed(std::string_view text);
+/// In Unicode's form NFC, since macOS and Windows spell "é" differently.
+std::string composed(std::string_view text);
+
 /// Makes UTF-8 of any bytes, reversibly. A stray byte becomes U+F700 plus its value.
 std::string escape_stray_bytes(std::string_view bytes);
 std::string restore_stray_bytes(std::string_view text);
@@ -25,9 +33,10 @@ bool is_wide_text(std::string_view bytes);
 bool is_plain_text(std::string_view bytes);
 
 /// Gives `take` a text file's content, piece by piece, as UTF-8 with line feeds and no byte-order
-/// mark. Without a mark, the bytes are taken for UTF-8. Throws InputError, which names `source`.
+/// mark. Without a mark, the bytes are in `encoding`. Throws InputError, which names `source`.
 void decode_text(std::string_view bytes, const std::string& source,
-                 const std::function<void(std::string_view)>& take);
+                 const std::function<void(std::string_view)>& take,
+                 const std::string& encoding = "UTF-8");
 std::string decoded_text(std::string_view bytes, const std::string& source);
 
 }  // namespace fulmen::detail

@@ -2,6 +2,7 @@
 #include <fulmen/core/descriptor.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/text.h>
 
 #include <cerrno>
 #include <cstring>
@@ -66,6 +67,25 @@ void sync_folder_of(const fs::path& path) {
 }
 
 }  // namespace
+
+std::string problem_if_missing(const fs::path& path) {
+  std::error_code unreadable;
+  if (fs::exists(path, unreadable)) return "";
+  std::vector<std::string> neighbours;
+  for (const auto& entry : fs::directory_iterator(path.parent_path(), unreadable)) {
+    neighbours.push_back(entry.path().filename().string());
+  }
+  std::string advice = did_you_mean(path.filename().string(), neighbours);
+  if (advice.empty()) {
+    advice = "A path in a file is relative to that file; any other, to the working directory.";
+  }
+  return fmt::format("names '{}', which does not exist. {}", path.string(), advice);
+}
+
+void require_existing(const fs::path& path, const std::string& option) {
+  if (std::string problem = problem_if_missing(path); !problem.empty())
+    throw OptionError(option, std::move(problem));
+}
 
 std::string read_file(const fs::path& path, size_t limit) {
   std::string bytes;

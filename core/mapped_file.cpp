@@ -39,6 +39,10 @@ void MappedFile::stream(std::string_view part,
   }
 }
 
+void MappedFile::drop_pages() const {
+  if (address_ != nullptr) madvise(address_, size_, MADV_DONTNEED);
+}
+
 bool MappedFile::map(const Descriptor& file, Access access) {
   const off_t end = lseek(file.get(), 0, SEEK_END);
   if (end <= 0) return false;

@@ -26,6 +26,8 @@ class MappedFile {
   }
   /// Passes a part of `bytes()` to `take` piece by piece, and keeps none of it in memory.
   void stream(std::string_view part, const std::function<void(std::string_view)>& take) const;
+  /// Gives back the memory of what has been read so far.
+  void drop_pages() const;
 
  private:
   bool map(const Descriptor& file, Access access);

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/files.h>
 #include <fulmen/core/schema.h>
 #include <fulmen/core/text.h>
 
@@ -99,19 +100,8 @@ const std::string* find_choice(const FieldSpec& field, const Node& value) {
 }
 
 void check_exists(const Node& value) {
-  const fs::path path = Codec<fs::path>::read(value);
-  std::error_code unreadable;
-  if (fs::exists(path, unreadable)) return;
-  std::vector<std::string> neighbours;
-  for (const auto& entry : fs::directory_iterator(path.parent_path(), unreadable)) {
-    neighbours.push_back(entry.path().filename().string());
-  }
-  std::string advice = did_you_mean(path.filename().string(), neighbours);
-  if (advice.empty()) {
-    advice = "A path in a file is relative to that file; any other, to the working directory.";
-  }
-  throw BadValue(value.where,
-                 fmt::format("names '{}', which does not exist. {}", path.string(), advice));
+  std::string problem = problem_if_missing(Codec<fs::path>::read(value));
+  if (!problem.empty()) throw BadValue(value.where, std::move(problem));
 }
 
 // Checks each scalar in `value`, and respells choices.
