@@ -1,5 +1,9 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/random.h>
+#include <fulmen/core/text.h>
 #include <fulmen/data/data_loader.h>
 #include <fulmen/data/permutation.h>
 #include <fulmen/data/prefetcher.h>
@@ -17,16 +21,33 @@ int64_t samples_of(const Dataset* dataset) {
   return dataset->size();
 }
 
+// Finds it by loading the batch's samples one at a time.
+std::string failing_sample(const Dataset& dataset, std::span<const int64_t> rows, uint64_t seed) {
+  for (const int64_t& row : rows) {
+    try {
+      if (rows.size() > 1) dataset.load({&row, 1}, seed);
+    } catch (const std::exception&) {
+      return fmt::format("sample {}", row);
+    }
+  }
+  constexpr size_t kMostNamed = 64;
+  return fmt::format("{} {}{}", rows.size() == 1 ? "sample" : "the batch of samples",
+                     fmt::join(rows.first(std::min(rows.size(), kMostNamed)), ", "),
+                     rows.size() > kMostNamed ? " and more" : "");
+}
+
 }  // namespace
 
 void DataLoaderOptions::describe(Schema& schema) {
   schema.field("batch_size", batch_size, "Samples in a batch").min(1);
   schema.field("shuffle", shuffle, "Train on the samples in a new order each epoch");
   schema.field("drop_last", drop_last, "Leave out a short last batch in training");
-  schema.field("prefetch", prefetch, "Batches to load ahead on a thread; 0 uses no thread").min(0);
-  for (const char* name : {"num_workers", "pin_memory", "persistent_workers"}) {
-    schema.without_effect(name);
-  }
+  schema.field("num_workers", num_workers, "Threads that load batches side by side; 0 is one too")
+      .min(0)
+      .max(1024);
+  schema.field("prefetch", prefetch, "Batches for each worker to load ahead; 0 uses no thread")
+      .min(0);
+  for (const char* name : {"pin_memory", "persistent_workers"}) schema.without_effect(name);
 }
 
 DataLoader::DataLoader(std::shared_ptr<const Dataset> dataset, const Options& options)
@@ -34,7 +55,10 @@ DataLoader::DataLoader(std::shared_ptr<const Dataset> dataset, const Options& op
       options_(checked(options, "DataLoader")),
       seed_(options.seed.value_or(detail::global_seed())),
       samples_(samples_of(dataset_.get())),
-      end_(size()) {}
+      end_(size()) {
+  detail::warn_if_unused(options_.num_workers > 0 && options_.prefetch == 0, "num_workers",
+                         "while prefetch is 0");
+}
 
 DataLoader::DataLoader(Batch tensors, const Options& options)
     : DataLoader(std::make_shared<TensorDataset>(std::move(tensors)), options) {}
@@ -98,7 +122,7 @@ void DataLoader::seek(int64_t epoch, int64_t position, std::optional<int64_t> li
   for (int64_t passed = 0; passed < position && stream_->next();) ++passed;
 }
 
-Batch DataLoader::load(int64_t index) const {
+std::pair<std::vector<int64_t>, uint64_t> DataLoader::rows_and_seed(int64_t index) const {
   const uint64_t epoch_seed = detail::mix(seed_, epoch_);
   const detail::Permutation order(samples_, detail::mix(epoch_seed, 0));
   const int64_t own_samples = own_samples_in(index);
@@ -109,7 +133,11 @@ Batch DataLoader::load(int64_t index) const {
     position += feed_.size;
   }
   const int64_t number = dataset_->mixes_seed_with_row() ? index : index * feed_.size + feed_.rank;
-  const uint64_t seed = detail::mix(epoch_seed, number + 1);
+  return {std::move(rows), detail::mix(epoch_seed, number + 1)};
+}
+
+Batch DataLoader::load(int64_t index) const {
+  const auto [rows, seed] = rows_and_seed(index);
   return detail::transformed(dataset_->load(rows, seed),
                              [&](const std::string& /*name*/, const at::Tensor& tensor) {
                                return detail::pinned_for(tensor, feed_.device);
@@ -122,18 +150,42 @@ bool DataLoader::wants_thread() const {
   return typeid(source) != typeid(TensorDataset) || slow_loads_ >= kSlowLoadsForAThread;
 }
 
+void DataLoader::rethrow_with_sample(const std::exception& error) const {
+  const auto [rows, seed] = rows_and_seed(position_);
+  const std::string source = dataset_->source();
+  const std::string message =
+      fmt::format("could not load {}{}", failing_sample(*dataset_, rows, seed),
+                  source.empty() ? "" : " of " + source);
+  // A program that asks for no workers can still catch its own type of exception.
+  if (options_.num_workers == 0 || dynamic_cast<const OptionError*>(&error) != nullptr) {
+    note(detail::printable("The loader " + message + "."));
+    throw;
+  }
+  const std::string text = fmt::format("a worker {}: {}", message, detail::message_of(error));
+  if (dynamic_cast<const InputError*>(&error) != nullptr) std::throw_with_nested(InputError(text));
+  std::throw_with_nested(Error(text));
+}
+
 std::optional<Batch> DataLoader::next() {
   if (position_ >= end_) return std::nullopt;
   if (stream_) {
     ++position_;
     return stream_->next();
   }
-  if (!prefetcher_ && options_.prefetch > 0 && wants_thread() && end_ - position_ > 1) {
+  if (!prefetcher_ && options_.prefetch > 0 && wants_thread()) {
     prefetcher_ = std::make_shared<detail::Prefetcher>(
-        [this](int64_t index) { return load(index); }, position_, end_, options_.prefetch);
+        [this](int64_t index) { return load(index); },
+        detail::Prefetcher::Plan{position_, end_, std::max<int64_t>(options_.num_workers, 1),
+                                 options_.prefetch});
   }
   const auto start = std::chrono::steady_clock::now();
-  Batch batch = prefetcher_ ? prefetcher_->take() : load(position_);
+  Batch batch;
+  try {
+    batch = prefetcher_ ? prefetcher_->take() : load(position_);
+  } catch (const std::exception& error) {
+    prefetcher_.reset();
+    rethrow_with_sample(error);
+  }
   if (!prefetcher_)
     slow_loads_ = std::chrono::steady_clock::now() - start > kSlowLoad ? slow_loads_ + 1 : 0;
   ++position_;

@@ -26,11 +26,13 @@ struct DataLoaderOptions {
   int64_t batch_size = 1;
   bool shuffle = false;
   bool drop_last = false;
-  /// Batches to load ahead on a thread. With 0, each is loaded when it is asked for, as small
+  /// Batches for each worker to load ahead. With 0, each is loaded when it is asked for, as small
   /// batches of tensors always are.
   int64_t prefetch = 2;
   /// Unset, it is the seed of `seed_everything`.
   std::optional<uint64_t> seed;
+  /// Threads that load batches side by side. 0, as in PyTorch's default, has one.
+  int64_t num_workers = 0;
 
   /// Lists all but `seed`, so that a data module can offer them as its own options.
   void describe(Schema& schema);
@@ -78,8 +80,12 @@ class DataLoader : public Stateful {
   /// Samples in the batches from `begin` to `end - 1`.
   int64_t samples_in(int64_t begin, int64_t end) const;
   int64_t own_samples_in(int64_t index) const;
+  /// The arguments of `Dataset::load` for a batch.
+  std::pair<std::vector<int64_t>, uint64_t> rows_and_seed(int64_t index) const;
   Batch load(int64_t index) const;
   bool wants_thread() const;
+  /// Call it while handling what the next batch's load has thrown.
+  [[noreturn]] void rethrow_with_sample(const std::exception& error) const;
 
   std::shared_ptr<const Dataset> dataset_;
   std::shared_ptr<BatchStream> stream_;
@@ -92,7 +98,7 @@ class DataLoader : public Stateful {
   int64_t end_ = std::numeric_limits<int64_t>::max();
   /// In a row.
   int slow_loads_ = 0;
-  // Last, so that its thread ends before what it reads.
+  // Last, so that its threads end before what they read.
   std::shared_ptr<detail::Prefetcher> prefetcher_;
 };
 

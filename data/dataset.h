@@ -13,9 +13,10 @@ class Dataset {
 
   virtual int64_t size() const = 0;
 
-  /// The samples at `rows`, stacked. This may run on the loader's thread, ahead of training. Take
-  /// any randomness from `seed`, which the run's seed, the epoch and the batch's number fix.
-  /// LibTorch's global generator gives a repeatable run too, but then nothing is loaded ahead.
+  /// The samples at `rows`, stacked. This may run on the loader's thread, ahead of training, and
+  /// with `num_workers` above 1 on several threads at once. Take any randomness from `seed`, which
+  /// the run's seed, the epoch and the batch's number fix. LibTorch's global generator gives a
+  /// repeatable run too, but then nothing is loaded ahead.
   virtual Batch load(std::span<const int64_t> rows, uint64_t seed) const = 0;
 
   /// Return true if `load` mixes `seed` with each row's number. All ranks then get the same seed,

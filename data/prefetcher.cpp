@@ -10,6 +10,8 @@
 namespace fulmen::detail {
 namespace {
 
+thread_local bool has_fellow_workers = false;
+
 // A second team of OpenMP threads would fight the training step for the same cores.
 void use_one_core_on_this_thread() {
   // LibTorch sets a thread's count on first use; get that over with, or it would undo ours.
@@ -40,11 +42,22 @@ void before_each_draw_on_this_thread(std::function<void()> action) {
 
 }  // namespace
 
-Prefetcher::Prefetcher(std::function<Batch(int64_t)> load, int64_t begin, int64_t end,
-                       int64_t depth)
-    : thread_(&Prefetcher::work, this, std::move(load), begin, end, depth) {}
+bool is_one_of_several_workers() { return has_fellow_workers; }
 
-Prefetcher::~Prefetcher() {
+Prefetcher::Prefetcher(std::function<Batch(int64_t)> load, const Plan& plan)
+    : load_(std::move(load)), plan_(plan), next_to_start_(plan.begin), next_to_take_(plan.begin) {
+  try {
+    while (std::ssize(threads_) < std::min(plan.workers, plan.end - plan.begin))
+      threads_.emplace_back(&Prefetcher::work, this);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Prefetcher::~Prefetcher() { stop(); }
+
+void Prefetcher::stop() {
   // A load that was held up now runs to its end, and its draws must not count.
   const State random = random_state(c10::kCPU);
   {
@@ -52,35 +65,43 @@ Prefetcher::~Prefetcher() {
     stopping_ = true;
   }
   changed_.notify_all();
-  thread_.join();
+  for (std::thread& thread : threads_) thread.join();
   if (draws_) restore_random_state(random, c10::kCPU);
 }
 
-void Prefetcher::wait_for_turn() {
+void Prefetcher::wait_for_turn(int64_t index) {
   std::unique_lock lock(mutex_);
   draws_ = true;
-  changed_.wait(lock, [&] { return stopping_ || (is_awaited_ && ready_.empty()); });
+  changed_.wait(lock, [&] { return stopping_ || is_turn_of(index); });
 }
 
-void Prefetcher::work(const std::function<Batch(int64_t)>& load, int64_t begin, int64_t end,
-                      int64_t depth) {
-  try {
-    use_one_core_on_this_thread();
-    before_each_draw_on_this_thread([this] { wait_for_turn(); });
-    for (int64_t index = begin; index < end; ++index) {
-      Batch batch = load(index);
-      std::unique_lock lock(mutex_);
-      ready_.push_back(std::move(batch));
-      changed_.notify_all();
-      // One that has drawn may also seed the generator, which no observer sees.
-      changed_.wait(lock, [&] {
-        return stopping_ || (draws_ ? is_awaited_ && ready_.empty() : std::ssize(ready_) < depth);
-      });
-      if (stopping_) return;
+// A data set that draws may also seed the generator, which no observer sees. So the first batch,
+// which shows whether it draws, is loaded alone.
+bool Prefetcher::may_start_next() const {
+  if (draws_ || !has_loaded_) return is_turn_of(next_to_start_);
+  return (next_to_start_ - next_to_take_) / plan_.workers < plan_.depth;
+}
+
+void Prefetcher::work() {
+  has_fellow_workers = plan_.workers > 1;
+  use_one_core_on_this_thread();
+  int64_t index = 0;
+  before_each_draw_on_this_thread([&] { wait_for_turn(index); });
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return stopping_ || may_start_next(); });
+    if (stopping_ || next_to_start_ == plan_.end) return;
+    index = next_to_start_++;
+    lock.unlock();
+    std::variant<Batch, std::exception_ptr> result;
+    try {
+      result = load_(index);
+    } catch (...) {
+      result = std::current_exception();
     }
-  } catch (...) {
-    const std::scoped_lock lock(mutex_);
-    failure_ = std::current_exception();
+    lock.lock();
+    ready_[index] = std::move(result);
+    has_loaded_ = true;
     changed_.notify_all();
   }
 }
@@ -88,14 +109,14 @@ void Prefetcher::work(const std::function<Batch(int64_t)>& load, int64_t begin, 
 Batch Prefetcher::take() {
   std::unique_lock lock(mutex_);
   is_awaited_ = true;
-  if (draws_) changed_.notify_all();
-  changed_.wait(lock, [&] { return !ready_.empty() || failure_; });
+  if (draws_ || !has_loaded_) changed_.notify_all();
+  changed_.wait(lock, [&] { return ready_.contains(next_to_take_); });
   is_awaited_ = false;
-  if (ready_.empty()) std::rethrow_exception(failure_);
-  Batch batch = std::move(ready_.front());
-  ready_.pop_front();
+  auto result = std::move(ready_.extract(next_to_take_++).mapped());
   changed_.notify_all();
-  return batch;
+  if (const auto* failure = std::get_if<std::exception_ptr>(&result))
+    std::rethrow_exception(*failure);
+  return std::get<Batch>(std::move(result));
 }
 
 }  // namespace fulmen::detail

@@ -3,21 +3,31 @@
 #include <fulmen/data/batch.h>
 
 #include <condition_variable>
-#include <deque>
 #include <exception>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <thread>
+#include <variant>
 
 namespace fulmen::detail {
 
-/// Loads batches `begin` to `end - 1` in order on a thread, at most `depth` ahead of their use.
+/// Loads batches on worker threads ahead of their use, and hands them out in order.
 ///
 /// A load that draws from LibTorch's global generator would race with dropout for its numbers. It
 /// is held up until `take` waits for it, so the draws come in the order that no thread would give.
 class Prefetcher {
  public:
-  Prefetcher(std::function<Batch(int64_t)> load, int64_t begin, int64_t end, int64_t depth);
+  struct Plan {
+    /// The batches are numbered from `begin` to `end - 1`.
+    int64_t begin;
+    int64_t end;
+    int64_t workers;
+    /// The batches that each worker may be ahead.
+    int64_t depth;
+  };
+
+  Prefetcher(std::function<Batch(int64_t)> load, const Plan& plan);
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
   ~Prefetcher();
@@ -26,18 +36,28 @@ class Prefetcher {
   Batch take();
 
  private:
-  /// On the thread, ahead of each such draw.
-  void wait_for_turn();
-  void work(const std::function<Batch(int64_t)>& load, int64_t begin, int64_t end, int64_t depth);
+  bool is_turn_of(int64_t index) const { return is_awaited_ && index == next_to_take_; }
+  bool may_start_next() const;
+  /// On a worker, ahead of each draw for that batch.
+  void wait_for_turn(int64_t index);
+  void work();
+  void stop();
 
+  std::function<Batch(int64_t)> load_;
+  Plan plan_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Batch> ready_;
-  std::exception_ptr failure_;
+  std::map<int64_t, std::variant<Batch, std::exception_ptr>> ready_;
+  int64_t next_to_start_;
+  int64_t next_to_take_;
+  bool has_loaded_ = false;
   bool stopping_ = false;
   bool is_awaited_ = false;
   bool draws_ = false;
-  std::thread thread_;
+  std::vector<std::thread> threads_;
 };
+
+/// Whether this thread is one of several workers of a loader.
+bool is_one_of_several_workers();
 
 }  // namespace fulmen::detail

@@ -3,6 +3,7 @@
 #include <ATen/ops/stack.h>
 #include <fulmen/core/error.h>
 #include <fulmen/data/dataset.h>
+#include <fulmen/data/prefetcher.h>
 
 #include <memory>
 #include <mutex>
@@ -24,7 +25,8 @@ class TorchDataset : public Dataset {
 
   Batch load(std::span<const int64_t> rows, uint64_t /*seed*/) const override {
     const std::vector<size_t> indices(rows.begin(), rows.end());
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_, std::defer_lock);
+    if (!is_one_of_several_workers()) lock.lock();
     auto fetched = source_.get_batch(indices);
     if constexpr (requires { fetched.begin(); }) {
       return stacked(fetched);
@@ -51,7 +53,8 @@ class TorchDataset : public Dataset {
     return batch;
   }
 
-  // `get_batch` is not const, and two loaders may share one data set.
+  // `get_batch` is not const, and two loaders may share one data set. Asking for several
+  // workers declares it safe for threads.
   mutable Source source_;
   mutable std::mutex mutex_;
 };
