@@ -1,7 +1,8 @@
 fulmen_add_room(data
-  SOURCES batch.cpp data_loader.cpp dataset.cpp idx.cpp idx_data.cpp permutation.cpp prefetcher.cpp
-          tensor_data.cpp text_corpus.cpp text_data.cpp tokenized_corpus.cpp tokenizer.cpp
-          vocabulary.cpp word_splitter.cpp
+  SOURCES batch.cpp byte_pairs.cpp data_loader.cpp dataset.cpp idx.cpp idx_data.cpp
+          permutation.cpp pipeline_reader.cpp prefetcher.cpp tensor_data.cpp
+          text_corpus.cpp text_data.cpp tokenized_corpus.cpp tokenizer.cpp vocabulary.cpp
+          word_pieces.cpp word_splitter.cpp
   USES device formats
-  PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB fulmen::pcre2)
+  PRIVATE ICU::uc OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB fulmen::pcre2)
 target_include_directories(fulmen_data SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES} ${FULMEN_PCRE2_INCLUDES})

@@ -94,9 +94,8 @@ void TextDataOptions::describe(Schema& schema) {
   schema.field("path", path, "A text file, or a folder of them; all but predict need it")
       .must_exist();
   schema.field("exclude", exclude, "Names or patterns to leave out of a folder, such as *.log");
-  schema.field(
-      "tokenizer", tokenizer,
-      "A Hugging Face folder with a byte-level BPE tokenizer; without one, tokens are bytes");
+  schema.field("tokenizer", tokenizer,
+               "A Hugging Face folder with a tokenizer; without one, tokens are bytes");
   schema.field("block_size", block_size, "Tokens in a sample").min(1);
   schema.field("val_fraction", val_fraction, "The share, at the text's end, kept for validation")
       .min(0)
@@ -106,8 +105,7 @@ void TextDataOptions::describe(Schema& schema) {
 }
 
 TextData::TextData(const Options& options) : options_(checked(options, "data")) {
-  if (options_.tokenizer)
-    tokenizer_ = std::make_shared<detail::Tokenizer>(detail::read_vocabulary(*options_.tokenizer));
+  if (options_.tokenizer) tokenizer_ = std::make_shared<detail::Tokenizer>(*options_.tokenizer);
 }
 
 void TextData::setup(Stage stage) {
@@ -166,7 +164,7 @@ at::Tensor TextData::tokens_of(const std::string& prompt) {
   const std::string text = prompt.empty() ? "\n" : prompt;
   std::vector<int32_t> ids;
   if (tokenizer_) {
-    tokenizer_->encode(text, /*more_follows=*/false, ids);
+    ids = tokenizer_->encode(text);
   } else {
     for (const char byte : text) ids.push_back(static_cast<uint8_t>(byte));
   }
@@ -186,8 +184,7 @@ std::optional<std::string> TextData::render(const Batch& prediction) const {
   const at::Tensor& tokens = prediction["tokens"];
   if (tokenizer_) {
     const at::Tensor ids = tokens.to(at::kCPU, at::kLong).contiguous();
-    return detail::printable(
-        tokenizer_->decode({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())}));
+    return tokenizer_->decode({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())});
   }
   // A model with a larger vocabulary may sample a token that is no byte; 0 renders as U+FFFD.
   const at::Tensor bytes = tokens.masked_fill(tokens.gt(255), 0).to(at::kByte).cpu().contiguous();

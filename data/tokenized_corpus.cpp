@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/progress_note.h>
 #include <fulmen/data/tokenized_corpus.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@ namespace fulmen::detail {
 TokenizedCorpus::TokenizedCorpus(const TextCorpus& text, Tokenizer& tokenizer) {
   constexpr int64_t kPieceSize = 1 << 18;
   const Descriptor file = Descriptor::temporary();
+  ProgressNote progress("Tokenizing " + text.path().string(), text.size());
   std::string pending;
   std::vector<int64_t> bytes;
   std::vector<int32_t> ids;
@@ -17,6 +19,7 @@ TokenizedCorpus::TokenizedCorpus(const TextCorpus& text, Tokenizer& tokenizer) {
     bytes.resize(std::min(kPieceSize + std::ssize(pending), text.size() - offset));
     text.read(offset, bytes);
     offset += std::ssize(bytes);
+    progress.advance(bytes.size());
     for (const int64_t byte : bytes) pending += static_cast<char>(byte);
     ids.clear();
     pending.erase(0, tokenizer.encode(pending, /*more_follows=*/offset < text.size(), ids));

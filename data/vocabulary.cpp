@@ -4,8 +4,8 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
+#include <fulmen/data/pipeline_reader.h>
 #include <fulmen/data/vocabulary.h>
-#include <fulmen/formats/json_file.h>
 
 #include <array>
 
@@ -41,27 +41,18 @@ std::string spelled_bytes(std::string_view spelling) {
   return bytes;
 }
 
-[[noreturn]] void refuse_tokenizer(const fs::path& path, std::string_view difference) {
-  throw InputError(fmt::format("{}: {}. Use a byte-level BPE tokenizer like GPT-2's.",
-                               path.string(), difference));
-}
-
 int32_t token_id(const Json& id, const fs::path& path) {
   if (!id.is_number_integer() || id < 0 || id >= kMostTokens)
     refuse_tokenizer(path, fmt::format("has a token id that is not from 0 to {}", kMostTokens - 1));
   return id.get<int32_t>();
 }
 
-bool is_set(const Json& object, const char* key) {
-  const auto value = object.find(key);
-  if (value == object.end() || value->is_null()) return false;
-  return value->is_string() ? !value->get<std::string>().empty() : *value != false && *value != 0;
-}
-
 void add_tokens(Vocabulary& vocabulary, const Json& ids, const fs::path& path) {
   if (!ids.is_object()) refuse_tokenizer(path, "has no map from tokens to ids");
-  for (const auto& [spelling, id] : ids.items())
-    vocabulary.tokens.push_back({spelled_bytes(spelling), token_id(id, path)});
+  for (const auto& [spelling, id] : ids.items()) {
+    vocabulary.tokens.push_back(
+        {vocabulary.pipeline.word_piece ? spelling : spelled_bytes(spelling), token_id(id, path)});
+  }
 }
 
 void add_merge(Vocabulary& vocabulary, const std::vector<std::string>& pair, const fs::path& path) {
@@ -75,26 +66,19 @@ void add_merge(Vocabulary& vocabulary, const std::vector<std::string>& pair, con
 void add_literal(Vocabulary& vocabulary, const Json& token, const Json& id, const fs::path& path) {
   const auto content = token.at("content").get<std::string>();
   for (const char* flag : {"lstrip", "rstrip", "single_word"}) {
-    if (is_set(token, flag)) refuse_tokenizer(path, fmt::format("sets {} for '{}'", flag, content));
+    if (is_set(token, flag))
+      refuse_tokenizer(path, fmt::format("sets {} for '{}' in its added_tokens", flag, content));
   }
-  if (!content.empty()) vocabulary.added.push_back({content, token_id(id, path)});
+  if (!content.empty())
+    vocabulary.added.push_back({content, token_id(id, path), is_set(token, "normalized")});
 }
 
 void read_whole_tokenizer(Vocabulary& vocabulary, const Json& file, const fs::path& path) {
   const Json& model = file.at("model");
-  const Json& splitter = file.at("pre_tokenizer");
-  if (model.value("type", "BPE") != "BPE" || !model.contains("merges"))
-    refuse_tokenizer(path, "is not a BPE tokenizer");
-  if (!splitter.is_object() || splitter.value("type", "") != "ByteLevel" ||
-      !splitter.value("use_regex", true) || is_set(splitter, "add_prefix_space"))
-    refuse_tokenizer(path, "has another pre_tokenizer than ByteLevel without a prefix space");
-  if (is_set(file, "normalizer")) refuse_tokenizer(path, "has a normalizer");
-  for (const char* key :
-       {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"}) {
-    if (is_set(model, key)) refuse_tokenizer(path, fmt::format("sets {}", key));
-  }
+  vocabulary.pipeline = read_pipeline(file, path);
   add_tokens(vocabulary, model.at("vocab"), path);
-  for (const Json& merge : model.at("merges")) {
+  const Json none = Json::array();
+  for (const Json& merge : vocabulary.pipeline.word_piece ? none : model.at("merges")) {
     add_merge(vocabulary,
               merge.is_string() ? split(merge.get<std::string>(), ' ')
                                 : merge.get<std::vector<std::string>>(),
@@ -152,11 +136,27 @@ void add_named_tokens(Vocabulary& vocabulary, const Json& names, const fs::path&
   }
 }
 
+// The token of this name in the settings, or else the one that is usual for the role.
+std::optional<int32_t> id_for_role(const Vocabulary& vocabulary, const Json& names,
+                                   const char* role, const char* usual) {
+  const Json named = names.value(role, Json());
+  const Json content = named.is_object() ? named.value("content", Json()) : named;
+  const auto token =
+      std::ranges::find(vocabulary.added, content.is_string() ? content.get<std::string>() : usual,
+                        &Vocabulary::Token::bytes);
+  return token != vocabulary.added.end() ? std::optional(token->id) : std::nullopt;
+}
+
+fs::path folder_of_tokenizer(const fs::path& path) {
+  return fs::is_regular_file(path) ? path.parent_path() : path;
+}
+
 }  // namespace
 
-Vocabulary read_vocabulary(const fs::path& folder) {
-  Vocabulary vocabulary{.source = folder};
-  if (const fs::path whole = folder / "tokenizer.json"; fs::exists(whole)) {
+Vocabulary read_vocabulary(const fs::path& path) {
+  const fs::path folder = folder_of_tokenizer(path);
+  Vocabulary vocabulary{.source = path};
+  if (const fs::path whole = folder == path ? folder / "tokenizer.json" : path; fs::exists(whole)) {
     with_json_file(whole, [&](const Json& file) { read_whole_tokenizer(vocabulary, file, whole); });
   } else if (fs::exists(folder / "vocab.json")) {
     read_separate_files(vocabulary, folder);
@@ -175,6 +175,7 @@ Vocabulary read_vocabulary(const fs::path& folder) {
       const Json added = file.value("added_tokens_decoder", Json::object());
       for (const auto& [id, token] : added.items())
         add_literal(vocabulary, token, Json::parse(id), settings);
+      apply_tokenizer_config(vocabulary.pipeline, file);
       names = file;
     });
   }
@@ -182,19 +183,24 @@ Vocabulary read_vocabulary(const fs::path& folder) {
   const fs::path older = folder / "special_tokens_map.json";
   const fs::path last =
       fs::exists(older) && !names.contains("added_tokens_decoder") ? older : settings;
-  if (!fs::exists(last)) return vocabulary;
-  with_json_file(last, [&](const Json& file) {
-    names.update(file);
-    add_named_tokens(vocabulary, names, last);
-  });
+  if (fs::exists(last)) {
+    with_json_file(last, [&](const Json& file) {
+      names.update(file);
+      add_named_tokens(vocabulary, names, last);
+    });
+  }
+  vocabulary.roles = {id_for_role(vocabulary, names, "eos_token", "<|endoftext|>"),
+                      id_for_role(vocabulary, names, "pad_token", "[PAD]")};
   return vocabulary;
 }
 
-void copy_vocabulary(const fs::path& from, const fs::path& to) {
+void copy_vocabulary(const fs::path& path, const fs::path& to) {
+  const fs::path from = folder_of_tokenizer(path);
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt",
                            "added_tokens.json", "special_tokens_map.json"}) {
     if (fs::exists(from / name)) write_file_atomically(to / name, {read_file(from / name)});
   }
+  if (from != path) write_file_atomically(to / "tokenizer.json", {read_file(path)});
 }
 
 void write_byte_vocabulary(const fs::path& folder) {

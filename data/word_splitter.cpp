@@ -8,13 +8,6 @@
 namespace fulmen::detail {
 namespace {
 
-size_t valid_length(std::string_view text) {
-  size_t length = 0;
-  for (size_t next = 1; length < text.size() && next > 0; length += next)
-    next = first_character(text.substr(length)).length;
-  return length;
-}
-
 const PCRE2_UCHAR* code_units(std::string_view text) {
   return reinterpret_cast<const PCRE2_UCHAR*>(text.data());
 }
@@ -25,11 +18,17 @@ struct WordSplitter::Pattern {
   std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> code;
 };
 
-WordSplitter::WordSplitter() {
+WordSplitter::WordSplitter(Pipeline::Digits digits) {
   // Unicode's white space. PCRE2's \s also takes U+180E.
   const std::string space = R"(\t-\r\x{85}\p{Z})";
-  const std::string text = R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^)" + space +
-                           R"(\p{L}\p{N}]+|[)" + space + "]+(?![^" + space + "])|[" + space + "]+";
+  // Where digits are cut off first, the text before them ends there, and they take no space along.
+  const bool cuts = digits != Pipeline::Digits::joined;
+  const std::string number = !cuts                                    ? R"( ?\p{N}+)"
+                             : digits == Pipeline::Digits::individual ? R"(\p{N})"
+                                                                      : R"(\p{N}+)";
+  const std::string text = R"('(?:[stmd]|re|ve|ll)| ?\p{L}+|)" + number + "| ?[^" + space +
+                           R"(\p{L}\p{N}]+|[)" + space + "]+(?![^" + space +
+                           (cuts ? R"(\p{N})" : "") + "])|[" + space + "]+";
   int error = 0;
   PCRE2_SIZE where = 0;
   pattern_ = std::make_unique<Pattern>(
@@ -49,7 +48,7 @@ void WordSplitter::split(std::string_view text,
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   if (!match) throw std::bad_alloc();
   for (size_t valid = 0; !text.empty();) {
-    if (valid == 0) valid = valid_length(text);
+    if (valid == 0) valid = utf8_length(text);
     size_t length = 1;
     if (valid > 0) {
       if (pcre2_match(pattern_->code.get(), code_units(text), valid, 0, PCRE2_NO_UTF_CHECK,

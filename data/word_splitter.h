@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/data/pipeline.h>
+
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -10,7 +12,7 @@ namespace fulmen::detail {
 /// them, numbers, punctuation, English contractions and white space.
 class WordSplitter {
  public:
-  WordSplitter();
+  explicit WordSplitter(Pipeline::Digits digits);
   WordSplitter(const WordSplitter&) = delete;
   WordSplitter& operator=(const WordSplitter&) = delete;
   ~WordSplitter();

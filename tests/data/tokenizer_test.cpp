@@ -73,7 +73,7 @@ TEST_F(Tokenizing, RefusesFilesThatWouldGiveOtherTokens) {
               AllOf(HasSubstr("vocab.json"), HasSubstr("line 2")));
   EXPECT_THAT(
       error_with("tokenizer.json", R"({"model": {"type": "WordPiece"}, "pre_tokenizer": null})"),
-      HasSubstr("is not a BPE tokenizer"));
+      HasSubstr("has the model WordPiece without the pre_tokenizer BertPreTokenizer"));
   EXPECT_THAT(error_with("tokenizer.json", std::string(100'000, '[')), HasSubstr("levels deep"));
 }
 
