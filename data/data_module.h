@@ -11,6 +11,22 @@ class FitPlan;
 /// The Trainer call that is running.
 enum class Stage : uint8_t { fit, validate, test, predict };
 
+/// What a data module knows of its samples, for a model to size itself and for results to be named.
+struct DataInfo {
+  /// The numbers in one sample's "x".
+  std::optional<int64_t> input_size;
+  /// By label. Empty if the target is no class.
+  std::vector<std::string> classes;
+  /// What each class's samples weigh in the training loss. Empty if they weigh the same.
+  std::vector<double> class_weights;
+  /// The target is one real number, which is `y * target_std + target_mean`.
+  bool is_regression = false;
+  double target_mean = 0;
+  double target_std = 1;
+  /// Samples differ in how many of their tokens have a label, and each such token weighs the same.
+  bool weighs_tokens = false;
+};
+
 /// The data for each stage. Override the loaders that you have.
 class DataModule : public Stateful {
  public:
@@ -30,6 +46,13 @@ class DataModule : public Stateful {
 
   /// The epoch that loaders are being made for, under `reload_dataloaders_every_n_epochs`.
   int64_t loader_epoch() const { return loader_epoch_; }
+
+  /// Called after `setup`. If you override it, a checkpoint's state is loaded in between.
+  virtual DataInfo data_info() { return {}; }
+  /// If there is one, `fulmen predict` writes a table, with `name_of_sample` in this column.
+  virtual std::string sample_name_column() const { return ""; }
+  /// What predictions call the sample of this number in `predict_dataloader`, such as its file.
+  virtual std::string name_of_sample(int64_t index) const { return std::to_string(index); }
 
   /// A result of `predict_step` as text for people, if it has such a form.
   virtual std::optional<std::string> render(const Batch& /*prediction*/) const { return {}; }
