@@ -32,7 +32,7 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 
-foreach(room core formats yaml report device kernels precision distributed optim data
+foreach(room core formats yaml report metrics device kernels precision distributed optim data
     plugins trainer callbacks models exported cli)
   add_subdirectory(${room})
 endforeach()

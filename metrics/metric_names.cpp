@@ -1,0 +1,99 @@
+#include <fmt/format.h>
+#include <fulmen/core/error.h>
+#include <fulmen/core/text.h>
+#include <fulmen/metrics/classification.h>
+#include <fulmen/metrics/metric_names.h>
+#include <fulmen/metrics/regression.h>
+
+#include <algorithm>
+#include <charconv>
+
+namespace fulmen::detail {
+namespace {
+
+std::map<std::string, std::shared_ptr<const Metric>>& users_metrics() {
+  static std::map<std::string, std::shared_ptr<const Metric>> metrics;
+  return metrics;
+}
+
+// Null if the name has options that the metric lacks.
+template <class T>
+std::shared_ptr<const Metric> make_metric(const ClassMetricOptions& options) {
+  if constexpr (std::is_constructible_v<T, ClassMetricOptions>) {
+    return std::make_shared<T>(options);
+  } else {
+    return options.average || options.top_k != 1 ? nullptr : std::make_shared<T>();
+  }
+}
+
+struct BuiltInMetric {
+  const char* name;
+  /// torchmetrics' name.
+  const char* alias;
+  std::shared_ptr<const Metric> (*make)(const ClassMetricOptions&);
+  bool takes_probabilities = false;
+};
+constexpr BuiltInMetric kBuiltInMetrics[] = {
+    {"accuracy", "Accuracy", make_metric<Accuracy>, true},
+    {"precision", "Precision", make_metric<Precision>, true},
+    {"recall", "Recall", make_metric<Recall>, true},
+    {"f1", "F1Score", make_metric<F1Score>, true},
+    {"auroc", "AUROC", make_metric<AUROC>, true},
+    {"average_precision", "AveragePrecision", make_metric<AveragePrecision>, true},
+    {"confusion_matrix", "ConfusionMatrix", make_metric<ConfusionMatrix>, true},
+    {"mae", "MeanAbsoluteError", make_metric<MeanAbsoluteError>},
+    {"mse", "MeanSquaredError", make_metric<MeanSquaredError>},
+    {"rmse", "RootMeanSquaredError", make_metric<RootMeanSquaredError>},
+    {"r2", "R2Score", make_metric<R2Score>},
+    {"perplexity", "Perplexity", make_metric<Perplexity>}};
+
+std::string letters_of(std::string_view name) {
+  std::string letters = lowercase(name);
+  std::erase_if(letters, [](char letter) { return letter == '_' || letter == '-'; });
+  return letters;
+}
+
+// Takes "top5" off the name's start, and an average off its end.
+ClassMetricOptions take_options_of(std::string& letters) {
+  ClassMetricOptions options;
+  if (letters.starts_with("top")) {
+    const char* const last = std::to_address(letters.end());
+    const auto [end, error] = std::from_chars(&letters[3], last, options.top_k);
+    if (error == std::errc()) letters.erase(0, end - letters.data());
+  }
+  for (const std::string_view average : {"binary", "micro", "macro", "weighted", "perclass"}) {
+    if (options.average || !letters.ends_with(average)) continue;
+    letters.resize(letters.size() - average.size());
+    options.average = average == "perclass" ? "none" : average;
+  }
+  return options;
+}
+
+}  // namespace
+
+void register_metric(const std::string& name, std::shared_ptr<const Metric> metric) {
+  users_metrics()[name] = std::move(metric);
+}
+
+NamedMetric metric_named(const std::string& name, const std::string& option) {
+  std::string letters = letters_of(name);
+  std::vector<std::string> names;
+  for (const auto& [own_name, metric] : users_metrics()) {
+    if (letters_of(own_name) == letters) return {metric};
+    names.push_back(own_name);
+  }
+  const ClassMetricOptions options = take_options_of(letters);
+  for (const BuiltInMetric& known : kBuiltInMetrics) {
+    names.emplace_back(known.name);
+    if (letters != letters_of(known.name) && letters != letters_of(known.alias)) continue;
+    try {
+      if (auto metric = known.make(options)) return {std::move(metric), known.takes_probabilities};
+    } catch (const InputError& error) {
+      throw OptionError(option, fmt::format("has '{}': {}", name, error.what()));
+    }
+  }
+  throw OptionError(option,
+                    fmt::format("has '{}', which is no metric. {}", name, suggest(name, names)));
+}
+
+}  // namespace fulmen::detail

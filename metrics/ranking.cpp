@@ -1,0 +1,109 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/linspace.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/trapezoid.h>
+#include <fulmen/core/error.h>
+#include <fulmen/metrics/class_inputs.h>
+
+#include <cmath>
+
+namespace fulmen {
+namespace {
+
+constexpr int64_t kMostCurvePoints = 400;
+
+// From 0 to 1. As in torchmetrics, it stays at 0 for a class without such samples.
+at::Tensor rate_of(const at::Tensor& positives) {
+  const at::Tensor from_zero = at::cat({positives.new_zeros({1}), positives});
+  return detail::safe_divide(from_zero, from_zero[-1]);
+}
+
+}  // namespace
+
+detail::RankingMetric::RankingMetric(const ClassMetricOptions& options)
+    : options_(checked_class_options(options)) {
+  if (options_.average == "micro" || options_.top_k != 1 || options_.threshold != 0.5) {
+    throw InputError(
+        "AUROC and AveragePrecision have no micro average, top_k or threshold. Leave them out.");
+  }
+}
+
+void detail::RankingMetric::update(MetricState& state, const at::Tensor& preds,
+                                   const at::Tensor& target) const {
+  if (!preds.is_floating_point())
+    throw InputError("AUROC and AveragePrecision rank scores. Pass logits or probabilities.");
+  const ClassInputs inputs(preds, target, options_);
+  state.append("scores", inputs.preds);
+  state.append("labels", inputs.labels.masked_fill(inputs.counts.logical_not(), -1));
+}
+
+std::vector<at::Tensor> detail::RankingMetric::for_each_class(const MetricState& state,
+                                                              PerClass of_class) const {
+  const at::Tensor kept = state["labels"].ge(0).nonzero().flatten();
+  const at::Tensor labels = state["labels"].index_select(0, kept);
+  at::Tensor scores = state["scores"].index_select(0, kept);
+  if (!scores.equal(scores.clamp(0, 1)))
+    scores = scores.dim() == 1 ? scores.sigmoid() : scores.softmax(1);
+  if (scores.dim() == 1) scores = at::stack({scores.neg(), scores}, 1);
+  std::vector<at::Tensor> results;
+  results.reserve(scores.size(1));
+  for (int64_t label = 0; label < scores.size(1); ++label) {
+    const auto [sorted, order] = scores.select(1, label).sort(0, /*descending=*/true);
+    const at::Tensor is_right = labels.index_select(0, order).eq(label);
+    // Equal scores pass a threshold together.
+    const at::Tensor ends_tie = at::cat({sorted, sorted.new_full({1}, -2)}).diff().ne(0);
+    results.push_back(
+        of_class({is_right.logical_not().cumsum(0, at::kDouble).masked_select(ends_tie),
+                  is_right.cumsum(0, at::kDouble).masked_select(ends_tie)}));
+  }
+  return results;
+}
+
+at::Tensor detail::RankingMetric::score(const MetricState& state, PerClass of_class) const {
+  at::Tensor scores = at::stack(for_each_class(state, of_class));
+  if (state["scores"].isnan().any().item<bool>()) scores.fill_(NAN);
+  const at::Tensor support = state["labels"].add(1).bincount({}, scores.numel() + 1).slice(0, 1);
+  return averaged(scores, support, support.ge(0), options_.average.value_or(""));
+}
+
+std::vector<at::Tensor> detail::RankingMetric::lines(const MetricState& state,
+                                                     PerClass of_class) const {
+  std::vector<at::Tensor> all = for_each_class(state, of_class);
+  if (all.size() == 2) all.erase(all.begin());
+  for (at::Tensor& line : all) {
+    if (line.size(0) <= kMostCurvePoints) continue;
+    line = line.index_select(
+        0, at::linspace(0, line.size(0) - 1, kMostCurvePoints, at::kDouble).round().to(at::kLong));
+  }
+  return all;
+}
+
+at::Tensor AUROC::compute(const MetricState& state) const {
+  return score(state, [](const Positives& positives) {
+    return at::trapezoid(rate_of(positives.right), rate_of(positives.wrong));
+  });
+}
+
+std::optional<MetricCurves> AUROC::curves(const MetricState& state) const {
+  return MetricCurves{"false positive rate", "true positive rate",
+                      lines(state, [](const Positives& positives) {
+                        return at::stack({rate_of(positives.wrong), rate_of(positives.right)}, 1);
+                      })};
+}
+
+at::Tensor AveragePrecision::compute(const MetricState& state) const {
+  return score(state, [](const Positives& positives) {
+    const auto& [wrong, right] = positives;
+    return (rate_of(right).diff() * right / (right + wrong)).sum();
+  });
+}
+
+std::optional<MetricCurves> AveragePrecision::curves(const MetricState& state) const {
+  return MetricCurves{"recall", "precision", lines(state, [](const Positives& positives) {
+                        const auto& [wrong, right] = positives;
+                        return at::stack({rate_of(right).slice(0, 1), right / (right + wrong)}, 1);
+                      })};
+}
+
+}  // namespace fulmen
