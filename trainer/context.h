@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/data/data_module.h>
+#include <fulmen/metrics/metric.h>
 #include <fulmen/optim/parameter_group.h>
 #include <fulmen/trainer/metrics.h>
 #include <fulmen/trainer/trainer_options.h>
@@ -92,6 +93,15 @@ class Context {
     record(name, value, {}, options);
   }
   void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
+  /// Adds a batch to the metric of this name, which is logged when the epoch ends.
+  template <std::derived_from<Metric> T>
+  void log(const std::string& name, const T& metric, const at::Tensor& preds,
+           const at::Tensor& target, const LogOptions& options = {}) {
+    log(name, std::make_shared<const T>(metric), preds, target, options);
+  }
+  virtual void log(const std::string& name, std::shared_ptr<const Metric> metric,
+                   const at::Tensor& preds, const at::Tensor& target,
+                   const LogOptions& options) = 0;
   /// Gives the loggers a row as it stands: rank 0's, and not for `metrics()` or checkpoints.
   virtual void log_row(Metrics row, int64_t step) = 0;
   /// Gives the loggers that keep histograms one of these values: rank 0's, at the present step.

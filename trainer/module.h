@@ -26,6 +26,10 @@ class Module : public torch::nn::Module, public Hooks {
   /// memory.
   virtual bool reads_last_gradients() const { return true; }
 
+  /// Called in each Trainer call, before anyone's `setup` hook: the place to build layers whose
+  /// sizes come from the data.
+  virtual void configure_for_data(const DataInfo& /*info*/) {}
+
   /// Not called when the config names an optimizer.
   virtual Optimizers configure_optimizers();
   /// The groups that an optimizer named in the config is built on. By default, one of everything.
@@ -37,6 +41,12 @@ class Module : public torch::nn::Module, public Hooks {
   /// Does nothing outside a Trainer call, so that a step can also be called directly.
   void log(const std::string& name, const at::Tensor& value, const LogOptions& options = {});
   void log(const std::string& name, double value, const LogOptions& options = {});
+  /// Adds a batch to the metric of this name, which is logged when the epoch ends. `metric` is a
+  /// Metric, or a shared pointer to one.
+  void log(const std::string& name, const auto& metric, const at::Tensor& preds,
+           const at::Tensor& target, const LogOptions& options = {}) {
+    if (context_ != nullptr) context_->log(name, metric, preds, target, options);
+  }
 
   /// Throws outside a Trainer call.
   Context& context() const;

@@ -128,6 +128,7 @@ void Run::set_up() {
   share_random_state(group, device);
   if (stage == Stage::fit) warn_of_evaluation_mode(module);
   hooks.invoke(data, "setup", [&] { data.setup(stage); });
+  show_data_to_module();
   hooks.call(kSetup, stage);
   lock_root();
   loader.read(trainer.last_fit_folder);
@@ -138,6 +139,18 @@ void Run::set_up() {
   // A cast breaks up the block of weights that cuDNN wants of a recurrent layer, and this mends it.
   if (device.is_cuda() && step.model.masters().settings().weights) module.to(device);
   loader.restore(progress_);
+}
+
+void Run::show_data_to_module() {
+  // What such data says may come from the checkpoint, as when the training files are gone.
+  if (overrides(data, DataModule(), &DataModule::data_info)) {
+    lock_root();
+    loader.restore_data(trainer.last_fit_folder);
+  }
+  DataInfo info;
+  hooks.invoke(data, "data_info", [&] { info = data.data_info(); });
+  hooks.invoke(module, "configure_for_data", [&] { module.configure_for_data(info); });
+  log.classes = std::move(info.classes);
 }
 
 void Run::tear_down() {

@@ -95,6 +95,7 @@ class Run {
   Fit* fit = nullptr;
 
  private:
+  void show_data_to_module();
   void lock_root();
   void report_profile();
   void wind_down_after(const std::exception& error);

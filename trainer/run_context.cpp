@@ -188,6 +188,13 @@ void RunContext::record(const std::string& name, double value, const at::Tensor&
   run_.log.log(name, value, tensor, options);
 }
 
+void RunContext::log(const std::string& name, std::shared_ptr<const Metric> metric,
+                     const at::Tensor& preds, const at::Tensor& target, const LogOptions& options) {
+  if (!metric || !preds.defined() || !target.defined())
+    throw Error(fmt::format("log(\"{}\") was given a null metric or an undefined tensor.", name));
+  run_.log.log(name, std::move(metric), preds, target, options);
+}
+
 void RunContext::log_row(Metrics row, int64_t step) { run_.log.log_row(std::move(row), step); }
 
 void RunContext::log_histogram(const std::string& name, const at::Tensor& values) {

@@ -41,6 +41,9 @@ class RunContext final : public Context {
   State weights() const override;
   void set_weights(const State& weights) override;
   bool forward_training_data() override;
+  using Context::log;
+  void log(const std::string& name, std::shared_ptr<const Metric> metric, const at::Tensor& preds,
+           const at::Tensor& target, const LogOptions& options) override;
   void log_row(Metrics row, int64_t step) override;
   void log_histogram(const std::string& name, const at::Tensor& values) override;
   const Metrics& metrics() const override;

@@ -56,6 +56,8 @@ struct RunOptions {
   bool weights_strict = true;
   /// Loads only the names in `weights_path` that start with this, such as "model.", without it.
   std::string weights_prefix;
+  /// False has `predict` keep nothing, for a callback that writes the predictions as they come.
+  bool return_predictions = true;
 };
 
 /// Runs a module's steps and hooks over its data.

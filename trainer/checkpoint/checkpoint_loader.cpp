@@ -99,7 +99,7 @@ void CheckpointLoader::require_same_start(const State* checkpoint) const {
 
 bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
   const std::optional<fs::path>& wanted = run_.run_options.ckpt_path;
-  if (!wanted) return false;
+  if (!wanted || std::exchange(has_looked_, true)) return ckpt_path_.has_value();
   const bool resumes = run_.stage == Stage::fit;
   const fs::path& root = run_.options.default_root_dir;
   auto found =
@@ -136,6 +136,12 @@ bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
   note(
       fmt::format("Resuming from {} at step {}", path, checkpoint.integer("progress.global_step")));
   return true;
+}
+
+void CheckpointLoader::restore_data(const std::optional<fs::path>& own_run) {
+  const State saved = read_checkpoint(own_run) ? state_.value().part("data") : State();
+  if (!saved.empty())
+    run_.hooks.invoke(run_.data, "load_state_dict", [&] { run_.data.load_state_dict(saved); });
 }
 
 void CheckpointLoader::read(const std::optional<fs::path>& own_run) {

@@ -17,6 +17,8 @@ class CheckpointLoader {
  public:
   explicit CheckpointLoader(Run& run) : run_(run) {}
 
+  /// Gives the data module its state ahead of the others.
+  void restore_data(const std::optional<std::filesystem::path>& own_run);
   /// Reads the file, and calls `on_load_checkpoint`. The module is not yet cast or moved, so that
   /// hook may still change what it consists of.
   void read(const std::optional<std::filesystem::path>& own_run);
@@ -29,6 +31,7 @@ class CheckpointLoader {
   const FrozenWeights& frozen() const { return frozen_; }
 
  private:
+  /// Whether there is one. It looks only once.
   bool read_checkpoint(const std::optional<std::filesystem::path>& own_run);
   /// Completes the weights in it from the base, and calls `on_load_checkpoint`.
   void prepare(State& state, const std::filesystem::path& source) const;
@@ -40,6 +43,7 @@ class CheckpointLoader {
   std::optional<State> state_;
   std::optional<std::filesystem::path> ckpt_path_;
   FrozenWeights frozen_;
+  bool has_looked_ = false;
 };
 
 /// Warns of each key that `left` has state under. `kind` is what such state belongs to.

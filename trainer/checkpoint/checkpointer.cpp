@@ -87,7 +87,11 @@ State Checkpointer::state_of(const Stateful& owner) const {
 State Checkpointer::everything() const {
   run_.boundary.flush("save_checkpoint");
   State state = weights(/*for_resuming=*/true);
-  if (run_.fit != nullptr) state.merge(run_.fit->state_dict());
+  if (run_.fit != nullptr) {
+    // A resumed run whose epoch has no batch left is never given the Metric objects.
+    run_.log.compute_epoch(run_.fit->loop.metrics);
+    state.merge(run_.fit->state_dict());
+  }
   for (const auto& [name, owner] : stateful_parts()) state.set_part(name, state_of(*owner));
   if (run_.group.is_job() && run_.fit != nullptr) {
     std::vector<State> shares;

@@ -78,6 +78,11 @@ void LoopMetrics::file(const LogEntry& entry, MetricStore& store, int64_t batche
   if (!entry.in_batch) store.set(name, sum.result(), batches);
 }
 
+void LoopMetrics::file(const EpochMetrics::Result& result) {
+  for (const auto& [name, value] : result.values)
+    sums_[name] = {{value, 1}, result.for_logger, result.also_per_step};
+}
+
 Metrics LoopMetrics::publish_epoch(MetricStore& store) const {
   Metrics row;
   for (const auto& [name, sum] : sums_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/trainer/logging/epoch_metrics.h>
 #include <fulmen/trainer/logging/metric_store.h>
 
 #include <utility>
@@ -51,10 +52,18 @@ class LoopMetrics : public Stateful {
   Metrics take_step_row() { return std::exchange(step_row_, {}); }
   /// Puts the epoch's values in the store, and returns those that are for the loggers.
   Metrics publish_epoch(MetricStore& store) const;
-  void reset_epoch() { sums_.clear(); }
+  /// Makes these the epoch's values of a Metric, until it is computed again.
+  void file(const EpochMetrics::Result& result);
+  void reset_epoch() {
+    sums_.clear();
+    with_state->clear();
+  }
 
   State state_dict() const override;
   void load_state_dict(const State& state) override;
+
+  /// It is saved apart, since that takes all ranks. Copies share it, since it can be large.
+  std::shared_ptr<EpochMetrics> with_state = std::make_shared<EpochMetrics>();
 
  private:
   struct Sum : Reduced {

@@ -36,6 +36,45 @@ void MetricLog::log(const std::string& name, double value, const at::Tensor& ten
   }
 }
 
+void MetricLog::log(const std::string& name, std::shared_ptr<const Metric> metric,
+                    const at::Tensor& preds, const at::Tensor& target, LogOptions options) {
+  if (!takes_logs || refuses_name(name)) return;
+  if (loop == nullptr) {
+    throw Error(fmt::format(
+        "log(\"{}\"): a Metric is computed over an epoch, and none is running. Log it in a step.",
+        name));
+  }
+  options.on_step = options.on_step.value_or(false);
+  options.on_epoch = options.on_epoch.value_or(true);
+  const LogEntry entry = loop->entry_for(name, options);
+  if (entry.weight == 0) return;
+  if (entry.prog_bar) bar_names_.insert(entry.name);
+  if (entry.on_step) {
+    options.on_epoch = false;
+    const at::Tensor value = (*metric)(preds, target);
+    if (value.numel() != 1)
+      throw Error(fmt::format("log(\"{}\"): on_step is for a metric that is one number.", name));
+    log(entry.on_epoch ? name + "_step" : name, value.item<double>(), {}, options);
+  }
+  if (!entry.on_epoch) return;
+  loop->with_state->update(entry.name, std::move(metric), preds, target,
+                           {.for_logger = entry.logger, .also_per_step = entry.on_step});
+}
+
+void MetricLog::compute_epoch(LoopMetrics& of_loop) {
+  Plots plots;
+  for (auto& [name, result] : of_loop.with_state->compute(group_, classes)) {
+    of_loop.file(result);
+    if (result.plot && result.for_logger) plots[name] = std::move(*result.plot);
+  }
+  if (writes_rows) output_.write_plots(std::move(plots));
+}
+
+Metrics MetricLog::publish_epoch(LoopMetrics& of_loop) {
+  compute_epoch(of_loop);
+  return of_loop.publish_epoch(store);
+}
+
 void MetricLog::file(const LogEntry& entry, LoopMetrics* into, int64_t step, int64_t batches) {
   if (entry.prog_bar) bar_names_.insert(entry.name);
   if (into != nullptr && !entry.has_own_row) {

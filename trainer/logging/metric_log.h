@@ -25,6 +25,12 @@ class MetricLog {
   /// The value is in `tensor`, if that is defined.
   void log(const std::string& name, double value, const at::Tensor& tensor,
            const LogOptions& options);
+  void log(const std::string& name, std::shared_ptr<const Metric> metric, const at::Tensor& preds,
+           const at::Tensor& target, LogOptions options);
+  /// Computes the loop's metrics with state, over its epoch so far. All ranks must call it.
+  void compute_epoch(LoopMetrics& of_loop);
+  /// That, and then `LoopMetrics::publish_epoch`.
+  Metrics publish_epoch(LoopMetrics& of_loop);
   void log_row(Metrics row, int64_t step);
   void log_histogram(const std::string& name, const at::Tensor& values);
   void write_row(Metrics row, int64_t step);
@@ -40,6 +46,8 @@ class MetricLog {
   bool is_for_progress_bar(const std::string& name) const { return bar_names_.contains(name); }
 
   MetricStore store;
+  /// For the metrics that have a value for each.
+  std::vector<std::string> classes;
   /// Where `log` goes. With none, a value gets a row of its own.
   LoopMetrics* loop = nullptr;
   /// False drops everything, and the second what is for the loggers.

@@ -22,7 +22,10 @@ RunOutput::RunOutput(const TrainerOptions& options, Group& group)
 
 void RunOutput::begin(Stage stage, const std::string& config, Settings settings) {
   for (const auto& logger : loggers_) logger->setup(stage);
-  if (stage == Stage::fit) folder_.reset();
+  if (stage == Stage::fit) {
+    folder_.reset();
+    plots_.clear();
+  }
   config_ = config;
   settings_ = std::move(settings);
 }
@@ -120,6 +123,13 @@ void RunOutput::write_histogram(const std::string& name, const at::Tensor& value
   }
   folder();
   for (const auto& logger : loggers_) logger->log_histogram(name, values, step);
+}
+
+void RunOutput::write_plots(Plots plots) {
+  if (plots.empty() || loggers_.empty()) return;
+  plots.merge(plots_);
+  plots_ = std::move(plots);
+  detail::write_plots(folder(), plots_);
 }
 
 void RunOutput::write_skip(const StepOutcome& outcome, int64_t step) {

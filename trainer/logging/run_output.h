@@ -3,6 +3,7 @@
 #include <fulmen/core/folder_lock.h>
 #include <fulmen/core/log_file.h>
 #include <fulmen/distributed/group.h>
+#include <fulmen/formats/plot_file.h>
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/logger.h>
@@ -36,6 +37,8 @@ class RunOutput {
 
   void write_row(const Metrics& row, int64_t step);
   void write_histogram(const std::string& name, const at::Tensor& values, int64_t step);
+  /// Replaces those of the same names in the run folder's file.
+  void write_plots(Plots plots);
   /// Adds a line to `skipped_steps.csv`: `metrics.csv` shows only the steps that it logs.
   void write_skip(const StepOutcome& outcome, int64_t step);
   void flush();
@@ -54,6 +57,7 @@ class RunOutput {
   bool lacks_histograms_ = false;
   std::optional<FolderLock> lock_;
   std::optional<LogFile> skips_;
+  Plots plots_;
 };
 
 }  // namespace fulmen::detail

@@ -90,10 +90,10 @@ void EvaluationLoop::pass(const Readers& readers, const Events& events, int64_t 
     }
   }
   run_.boundary.flush("the end of an evaluation");
-  metrics.publish_epoch(log.store);
+  log.publish_epoch(metrics);
   run_.hooks.call(hooks().epoch_end);
   run_.hooks.call(kAfterEvaluation);
-  log.write_row(metrics.publish_epoch(log.store), log.row_step());
+  log.write_row(log.publish_epoch(metrics), log.row_step());
 
   log.loop = nullptr;
   events.before_end();
@@ -180,7 +180,7 @@ std::vector<Batch> EvaluationLoop::predict() {
     run_.forward("predict_step",
                  [&] { prediction = run_.module.predict_step(item->batch, item->index); });
     run_.hooks.call(kPredictBatchEnd, prediction, item->batch, item->index);
-    predictions.push_back(on_cpu(prediction));
+    if (run_.run_options.return_predictions) predictions.push_back(on_cpu(prediction));
   }
   run_.hooks.call(kPredictEpochEnd);
   run_.hooks.call(kPredictEnd);

@@ -140,6 +140,7 @@ State Fit::state_dict() const {
   state.set_text(std::string("precision.") + kPluginKey, run_.step.plugin.state_key());
   state.set_part("metrics", run_.log.store.state_dict());
   state.set_part("metrics.train", loop.metrics.state_dict());
+  state.set_part("metrics.with_state", loop.metrics.with_state->state_of_all_ranks(run_.group));
   state.set_part("random", random_to_restore_ ? *random_to_restore_ : random_state(run_.device));
   if (is_branched_) state.set_integer(std::string("random.") + kIsBranched, 1);
   state.set_part("flags", flags_.state_dict());
@@ -167,6 +168,7 @@ void Fit::load_state_dict(const State& state) {
   run_.log.store.set_batches(progress.total_batches);
   run_.log.store.load_state_dict(state.part("metrics"));
   loop.metrics.load_state_dict(state.part("metrics.train"));
+  loop.metrics.with_state->load(state.part("metrics.with_state"), run_.group);
   // A finished window's row was the first run's to write.
   if (!run_.step.window_is_open()) loop.metrics.take_step_row();
   loop.training.load_state_dict(state.part("replay"));

@@ -120,11 +120,11 @@ void FitLoop::cut_epoch_short() {
 }
 
 void FitLoop::end_epoch_in_hooks() {
-  metrics.publish_epoch(run_.log.store);
+  run_.log.publish_epoch(metrics);
   run_.hooks.call(kTrainEpochEnd);
   if (progress_.epoch_is_complete) progress_.next = Next::after_epoch;
   run_.hooks.call(kTrainEpochEndForMonitors);
-  run_.log.write_row(metrics.publish_epoch(run_.log.store), run_.log.row_step());
+  run_.log.write_row(run_.log.publish_epoch(metrics), run_.log.row_step());
 }
 
 void FitLoop::resume(const State& checkpoint) {

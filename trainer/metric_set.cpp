@@ -1,0 +1,58 @@
+#include <ATen/TensorOperators.h>
+#include <fulmen/core/text.h>
+#include <fulmen/trainer/metric_set.h>
+
+namespace fulmen {
+
+void MetricSetOptions::describe(Schema& schema) {
+  schema.field("metrics", metrics,
+               "Scores to log as val_NAME and test_NAME, such as [auroc, f1, confusion_matrix]");
+  schema.field("train_metrics", train_metrics, "The same, over each epoch of training");
+}
+
+MetricSet::MetricSet(const MetricSetOptions& options) {
+  const auto named = [](const std::vector<std::string>& names, const char* option) {
+    Named all;
+    for (const std::string& name : names)
+      all.emplace_back(detail::lowercase(name), detail::metric_named(name, option));
+    return all;
+  };
+  evaluation_ = named(options.metrics, "metrics");
+  training_ = named(options.train_metrics, "train_metrics");
+}
+
+void MetricSet::configure_for_data(const DataInfo& info) {
+  target_mean_ = info.target_mean;
+  target_std_ = info.target_std;
+}
+
+void MetricSet::log(Module& module, const std::string& split, at::Tensor output,
+                    at::Tensor target) const {
+  if (!has_any(split)) return;
+  output = output.detach().to(c10::promoteTypes(output.scalar_type(), at::kFloat));
+  if (target_mean_ != 0 || target_std_ != 1) {
+    output = output.to(at::kDouble) * target_std_ + target_mean_;
+    target = target.to(at::kDouble) * target_std_ + target_mean_;
+  }
+  // Models of sequences put the classes last, and models of pictures second.
+  if (output.dim() == 3 && output.sizes().slice(0, 2) == target.sizes()) {
+    output = output.flatten(0, 1);
+    target = target.flatten();
+  }
+  at::Tensor probabilities;
+  for (const auto& [name, named] : of(split)) {
+    if (named.takes_probabilities && !probabilities.defined()) {
+      const bool is_lone = output.dim() < 2 || output.numel() == target.numel();
+      probabilities = is_lone ? output.sigmoid() : output.softmax(1);
+    }
+    const at::Tensor& preds = named.takes_probabilities ? probabilities : output;
+    try {
+      module.log(split + "_" + name, named.metric, preds, target, {.prog_bar = split != "train"});
+    } catch (const InputError& error) {
+      throw OptionError(split == "train" ? "model.train_metrics" : "model.metrics",
+                        "has '" + name + "', but " + error.what());
+    }
+  }
+}
+
+}  // namespace fulmen
