@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/cli/catalog.h>
+#include <fulmen/metrics/metric_names.h>
 
 #include <type_traits>
 
@@ -17,10 +18,14 @@ class App {
   /// Lets a config name `T`: a module, data module, callback, logger, schedule, precision plugin,
   /// strategy or optimizer. It is constructed from its `Options`, which have a `describe(Schema&)`,
   /// or from nothing if it has none. An optimizer takes a `std::vector<ParameterGroup>` before
-  /// that.
+  /// that. A Metric is constructed from nothing, for the `metrics` option of the built-in models.
   template <class T>
   App& add(const std::string& name, const std::string& summary = "") {
-    registry_for<T>().template add<T>(name, summary);
+    if constexpr (std::is_convertible_v<T*, Metric*>) {
+      detail::register_metric(name, std::make_shared<T>());
+    } else {
+      registry_for<T>().template add<T>(name, summary);
+    }
     return *this;
   }
 
@@ -50,7 +55,7 @@ class App {
       static_assert(
           std::is_convertible_v<T*, torch::optim::Optimizer*>,
           "App::add takes a class that derives publicly from Module, DataModule, Callback, "
-          "Logger, LrScheduler, PrecisionPlugin, Strategy or torch::optim::Optimizer");
+          "Logger, LrScheduler, Metric, PrecisionPlugin, Strategy or torch::optim::Optimizer");
       return catalog_.optimizers;
     }
   }

@@ -27,6 +27,27 @@ std::string described(const Batch& results) {
   return parts.empty() ? "nothing" : fmt::format("{}", fmt::join(parts, ", "));
 }
 
+at::Tensor scored_output(const Batch& results, const std::optional<std::string>& wanted) {
+  if (const std::string name = wanted.value_or("logits"); results.contains(name))
+    return results[name];
+  const auto first = std::ranges::find_if(results, [](const Batch::Entry& entry) {
+    return entry.second.dim() > 0 && entry.second.is_floating_point();
+  });
+  return wanted || first == results.end() ? at::Tensor() : first->second;
+}
+
+// A causal language model of transformers gets its own input as labels, and shifts them itself.
+bool are_unshifted_tokens(const Batch& batch, const std::string& name) {
+  if (!batch.contains("input_ids") || batch["input_ids"].sizes() != batch[name].sizes())
+    return false;
+  const at::Tensor labels = batch.on_host(name);
+  return labels.eq(batch.on_host("input_ids")).logical_or(labels.lt(0)).all().item<bool>();
+}
+
+int64_t labelled_tokens(const Batch& batch) {
+  return batch.on_host("labels").ge(0).sum().item<int64_t>();
+}
+
 }  // namespace
 
 void ExportedOptions::describe(Schema& schema) {
@@ -35,17 +56,62 @@ void ExportedOptions::describe(Schema& schema) {
       .must_exist();
   schema.field("inputs", inputs,
                "The batch's name for an argument of the graph, as in {pixel_values: x}");
+  scores.describe(schema);
+  schema.field("metric_output", metric_output,
+               "The graph's result that the metrics score; by default logits, or else the first");
+  schema.field("metric_target", metric_target,
+               "The batch's tensor that they compare it with; by default y or labels");
 }
 
 Exported::Exported(const Options& options)
-    : path_(checked(options, "model").path),
-      network_(std::make_shared<detail::Network>(path_, *this, options.inputs)) {}
+    : options_(checked(options, "model")),
+      metrics_(options_.scores),
+      network_(std::make_shared<detail::Network>(options_.path, *this, options_.inputs)) {
+  detail::warn_if_unused((options_.metric_output || options_.metric_target) &&
+                             !metrics_.has_any("train") && !metrics_.has_any("val"),
+                         "model.metric_output or metric_target", "without metrics");
+}
+
+void Exported::configure_for_data(const DataInfo& info) {
+  metrics_.configure_for_data(info);
+  weighs_tokens_ = info.weighs_tokens && !network_->manifest().logs_itself;
+  const std::vector<std::string> names = network_->program(Stage::fit).signature.argument_names();
+  const bool takes_weights = std::ranges::any_of(names, [&](const std::string& name) {
+    return (options_.inputs.contains(name) ? options_.inputs.at(name) : name) == "sample_weight";
+  });
+  detail::warn_if_unused(!info.class_weights.empty() && !takes_weights, "data.class_weights",
+                         "on a graph that does not take the batch's sample_weight");
+}
+
+void Exported::log_metrics(const Batch& results, const Batch& batch, const std::string& split) {
+  const c10::NoGradGuard no_grad;
+  at::Tensor output = scored_output(results, options_.metric_output);
+  // A step that returns only its loss has a graph for prediction beside it.
+  if (!output.defined() && network_->manifest().steps.contains(Stage::predict))
+    output = scored_output(network_->run(Stage::predict, batch), options_.metric_output);
+  if (!output.defined()) {
+    throw OptionError(
+        options_.metric_output ? "model.metric_output" : "model.metrics",
+        fmt::format("needs {}, but the graph returns {}. Export a model that returns it too.",
+                    options_.metric_output ? "'" + *options_.metric_output + "'" : "its output",
+                    described(results)));
+  }
+  const std::string name =
+      options_.metric_target.value_or(batch.contains("labels") ? "labels" : "y");
+  at::Tensor target = batch[name];
+  if (output.dim() == 3 && are_unshifted_tokens(batch, name)) {
+    output = output.slice(1, 0, -1);
+    target = target.slice(1, 1);
+  }
+  metrics_.log(*this, split, output, target);
+}
 
 at::Tensor Exported::run_step(Stage stage, const Batch& batch, const std::string& split) {
   const detail::Manifest& manifest = network_->manifest();
   if (!manifest.steps.contains(stage))
     throw detail::MissingStep(*this, stage == Stage::test ? "test_step" : "validation_step");
-  const Batch results = network_->run(stage, batch, /*needs_only_scalars=*/true);
+  const Batch results =
+      network_->run(stage, batch, /*needs_only_scalars=*/!metrics_.has_any(split));
   const std::string loss = loss_name(results);
   if (loss.empty() && (stage == Stage::fit || !manifest.logs_itself)) {
     throw InputError(network_->message(fmt::format(
@@ -57,18 +123,22 @@ at::Tensor Exported::run_step(Stage stage, const Batch& batch, const std::string
     for (const auto& [output, name, options] : manifest.steps.at(stage).logs)
       log(name, results[output], options);
   } else {
+    LogOptions options{.prog_bar = stage != Stage::fit};
+    if (weighs_tokens_) options.batch_size = labelled_tokens(batch);
     for (const auto& [name, value] : results) {
       if (name == loss || (value.dim() == 0 && !name.starts_with("output")))
-        log(split + "_" + (name == loss ? "loss" : name), value, {.prog_bar = stage != Stage::fit});
+        log(split + "_" + (name == loss ? "loss" : name), value, options);
     }
   }
+  if (metrics_.has_any(split)) log_metrics(results, batch, split);
   return loss.empty() ? at::Tensor() : results[loss];
 }
 
 Loss Exported::training_step(const Batch& batch, int64_t /*index*/) {
+  const at::Tensor loss = run_step(Stage::fit, batch, "train");
   // Lightning gives each batch of a window the same weight.
-  return {run_step(Stage::fit, batch, "train"),
-          network_->manifest().logs_itself ? 1 : batch.size()};
+  if (network_->manifest().logs_itself) return loss;
+  return {loss, weighs_tokens_ ? labelled_tokens(batch) : batch.size()};
 }
 
 void Exported::validation_step(const Batch& batch, int64_t /*index*/) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/module.h>
+#include <fulmen/trainer/metric_set.h>
 
 namespace fulmen {
 
@@ -12,6 +12,10 @@ struct ExportedOptions {
   std::filesystem::path path;
   /// The batch's name for an argument of the graph, where the two differ.
   std::map<std::string, std::string> inputs;
+  MetricSetOptions scores;
+  /// What the metrics compare: a result of the graph, and a tensor of the batch.
+  std::optional<std::string> metric_output;
+  std::optional<std::string> metric_target;
 
   void describe(Schema& schema);
 };
@@ -24,6 +28,7 @@ class Exported : public Module {
   using Options = ExportedOptions;
   explicit Exported(const Options& options);
 
+  void configure_for_data(const DataInfo& info) override;
   Loss training_step(const Batch& batch, int64_t index) override;
   void validation_step(const Batch& batch, int64_t index) override;
   void test_step(const Batch& batch, int64_t index) override;
@@ -33,15 +38,18 @@ class Exported : public Module {
   std::vector<ParameterGroup> parameter_groups() override;
   void on_train_start(Context& context) override;
 
-  const std::filesystem::path& path() const { return path_; }
+  const std::filesystem::path& path() const { return options_.path; }
 
  private:
   /// Runs the stage's graph and logs its results. Returns the loss, if there is one.
   at::Tensor run_step(Stage stage, const Batch& batch, const std::string& split);
+  void log_metrics(const Batch& results, const Batch& batch, const std::string& split);
   void check_last_batch(Stage stage, const DataLoader& loader, const Context& context) const;
 
-  std::filesystem::path path_;
+  Options options_;
+  MetricSet metrics_;
   std::shared_ptr<detail::Network> network_;
+  bool weighs_tokens_ = false;
 };
 
 }  // namespace fulmen

@@ -56,13 +56,14 @@ void GptOptions::describe(Schema& schema) {
              "GELU with tanh, which is the default unless pretrained, or the exact one")
       .one_of({"gelu_new", "gelu"});
   sampling.describe(schema);
+  scores.describe(schema);
 }
 
 Gpt::Gpt(const Options& options) : Gpt(options, shape_of(checked(options, "model"))) {}
 
 Gpt::Gpt(const Options& options, const detail::GptShape& shape)
     : LanguageModel(shape.vocab_size, options.block_size.value_or(shape.n_positions),
-                    options.sampling),
+                    options.sampling, options.scores),
       pretrained_(options.pretrained),
       shape_(shape),
       block_size_(options.block_size.value_or(shape.n_positions)),

@@ -21,6 +21,7 @@ struct GptOptions {
   bool bias = true;
   std::optional<std::string> activation;
   SamplingOptions sampling;
+  MetricSetOptions scores;
 
   void describe(Schema& schema);
 };

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/models/labels.h>
 
@@ -25,6 +26,16 @@ at::Tensor checked_labels(const Batch& batch, int64_t classes, const std::string
           "'y' holds the label {}, which is out of range. Number the classes from 0.", label));
   }
   return batch["y"].flatten().to(at::kLong);
+}
+
+void check_class_count(const DataInfo& info, int64_t outputs, const std::string& option) {
+  const int64_t classes = std::ssize(info.classes);
+  if (classes == 0 || classes == outputs) return;
+  const std::string problem =
+      fmt::format("gives the model {} outputs, but the data has {} classes. Make them equal.",
+                  outputs, classes);
+  if (outputs < classes) throw OptionError(option, problem);
+  warn(option + " " + problem);
 }
 
 at::Tensor accuracy(const at::Tensor& scores, const at::Tensor& labels) {

@@ -30,8 +30,8 @@ at::Tensor as_integers(const at::Tensor& tokens) {
 }  // namespace
 
 LanguageModel::LanguageModel(int64_t vocab_size, int64_t context_size,
-                             const SamplingOptions& sampling)
-    : vocab_size_(vocab_size), context_size_(context_size), sampling_(sampling) {
+                             const SamplingOptions& sampling, const MetricSetOptions& scores)
+    : vocab_size_(vocab_size), context_size_(context_size), sampling_(sampling), metrics_(scores) {
   warn_if_unused(sampling.top_k && sampling.temperature == 0, "model.top_k",
                  "at a temperature of 0");
 }
@@ -68,7 +68,7 @@ at::Tensor LanguageModel::forward(const at::Tensor& tokens) {
   return at::linear(input, weight, bias);
 }
 
-Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
+Loss LanguageModel::logged_loss(const Batch& batch, const std::string& split) {
   check_original_input(batch);
   const at::Tensor targets = as_integers(batch.on_host("y").flatten());
   const auto tokens = targets.ne(TextData::kIgnoredTarget).sum().item<int64_t>();
@@ -76,21 +76,33 @@ Loss LanguageModel::logged_loss(const Batch& batch, const std::string& name) {
   check_vocabulary(targets.masked_fill(targets.eq(TextData::kIgnoredTarget), 0));
   if (targets.numel() != batch["x"].numel())
     throw InputError("a language model takes 'y' as one token for each in 'x'.");
-  const auto [input, weight, bias] = run_to_output_layer(batch["x"]);
-  const at::Tensor loss = linear_cross_entropy(input, weight, batch["y"].to(at::kLong), {bias});
-  log(name, loss, {.prog_bar = name != "train_loss", .batch_size = tokens});
+  const OutputLayer layer = run_to_output_layer(batch["x"]);
+  const at::Tensor labels = batch["y"].to(at::kLong);
+  const at::Tensor loss = linear_cross_entropy(layer.input, layer.weight, labels, {layer.bias});
+  log(split + "_loss", loss, {.prog_bar = split != "train", .batch_size = tokens});
+  if (metrics_.has_any(split)) log_metrics(layer, labels, split);
   return {loss, tokens};
 }
 
+// A few tokens at a time, since the logits of a whole batch may not fit.
+void LanguageModel::log_metrics(const OutputLayer& layer, const at::Tensor& targets,
+                                const std::string& split) {
+  constexpr int64_t kLogitsAtATime = int64_t{1} << 24U;
+  const c10::NoGradGuard no_grad;
+  const int64_t rows = std::max<int64_t>(kLogitsAtATime / vocab_size_, 1);
+  const std::vector<at::Tensor> inputs = layer.input.flatten(0, -2).split(rows);
+  const std::vector<at::Tensor> labels = targets.flatten().split(rows);
+  for (size_t part = 0; part < inputs.size(); ++part)
+    metrics_.log(*this, split, at::linear(inputs[part], layer.weight, layer.bias), labels[part]);
+}
+
 Loss LanguageModel::training_step(const Batch& batch, int64_t /*index*/) {
-  return logged_loss(batch, "train_loss");
+  return logged_loss(batch, "train");
 }
 void LanguageModel::validation_step(const Batch& batch, int64_t /*index*/) {
-  logged_loss(batch, "val_loss");
+  logged_loss(batch, "val");
 }
-void LanguageModel::test_step(const Batch& batch, int64_t /*index*/) {
-  logged_loss(batch, "test_loss");
-}
+void LanguageModel::test_step(const Batch& batch, int64_t /*index*/) { logged_loss(batch, "test"); }
 
 at::Tensor LanguageModel::sample_next(const at::Tensor& scores) const {
   if (sampling_.temperature == 0) return scores.argmax(1, /*keepdim=*/true);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/module.h>
+#include <fulmen/trainer/metric_set.h>
 
 namespace fulmen {
 
@@ -33,7 +33,8 @@ class LanguageModel : public Module {
 
  protected:
   /// Sampling looks back over `context_size` tokens.
-  LanguageModel(int64_t vocab_size, int64_t context_size, const SamplingOptions& sampling);
+  LanguageModel(int64_t vocab_size, int64_t context_size, const SamplingOptions& sampling,
+                const MetricSetOptions& scores);
 
   /// The operands of the linear layer that gives the logits.
   struct OutputLayer {
@@ -45,8 +46,9 @@ class LanguageModel : public Module {
   /// Checks the tokens first.
   OutputLayer run_to_output_layer(const at::Tensor& tokens);
 
-  /// Logs the loss as `name`, and returns it with the number of tokens in it.
-  Loss logged_loss(const Batch& batch, const std::string& name);
+  /// Logs the loss and the metrics, and returns the loss with the number of tokens in it.
+  Loss logged_loss(const Batch& batch, const std::string& split);
+  void log_metrics(const OutputLayer& layer, const at::Tensor& targets, const std::string& split);
   void check_original_input(const Batch& batch) const;
   void check_vocabulary(const at::Tensor& tokens) const;
   at::Tensor sample_next(const at::Tensor& scores) const;
@@ -54,6 +56,7 @@ class LanguageModel : public Module {
   int64_t vocab_size_;
   int64_t context_size_;
   SamplingOptions sampling_;
+  MetricSet metrics_;
 };
 
 }  // namespace detail

@@ -12,10 +12,11 @@ void LstmOptions::describe(Schema& schema) {
   schema.field("dropout", dropout, "Dropout probability after each layer").min(0).below(1);
   schema.field("context_size", context_size, "Tokens that sampling looks back over").min(1);
   sampling.describe(schema);
+  scores.describe(schema);
 }
 
 Lstm::Lstm(const Options& options)
-    : LanguageModel(options.vocab_size, options.context_size, options.sampling),
+    : LanguageModel(options.vocab_size, options.context_size, options.sampling, options.scores),
       options_(checked(options, "model")),
       embedding_(register_module("embedding",
                                  torch::nn::Embedding(options.vocab_size, options.embedding_size))),

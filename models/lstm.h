@@ -15,6 +15,7 @@ struct LstmOptions {
   double dropout = 0;
   int64_t context_size = 64;
   SamplingOptions sampling;
+  MetricSetOptions scores;
 
   void describe(Schema& schema);
 };

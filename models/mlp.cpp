@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/models/labels.h>
 #include <fulmen/models/mlp.h>
 #include <fulmen/optim/adam.h>
@@ -11,24 +12,85 @@ at::Tensor (*activation_named(const std::string& name))(const at::Tensor&) {
   return name == "tanh" ? at::tanh : at::relu;
 }
 
+// Whether the classes are called 0, 1, 2 and so on, and so may as well be taken for numbers.
+bool has_labels_for_names(const DataInfo& info) {
+  for (size_t label = 0; label < info.classes.size(); ++label) {
+    if (info.classes[label] != std::to_string(label)) return false;
+  }
+  return info.class_weights.empty();
+}
+
+void check_input_size(const std::vector<int64_t>& sizes, int64_t values) {
+  if (values == sizes.front()) return;
+  throw OptionError(
+      "model.sizes",
+      fmt::format("starts with {}, but each sample of 'x' holds {} values. Make them equal.",
+                  sizes.front(), values));
+}
+
 }  // namespace
 
 void MlpOptions::describe(Schema& schema) {
-  schema.field("sizes", sizes, "The widths of the input, each hidden layer and the output")
-      .required()
+  schema
+      .field("sizes", sizes,
+             "The widths of the input, each hidden layer and the output; or use hidden_sizes")
+      .min(1);
+  schema
+      .field("hidden_sizes", hidden_sizes,
+             "The hidden layers alone, for data that tells the other two; by default [100]")
       .min(1);
   schema.field("activation", activation, "Applied between layers").one_of({"relu", "tanh", "gelu"});
-  schema.field("loss", loss, "For class labels, or for real targets")
-      .one_of({"cross_entropy", "mse"});
+  schema.field("loss", loss, "auto is mse if the data says that its target is a real number")
+      .one_of({"auto", "cross_entropy", "mse"});
+  scores.describe(schema);
 }
 
 Mlp::Mlp(const Options& options)
-    : options_(checked(options, "model")), activation_(activation_named(options_.activation)) {
-  const std::vector<int64_t>& sizes = options_.sizes;
+    : options_(checked(options, "model")),
+      activation_(activation_named(options_.activation)),
+      metrics_(options_.scores),
+      is_regression_(options_.loss == "mse") {
+  if (options_.sizes.empty()) return;
+  if (options_.hidden_sizes)
+    throw OptionError("hidden_sizes", "is set beside sizes. Keep one of the two.");
+  build(options_.sizes);
+}
+
+void Mlp::configure_for_data(const DataInfo& info) {
+  metrics_.configure_for_data(info);
+  if (layers_.empty()) {
+    if (!info.input_size || (info.classes.empty() && !info.is_regression)) {
+      throw OptionError("model.sizes",
+                        "is required, since this data does not tell its sizes. Set it to the "
+                        "widths of the input, each hidden layer and the output.");
+    }
+    std::vector<int64_t> sizes = options_.hidden_sizes.value_or(std::vector<int64_t>{100});
+    sizes.insert(sizes.begin(), *info.input_size);
+    sizes.push_back(info.is_regression || is_regression_ ? 1 : std::ssize(info.classes));
+    build(sizes);
+  }
+  const int64_t outputs = options_.sizes.back();
+  if (options_.loss == "auto") is_regression_ = info.is_regression && outputs == 1;
+  if (info.input_size) check_input_size(options_.sizes, *info.input_size);
+  if (is_regression_ && !info.classes.empty()) {
+    const std::string problem =
+        "is mse, but the data's target is a class. Leave it out, or set data.task to regression.";
+    if (!has_labels_for_names(info)) throw OptionError("model.loss", problem);
+    warn("model.loss " + problem);
+  }
+  if (!is_regression_) detail::check_class_count(info, outputs, "model.sizes");
+  class_weights_ = at::Tensor();
+  if (info.class_weights.empty()) return;
+  class_weights_ = at::tensor(info.class_weights, at::kDouble);
+  class_weights_ = at::constant_pad_nd(class_weights_, {0, outputs - class_weights_.numel()}, 1);
+}
+
+void Mlp::build(const std::vector<int64_t>& sizes) {
   if (sizes.size() < 2) {
     throw OptionError("sizes",
                       "needs the input's width and the output's at least, as in [784, 10].");
   }
+  options_.sizes = sizes;
   const auto list = register_module("layers", std::make_shared<torch::nn::Module>("ModuleList"));
   for (size_t index = 0; index + 1 < sizes.size(); ++index) {
     layers_.emplace_back(sizes[index], sizes[index + 1]);
@@ -37,20 +99,18 @@ Mlp::Mlp(const Options& options)
 }
 
 at::Tensor Mlp::forward(const at::Tensor& input) {
+  if (layers_.empty())
+    throw Error("this Mlp has no layers yet. Set its sizes, or call a Trainer with it first.");
   at::Tensor x = input.dim() == 1 ? input.unsqueeze(1) : input.flatten(1);
-  if (x.size(1) != options_.sizes.front()) {
-    throw OptionError(
-        "model.sizes",
-        fmt::format("starts with {}, but each sample of 'x' holds {} values. Make them equal.",
-                    options_.sizes.front(), x.size(1)));
-  }
+  check_input_size(options_.sizes, x.size(1));
   x = x.to(layers_.front()->weight.scalar_type());
   for (size_t index = 0; index + 1 < layers_.size(); ++index)
     x = activation_(layers_[index]->forward(x));
   return layers_.back()->forward(x);
 }
 
-at::Tensor Mlp::loss_of(const at::Tensor& output, const Batch& batch) const {
+at::Tensor Mlp::loss_of(const at::Tensor& output, const Batch& batch,
+                        const at::Tensor& class_weights) const {
   const at::Tensor& target = batch["y"];
   const auto real_targets = [&] {
     if (target.numel() != output.numel()) {
@@ -61,7 +121,7 @@ at::Tensor Mlp::loss_of(const at::Tensor& output, const Batch& batch) const {
     }
     return target.reshape_as(output).to(c10::promoteTypes(output.scalar_type(), at::kFloat));
   };
-  if (options_.loss == "mse") return at::mse_loss(output, real_targets());
+  if (is_regression_) return at::mse_loss(output, real_targets());
   // Otherwise the targets are class probabilities.
   const bool labels = target.numel() == output.size(0);
   if (labels && output.size(1) == 1) {
@@ -69,25 +129,32 @@ at::Tensor Mlp::loss_of(const at::Tensor& output, const Batch& batch) const {
                       "ends with 1, and one class leaves nothing to learn. End it with the number "
                       "of classes, or set loss to mse.");
   }
-  if (labels)
-    return at::cross_entropy_loss(output,
-                                  detail::checked_labels(batch, output.size(1), "model.sizes"));
+  if (labels) {
+    return at::cross_entropy_loss(
+        output, detail::checked_labels(batch, output.size(1), "model.sizes"),
+        class_weights.defined() ? class_weights.to(output, /*non_blocking=*/true) : class_weights);
+  }
   return at::cross_entropy_loss(output, real_targets());
 }
 
 Loss Mlp::training_step(const Batch& batch, int64_t /*index*/) {
-  const at::Tensor loss = loss_of(forward(batch["x"]), batch);
+  const at::Tensor output = forward(batch["x"]);
+  const at::Tensor loss = loss_of(output, batch, class_weights_);
   log("train_loss", loss);
-  return {loss, batch.size()};
+  metrics_.log(*this, "train", output, batch["y"]);
+  if (!class_weights_.defined()) return {loss, batch.size()};
+  // The loss is a mean by these weights, so batches and ranks are joined by them too.
+  return {loss, class_weights_.index_select(0, batch.on_host("y")).sum().item<double>()};
 }
 
 void Mlp::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor output = forward(batch["x"]);
   const at::Tensor& target = batch["y"];
   log(split + "_loss", loss_of(output, batch), {.prog_bar = true});
-  if (options_.loss == "cross_entropy" && target.numel() == batch.size()) {
+  if (!is_regression_ && target.numel() == batch.size()) {
     log(split + "_acc", detail::accuracy(output, target), {.prog_bar = true});
   }
+  metrics_.log(*this, split, output, target);
 }
 
 void Mlp::validation_step(const Batch& batch, int64_t /*index*/) { evaluate(batch, "val"); }

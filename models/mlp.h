@@ -1,14 +1,17 @@
 #pragma once
 
-#include <fulmen/trainer/module.h>
+#include <fulmen/trainer/metric_set.h>
 #include <torch/nn/modules/linear.h>
 
 namespace fulmen {
 
 struct MlpOptions {
+  /// Empty, the data gives the first and the last, around `hidden_sizes`.
   std::vector<int64_t> sizes;
   std::string activation = "relu";
-  std::string loss = "cross_entropy";
+  std::string loss = "auto";
+  std::optional<std::vector<int64_t>> hidden_sizes;
+  MetricSetOptions scores;
 
   void describe(Schema& schema);
 };
@@ -22,6 +25,7 @@ class Mlp : public Module {
 
   at::Tensor forward(const at::Tensor& input);
 
+  void configure_for_data(const DataInfo& info) override;
   Loss training_step(const Batch& batch, int64_t index) override;
   void validation_step(const Batch& batch, int64_t index) override;
   void test_step(const Batch& batch, int64_t index) override;
@@ -29,12 +33,18 @@ class Mlp : public Module {
   Optimizers configure_optimizers() override;
 
  private:
-  at::Tensor loss_of(const at::Tensor& output, const Batch& batch) const;
+  void build(const std::vector<int64_t>& sizes);
+  at::Tensor loss_of(const at::Tensor& output, const Batch& batch,
+                     const at::Tensor& class_weights = {}) const;
   void evaluate(const Batch& batch, const std::string& split);
 
   Options options_;
   at::Tensor (*activation_)(const at::Tensor&);
+  MetricSet metrics_;
   std::vector<torch::nn::Linear> layers_;
+  bool is_regression_;
+  /// On the CPU, if the data has them.
+  at::Tensor class_weights_;
 };
 
 }  // namespace fulmen

@@ -156,13 +156,19 @@ void ResNetOptions::describe(Schema& schema) {
              "Share of each training label spread over all classes")
       .min(0)
       .max(1);
+  scores.describe(schema);
 }
 
-ResNet::ResNet(const Options& options) : options_(checked(options, "model")) {
+ResNet::ResNet(const Options& options)
+    : options_(checked(options, "model")), metrics_(options_.scores) {
   std::vector<int64_t> blocks(3, (options_.depth - 2) / 6);
   if (options_.depth == 18) blocks = {2, 2, 2, 2};
   if (options_.depth == 34 || options_.depth == 50) blocks = {3, 4, 6, 3};
   layers_ = std::make_shared<detail::ResNetLayers>(*this, options_, blocks);
+}
+
+void ResNet::configure_for_data(const DataInfo& info) {
+  detail::check_class_count(info, options_.num_classes, "model.num_classes");
 }
 
 at::Tensor ResNet::forward(const at::Tensor& images) {
@@ -184,10 +190,11 @@ at::Tensor ResNet::labels_of(const Batch& batch) const {
 }
 
 Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {
-  const at::Tensor loss =
-      at::cross_entropy_loss(forward(batch["x"]), labels_of(batch), {}, at::Reduction::Mean,
-                             detail::kIgnoredLabel, options_.label_smoothing);
+  const at::Tensor logits = forward(batch["x"]);
+  const at::Tensor loss = at::cross_entropy_loss(logits, labels_of(batch), {}, at::Reduction::Mean,
+                                                 detail::kIgnoredLabel, options_.label_smoothing);
   log("train_loss", loss);
+  metrics_.log(*this, "train", logits, batch["y"]);
   return {loss, batch.size()};
 }
 
@@ -195,6 +202,7 @@ void ResNet::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor logits = forward(batch["x"]);
   log(split + "_loss", at::cross_entropy_loss(logits, labels_of(batch)), {.prog_bar = true});
   log(split + "_acc", detail::accuracy(logits, batch["y"]), {.prog_bar = true});
+  metrics_.log(*this, split, logits, batch["y"]);
 }
 
 void ResNet::validation_step(const Batch& batch, int64_t /*index*/) { evaluate(batch, "val"); }

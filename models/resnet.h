@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/module.h>
+#include <fulmen/trainer/metric_set.h>
 
 namespace fulmen {
 
@@ -15,6 +15,7 @@ struct ResNetOptions {
   int64_t num_classes = 10;
   std::string stem = "small";
   double label_smoothing = 0;
+  MetricSetOptions scores;
 
   void describe(Schema& schema);
 };
@@ -30,6 +31,7 @@ class ResNet : public Module {
   /// Logits for images of shape [batch, channel, height, width].
   at::Tensor forward(const at::Tensor& images);
 
+  void configure_for_data(const DataInfo& info) override;
   Loss training_step(const Batch& batch, int64_t index) override;
   void validation_step(const Batch& batch, int64_t index) override;
   void test_step(const Batch& batch, int64_t index) override;
@@ -41,6 +43,7 @@ class ResNet : public Module {
   void evaluate(const Batch& batch, const std::string& split);
 
   Options options_;
+  MetricSet metrics_;
   std::shared_ptr<detail::ResNetLayers> layers_;
 };
 
