@@ -164,6 +164,17 @@ std::string svg_image(double width, double height, const std::string& elements) 
       width, height, elements);
 }
 
+// Blue and red come first, and grey, which the rules have, last.
+Pen nth_pen(size_t index) {
+  constexpr size_t kOrder[] = {2, 1, 3, 4, 5, 6, 7, 8, 9, 0};
+  return {kOrder[index % std::size(kOrder)], index / std::size(kOrder)};
+}
+
+std::string keyed(const Pen& pen, const std::string& name) {
+  return svg_image(26, 8, fmt::format("<path d=\"M0 4h22\" {}/>", pen.attributes())) +
+         escaped(name);
+}
+
 std::string draw(const Chart& chart, const Frame& frame) {
   Extent xs;
   Extent ys;

@@ -18,6 +18,11 @@ struct Pen {
   std::string attributes() const;
 };
 
+/// For the lines of a chart, in turn.
+Pen nth_pen(size_t index);
+/// A name after a stroke of its pen, for a legend.
+std::string keyed(const Pen& pen, const std::string& name);
+
 struct Chart {
   enum class Axis : uint8_t {
     linear,

@@ -4,6 +4,7 @@
 #include <fulmen/report/layers.h>
 #include <fulmen/report/markup.h>
 #include <fulmen/report/page.h>
+#include <fulmen/report/plots.h>
 
 #include <algorithm>
 #include <functional>
@@ -32,6 +33,7 @@ h3 { margin-bottom: .3em }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid #eee; min-width: 4em }
+.matrix th, .matrix td { text-align: right; padding: .3em .6em; min-width: 2em; overflow-wrap: normal }
 svg { vertical-align: middle }
 .finding { background: #fff4e8; border-left: 4px solid #D55E00; padding: .4em .8em; margin: .4em 0 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 520px), 1fr)); gap: 1.5em }
@@ -56,19 +58,8 @@ std::string table_element(const std::vector<Row>& rows) {
   return markup + "</table></div>\n";
 }
 
-// Blue and red come first, and grey, which the rules have, last.
-Pen nth_pen(size_t index) {
-  constexpr size_t kColours[] = {2, 1, 3, 4, 5, 6, 7, 8, 9, 0};
-  return {kColours[index % std::size(kColours)], index / std::size(kColours)};
-}
-
 // A run keeps its colour all over the page.
 Pen pen_of(const Runs& runs, const RunLog& run) { return nth_pen(&run - runs.data()); }
-
-std::string keyed(const Pen& pen, const std::string& name) {
-  return svg_image(26, 8, fmt::format("<path d=\"M0 4h22\" {}/>", pen.attributes())) +
-         escaped(name);
-}
 
 std::string overview(const Runs& runs) {
   std::set<std::string> losses;
@@ -178,6 +169,16 @@ std::string other_metrics_section(const Runs& runs) {
                               names.size() - shown.size());
 }
 
+std::string plots_section(const Runs& runs) {
+  std::string markup;
+  for (const RunLog& run : runs) {
+    for (const auto& [name, plot] : run.plots)
+      markup += plot_figure(runs.size() > 1 ? run.name + ": " + name : name, plot);
+  }
+  if (markup.empty()) return "";
+  return "<h2>Classes, at the last evaluation</h2>\n<div class=\"charts\">\n" + markup + "</div>\n";
+}
+
 std::string layers_section(const Runs& runs) {
   std::string markup;
   for (const RunLog& run : runs) {
@@ -237,7 +238,7 @@ bool is_report_page(std::string_view start) {
 std::string report_page(const Runs& runs) {
   return std::string(kHead) + overview(runs) + findings_section(runs) + charts_section(runs) +
          differences_section(runs) + layers_section(runs) + other_metrics_section(runs) +
-         "</body>\n</html>\n";
+         plots_section(runs) + "</body>\n</html>\n";
 }
 
 }  // namespace fulmen::detail

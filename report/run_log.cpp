@@ -98,7 +98,8 @@ std::map<std::string, std::vector<Sample>> read_columns(const fs::path& path) {
 
 }  // namespace
 
-RunLog::RunLog(const fs::path& folder) : columns(read_columns(folder / "metrics.csv")) {
+RunLog::RunLog(const fs::path& folder)
+    : columns(read_columns(folder / "metrics.csv")), plots(read_plots(folder)) {
   if (const fs::path path = folder / "skipped_steps.csv"; fs::exists(path) && !fs::is_empty(path)) {
     StepTable table(path);
     const size_t reason = table.index_of("reason");

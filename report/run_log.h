@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/formats/plot_file.h>
 #include <fulmen/report/samples.h>
 
 #include <filesystem>
@@ -19,8 +20,8 @@ struct RunLog {
     double loss_scale = 1;
   };
 
-  /// Reads `metrics.csv`, and `skipped_steps.csv` if it is there. The run may still be writing
-  /// them. Throws InputError.
+  /// Reads `metrics.csv`, and `skipped_steps.csv` and `plots.json` if they are there. The run may
+  /// still be writing them. Throws InputError.
   explicit RunLog(const std::filesystem::path& folder);
 
   /// Empty for a name that was never logged.
@@ -42,6 +43,7 @@ struct RunLog {
   std::map<std::string, std::string> settings;
   /// Each by step.
   std::map<std::string, std::vector<Sample>> columns;
+  Plots plots;
   /// One for each step, in order.
   std::vector<Skip> skips;
   /// If not, they are only those among the steps that were logged.
