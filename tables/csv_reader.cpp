@@ -1,0 +1,182 @@
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+#include <fulmen/core/encoding.h>
+#include <fulmen/core/progress_note.h>
+#include <fulmen/tables/arrow_status.h>
+#include <fulmen/tables/csv_dialect.h>
+#include <fulmen/tables/table_builder.h>
+
+#include <arrow/buffer.h>
+#include <arrow/csv/chunker.h>
+#include <arrow/csv/parser.h>
+
+namespace fulmen::detail {
+namespace {
+
+constexpr size_t kChunkBytes = size_t{1} << 19U;
+constexpr size_t kMostRowBytes = size_t{64} << 20U;
+
+// Whole rows of the file, which one thread parses.
+struct CsvChunk {
+  std::string_view text;
+  std::optional<CellBlock> block;
+  int64_t lines = 0;
+  /// The first row with a wrong number of cells, by its line in the chunk.
+  CellCounts::Example ragged;
+  int64_t ragged_cells = 0;
+};
+
+class CsvReader {
+ public:
+  CsvReader(const MappedFile& file, TableBuilder& builder) : file_(file), builder_(builder) {}
+
+  void read() {
+    const std::string source = builder_.table().path;
+    const bool is_wide = is_wide_text(file_.bytes());
+    ProgressNote progress("Reading " + source, file_.bytes().size() / (is_wide ? 2 : 1));
+    const size_t bytes_at_a_time = 4 * kChunkBytes * at::get_num_threads();
+    size_t next_parse = bytes_at_a_time;
+    const auto take = [&](std::string_view piece) {
+      filter_ ? filter_->append(piece, pending_) : void(pending_.append(piece));
+      progress.advance(piece.size());
+      if (pending_.size() < next_parse) return;
+      parse_pending();
+      next_parse = 2 * pending_.size() + bytes_at_a_time;
+    };
+    decode_text(file_.bytes(), source, take, builder_.format().encoding);
+    pending_ += '\n';
+    parse_pending();
+    if (!pending_.empty() || columns_.empty()) refuse_endless_row();
+  }
+
+ private:
+  [[noreturn]] void refuse_endless_row() const {
+    throw InputError(fmt::format(
+        "{}: {}", builder_.table().place_of_line(lines_ + 1),
+        pending_.empty() ? "there is no header here. Add one, or lower data.skip_rows."
+                         : "a quote is not closed, or the row is longer than 64 MB. Close the "
+                           "quote, or set data.quoting to false if quotes are ordinary text."));
+  }
+
+  void read_header() {
+    dialect_ = CsvDialect::of(std::string_view(pending_).substr(0, 8 * kChunkBytes),
+                              builder_.format(), builder_.request());
+    builder_.has_semicolons = dialect_.delimiter == ';';
+    if (dialect_.has_initial_spaces)
+      filter_.emplace(dialect_.delimiter).append(std::exchange(pending_, {}), pending_);
+    std::string_view rest = pending_;
+    std::optional<std::vector<std::string>> cells;
+    for (; lines_ <= dialect_.rows_above_header; ++lines_) {
+      cells = dialect_.take_row(rest);
+      if (cells) continue;
+      pending_ = std::string(rest);
+      refuse_endless_row();
+    }
+    if (cells.value() == std::vector<std::string>(1))
+      throw InputError(builder_.table().path.string() + ": is empty. Add a header and rows.");
+    columns_ = builder_.set_header(*cells);
+    pending_.erase(0, pending_.size() - rest.size());
+  }
+
+  // The bytes of the whole rows at the text's start: about a chunk's worth, if there are as many.
+  size_t whole_rows_in(std::string_view text) const {
+    for (size_t size = kChunkBytes;; size *= 2) {
+      const std::string_view start = text.substr(0, size);
+      size_t length = start.rfind('\n') + 1;
+      if (dialect_.quoting && start.find('"') != std::string_view::npos) {
+        std::shared_ptr<arrow::Buffer> whole;
+        std::shared_ptr<arrow::Buffer> partial;
+        check_arrow(arrow::csv::MakeChunker(dialect_.parse_options())
+                        ->Process(std::make_shared<arrow::Buffer>(start), &whole, &partial),
+                    builder_.table().path);
+        length = whole->size();
+      }
+      if (length > 0 || size >= text.size()) return length;
+    }
+  }
+
+  void parse(CsvChunk& chunk) const {
+    arrow::csv::ParseOptions options = dialect_.parse_options();
+    std::unordered_set<int64_t> blank_lines;
+    options.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
+      const std::string blanks = {dialect_.delimiter, ' ', '\t', '"'};
+      if (row.text.find_first_not_of(blanks) != std::string_view::npos && chunk.ragged.line == 0) {
+        chunk.ragged = {row.number, std::string(row.text)};
+        chunk.ragged_cells = row.actual_columns;
+      }
+      blank_lines.insert(row.number);
+      return arrow::csv::InvalidRowResult::Skip;
+    };
+    arrow::csv::BlockParser parser(options, static_cast<int32_t>(columns_.size()), /*first_row=*/1,
+                                   std::numeric_limits<int32_t>::max());
+    uint32_t length = 0;
+    check_arrow(parser.Parse(chunk.text, &length), builder_.table().path);
+    chunk.lines = parser.total_num_rows();
+    std::vector<int64_t> lines;
+    for (int64_t line = 1; line <= chunk.lines; ++line) {
+      if (!blank_lines.contains(line)) lines.push_back(line);
+    }
+    fill(chunk.block.emplace(builder_.new_block(parser.num_rows())), parser, lines);
+  }
+
+  void fill(CellBlock& block, const arrow::csv::BlockParser& parser,
+            const std::vector<int64_t>& lines) const {
+    std::vector<uint8_t> is_filled(lines.size());
+    for (int32_t place = 0; place < std::ssize(columns_); ++place) {
+      const std::optional<size_t> column = columns_[place];
+      int64_t row = -1;
+      const auto visit = [&](const uint8_t* bytes, uint32_t size, bool /*quoted*/) {
+        const std::string_view cell(reinterpret_cast<const char*>(bytes), size);
+        if (is_filled[++row] == 0 && !trimmed(cell).empty()) {
+          is_filled[row] = 1;
+          block.set_line(row, lines[row]);
+        }
+        if (column) block.set_text(row, *column, cell);
+        return arrow::Status::OK();
+      };
+      check_arrow(parser.VisitColumn(place, visit), builder_.table().path);
+    }
+  }
+
+  void parse_pending() {
+    if (columns_.empty()) read_header();
+    std::deque<CsvChunk> chunks;
+    std::string_view rest = pending_;
+    while (const size_t length = whole_rows_in(rest)) {
+      chunks.emplace_back().text = rest.substr(0, length);
+      rest.remove_prefix(length);
+    }
+    at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) parse(chunks[index]);
+    });
+    for (CsvChunk& chunk : chunks) {
+      if (chunk.ragged.line != 0) {
+        throw InputError(fmt::format(
+            "{}: has {} cell(s), and the header has {}: {}. Correct or remove the row. A cell that "
+            "holds the delimiter {} needs quotes around it.",
+            builder_.table().place_of_line(lines_ + chunk.ragged.line), chunk.ragged_cells,
+            columns_.size(), quoted_cell(chunk.ragged.text),
+            quoted_cell({&dialect_.delimiter, 1})));
+      }
+      builder_.append(chunk.block.value(), std::exchange(lines_, lines_ + chunk.lines));
+    }
+    pending_.erase(0, pending_.size() - rest.size());
+    if (pending_.size() > kMostRowBytes) refuse_endless_row();
+    file_.drop_pages();
+  }
+
+  const MappedFile& file_;
+  TableBuilder& builder_;
+  CsvDialect dialect_;
+  std::optional<InitialSpaceFilter> filter_;
+  std::vector<std::optional<size_t>> columns_;
+  /// Decoded, and not yet parsed.
+  std::string pending_;
+  int64_t lines_ = 0;
+};
+
+}  // namespace
+
+void read_csv(const MappedFile& file, TableBuilder& builder) { CsvReader(file, builder).read(); }
+
+}  // namespace fulmen::detail
