@@ -1,0 +1,37 @@
+#include <fulmen/core/error.h>
+#include <fulmen/images/decoder.h>
+
+#include <libexif/exif-data.h>
+
+namespace fulmen::detail {
+
+void Decoder::require_libraries() {}
+
+std::unique_ptr<Decoder> Decoder::open(std::string_view bytes) {
+  if (bytes.starts_with("\xFF\xD8\xFF")) return open_jpeg(bytes);
+  if (bytes.starts_with("\x89PNG")) return open_png(bytes);
+  if (bytes.starts_with("RIFF")) return open_webp(bytes);
+  throw InputError(bytes.empty() ? "the file is empty" : "it is no JPEG, PNG or WebP file");
+}
+
+void Decoder::read_exif(std::string_view exif) {
+  constexpr std::string_view kStart("Exif\0\0", 6);
+  const std::string whole = std::string(exif.starts_with(kStart) ? "" : kStart).append(exif);
+  const std::unique_ptr<ExifData, decltype(&exif_data_unref)> data(exif_data_new(),
+                                                                   exif_data_unref);
+  if (!data) throw std::bad_alloc();
+  // Otherwise it spends its time on adding the tags that the standard asks for.
+  exif_data_unset_option(data.get(), EXIF_DATA_OPTION_FOLLOW_SPECIFICATION);
+  exif_data_load_data(data.get(), reinterpret_cast<const unsigned char*>(whole.data()),
+                      static_cast<unsigned>(whole.size()));
+  const ExifEntry* entry = exif_content_get_entry(data->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
+  if (entry == nullptr || entry->format != EXIF_FORMAT_SHORT || entry->size < 2) return;
+  const int value = exif_get_short(entry->data, exif_data_get_byte_order(data.get()));
+  if (value >= 1 && value <= 8) orientation = value;
+}
+
+at::Tensor Decoder::part_of(const at::Tensor& picture, const Box& part) {
+  return picture.narrow(0, part.top, part.height).narrow(1, part.left, part.width).narrow(2, 0, 3);
+}
+
+}  // namespace fulmen::detail
