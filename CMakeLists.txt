@@ -33,7 +33,7 @@ include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 
 foreach(room core formats yaml report metrics device kernels precision distributed optim data
-    images plugins trainer callbacks models exported cli)
+    images tables plugins trainer callbacks models exported cli)
   add_subdirectory(${room})
 endforeach()
 

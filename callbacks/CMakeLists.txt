@@ -4,6 +4,6 @@ fulmen_add_room(callbacks
           gradient_accumulation_scheduler.cpp gradient_monitor.cpp kept_checkpoints.cpp lambda_callback.cpp
           learning_rate_monitor.cpp model_checkpoint.cpp print_prediction.cpp spike_detection.cpp
           stochastic_weight_averaging.cpp tensorboard_logger.cpp throughput_monitor.cpp timer.cpp
-          weight_average.cpp freeze.cpp lora.cpp lora_weights.cpp recompute.cpp
-  USES trainer)
+          weight_average.cpp freeze.cpp lora.cpp lora_weights.cpp prediction_writer.cpp recompute.cpp
+  USES tables trainer)
 target_include_directories(fulmen_callbacks SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})

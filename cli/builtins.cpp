@@ -8,6 +8,7 @@
 #include <fulmen/callbacks/lambda_callback.h>
 #include <fulmen/callbacks/learning_rate_monitor.h>
 #include <fulmen/callbacks/lora.h>
+#include <fulmen/callbacks/prediction_writer.h>
 #include <fulmen/callbacks/print_prediction.h>
 #include <fulmen/callbacks/recompute.h>
 #include <fulmen/callbacks/spike_detection.h>
@@ -20,12 +21,16 @@
 #include <fulmen/data/tensor_data.h>
 #include <fulmen/data/text_data.h>
 #include <fulmen/exported/exported.h>
+#include <fulmen/images/image_folder_data.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/lstm.h>
 #include <fulmen/models/mlp.h>
 #include <fulmen/models/resnet.h>
 #include <fulmen/optim/muon.h>
 #include <fulmen/plugins/float8_precision.h>
+#include <fulmen/tables/prompt_answer_data.h>
+#include <fulmen/tables/table_data.h>
+#include <fulmen/tables/text_classification_data.h>
 #include <fulmen/trainer/csv_logger.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/progress_bar.h>
@@ -39,6 +44,10 @@ App::App() {
   add<ResNet>("ResNet", "A residual network for images");
   add<Exported>("Exported", "Any PyTorch model, from a .pt2 file of torch.export");
 
+  add<TableData>("TableData", "The rows of a CSV, TSV, Parquet or JSON Lines file");
+  add<ImageFolderData>("ImageFolderData", "Pictures in a folder for each class");
+  add<TextClassificationData>("TextClassificationData", "Labelled texts, as padded tokens");
+  add<PromptAnswerData>("PromptAnswerData", "Prompts and answers, with the loss on the answers");
   add<IdxData>("IdxData", "Labelled images from MNIST-style IDX files");
   add<TensorData>("TensorData", "Rows of named tensors from safetensors files");
   add<TextData>("TextData", "Text from a file or a folder, as bytes or a tokenizer's tokens");
@@ -83,6 +92,7 @@ App::App() {
   add<AutoClip>("AutoClip", "Clips to a percentile of the norms so far");
   add<ZClip>("ZClip", "Clips norms that are statistical outliers");
   add<PrintPrediction>("PrintPrediction", "Prints a sample when the fit ends");
+  add<PredictionWriter>("PredictionWriter", "Writes predictions as CSV or Parquet");
   add<ModelSummary>("ModelSummary", "Lists the model's parts");
   add<ModelSummary>("RichModelSummary", "The same as ModelSummary");
   add<ProgressBar>("ProgressBar", "Shows progress");

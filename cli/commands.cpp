@@ -9,13 +9,11 @@
 #include <fulmen/cli/json_schema.h>
 #include <fulmen/cli/lr_find.h>
 #include <fulmen/cli/output_paths.h>
+#include <fulmen/cli/predict.h>
 #include <fulmen/cli/report.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
-#include <fulmen/core/version_folders.h>
 #include <fulmen/distributed/launcher.h>
-#include <fulmen/formats/safetensors.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
@@ -70,42 +68,6 @@ void print_metrics(const Metrics& metrics) {
   if (!rows.empty()) print(table(rows));
 }
 
-// Batches are joined where their shapes allow, and numbered where they do not.
-State joined(const std::vector<Batch>& predictions) {
-  std::map<std::string, std::vector<at::Tensor>> by_name;
-  for (const Batch& prediction : predictions) {
-    for (const auto& [name, tensor] : prediction) by_name[name].push_back(at::atleast_1d(tensor));
-  }
-  State state;
-  for (const auto& [name, parts] : by_name) {
-    const at::IntArrayRef row = parts.front().sizes().slice(1);
-    if (std::ranges::all_of(parts,
-                            [&](const at::Tensor& part) { return part.sizes().slice(1) == row; })) {
-      state.set_tensor(name, at::cat(parts));
-      continue;
-    }
-    for (size_t index = 0; index < parts.size(); ++index)
-      state.set_tensor(fmt::format("{}.{}", name, index), parts[index]);
-  }
-  return state;
-}
-
-void predict(Trainer& trainer, Module& module, DataModule& data, const RunOptions& run,
-             const TrainerOptions& options) {
-  const std::vector<Batch> predictions = trainer.predict(module, data, run);
-  for (const Batch& prediction : predictions) {
-    if (const auto text = data.render(prediction)) print(*text);
-  }
-  if (options.fast_dev_run > 0 || Group::current().rank() != 0) return;
-  const auto folder = trainer.run_dir();
-  const fs::path path = (folder ? *folder : create_version_folder(options.default_root_dir)) /
-                        "predictions.safetensors";
-  create_folder(path.parent_path());
-  write_safetensors(path, joined(predictions));
-  // On stderr, so that stdout holds the text alone.
-  note(fmt::format("Predictions are in {}", path.string()));
-}
-
 void print_best_checkpoints(const TrainerOptions& options) {
   for (const auto& callback : options.callbacks) {
     const auto* saver = dynamic_cast<const ModelCheckpoint*>(callback.get());
@@ -118,10 +80,9 @@ void print_best_checkpoints(const TrainerOptions& options) {
   }
 }
 
-void run_config(const std::string& command, Config config) {
+void run_config(const std::string& command, Config config, const PredictOptions& prediction) {
   const auto [module, data] = config.seed_and_build();
   const TrainerOptions options = config.trainer_options();
-  Trainer trainer(options);
   const RunOptions run = config.run_options();
   const auto pretrained = run.settings.find("model.init_args.pretrained");
   const bool is_pretrained = pretrained != run.settings.end() && pretrained->second != "null";
@@ -130,9 +91,10 @@ void run_config(const std::string& command, Config config) {
   }
 
   if (command == "predict") {
-    predict(trainer, *module, *data, run, config.trainer);
+    predict(*module, *data, options, run, prediction);
     return;
   }
+  Trainer trainer(options);
   if (command == "fit") {
     trainer.fit(*module, *data, run);
     print_best_checkpoints(options);
@@ -169,6 +131,9 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
     }
     std::optional<LrFindOptions> range;
     if (arguments.command == "lr-find") take_options(tree, schema_of(range.emplace()));
+    PredictOptions prediction;
+    if (arguments.command == "predict" && tree.find("output") != nullptr)
+      take_options(tree, schema_of(prediction));
     const auto compared =
         arguments.command == "compare" ? std::optional(take_compare_options(tree)) : std::nullopt;
     const Config config(tree, catalog);
@@ -192,7 +157,7 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
       }
       return launch_workers(workers);
     }
-    range ? find_learning_rate(config, *range) : run_config(arguments.command, config);
+    range ? find_learning_rate(config, *range) : run_config(arguments.command, config, prediction);
     return 0;
   } catch (const OptionError& error) {
     locate(error, tree);

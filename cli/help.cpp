@@ -5,6 +5,7 @@
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/help.h>
 #include <fulmen/cli/lr_find.h>
+#include <fulmen/cli/predict.h>
 #include <fulmen/core/text.h>
 #include <fulmen/device/gpu.h>
 #include <fulmen/kernels/vector_code.h>
@@ -21,7 +22,7 @@ Commands:
   fit       Train a model
   validate  Run it on the validation data
   test      Run it on the test data
-  predict   Print or save its predictions
+  predict   Print or save its predictions; --output names a .csv or .parquet file
   compare   Train it in several precisions, and say whether one is worse
   lr-find   Train it briefly at a rising rate, and suggest a learning rate
   export    Write a checkpoint's weights to --output: a .safetensors or .pt2 file, or a folder
@@ -91,6 +92,8 @@ std::string help_text(const Catalog& catalog, const std::string& topic) {
     return section_help<CompareOptions>("Options of compare, as --NAME VALUE, beside those of fit");
   if (topic == "lr-find")
     return section_help<LrFindOptions>("Options of lr-find, as --NAME VALUE, beside those of fit");
+  if (topic == "predict")
+    return section_help<PredictOptions>("Options of predict, as --NAME VALUE, beside those of fit");
   if (topic == "export")
     return section_help<ExportOptions>("Options of export, as --NAME VALUE, beside --ckpt_path");
   if (topic == "strategy" || lowercase(topic).ends_with("ddpstrategy") ||

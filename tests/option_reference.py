@@ -18,6 +18,7 @@ SECTIONS = {
     "trainer": "trainer",
     "strategy": "trainer.strategy",
     "amp": "amp",
+    "predict": "fulmen predict",
     "compare": "fulmen compare",
     "lr-find": "fulmen lr-find",
     "export": "fulmen export",

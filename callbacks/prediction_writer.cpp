@@ -1,0 +1,96 @@
+#include <fmt/format.h>
+#include <fulmen/callbacks/prediction_writer.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/files.h>
+#include <fulmen/core/text.h>
+#include <fulmen/distributed/message.h>
+#include <fulmen/tables/prediction_columns.h>
+
+namespace fulmen {
+
+void PredictionWriterOptions::describe(Schema& schema) {
+  schema.field("output", output,
+               "A new .csv or .parquet file; by default predictions.csv in the run folder");
+}
+
+PredictionWriter::PredictionWriter(const Options& options)
+    : options_(checked(options, "PredictionWriter")) {
+  const std::string ending =
+      detail::lowercase(options_.output.value_or("_.csv").extension().string());
+  if (ending != ".csv" && ending != ".parquet")
+    throw OptionError("output", "must name a file that ends in .csv or .parquet.");
+}
+
+void PredictionWriter::setup(Context& context, Stage stage) {
+  if (stage != Stage::predict) return;
+  info_ = context.data().data_info();
+  names_.clear();
+  rows_ = 0;
+  if (!options_.output || !context.is_global_zero()) return;
+  path_ = *options_.output;
+  if (std::filesystem::exists(path_)) {
+    throw OptionError("output", fmt::format("names '{}', which is there already. Remove it, or "
+                                            "choose another name.",
+                                            path_.string()));
+  }
+  prepare_folder(std::filesystem::absolute(path_).parent_path());
+  writer_ = detail::TableWriter::for_path(path_);
+}
+
+void PredictionWriter::write(Context& context, const Batch& prediction, int64_t samples) {
+  if (!writer_) {
+    path_ = context.run_dir() / "predictions.csv";
+    if (std::filesystem::exists(path_)) path_ = detail::free_name_beside(path_);
+    writer_ = detail::TableWriter::for_path(path_);
+  }
+  const std::vector<detail::OutputColumn> columns =
+      detail::prediction_columns(context.data(), info_, prediction, rows_, samples);
+  std::vector<std::string> names(columns.size());
+  std::ranges::transform(columns, names.begin(), &detail::OutputColumn::name);
+  if (rows_ > 0 && names != names_) {
+    throw InputError(
+        "the predictions change their shape from batch to batch, so they make no table. Have "
+        "predict_step return the same for each sample.");
+  }
+  names_ = std::move(names);
+  writer_->write(columns);
+  rows_ += samples;
+}
+
+bool PredictionWriter::write_round(Context& context, const std::string& message) {
+  const at::Tensor own = at::empty({std::ssize(message)}, at::kByte);
+  std::ranges::copy(message, own.data_ptr<uint8_t>());
+  const at::Tensor all = context.all_gather(own);
+  detail::MessageReader reader({static_cast<const char*>(all.const_data_ptr()), all.nbytes()});
+  while (context.is_global_zero() && !reader.at_end()) {
+    const auto samples = reader.number<int64_t>();
+    write(context, detail::batch_of_state(reader.state()), samples);
+  }
+  return all.numel() > 0;
+}
+
+void PredictionWriter::on_predict_batch_end(Context& context, const Batch& prediction,
+                                            const Batch& batch, int64_t /*index*/) {
+  const Batch own = detail::on_cpu(prediction);
+  if (context.world_size() == 1) return write(context, own, batch.size());
+  write_round(
+      context,
+      detail::MessageWriter().number(batch.size()).state(detail::state_of_batch(own)).bytes());
+}
+
+void PredictionWriter::on_predict_epoch_end(Context& context) {
+  // The ranks take the batches in turn, so some may have one more than this one.
+  while (context.world_size() > 1 && write_round(context, "")) {
+  }
+}
+
+// After a failure too, so that the rows so far can be read.
+void PredictionWriter::teardown(Context& /*context*/, Stage /*stage*/) {
+  if (!writer_) return;
+  std::exchange(writer_, nullptr)->close();
+  if (rows_ > 0)
+    note(detail::printable(
+        fmt::format("Predictions for {} samples are in {}", rows_, path_.string())));
+}
+
+}  // namespace fulmen

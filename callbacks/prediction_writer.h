@@ -1,0 +1,44 @@
+#pragma once
+
+#include <fulmen/trainer/callback.h>
+
+namespace fulmen {
+
+namespace detail {
+class TableWriter;
+}
+
+struct PredictionWriterOptions {
+  /// Unset, it is `predictions.csv` in the run folder.
+  std::optional<std::filesystem::path> output;
+
+  void describe(Schema& schema);
+};
+
+/// Writes a row for each sample that is predicted, batch by batch: its name, and for a classifier
+/// the class and the probabilities.
+class PredictionWriter : public Callback {
+ public:
+  using Options = PredictionWriterOptions;
+  explicit PredictionWriter(const Options& options = {});
+
+  void setup(Context& context, Stage stage) override;
+  void on_predict_batch_end(Context& context, const Batch& prediction, const Batch& batch,
+                            int64_t index) override;
+  void on_predict_epoch_end(Context& context) override;
+  void teardown(Context& context, Stage stage) override;
+
+ private:
+  /// Rank 0 writes what each rank has. False if none has anything.
+  bool write_round(Context& context, const std::string& message);
+  void write(Context& context, const Batch& prediction, int64_t samples);
+
+  Options options_;
+  DataInfo info_;
+  std::filesystem::path path_;
+  std::shared_ptr<detail::TableWriter> writer_;
+  std::vector<std::string> names_;
+  int64_t rows_ = 0;
+};
+
+}  // namespace fulmen

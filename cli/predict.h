@@ -1,0 +1,17 @@
+#pragma once
+
+#include <fulmen/trainer/trainer.h>
+
+namespace fulmen::detail {
+
+struct PredictOptions {
+  std::optional<std::filesystem::path> output;
+
+  void describe(Schema& schema);
+};
+
+/// `fulmen predict`: writes a table as it goes, or else keeps the tensors and saves those.
+void predict(Module& module, DataModule& data, TrainerOptions options, RunOptions run,
+             const PredictOptions& own);
+
+}  // namespace fulmen::detail
