@@ -64,8 +64,10 @@ at::Tensor detail::CountingMetric::score(const MetricState& state, double share_
   const at::Tensor correct = counts[2];
   const std::string average = options_.average.value_or(default_average);
   if (average == "micro") return safe_divide(correct.sum(), support.sum());
+  // Under top_k, torchmetrics leaves out a class that is only predicted, but not for F1.
+  const bool needs_support = options_.top_k > 1 && share_of_predicted != 0.5;
   return averaged(safe_divide(correct, support.lerp(predicted, share_of_predicted)), support,
-                  (options_.top_k > 1 ? support : support + predicted).gt(0), average);
+                  (needs_support ? support : support + predicted).gt(0), average);
 }
 
 ConfusionMatrix::ConfusionMatrix(const ClassMetricOptions& options)

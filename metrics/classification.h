@@ -53,7 +53,7 @@ class RankingMetric : public Metric {
   };
   using PerClass = at::Tensor (*)(const Positives&);
 
-  at::Tensor score(const MetricState& state, PerClass of_class) const;
+  at::Tensor score(const MetricState& state, bool skips_absent_classes, PerClass of_class) const;
   std::vector<at::Tensor> lines(const MetricState& state, PerClass of_class) const;
 
  private:

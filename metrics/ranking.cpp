@@ -60,11 +60,16 @@ std::vector<at::Tensor> detail::RankingMetric::for_each_class(const MetricState&
   return results;
 }
 
-at::Tensor detail::RankingMetric::score(const MetricState& state, PerClass of_class) const {
+at::Tensor detail::RankingMetric::score(const MetricState& state, bool skips_absent_classes,
+                                        PerClass of_class) const {
   at::Tensor scores = at::stack(for_each_class(state, of_class));
   if (state["scores"].isnan().any().item<bool>()) scores.fill_(NAN);
   const at::Tensor support = state["labels"].add(1).bincount({}, scores.numel() + 1).slice(0, 1);
-  return averaged(scores, support, support.ge(0), options_.average.value_or(""));
+  // torchmetrics skips none if every label is 0.
+  const bool skips = skips_absent_classes && support.slice(0, 1).any().item<bool>();
+  const at::Tensor counts = support.ge(skips ? 1 : 0);
+  if (options_.average == "none") return scores.masked_fill(counts.logical_not(), NAN);
+  return averaged(scores, support, counts, options_.average.value_or(""));
 }
 
 std::vector<at::Tensor> detail::RankingMetric::lines(const MetricState& state,
@@ -80,7 +85,7 @@ std::vector<at::Tensor> detail::RankingMetric::lines(const MetricState& state,
 }
 
 at::Tensor AUROC::compute(const MetricState& state) const {
-  return score(state, [](const Positives& positives) {
+  return score(state, /*skips_absent_classes=*/false, [](const Positives& positives) {
     return at::trapezoid(rate_of(positives.right), rate_of(positives.wrong));
   });
 }
@@ -93,7 +98,7 @@ std::optional<MetricCurves> AUROC::curves(const MetricState& state) const {
 }
 
 at::Tensor AveragePrecision::compute(const MetricState& state) const {
-  return score(state, [](const Positives& positives) {
+  return score(state, /*skips_absent_classes=*/true, [](const Positives& positives) {
     const auto& [wrong, right] = positives;
     return (rate_of(right).diff() * right / (right + wrong)).sum();
   });
