@@ -15,9 +15,7 @@ constexpr size_t kMostCategories = 100'000;
 constexpr std::string_view kEncodingAdvice =
     "Save the file as UTF-8, or set data.encoding: Excel's plain CSV is often windows-1252.";
 
-bool is_utf8_text(std::string_view text) {
-  return utf8_length(text) == text.size() && text.find('\0') == std::string_view::npos;
-}
+bool is_utf8_text(std::string_view text) { return utf8_length(text) == text.size(); }
 
 // Such as $1,200, 15% or 1 234,5.
 bool is_decorated_number(std::string_view text) {
@@ -69,7 +67,8 @@ TableBuilder::TableBuilder(const std::filesystem::path& path, const TableFormatO
 // "Species" serves for "species", unless the file has that too.
 void TableBuilder::respell(std::vector<std::string>& names) const {
   for (size_t place = 0; place < names.size(); ++place) {
-    if (!is_utf8_text(names[place])) {
+    // Zeros are the other half of UTF-16 that has no byte-order mark.
+    if (!is_utf8_text(names[place]) || names[place].find('\0') != std::string::npos) {
       throw InputError(fmt::format("{}: the column name {} is not UTF-8 text. {}",
                                    table_.path.string(), quoted_cell(names[place]),
                                    kEncodingAdvice));
