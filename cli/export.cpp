@@ -59,7 +59,8 @@ FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog) {
 }
 
 // As they were trained: a config file lacks what was then typed beside it, such as n_head.
-Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog) {
+Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog,
+                           bool with_any_data = false) {
   Node tree = Node::map(given.where);
   if (checkpoint.state.contains("config")) {
     Node saved = saved_config(checkpoint);
@@ -73,7 +74,7 @@ Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const 
   const bool has_base = needs_base(checkpoint.state.part("model"));
   std::erase_if(tree.children, [&](const Node& section) {
     const bool gives_base = section.key.starts_with("weights_") || section.key == "seed_everything";
-    return section.key != "model" && !(section.key == "data" && has_text) &&
+    return section.key != "model" && !(section.key == "data" && (has_text || with_any_data)) &&
            !(gives_base && has_base);
   });
   // The text may be gone by now.
@@ -99,6 +100,7 @@ class TrainedModel {
     if (module_ || !config().model) return module_.get();
     seed_everything(config().seed);
     module_ = config().model->build();
+    if (module_->parameters().empty()) build_layers_for_data();
     if (const auto& path = config().weights_path) {
       // An earlier run's adapters are no part of the base.
       load_weights(*module_, without_adapters(read_weights(*path, config().weights_prefix)), *path,
@@ -130,6 +132,15 @@ class TrainedModel {
   const FoundCheckpoint checkpoint;
 
  private:
+  void build_layers_for_data() {
+    const Config whole = model_and_tokenizer(tree_, checkpoint, catalog_, /*with_any_data=*/true);
+    if (!whole.data) return;
+    const std::unique_ptr<DataModule> data = whole.data->build();
+    const SafetensorsFile file(checkpoint.path);
+    data->load_state_dict(read_checkpoint(file, Contents::for_evaluation).part("data"));
+    module_->configure_for_data(data->data_info());
+  }
+
   Node tree_;
   const Catalog& catalog_;
   std::optional<Config> config_;
