@@ -79,7 +79,18 @@ add_executable(fulmen_tests
   kernels/linear_cross_entropy_test.cpp
   kernels/products_test.cpp
   kernels/switch_test.cpp
-  precision/weight_casts_test.cpp)
+  precision/weight_casts_test.cpp
+  data/workers_test.cpp
+  metrics/metrics_test.cpp)
+if(FULMEN_TABLES)
+  target_sources(fulmen_tests PRIVATE
+    tables/predictions_test.cpp tables/table_data_test.cpp tables/table_files_test.cpp)
+endif()
+if(FULMEN_IMAGES)
+  target_sources(fulmen_tests PRIVATE images/image_folder_test.cpp)
+  target_compile_definitions(fulmen_tests PRIVATE FULMEN_IMAGES)
+  target_link_libraries(fulmen_tests PRIVATE PNG::PNG)
+endif()
 target_include_directories(fulmen_tests PRIVATE .)
 target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   FULMEN_PROGRAM="$<TARGET_FILE:fulmen_program>")
@@ -127,8 +138,8 @@ add_test(NAME KilledRun.ResumesToTheSameWeights COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/kill_and_resume.py $<TARGET_FILE:fulmen_program> --kills 12 --seed 1)
 set_tests_properties(KilledRun.ResumesToTheSameWeights PROPERTIES ${environment})
 
-# They write what read_back.py and against_transformers.py have other programs read.
-foreach(source callbacks/write_events models/write_logits)
+# They write what the tests in Python have other programs read.
+foreach(source callbacks/write_events data/write_batches models/write_logits)
   cmake_path(GET source FILENAME name)
   add_executable(${name} ${source}.cpp)
   target_link_libraries(${name} PRIVATE fulmen::fulmen)

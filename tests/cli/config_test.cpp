@@ -294,9 +294,11 @@ TEST(Help, DescribesEveryClassThatItLists) {
 
 TEST(ShippedConfigs, Run) {
   for (const auto& entry : fs::directory_iterator(source_path("configs"))) {
-    // What these two read is not in the checkout; the tests in models/ run them on other files.
+    // What these read is not in the checkout. The tests in models/ and of the manual run them.
     const std::string name = entry.path().filename();
-    if (name == "resnet.yaml" || name == "finetune_gpt2.yaml" || entry.is_directory()) continue;
+    if (entry.path().extension() != ".yaml" || name == "resnet.yaml" ||
+        name == "finetune_gpt2.yaml" || read_text(entry).find("../inputs/") != std::string::npos)
+      continue;
     const TempDir folder;
     EXPECT_TRUE(succeeded(run_in(folder, "fit", entry.path(),
                                  {"--trainer.fast_dev_run=true", "--trainer.callbacks=[]"})))

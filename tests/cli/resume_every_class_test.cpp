@@ -2,7 +2,12 @@
 
 #include "support/data_files.h"
 #include "support/program.h"
+#include "support/tokenizers.h"
 #include "support/training.h"
+
+#ifdef FULMEN_IMAGES
+#include "support/pictures.h"
+#endif
 
 namespace fulmen::test {
 namespace {
@@ -79,6 +84,21 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"IdxData", with(kImages, "--trainer.precision=O2")},
       {"TensorData", {"--data.drop_last=true", "--data.batch_size=4"}},
       {"TextData", with(kGpt, "--trainer.precision=bf16-mixed")},
+      {"TableData",
+       {"--data=TableData", "--data.path={folder}/rows.jsonl", "--data.target=label",
+        "--data.drop=[text]", "--data.class_weights=balanced", "--model=Mlp", "--model.sizes=null",
+        "--model.train_metrics=[f1, auroc]", "--data.val=null"}},
+      {"TextClassificationData",
+       {"--data=TextClassificationData", "--data.path={folder}/rows.jsonl", "--data.val=null",
+        "--data.tokenizer={folder}", "--model=BagOfTokens"}},
+      {"PromptAnswerData",
+       {"--data=PromptAnswerData", "--data.path={folder}/rows.jsonl", "--data.val=null",
+        "--data.tokenizer={folder}", "--data.prompt=text", "--data.answer=label", "--model=Gpt",
+        "--model.n_layer=1", "--model.n_embd=8", "--model.vocab_size=257"}},
+      {"ImageFolderData",
+       {"--data=ImageFolderData", "--data.train={folder}/pictures", "--data.val=null",
+        "--data.val_fraction=0.2", "--data.size=4", "--data.num_workers=3", "--model.sizes=null"}},
+      {"PredictionWriter", callback("PredictionWriter")},
       {"SGD", {"--optimizer=SGD", "--optimizer.momentum=0.9", "--optimizer.dampening=0.3"}},
       {"Adam", {"--optimizer=Adam", "--optimizer.amsgrad=true", "--trainer.precision=O2"}},
       {"AdamW", {"--trainer.precision=64-true"}},
@@ -154,6 +174,14 @@ struct Breaker : Callback {
   }
 };
 
+struct BagOfTokens : Module {
+  Loss training_step(const Batch& batch, int64_t /*index*/) override {
+    const at::Tensor scores = at::embedding(table, batch["input_ids"]);
+    return at::cross_entropy_loss(scores.mean(1), batch["labels"]);
+  }
+  at::Tensor table = register_parameter("table", at::randn({257, 3}));
+};
+
 class EveryClass : public testing::TestWithParam<std::string> {
  protected:
   EveryClass() {
@@ -162,15 +190,37 @@ class EveryClass : public testing::TestWithParam<std::string> {
                   {{"x", at::randn({47, 4})}, {"y", at::randint(3, {47})}});
     inputs.write("train-images-idx3-ubyte", idx_bytes(at::randint(256, {47, 6, 6}, at::kByte)));
     inputs.write("train-labels-idx1-ubyte", idx_bytes(at::randint(3, {47}, at::kByte)));
+    std::string lines;
+    for (int row = 0; row < 47; ++row) {
+      const nlohmann::json cells = {{"size", row % 7},
+                                    {"text", std::string(1 + row % 5, 'a')},
+                                    {"label", std::array{"a", "bb", "ccc"}.at(row * row % 5 % 3)}};
+      lines += cells.dump() + "\n";
+    }
+    inputs.write("rows.jsonl", lines);
+    write_tokenizer(inputs, {});
+  }
+
+  void SetUp() override {
+    if (GetParam() != "ImageFolderData") return;
+#ifdef FULMEN_IMAGES
+    write_pictures(inputs / "pictures/a", 23, 0);
+    write_pictures(inputs / "pictures/b", 24, 50);
+#else
+    GTEST_SKIP() << "This build reads no pictures.";
+#endif
   }
 
   Result fit_in(const TempDir& root, const Words& more) const {
     Words words = words_for_each_class().at(GetParam());
-    std::ranges::replace(words, std::string("--data.path={folder}"),
-                         "--data.path=" + inputs.path().string());
+    for (std::string& word : words) {
+      if (const size_t place = word.find("{folder}"); place != std::string::npos)
+        word.replace(place, std::strlen("{folder}"), inputs.path());
+    }
     words.insert(words.end(), always.begin(), always.end());
     words.insert(words.end(), more.begin(), more.end());
-    return run_in(root, "fit", config, words, App().add<Breaker>("Breaker"));
+    return run_in(root, "fit", config, words,
+                  App().add<Breaker>("Breaker").add<BagOfTokens>("BagOfTokens"));
   }
 
   void expect_same_end(const TempDir& root, int version, const std::string& way) const {
