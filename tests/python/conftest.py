@@ -1,9 +1,10 @@
-"""The tests of Python's `fulmen.export` and of `model: Exported`. FULMEN names the program."""
+"""The tests that need Python's libraries beside fulmen. FULMEN names the program."""
 
 import csv
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +44,32 @@ class Workspace:
         self.stderr = self.fulmen("fit", "--config", "run.yaml", *words).stderr
         return Run(root / "version_0")
 
+    def record(self, command, data_class, data, *words, status=0):
+        """Runs tests/data/write_batches.cpp. Returns the batches, as a list for each split."""
+        self.runs += 1
+        root = self.folder / f"run_{self.runs}"
+        saved = self.folder / "batches.safetensors"
+        config = {
+            "seed_everything": 1,
+            "trainer": {"max_epochs": 1, "default_root_dir": str(root), "accelerator": "cpu"},
+            "model": {"class_path": "Recorder", "init_args": {"path": str(saved)}},
+            "data": {"class_path": data_class, "init_args": {"shuffle": False, **data}},
+        }
+        (self.folder / "run.yaml").write_text(json.dumps(config, default=str))
+        program = Path(os.environ["FULMEN"]).parent / "tests/write_batches"
+        words = [program, command, "--config", "run.yaml", *map(str, words)]
+        done = subprocess.run(words, capture_output=True, text=True, cwd=self.folder)
+        assert done.returncode == status, done.stderr
+        self.stderr, self.run_folder = done.stderr, root / "version_0"
+        if status != 0:
+            assert not root.exists(), "bad input must be refused before a run folder is made"
+            return {}
+        batches = {}
+        for key, tensor in load_file(saved).items():
+            split, index, name = key.split(".")
+            batches.setdefault(split, {}).setdefault(int(index), {})[name] = tensor.clone()
+        return {split: [each[i] for i in range(len(each))] for split, each in batches.items()}
+
     def gradients(self, data, *words):
         """After one step, SGD's momentum is the gradient."""
         run = self.fit(data, "--optimizer=SGD", "--optimizer.momentum=0.5", *words, max_steps=1)
@@ -50,6 +77,10 @@ class Workspace:
         prefix, suffix = "optimizer.0.state.", ".momentum_buffer"
         found = {k[len(prefix) : -len(suffix)]: v for k, v in state.items() if k.endswith(suffix)}
         return run.column("train_loss")[0], found
+
+
+def joined(batches, name):
+    return torch.cat([batch[name] for batch in batches])
 
 
 class Run:
