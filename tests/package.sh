@@ -85,4 +85,10 @@ if grep -q -e fulmen_tests -e fulmen_bench build/build.ninja; then
 fi
 expect Linking cmake --build build
 expect "$learns" build/train fit --config config.yaml
+echo "  That build lacks the optional parts, and says how to get them."
+refused() { ! "$@"; }
+echo "a,b" >table.csv
+expect FULMEN_TABLES=ON refused build/train fit --model Mlp --data TableData --data.path table.csv \
+  --data.target b
+expect FULMEN_IMAGES=ON refused build/train fit --model Mlp --data ImageFolderData --data.train .
 echo "$archive works."

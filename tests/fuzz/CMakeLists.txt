@@ -1,4 +1,4 @@
-foreach(name archive checkpoint config idx text torch_file)
+foreach(name archive checkpoint config idx picture table text torch_file)
   # Without libFuzzer they are only compiled, so that they keep up with the code.
   if(FULMEN_FUZZ)
     add_executable(fuzz_${name} ${name}.cpp)

@@ -6,3 +6,4 @@ dependencies:
   - clangxx =22.1
   - compiler-rt =22.1
   - llvm-openmp
+  - pillow # For the first pictures.

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import json
 import struct
 import sys
@@ -34,7 +35,26 @@ def records_of(archive: bytes) -> bytes:
     return b"".join(name + b"<record>" + content + b"<record>" for name, content in parts)
 
 
+def pictures() -> list[bytes]:
+    from PIL import Image
+
+    exif = Image.Exif()
+    exif[0x0112] = 6  # Rotated.
+    kinds = {"JPEG": "L RGB CMYK", "PNG": "1 P LA RGBA I;16", "WEBP": "RGB RGBA"}
+    made = []
+    for (kind, modes), other in itertools.product(kinds.items(), (False, True)):
+        for mode in modes.split():
+            file = io.BytesIO()
+            picture = Image.radial_gradient("L").resize((41, 23)).convert(mode)
+            picture.save(file, kind, exif=exif, progressive=other, lossless=other)
+            made.append(file.getvalue())
+    return made
+
+
 def seeds(name: str) -> list[bytes]:
+    if name == "picture":
+        return pictures()
+    table = 'Title\n\nn; c; y\r\n1,5; "a;""b"; yes\r\nNA; ; no\r\n-2e3; \u00e9; no\r\n;;\r\n'
     idx = struct.pack(">4B3I", 0, 0, 0x0B, 3, 2, 2, 3) + bytes(24)
     text = "{step:04d}-\u00e9\U0001f600/{val/loss:.2f}\r\n"
     anchors = (
@@ -47,6 +67,7 @@ def seeds(name: str) -> list[bytes]:
         "checkpoint": [small_safetensors(), *files("checkpoints/*.safetensors")],
         "config": [anchors + words, *files("../configs/*.yaml"), *files("reference/*.yaml")],
         "idx": [idx, gzip.compress(idx, mtime=0)],
+        "table": [table.encode(), table.encode("utf-16"), b'{"a":1,"y":0.5}\n{"a":null,"y":2}'],
         "text": [text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")],
         "torch_file": files("reference/torch_files/*"),
     }[name]
