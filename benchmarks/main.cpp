@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/fulmen.h>
+#include <fulmen/images/image_folder_data.h>
 #include <fulmen/kernels/products.h>
 
 #ifdef FULMEN_CUDA
@@ -86,6 +87,19 @@ void time_product() {
   print(fmt::format(R"({{"seconds": {}}})", best));
 }
 
+// One epoch, with the listing and the check of the folder.
+void time_pictures(const std::string& folder, int64_t workers) {
+  const auto start = Clock::now();
+  ImageFolderData data(
+      {.train = folder, .loader = {.batch_size = 32, .shuffle = true, .num_workers = workers}});
+  DataLoader loader = data.train_dataloader().value();
+  double sum = 0;
+  while (const std::optional<Batch> batch = loader.next())
+    sum += (*batch)["x"].slice(2, 0, {}, 32).slice(3, 0, {}, 32).mean().item<double>();
+  print(fmt::format(R"({{"seconds": {}, "mean": {}}})", seconds_since(start),
+                    sum / static_cast<double>(loader.size())));
+}
+
 }  // namespace
 }  // namespace fulmen::bench
 
@@ -99,6 +113,8 @@ int main(int argc, char** argv) {
                        std::stol(words[5]));
   } else if (words.size() == 5 && words[0] == "plain_mlp") {
     time_plain_mlp(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
+  } else if (words.size() == 3 && words[0] == "pictures") {
+    time_pictures(words[1], std::stol(words[2]));
   } else if (words.size() == 1 && words[0] == "product") {
     time_product();
   } else if (words.size() == 2 && words[0] == "load") {
