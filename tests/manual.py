@@ -4,6 +4,7 @@ A page's C++ is one program, which CMake has built, and which runs that page's Y
 starts in a new folder with a few configs. A block after a "Not run" comment is left out.
 """
 
+import itertools
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(sys.argv[1]).resolve()
@@ -51,6 +54,10 @@ def furnish(folder: Path) -> None:
     config = (CASE / "config.yaml").read_text()
     config = config.replace("trainer:\n", "trainer:\n  default_root_dir: runs\n")
     (folder / "run.yaml").write_text(config)
+    for split, name, number in itertools.product(("train", "val"), "abcdefghij", range(4)):
+        path = folder / f"inputs/clothes/{split}/{name}/{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (28, 28), ord(name) + number).save(path)
     (folder / "longer.yaml").write_text("trainer: {max_epochs: 4}\n")
 
 
