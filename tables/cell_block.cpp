@@ -1,4 +1,3 @@
-#include <ATen/ops/empty.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/tables/cell_block.h>
 
@@ -62,9 +61,8 @@ CellBlock::CellBlock(const std::vector<Column>& columns, const TableFormatOption
                      int64_t rows)
     : format_(&format),
       columns_(columns.size()),
-      tensor_(at::empty({rows, std::ssize(columns) + 1}, at::kDouble)),
-      cells_(tensor_.data_ptr<double>()) {
-  std::fill_n(cells_, tensor_.numel(), NAN);
+      rows_(rows),
+      cells_(rows * (columns.size() + 1), NAN) {
   for (size_t column = 0; column < columns.size(); ++column)
     columns_[column].kind = columns[column].kind;
   if (format.thousands == "." || format.thousands == ",")

@@ -78,8 +78,8 @@ class CellBlock {
   /// 0 if either may be it.
   char decimal_ = 0;
   std::vector<ColumnPart> columns_;
-  at::Tensor tensor_;
-  double* cells_;
+  int64_t rows_;
+  std::vector<double> cells_;
 };
 
 }  // namespace fulmen::detail

@@ -35,9 +35,10 @@ std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> row
       all[column].has_value.resize(own.values.size());
   }
   for (const int64_t row : rows) {
-    const double* cell = table.row(row);
-    for (ColumnSums& sums : all) {
-      const double value = *cell++;
+    const CellStore::Row cells = table.row(row);
+    for (size_t column = 0; column < all.size(); ++column) {
+      ColumnSums& sums = all[column];
+      const double value = cells[column];
       if (std::isnan(value)) continue;
       if (sums.count++ == 0) sums.first = value;
       sums.sum += value - sums.first;
@@ -97,6 +98,15 @@ std::vector<std::string> categories_of(const Column& column, const ColumnSums& s
                     "sample. List it "
                     "in data.drop, or in data.categorical to allow up to 100000.",
                     quoted_cell(column.name), count));
+  }
+  const auto starts_with_digit = [](const std::string& value) {
+    return value.find_first_of("0123456789") == 0;
+  };
+  if (distinct > 10 && !is_insisted_on && std::ranges::all_of(categories, starts_with_digit)) {
+    warn(
+        fmt::format("the column {} is one-hot encoded, though it holds values such as {}. Save it "
+                    "as plain numbers, or list it in data.categorical.",
+                    quoted_cell(column.name), quoted_cell(categories.front())));
   }
   sort_values(categories);
   warn_of_similar_values(column.name, categories);
@@ -223,7 +233,7 @@ FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
   }
 }
 
-void FeatureEncoder::encode(const double* cells, float* x) const {
+void FeatureEncoder::encode(CellStore::Row cells, float* x) const {
   for (const auto& [column, place, fill, shift, scale] : numbers_)
     x[place] =
         static_cast<float>(((std::isnan(cells[column]) ? fill : cells[column]) - shift) / scale);

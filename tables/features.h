@@ -48,7 +48,7 @@ class FeatureEncoder {
 
   int64_t width() const { return width_; }
   /// `x` must be zeros.
-  void encode(const double* cells, float* x) const;
+  void encode(CellStore::Row cells, float* x) const;
 
  private:
   struct Number {

@@ -26,13 +26,6 @@ void TableFormatOptions::describe(Schema& schema) {
 
 namespace detail {
 
-const double* Table::row(int64_t index) const {
-  const size_t block = std::ranges::upper_bound(ends_, index) - ends_.begin();
-  const int64_t start = block == 0 ? 0 : ends_[block - 1];
-  return static_cast<const double*>(blocks_[block].const_data_ptr()) +
-         (index - start) * (columns.size() + 1);
-}
-
 std::string_view Table::text(int64_t index, size_t column) const {
   const double cell = row(index)[column];
   return std::isnan(cell) ? std::string_view() : columns[column].values[static_cast<size_t>(cell)];
@@ -49,12 +42,6 @@ std::string Table::place(int64_t index) const {
 
 std::string Table::place_of_line(int64_t line) const {
   return fmt::format("{}, row {}", path.string(), line);
-}
-
-void Table::append(at::Tensor block) {
-  if (block.size(0) == 0) return;
-  ends_.push_back(size() + block.size(0));
-  blocks_.push_back(std::move(block));
 }
 
 std::string spelling_key(std::string_view text) {

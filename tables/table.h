@@ -1,7 +1,9 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <fulmen/tables/cell_store.h>
 #include <fulmen/tables/table_options.h>
+
+#include <unordered_map>
 
 namespace fulmen::detail {
 
@@ -25,12 +27,11 @@ struct Column {
   bool has_too_many = false;
 };
 
-/// The columns that were read from a file. Each cell is a double, and NaN if it is missing.
+/// The columns that were read from a file. Each cell is a number, and NaN if it is missing.
 class Table {
  public:
-  int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
-  /// A cell for each column.
-  const double* row(int64_t index) const;
+  int64_t size() const { return cells_.size(); }
+  CellStore::Row row(int64_t index) const { return cells_.row(index); }
   /// "" for one that is missing.
   std::string_view text(int64_t index, size_t column) const;
   std::optional<size_t> find(std::string_view name) const;
@@ -39,14 +40,13 @@ class Table {
   std::string place_of_line(int64_t line) const;
 
   /// Adds rows, each of which has the number of its line after its cells.
-  void append(at::Tensor block);
+  void append(std::span<const double> rows) { cells_.append(rows, columns.size() + 1); }
 
   std::filesystem::path path;
   std::vector<Column> columns;
 
  private:
-  std::vector<at::Tensor> blocks_;
-  std::vector<int64_t> ends_;
+  CellStore cells_;
 };
 
 struct TableRequest {

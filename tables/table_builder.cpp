@@ -130,15 +130,14 @@ void TableBuilder::refuse(size_t column, const CellCounts::Example& cell,
                                problem));
 }
 
-void TableBuilder::check_encoding(const CellBlock& block, int64_t lines_before) const {
+void TableBuilder::check_encoding(CellBlock& block, int64_t lines_before) const {
   for (size_t column = 0; column < block.columns_.size(); ++column) {
     const auto check = [&](const auto& texts) {
       const auto bad = std::ranges::find_if_not(texts, is_utf8_text);
       if (bad == texts.end()) return;
-      const at::Tensor holds_it = block.tensor_.select(1, static_cast<int64_t>(column))
-                                      .eq(static_cast<int64_t>(bad - texts.begin()));
-      const auto line = block.tensor_.select(1, -1).masked_select(holds_it)[0].item<int64_t>();
-      refuse(column, {line + lines_before, *bad},
+      int64_t row = 0;
+      while (block.cell(row, column) != static_cast<double>(bad - texts.begin())) ++row;
+      refuse(column, {block.example(row, {}).line + lines_before, *bad},
              fmt::format(", which is not UTF-8 text. {}", kEncodingAdvice));
     };
     check(block.columns_[column].words.texts());
@@ -167,7 +166,7 @@ std::vector<double> TableBuilder::merge_values(size_t column, CellBlock::ColumnP
 void TableBuilder::append(CellBlock& block, int64_t lines_before) {
   check_encoding(block, lines_before);
   const size_t width = table_.columns.size();
-  const int64_t rows = block.tensor_.size(0);
+  const int64_t rows = block.rows_;
   for (size_t column = 0; column < width; ++column) {
     counts_[column].add(block.columns_[column].counts, lines_before);
     const std::vector<double> codes = merge_values(column, block.columns_[column]);
@@ -182,7 +181,7 @@ void TableBuilder::append(CellBlock& block, int64_t lines_before) {
     if (kept != row) std::copy_n(&block.cell(row, 0), width + 1, &block.cell(kept, 0));
     ++kept;
   }
-  table_.append(block.tensor_.slice(0, 0, kept));
+  table_.append(std::span(block.cells_).first(kept * (width + 1)));
 }
 
 void TableBuilder::check_numbers(size_t column) const {

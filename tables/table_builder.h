@@ -33,7 +33,7 @@ class TableBuilder {
   void respell(std::vector<std::string>& names) const;
   /// The table's code for each of the block's words or texts.
   std::vector<double> merge_values(size_t column, CellBlock::ColumnPart& part);
-  void check_encoding(const CellBlock& block, int64_t lines_before) const;
+  void check_encoding(CellBlock& block, int64_t lines_before) const;
   void check_numbers(size_t column) const;
   void check_decimal_marks() const;
   [[noreturn]] void refuse(size_t column, const CellCounts::Example& cell,

@@ -27,10 +27,11 @@ void TableSplitOptions::describe(Schema& schema) {
 namespace detail {
 namespace {
 
-std::vector<double> values_at(const std::vector<double>& values, const std::vector<int64_t>& rows) {
-  std::vector<double> chosen(rows.size());
-  std::ranges::transform(rows, chosen.begin(), [&](int64_t row) { return values[row]; });
-  return chosen;
+// The rows ascend, so this needs no second list.
+std::vector<double> values_at(std::vector<double> values, const std::vector<int64_t>& rows) {
+  std::ranges::transform(rows, values.begin(), [&](int64_t row) { return values[row]; });
+  values.resize(rows.size());
+  return values;
 }
 
 bool are_equal(const State& first, const State& second) {

@@ -1,3 +1,4 @@
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -30,6 +31,23 @@ namespace {
 
 // More different whole numbers than this are counts or amounts.
 constexpr size_t kMostNumberedClasses = 100;
+
+// Where the others have many rows, it is likely a slip, and it changes what F1 and AUROC mean.
+void warn_of_class_with_one_row(const Table& table, size_t column) {
+  const Column& own = table.columns[column];
+  if (own.kind != ColumnKind::category || table.size() < 10 * std::ssize(own.values)) return;
+  std::vector<int64_t> counts(own.values.size());
+  for (int64_t row = 0; row < table.size(); ++row) {
+    const double code = table.row(row)[column];
+    if (!std::isnan(code)) ++counts[static_cast<size_t>(code)];
+  }
+  const size_t rare = std::ranges::find(counts, 1) - counts.begin();
+  if (rare == counts.size()) return;
+  int64_t row = 0;
+  while (table.text(row, column) != own.values[rare]) ++row;
+  warn(fmt::format("{}: no other row has the class {}. If it is a slip, correct it.",
+                   table.place(row), quoted_cell(own.values[rare])));
+}
 
 }  // namespace
 
@@ -115,6 +133,7 @@ void Target::find_classes(const Table& table) {
     refuse("has another value in most rows. Name a column of classes or of numbers.");
   }
   warn_of_similar_values(name_, classes);
+  warn_of_class_with_one_row(table, index);
   info_.is_regression = classes.empty();
   info_.classes = std::move(classes);
 }
@@ -180,8 +199,8 @@ void Target::fit(const std::vector<double>& values) {
   info_.target_std = squares > 0 ? std::sqrt(squares / count) : 1;
 }
 
-at::Tensor Target::tensor_of(const std::vector<double>& values) const {
-  const at::Tensor all = at::tensor(values, at::kDouble);
+at::Tensor Target::tensor_of(std::vector<double> values) const {
+  const at::Tensor all = at::from_blob(values.data(), {std::ssize(values)}, at::kDouble);
   return is_class() ? all.nan_to_num_(-100).to(at::kLong)
                     : all.sub_(info_.target_mean).div_(info_.target_std).to(at::kFloat);
 }

@@ -26,7 +26,7 @@ class Target : public Stateful {
 
   bool is_class() const { return !info_.classes.empty(); }
   /// Int64 or float32. Where there is no value, it holds -100 or NaN.
-  at::Tensor tensor_of(const std::vector<double>& values) const;
+  at::Tensor tensor_of(std::vector<double> values) const;
   /// Each sample's weight in the loss, if there are class weights.
   std::optional<at::Tensor> weights_of(const at::Tensor& labels, bool is_training) const;
   const DataInfo& info() const { return info_; }

@@ -70,6 +70,22 @@ TEST(TableData, FillsInTheTrainingMeanAndGivesAnUnseenCategoryZeros) {
       << x;
 }
 
+TEST(TableData, ALargeTableKeepsTheDigitsThatItsColumnsDifferIn) {
+  constexpr int kRows = 400'000;
+  std::string text = "time,count,y\n";
+  for (int row = 0; row < kRows; ++row) {
+    text += "1700000000." + std::to_string(row % 7) + "," + std::to_string(90'000'000 + row % 7) +
+            (row % 2 == 0 ? ",no\n" : ",yes\n");
+  }
+  const TempDir folder;
+  TableData data({.path = folder.write("large.csv", text),
+                  .target = "y",
+                  .split = {.val_fraction = 0},
+                  .loader = {.batch_size = kRows}});
+  const at::Tensor expected = (at::arange(kRows, at::kFloat) % 7 - 3) / 2;
+  EXPECT_TRUE(all_of(data.predict_dataloader(), "x").allclose(expected.unsqueeze(1), 0, 1e-4));
+}
+
 std::string with_ids(const std::string& name, const std::string& start) {
   std::istringstream lines(pets_csv());
   std::string text;
@@ -88,6 +104,17 @@ TEST_F(OnTable, AColumnOfIdsIsNotUsedInSilence) {
               AllOf(Not(HasSubstr("IDs")), HasSubstr("49 inputs")));
   EXPECT_THAT(fit_on(with_ids("tag", "pet-"), {"--data.drop=[tag, colour]"}).err,
               AllOf(Not(HasSubstr("IDs")), HasSubstr("1 inputs")));
+}
+
+TEST_F(OnTable, NumbersWithAUnitAndAMistypedClassAreNotUsedInSilence) {
+  std::string lengths = "length,adopted\n";
+  for (int row = 0; row < 60; ++row)
+    lengths += std::to_string(row % 15) + (row % 2 == 0 ? " mm,yes\n" : " mm,no\n");
+  EXPECT_THAT(fit_on(lengths).err, HasSubstr("though it holds values such as '0 mm'"));
+  EXPECT_THAT(fit_on(lengths, {"--data.categorical=length"}).err,
+              AllOf(Not(HasSubstr("though it holds")), Not(HasSubstr("no other row"))));
+  EXPECT_THAT(fit_on(pets_csv() + "3.5,red,yes.\n").err,
+              HasSubstr("row 62: no other row has the class 'yes.'"));
 }
 
 TEST_F(OnTable, MlpTakesItsFirstAndLastSizeFromTheData) {
