@@ -86,7 +86,7 @@ void EvaluationLoop::pass(const Readers& readers, const Events& events, int64_t 
       events.before_batch();
       evaluate_batch(*item);
       run_.backlog.add([&, step = batches_done] { log.write_row(metrics.take_step_row(), step); });
-      if (!is_sanity_check_) ++batches_done;
+      if (has_step_ && !is_sanity_check_) ++batches_done;
     }
   }
   run_.boundary.flush("the end of an evaluation");
