@@ -13,8 +13,8 @@ enum class Stage : uint8_t { fit, validate, test, predict };
 
 /// What a data module knows of its samples, for a model to size itself and for results to be named.
 struct DataInfo {
-  /// The numbers in one sample's "x".
-  std::optional<int64_t> input_size;
+  /// Of one sample's "x". Empty if it is not known.
+  std::vector<int64_t> input_shape;
   /// By label. Empty if the target is no class.
   std::vector<std::string> classes;
   /// What each class's samples weigh in the training loss. Empty if they weigh the same.

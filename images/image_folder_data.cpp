@@ -207,7 +207,7 @@ DataInfo ImageFolderData::data_info() {
   // Pretrained weights can predict without the names of their classes.
   if (options_.train || !options_.predict) find_classes();
   const int64_t side = options_.transform.size;
-  return {.input_size = 3 * side * side, .classes = classes_};
+  return {.input_shape = {3, side, side}, .classes = classes_};
 }
 
 std::string ImageFolderData::name_of_sample(int64_t index) const {

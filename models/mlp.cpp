@@ -1,3 +1,4 @@
+#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/models/labels.h>
@@ -58,20 +59,21 @@ Mlp::Mlp(const Options& options)
 
 void Mlp::configure_for_data(const DataInfo& info) {
   metrics_.configure_for_data(info);
+  const int64_t inputs = c10::multiply_integers(info.input_shape);
   if (layers_.empty()) {
-    if (!info.input_size || (info.classes.empty() && !info.is_regression)) {
+    if (info.input_shape.empty() || (info.classes.empty() && !info.is_regression)) {
       throw OptionError("model.sizes",
                         "is required, since this data does not tell its sizes. Set it to the "
                         "widths of the input, each hidden layer and the output.");
     }
     std::vector<int64_t> sizes = options_.hidden_sizes.value_or(std::vector<int64_t>{100});
-    sizes.insert(sizes.begin(), *info.input_size);
+    sizes.insert(sizes.begin(), inputs);
     sizes.push_back(info.is_regression || is_regression_ ? 1 : std::ssize(info.classes));
     build(sizes);
   }
   const int64_t outputs = options_.sizes.back();
   if (options_.loss == "auto") is_regression_ = info.is_regression && outputs == 1;
-  if (info.input_size) check_input_size(options_.sizes, *info.input_size);
+  if (!info.input_shape.empty()) check_input_size(options_.sizes, inputs);
   if (is_regression_ && !info.classes.empty()) {
     const std::string problem =
         "is mse, but the data's target is a class. Leave it out, or set data.task to regression.";

@@ -167,19 +167,24 @@ ResNet::ResNet(const Options& options)
   layers_ = std::make_shared<detail::ResNetLayers>(*this, options_, blocks);
 }
 
+void ResNet::check_input_shape(at::IntArrayRef shape) const {
+  if (shape.size() != 3) {
+    throw InputError("ResNet takes 'x' as images of shape [batch, channel, height, width].");
+  }
+  if (shape[0] != options_.in_channels) {
+    throw OptionError("model.in_channels",
+                      fmt::format("is {}, but the images have {} channels. Make them equal.",
+                                  options_.in_channels, shape[0]));
+  }
+}
+
 void ResNet::configure_for_data(const DataInfo& info) {
+  if (!info.input_shape.empty()) check_input_shape(info.input_shape);
   detail::check_class_count(info, options_.num_classes, "model.num_classes");
 }
 
 at::Tensor ResNet::forward(const at::Tensor& images) {
-  if (images.dim() != 4) {
-    throw InputError("ResNet takes 'x' as images of shape [batch, channel, height, width].");
-  }
-  if (images.size(1) != options_.in_channels) {
-    throw OptionError("model.in_channels",
-                      fmt::format("is {}, but the images have {} channels. Make them equal.",
-                                  options_.in_channels, images.size(1)));
-  }
+  check_input_shape(images.sizes().slice(images.dim() > 0 ? 1 : 0));
   return layers_->logits(images.is_floating_point() ? images : images.to(layers_->dtype()));
 }
 

@@ -39,6 +39,7 @@ class ResNet : public Module {
   Optimizers configure_optimizers() override;
 
  private:
+  void check_input_shape(at::IntArrayRef shape) const;
   at::Tensor labels_of(const Batch& batch) const;
   void evaluate(const Batch& batch, const std::string& split);
 

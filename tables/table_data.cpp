@@ -123,7 +123,7 @@ void TableData::learn(const detail::Table& table, const std::vector<int64_t>& tr
 
 DataInfo TableData::data_info() {
   DataInfo info = TableModule::data_info();
-  info.input_size = features_.width();
+  info.input_shape = {features_.width()};
   return info;
 }
 
