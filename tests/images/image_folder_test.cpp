@@ -7,9 +7,9 @@
 namespace fulmen::test {
 namespace {
 
-class ImageFolder : public testing::Test {
+class OnPictures : public testing::Test {
  protected:
-  ImageFolder() {
+  OnPictures() {
     seed_everything(0);
     write_pictures(inputs / "train/night", 12, 0);
     write_pictures(inputs / "train/=day", 12, 150);
@@ -35,7 +35,7 @@ data:
 )");
 };
 
-TEST_F(ImageFolder, GivesTheSameRunWithAnyWorkersAndBesideStrayFiles) {
+TEST_F(OnPictures, GivesTheSameRunWithAnyWorkersAndBesideStrayFiles) {
   ASSERT_TRUE(succeeded(fit_with()));
   fs::create_directories(inputs / "train/.ipynb_checkpoints");
   for (const char* name : {".DS_Store", "night/.DS_Store", "night/._0.png", "night/Thumbs.db",
@@ -46,7 +46,7 @@ TEST_F(ImageFolder, GivesTheSameRunWithAnyWorkersAndBesideStrayFiles) {
               IsEmpty());
 }
 
-TEST_F(ImageFolder, PredictsFileAndClassNamesFromTheCheckpointAlone) {
+TEST_F(OnPictures, PredictsFileAndClassNamesFromTheCheckpointAlone) {
   ASSERT_TRUE(succeeded(fit_with()));
   fs::remove_all(inputs / "train");
   write_pictures(inputs / "new", 1, 0);
@@ -58,13 +58,13 @@ TEST_F(ImageFolder, PredictsFileAndClassNamesFromTheCheckpointAlone) {
                                     "0.png,night,[^\n]*\n\"a, b/0.png\",'=day,[^\n]*\n"));
 }
 
-TEST_F(ImageFolder, KeepsTheLabelsWhereTheValidationFolderLacksAClass) {
+TEST_F(OnPictures, KeepsTheLabelsWhereTheValidationFolderLacksAClass) {
   write_pictures(inputs / "val/night", 5, 0);
   ASSERT_TRUE(succeeded(fit_with({"--data.val", inputs / "val", "--data.val_fraction=0"})));
   EXPECT_EQ(rows_with(root / "version_0/metrics.csv", "val_acc").back().at("val_acc"), 1);
 }
 
-TEST_F(ImageFolder, RefusesBadInputBeforeARunFolderIsMade) {
+TEST_F(OnPictures, RefusesBadInputBeforeARunFolderIsMade) {
   write_pictures(inputs / "val/nihgt", 1, 0);
   expect_refusal({"--data.val", inputs / "val"}, "Did you mean 'night'?");
   expect_refusal({"--data.train", inputs.path()}, "holds 'train' beside other splits");

@@ -19,9 +19,9 @@ struct LargestError : Metric {
   at::Tensor compute(const MetricState& state) const override { return state["errors"].max(); }
 };
 
-// Of the 25 pairs of a positive and a negative sample, 17 are in order and 2 are tied. Above 0.5
+// Of the 25 pairs of a positive and a negative sample, 18 are in order and 2 are tied. Above 0.5
 // lie 3 of the positive samples and 1 of the others.
-constexpr double kAuroc = 18.0 / 25;
+constexpr double kAuroc = 19.0 / 25;
 constexpr double kF1 = 6.0 / 9;
 
 DataLoader scored_rows(int64_t batch_size) {

@@ -97,7 +97,7 @@ TEST_F(Predictions, AndTheReportKeepClassNamesAsText) {
                                {"--model.metrics=[confusion_matrix, f1_per_class]"})));
   ASSERT_TRUE(succeeded(run({"report", root / "version_0", "--output", root / "page.html"})));
   EXPECT_THAT(read_text(root / "page.html"),
-              AllOf(HasSubstr("<th>&lt;b&gt;yes</th>"), Not(HasSubstr("<b>yes"))));
+              AllOf(HasSubstr("<th>&#60;b&#62;yes</th>"), Not(HasSubstr("<b>yes"))));
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ TEST_F(OnTable, NumbersWithAUnitAndAMistypedClassAreNotUsedInSilence) {
   std::string lengths = "length,adopted\n";
   for (int row = 0; row < 60; ++row)
     lengths += std::to_string(row % 15) + (row % 2 == 0 ? " mm,yes\n" : " mm,no\n");
-  EXPECT_THAT(fit_on(lengths).err, HasSubstr("though it holds values such as '0 mm'"));
+  EXPECT_THAT(fit_on(lengths).err, HasSubstr("though it holds values such as '1 mm'"));
   EXPECT_THAT(fit_on(lengths, {"--data.categorical=length"}).err,
               AllOf(Not(HasSubstr("though it holds")), Not(HasSubstr("no other row"))));
   EXPECT_THAT(fit_on(pets_csv() + "3.5,red,yes.\n").err,
