@@ -37,7 +37,7 @@ def median(results: Results, side: str, key: str) -> float:
 
 
 def tables(folder: Path) -> None:
-    for numbers, texts in [(16, 4), (20, 0)]:
+    for numbers, texts in [(16, 4), (20, 0), (50, 0)]:
         paths = {rows: folder / f"{rows}.csv" for rows in (100, 10**6, 10**7)}
         for rows, path in paths.items():
             peer(sys.executable, "write_table", path, rows, numbers, texts)
