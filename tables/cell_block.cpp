@@ -27,14 +27,20 @@ void remove_thousands(std::string& text, std::string_view mark) {
   }
 }
 
-}  // namespace
-
-std::optional<double> parse_number(std::string_view text) {
+// To return a std::optional, for each cell, costs half as much as the parsing.
+double number_or_nan(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   double number = 0;
   const char* const last = std::to_address(text.end());
   const auto [end, error] = std::from_chars(std::to_address(text.begin()), last, number);
-  return end == last && error == std::errc() ? std::optional(number) : std::nullopt;
+  return end == last && error == std::errc() ? number : NAN;
+}
+
+}  // namespace
+
+std::optional<double> parse_number(std::string_view text) {
+  const double number = number_or_nan(text);
+  return std::isnan(number) ? std::nullopt : std::optional(number);
 }
 
 void CellCounts::add(const CellCounts& other, int64_t lines_before) {
@@ -91,8 +97,8 @@ void CellBlock::note_mark(CellCounts::DecimalMark& use, char mark, int64_t row,
 bool CellBlock::set_numeral(int64_t row, size_t column, std::string_view text) {
   constexpr std::string_view kMinus = "\u2212";
   CellCounts& counts = columns_[column].counts;
-  std::optional<double> number = decimal_ == ',' ? std::nullopt : parse_number(text);
-  if (!number && std::ranges::any_of(text, is_digit)) {
+  double number = decimal_ == ',' ? NAN : number_or_nan(text);
+  if (std::isnan(number) && std::ranges::any_of(text, is_digit)) {
     std::string plain(text);
     if (plain.starts_with(kMinus)) plain.replace(0, kMinus.size(), "-");
     if (format_->thousands == "space") {
@@ -102,12 +108,12 @@ bool CellBlock::set_numeral(int64_t row, size_t column, std::string_view text) {
     }
     if (decimal_ == ',' && plain.find('.') != std::string::npos) return false;
     if (decimal_ != '.') std::ranges::replace(plain, ',', '.');
-    number = parse_number(plain);
-    if (number) note_mark(counts.comma, ',', row, text);
+    number = number_or_nan(plain);
+    if (!std::isnan(number)) note_mark(counts.comma, ',', row, text);
   }
-  if (!number || std::isnan(*number)) return false;
+  if (std::isnan(number)) return false;
   note_mark(counts.point, '.', row, text);
-  set_number(row, column, *number);
+  set_number(row, column, number);
   return true;
 }
 

@@ -10,6 +10,7 @@ namespace fulmen::detail {
 /// Rows of numbers, most of them in four bytes. In a large table, a fraction is rounded to float32
 /// unless that would blur its column, as it would one of times or of map coordinates.
 class CellStore {
+  static constexpr size_t kBlockRows = 4096;
   struct Block {
     std::vector<float> cells;
     /// For each column, all of its cells if float32 cannot hold some, or else none.
@@ -20,18 +21,20 @@ class CellStore {
   struct Row {
     double operator[](size_t column) const {
       const std::vector<double>& doubles = block->doubles[column];
-      return doubles.empty() ? block->cells[index * block->doubles.size() + column]
-                             : doubles[index];
+      return doubles.empty() ? cells[column] : doubles[index];
     }
 
     const Block* block;
     size_t index;
+    const float* cells;
   };
 
-  int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
-  Row row(int64_t index) const;
-  /// What is kept of a cell does not depend on how many rows come at a time.
-  void append(std::span<const double> cells, size_t width);
+  int64_t size() const { return static_cast<int64_t>(size_); }
+  Row row(size_t index) const {
+    const Block& block = blocks_[index / kBlockRows];
+    return {&block, index % kBlockRows, &block.cells[index % kBlockRows * ranges_.size()]};
+  }
+  void append(std::span<const double> row);
 
  private:
   struct Range {
@@ -40,7 +43,7 @@ class CellStore {
   };
 
   std::vector<Block> blocks_;
-  std::vector<int64_t> ends_;
+  size_t size_ = 0;
   /// Of each column's cells so far.
   std::vector<Range> ranges_;
 };

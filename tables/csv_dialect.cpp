@@ -30,6 +30,13 @@ Likeness likeness_to_header(const std::vector<std::string>& cells, const ValueIn
   return {found.size(), filled > 1 && (!has_number || !found.empty()), filled};
 }
 
+std::string_view first_lines(std::string_view text, int64_t count) {
+  size_t end = 0;
+  for (; count > 0 && end < text.size(); --count)
+    end = std::min(text.find('\n', end), text.size()) + 1;
+  return text.substr(0, end);
+}
+
 }  // namespace
 
 void InitialSpaceFilter::append(std::string_view piece, std::string& to) {
@@ -79,6 +86,8 @@ CsvDialect CsvDialect::of(std::string_view start, const TableFormatOptions& form
   names.erase(std::ranges::unique(names).begin(), names.end());
   const ValueIndex wanted(names);
 
+  // Enough for the rows that may be the header, even if their cells have several lines.
+  if (!format.skip_rows) start = first_lines(start, 10 * kMostTitleRows);
   CsvDialect best{.quoting = format.quoting, .rows_above_header = format.skip_rows.value_or(0)};
   std::optional<Likeness> best_likeness;
   for (const char delimiter : format.delimiter.value_or(",;\t|")) {

@@ -9,16 +9,17 @@
 #include <arrow/buffer.h>
 #include <arrow/csv/chunker.h>
 #include <arrow/csv/parser.h>
+#include <mutex>
 
 namespace fulmen::detail {
 namespace {
 
-constexpr size_t kChunkBytes = size_t{1} << 19U;
+constexpr size_t kChunkBytes = size_t{1} << 17U;
+constexpr size_t kMostHeaderBytes = size_t{4} << 20U;
 constexpr size_t kMostRowBytes = size_t{64} << 20U;
 
 // Whole rows of the file, which one thread parses.
 struct CsvChunk {
-  std::string_view text;
   std::optional<CellBlock> block;
   int64_t lines = 0;
   /// The first row with a wrong number of cells, by its line in the chunk.
@@ -34,7 +35,7 @@ class CsvReader {
     const std::string source = builder_.table().path;
     const bool is_wide = is_wide_text(file_.bytes());
     ProgressNote progress("Reading " + source, file_.bytes().size() / (is_wide ? 2 : 1));
-    const size_t bytes_at_a_time = 4 * kChunkBytes * at::get_num_threads();
+    const size_t bytes_at_a_time = 16 * kChunkBytes * at::get_num_threads();
     size_t next_parse = bytes_at_a_time;
     const auto take = [&](std::string_view piece) {
       filter_ ? filter_->append(piece, pending_) : void(pending_.append(piece));
@@ -59,7 +60,7 @@ class CsvReader {
   }
 
   void read_header() {
-    dialect_ = CsvDialect::of(std::string_view(pending_).substr(0, 8 * kChunkBytes),
+    dialect_ = CsvDialect::of(std::string_view(pending_).substr(0, kMostHeaderBytes),
                               builder_.format(), builder_.request());
     builder_.has_semicolons = dialect_.delimiter == ';';
     if (dialect_.has_initial_spaces)
@@ -80,7 +81,8 @@ class CsvReader {
 
   // The bytes of the whole rows at the text's start: about a chunk's worth, if there are as many.
   size_t whole_rows_in(std::string_view text) const {
-    for (size_t size = kChunkBytes;; size *= 2) {
+    // A chunk has a cost for each column, so it should have some dozens of rows.
+    for (size_t size = std::max(kChunkBytes, 256 * columns_.size());; size *= 2) {
       const std::string_view start = text.substr(0, size);
       size_t length = start.rfind('\n') + 1;
       if (dialect_.quoting && start.find('"') != std::string_view::npos) {
@@ -95,7 +97,8 @@ class CsvReader {
     }
   }
 
-  void parse(CsvChunk& chunk) const {
+  CsvChunk parse(std::string_view text) const {
+    CsvChunk chunk;
     arrow::csv::ParseOptions options = dialect_.parse_options();
     std::unordered_set<int64_t> blank_lines;
     options.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
@@ -110,13 +113,14 @@ class CsvReader {
     arrow::csv::BlockParser parser(options, static_cast<int32_t>(columns_.size()), /*first_row=*/1,
                                    std::numeric_limits<int32_t>::max());
     uint32_t length = 0;
-    check_arrow(parser.Parse(chunk.text, &length), builder_.table().path);
+    check_arrow(parser.Parse(text, &length), builder_.table().path);
     chunk.lines = parser.total_num_rows();
     std::vector<int64_t> lines;
     for (int64_t line = 1; line <= chunk.lines; ++line) {
       if (!blank_lines.contains(line)) lines.push_back(line);
     }
     fill(chunk.block.emplace(builder_.new_block(parser.num_rows())), parser, lines);
+    return chunk;
   }
 
   void fill(CellBlock& block, const arrow::csv::BlockParser& parser,
@@ -138,28 +142,42 @@ class CsvReader {
     }
   }
 
+  void append(CsvChunk chunk) {
+    if (chunk.ragged.line != 0) {
+      throw InputError(fmt::format(
+          "{}: has {} cell(s), and the header has {}: {}. Correct or remove the row. A cell that "
+          "holds the delimiter {} needs quotes around it.",
+          builder_.table().place_of_line(lines_ + chunk.ragged.line), chunk.ragged_cells,
+          columns_.size(), quoted_cell(chunk.ragged.text), quoted_cell({&dialect_.delimiter, 1})));
+    }
+    builder_.append(chunk.block.value(), std::exchange(lines_, lines_ + chunk.lines));
+  }
+
+  // A thread appends the chunks whose turn has come while the others go on parsing.
+  void read_chunks(const std::vector<std::string_view>& texts) {
+    std::vector<std::optional<CsvChunk>> parsed(texts.size() + 1);
+    std::atomic<size_t> started = 0;
+    size_t appended = 0;
+    std::mutex turn;
+    at::parallel_for(0, std::ssize(texts), 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+      for (size_t index = started++; index < texts.size(); index = started++) {
+        CsvChunk chunk = parse(texts[index]);
+        const std::scoped_lock lock(turn);
+        parsed[index] = std::move(chunk);
+        for (; parsed[appended]; ++appended) append(std::exchange(parsed[appended], {}).value());
+      }
+    });
+  }
+
   void parse_pending() {
     if (columns_.empty()) read_header();
-    std::deque<CsvChunk> chunks;
+    std::vector<std::string_view> texts;
     std::string_view rest = pending_;
     while (const size_t length = whole_rows_in(rest)) {
-      chunks.emplace_back().text = rest.substr(0, length);
+      texts.push_back(rest.substr(0, length));
       rest.remove_prefix(length);
     }
-    at::parallel_for(0, std::ssize(chunks), 1, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) parse(chunks[index]);
-    });
-    for (CsvChunk& chunk : chunks) {
-      if (chunk.ragged.line != 0) {
-        throw InputError(fmt::format(
-            "{}: has {} cell(s), and the header has {}: {}. Correct or remove the row. A cell that "
-            "holds the delimiter {} needs quotes around it.",
-            builder_.table().place_of_line(lines_ + chunk.ragged.line), chunk.ragged_cells,
-            columns_.size(), quoted_cell(chunk.ragged.text),
-            quoted_cell({&dialect_.delimiter, 1})));
-      }
-      builder_.append(chunk.block.value(), std::exchange(lines_, lines_ + chunk.lines));
-    }
+    read_chunks(texts);
     pending_.erase(0, pending_.size() - rest.size());
     if (pending_.size() > kMostRowBytes) refuse_endless_row();
     file_.drop_pages();

@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -16,6 +17,16 @@ constexpr size_t kMostUnaskedCategories = 1000;
 
 // Of one column, over the training rows.
 struct ColumnSums {
+  void add(double value) {
+    if (std::isnan(value)) return;
+    if (count++ == 0) first = value;
+    sum += value - first;
+    squares += (value - first) * (value - first);
+    if (counts_up) counts_up = !(value <= last) && value == std::floor(value);
+    last = value;
+    if (!has_value.empty()) has_value[static_cast<size_t>(value)] = true;
+  }
+
   int64_t count = 0;
   /// The sums are of the distance from the first value, which keeps a constant column exact.
   double first = NAN;
@@ -27,26 +38,18 @@ struct ColumnSums {
   std::vector<bool> has_value;
 };
 
-std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> rows) {
-  std::vector<ColumnSums> all(table.columns.size());
-  for (size_t column = 0; column < all.size(); ++column) {
+// Of the columns from `begin` to before `end`.
+std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> rows, size_t begin,
+                                size_t end) {
+  std::vector<ColumnSums> all(end - begin);
+  for (size_t column = begin; column < end; ++column) {
     const Column& own = table.columns[column];
     if (own.kind == ColumnKind::category && !own.has_too_many)
-      all[column].has_value.resize(own.values.size());
+      all[column - begin].has_value.resize(own.values.size());
   }
   for (const int64_t row : rows) {
     const CellStore::Row cells = table.row(row);
-    for (size_t column = 0; column < all.size(); ++column) {
-      ColumnSums& sums = all[column];
-      const double value = cells[column];
-      if (std::isnan(value)) continue;
-      if (sums.count++ == 0) sums.first = value;
-      sums.sum += value - sums.first;
-      sums.squares += (value - sums.first) * (value - sums.first);
-      if (sums.counts_up) sums.counts_up = !(value <= sums.last) && value == std::floor(value);
-      sums.last = value;
-      if (!sums.has_value.empty()) sums.has_value[static_cast<size_t>(value)] = true;
-    }
+    for (size_t column = begin; column < end; ++column) all[column - begin].add(cells[column]);
   }
   return all;
 }
@@ -118,7 +121,10 @@ std::vector<std::string> categories_of(const Column& column, const ColumnSums& s
 
 void Features::fit(const Table& table, std::span<const int64_t> rows, const Choice& choice) {
   features_.clear();
-  const std::vector<ColumnSums> all = sums_of(table, rows);
+  std::vector<ColumnSums> all(table.columns.size());
+  at::parallel_for(0, std::ssize(all), 1, [&](int64_t begin, int64_t end) {
+    std::ranges::move(sums_of(table, rows, begin, end), all.begin() + begin);
+  });
   for (size_t index = 0; index < all.size(); ++index) {
     const Column& column = table.columns[index];
     if (std::ranges::count(choice.left_out, column.name) > 0) continue;

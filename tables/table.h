@@ -39,8 +39,8 @@ class Table {
   std::string place(int64_t index) const;
   std::string place_of_line(int64_t line) const;
 
-  /// Adds rows, each of which has the number of its line after its cells.
-  void append(std::span<const double> rows) { cells_.append(rows, columns.size() + 1); }
+  /// The row has the number of its line after its cells.
+  void append(std::span<const double> row) { cells_.append(row); }
 
   std::filesystem::path path;
   std::vector<Column> columns;

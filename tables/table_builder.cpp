@@ -175,13 +175,10 @@ void TableBuilder::append(CellBlock& block, int64_t lines_before) {
       if (!std::isnan(cell)) cell = codes[static_cast<size_t>(cell)];
     }
   }
-  int64_t kept = 0;
   for (int64_t row = 0; row < rows; ++row) {
-    if (std::isnan(block.cell(row, width) += static_cast<double>(lines_before))) continue;
-    if (kept != row) std::copy_n(&block.cell(row, 0), width + 1, &block.cell(kept, 0));
-    ++kept;
+    if (!std::isnan(block.cell(row, width) += static_cast<double>(lines_before)))
+      table_.append({&block.cell(row, 0), width + 1});
   }
-  table_.append(std::span(block.cells_).first(kept * (width + 1)));
 }
 
 void TableBuilder::check_numbers(size_t column) const {

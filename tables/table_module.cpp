@@ -27,11 +27,10 @@ void TableSplitOptions::describe(Schema& schema) {
 namespace detail {
 namespace {
 
-// The rows ascend, so this needs no second list.
-std::vector<double> values_at(std::vector<double> values, const std::vector<int64_t>& rows) {
-  std::ranges::transform(rows, values.begin(), [&](int64_t row) { return values[row]; });
-  values.resize(rows.size());
-  return values;
+std::vector<double> values_at(const std::vector<double>& values, const std::vector<int64_t>& rows) {
+  std::vector<double> chosen(rows.size());
+  std::ranges::transform(rows, chosen.begin(), [&](int64_t row) { return values[row]; });
+  return chosen;
 }
 
 bool are_equal(const State& first, const State& second) {
@@ -72,16 +71,21 @@ std::shared_ptr<const Table> TableModule::read(const std::filesystem::path& path
   return std::make_shared<Table>(read_table(path, setup_.format, std::move(wanted)));
 }
 
+std::vector<double> TableModule::targets_in(const Table& table, Split split) const {
+  if (!setup_.target) return {};
+  return setup_.target->values_in(table, /*is_lenient=*/split == Split::predict);
+}
+
 std::array<std::vector<int64_t>, 3> TableModule::split_table(const Table& table,
+                                                             const std::vector<double>& targets,
                                                              double val_fraction,
                                                              double test_fraction) {
   std::vector<int32_t> strata(table.size());
   if (const std::optional<Target>& target = setup_.target) {
-    std::ranges::transform(target->values_in(table, /*is_lenient=*/false), strata.begin(),
-                           [&](double value) {
-                             if (std::isnan(value)) return -1;
-                             return target->is_class() ? static_cast<int32_t>(value) : 0;
-                           });
+    std::ranges::transform(targets, strata.begin(), [&](double value) {
+      if (std::isnan(value)) return -1;
+      return target->is_class() ? static_cast<int32_t>(value) : 0;
+    });
     const int64_t missing = std::ranges::count(strata, -1);
     const std::string problem = fmt::format("{} has no value in {} of the {} rows",
                                             quoted_cell(target->name()), missing, table.size());
@@ -101,7 +105,9 @@ void TableModule::read_main_file() {
   if (!setup_.path) throw OptionError("data.path", "is required. Set it to the file to train on.");
   const std::shared_ptr<const Table> table = read(*setup_.path, "data.path", Split::train);
   if (setup_.target) setup_.target->find_classes(*table);
-  main_rows_ = split_table(*table, setup_.split.val_fraction.value(), setup_.split.test_fraction);
+  main_targets_ = targets_in(*table, Split::train);
+  main_rows_ = split_table(*table, main_targets_, setup_.split.val_fraction.value(),
+                           setup_.split.test_fraction);
   main_table_ = table;
 }
 
@@ -110,7 +116,7 @@ void TableModule::prepare() {
   read_main_file();
   learn(*main_table_, main_rows_.front());
   if (std::optional<Target>& target = setup_.target) {
-    target->fit(values_at(target->values_in(*main_table_, false), main_rows_.front()));
+    target->fit(values_at(main_targets_, main_rows_.front()));
     state_.set_part("target", target->state_dict());
   }
   if (const Stateful* own = learned()) state_.set_part("features", own->state_dict());
@@ -122,6 +128,7 @@ void TableModule::prepare() {
 std::optional<TableModule::Rows> TableModule::rows_of(Split split) {
   const TableSplitOptions& files = setup_.split;
   Rows rows{split};
+  std::vector<double> own_targets;
   if (split == Split::predict) {
     const auto& path = files.predict ? files.predict : files.test ? files.test : setup_.path;
     if (!path) return std::nullopt;
@@ -130,12 +137,14 @@ std::optional<TableModule::Rows> TableModule::rows_of(Split split) {
                                          : files.test  ? "data.test"
                                                        : "data.path",
                                          split);
+    own_targets = targets_in(*rows.table, split);
     rows.indices.resize(rows.table->size());
     std::iota(rows.indices.begin(), rows.indices.end(), 0);
   } else if (const auto& own = split == Split::val ? files.val : files.test;
              own && split != Split::train) {
     rows.table = read(*own, split == Split::val ? "data.val" : "data.test", split);
-    rows.indices = std::move(split_table(*rows.table, 0, 0).front());
+    own_targets = targets_in(*rows.table, split);
+    rows.indices = std::move(split_table(*rows.table, own_targets, 0, 0).front());
   } else {
     read_main_file();
     rows.table = main_table_;
@@ -144,7 +153,7 @@ std::optional<TableModule::Rows> TableModule::rows_of(Split split) {
   if (rows.indices.empty()) return std::nullopt;
   if (const std::optional<Target>& target = setup_.target) {
     rows.target = target->tensor_of(
-        values_at(target->values_in(*rows.table, split == Split::predict), rows.indices));
+        values_at(rows.table == main_table_ ? main_targets_ : own_targets, rows.indices));
     rows.weights = target->weights_of(rows.target, split == Split::train);
   }
   return rows;

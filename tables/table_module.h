@@ -59,9 +59,12 @@ class TableModule : public DataModule {
 
   std::shared_ptr<const Table> read(const std::filesystem::path& path, const std::string& option,
                                     Split split) const;
+  /// Empty if there is no target.
+  std::vector<double> targets_in(const Table& table, Split split) const;
   /// Splits the table's rows that have a target.
-  std::array<std::vector<int64_t>, 3> split_table(const Table& table, double val_fraction,
-                                                  double test_fraction);
+  std::array<std::vector<int64_t>, 3> split_table(const Table& table,
+                                                  const std::vector<double>& targets,
+                                                  double val_fraction, double test_fraction);
   void read_main_file();
   std::optional<Rows> rows_of(Split split);
   std::optional<DataLoader> loader_of(Split split);
@@ -71,6 +74,7 @@ class TableModule : public DataModule {
   bool is_prepared_ = false;
   State state_;
   std::shared_ptr<const Table> main_table_;
+  std::vector<double> main_targets_;
   std::array<std::vector<int64_t>, 3> main_rows_;
   std::shared_ptr<const Table> predicted_table_;
   std::array<std::shared_ptr<const Dataset>, 4> datasets_;
