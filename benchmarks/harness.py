@@ -139,7 +139,7 @@ def report(work: str, results: Results, ours: str, theirs: str, key: str = "seco
     a, b = ([result[key] * factor for result in results[side]] for side in (ours, theirs))
     ratios = [y / x for x, y in zip(a, b, strict=True)]
     print(
-        f"{work:26}{theirs:18}{statistics.median(a):9.4g} {unit}{statistics.median(b):9.4g} {unit}"
+        f"{work:26}{theirs:18}{statistics.median(a):9.5g} {unit}{statistics.median(b):9.5g} {unit}"
         f"{statistics.median(ratios):8.2f}  ({min(ratios):.2f} to {max(ratios):.2f} in "
         f"{len(ratios)} rounds)",
         flush=True,

@@ -51,6 +51,10 @@ def tables(folder: Path) -> None:
         for key in ("seconds", "memory"):
             for other in (*ENGINES, str(10**7)):
                 report(work, results, str(10**6), other, key)
+        # Python's side is timed without its start, too.
+        own = median(results, str(10**6), "seconds") - median(results, "100", "seconds")
+        ratios = (f"{median(results, engine, 'seconds') / own:.2f}" for engine in ENGINES)
+        print(f"{work:26}{own:.2f} s more than a run on 100 rows: ratios {' and '.join(ratios)}")
         tensors = results["c"][0]["tensors"]
         peak, idle = (median(results, str(rows), "memory") for rows in (10**6, 100))
         print(
