@@ -55,7 +55,7 @@ def compare(name: str, seeds: int, run_both: Callable[[int], tuple[Scores, Score
     for key in runs[0][1]:
         sides = [[run[side][key] for run in runs] for side in (0, 1)]
         ours, theirs = (f"{statistics.mean(s):.4g} ({min(s):.4g} to {max(s):.4g})" for s in sides)
-        print(f"{name:10}{key:12}fulmen {ours:34}Lightning {theirs}", flush=True)
+        print(f"{name:10}{key:12}fulmen {ours:36}Lightning {theirs}", flush=True)
 
 
 def sample_data(kind: str) -> None:
