@@ -106,7 +106,7 @@ def pictures() -> dict[str, float]:
         "f1": torchmetrics.F1Score("multiclass", num_classes=10, average="macro"),
     }
     net = net.to(memory_format=torch.channels_last)
-    return fit(Classifier(net, 1e-3, True, **scores), loader, max_epochs=3)
+    return fit(Classifier(net, 4e-3, True, **scores), loader, max_epochs=3)
 
 
 def lora() -> dict[str, float]:

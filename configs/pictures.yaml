@@ -27,9 +27,9 @@ data:
 optimizer:
   class_path: AdamW
   init_args:
-    lr: 1.0e-3
+    lr: 4.0e-3
 lr_scheduler:
   class_path: OneCycleLR
   init_args:
-    max_lr: 1.0e-3
+    max_lr: 4.0e-3
   interval: step
