@@ -18,7 +18,7 @@ from pathlib import Path
 import pandas as pd
 import peft
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from recipes_peer import SMOLLM2
 from sklearn.model_selection import train_test_split
 
@@ -74,9 +74,7 @@ def table(seed: int) -> tuple[Scores, Scores]:
 
 def pictures(seed: int) -> tuple[Scores, Scores]:
     sample_data("pictures")
-    snapshot_download(
-        "timm/resnet18.a1_in1k", local_dir="inputs/resnet18", allow_patterns="model.safetensors"
-    )
+    hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", local_dir="inputs/resnet18")
     return with_fulmen("pictures", [], seed), with_lightning(TORCHVISION, "pictures", seed)
 
 

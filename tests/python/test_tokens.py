@@ -12,7 +12,7 @@ import tokenizers
 import torch
 import transformers
 from conftest import Run, joined
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 import fulmen
 
@@ -30,7 +30,9 @@ TEXTS = [
 
 @functools.cache
 def folder_of(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "merges.txt", "vocab.txt"]))
+    files = ("config.json", "tokenizer.json", "tokenizer_config.json")
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in files}
+    return folder
 
 
 def random_texts():
