@@ -118,7 +118,7 @@ void WordPieces::encode_words(std::string_view text, std::vector<int32_t>& ids) 
     start = text.data();
     if (stands_alone) encode_word({letter, start}, ids);
   }
-  encode_word({start, text.data()}, ids);
+  encode_word({start, std::to_address(text.begin())}, ids);
 }
 
 size_t WordPieces::encode(std::string_view text, size_t limit, std::vector<int32_t>& ids) {

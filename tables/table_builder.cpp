@@ -176,8 +176,8 @@ void TableBuilder::append(CellBlock& block, int64_t lines_before) {
     }
   }
   for (int64_t row = 0; row < rows; ++row) {
-    if (!std::isnan(block.cell(row, width) += static_cast<double>(lines_before)))
-      table_.append({&block.cell(row, 0), width + 1});
+    block.cell(row, width) += static_cast<double>(lines_before);
+    if (!std::isnan(block.cell(row, width))) table_.append({&block.cell(row, 0), width + 1});
   }
 }
 

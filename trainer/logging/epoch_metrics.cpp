@@ -6,6 +6,8 @@
 #include <fulmen/trainer/logging/epoch_metrics.h>
 #include <fulmen/trainer/logging/metric_store.h>
 
+#include <ranges>
+
 namespace fulmen::detail {
 namespace {
 
@@ -108,8 +110,8 @@ std::map<std::string, EpochMetrics::Result> EpochMetrics::compute(
     own.number(result.for_logger).number(result.also_per_step);
   }
   const std::vector<std::string> messages = group.exchange("metrics", own.bytes());
-  for (auto message = messages.rbegin(); message != messages.rend(); ++message) {
-    for (MessageReader reader(*message); !reader.at_end();) {
+  for (const std::string& message : std::views::reverse(messages)) {
+    for (MessageReader reader(message); !reader.at_end();) {
       Result& result = results[reader.text()];
       result.values = to_metrics(reader.state());
       result.for_logger = reader.number<bool>();
