@@ -25,6 +25,11 @@ struct DataInfo {
   double target_std = 1;
   /// Samples differ in how many of their tokens have a label, and each such token weighs the same.
   bool weighs_tokens = false;
+  /// Of two classes, the one that the metrics of a config score.
+  int64_t positive_class = 1;
+  /// Where the order of the numbers in "x" is arbitrary: each one's rank in an order that is not.
+  /// A model that deals out its first weights by these does not depend on the order of columns.
+  std::vector<int64_t> input_ranks;
 };
 
 /// The data for each stage. Override the loaders that you have.
