@@ -14,6 +14,7 @@ void ClassMetricOptions::describe(Schema& schema) {
       .min(0)
       .max(1);
   schema.field("num_classes", num_classes, "For predictions that are labels").min(2);
+  schema.field("pos_label", pos_label, "Of two classes, the one that is scored").min(0).max(1);
 }
 
 namespace detail {
@@ -64,6 +65,7 @@ ClassInputs::ClassInputs(const at::Tensor& given_preds, const at::Tensor& target
                                  options.top_k, has_classes ? classes : 1));
   }
   counts = given.ne(options.ignore_index);
+  predicts = counts.logical_and(has_classes ? preds.eq(preds).all(1) : preds.eq(preds));
   check_labels(given, counts, classes);
   if (!preds.is_floating_point()) check_labels(preds, counts, classes);
   labels = given.to(at::kLong) * counts;
@@ -78,14 +80,14 @@ at::Tensor safe_divide(const at::Tensor& dividend, const at::Tensor& divisor) {
 }
 
 at::Tensor averaged(const at::Tensor& scores, const at::Tensor& support,
-                    const at::Tensor& is_present, const std::string& average) {
+                    const at::Tensor& is_present, const std::string& average, int64_t pos_label) {
   if (average == "none") return scores;
   if (average == "binary" && scores.numel() != 2) {
     throw InputError(fmt::format(
         "a metric has the average 'binary', but there are {} classes. Use macro or weighted.",
         scores.numel()));
   }
-  if (average == "binary" || (average.empty() && scores.numel() == 2)) return scores[1];
+  if (average == "binary" || (average.empty() && scores.numel() == 2)) return scores[pos_label];
   const at::Tensor weights = average == "weighted" ? support : is_present;
   return safe_divide((scores * weights).sum(), weights.sum());
 }

@@ -16,6 +16,8 @@ struct ClassInputs {
   at::Tensor labels;
   /// False where the target is `ignore_index`. A mask, since picking rows would wait for a GPU.
   at::Tensor counts;
+  /// False too where a score is NaN, since such a row predicts no class.
+  at::Tensor predicts;
   int64_t classes = 2;
 };
 
@@ -25,7 +27,7 @@ ClassMetricOptions checked_class_options(const ClassMetricOptions& options);
 /// Makes one score of those of the classes. `support` counts each class's true samples, and
 /// `is_present` says which take part in a macro average.
 at::Tensor averaged(const at::Tensor& scores, const at::Tensor& support,
-                    const at::Tensor& is_present, const std::string& average);
+                    const at::Tensor& is_present, const std::string& average, int64_t pos_label);
 
 /// As in torchmetrics, 0 where the divisor is 0.
 at::Tensor safe_divide(const at::Tensor& dividend, const at::Tensor& divisor);

@@ -15,10 +15,11 @@ constexpr int64_t kMostConfusedClasses = 4096;
 void add_counts(MetricState& state, const detail::ClassInputs& inputs,
                 const ClassMetricOptions& options,
                 c10::function_ref<at::Tensor(const at::Tensor& predicted)> count) {
-  const at::Tensor& preds = inputs.preds;
-  const bool is_lone_score = preds.dim() == 1 && preds.is_floating_point();
+  const bool is_lone_score = inputs.preds.dim() == 1 && inputs.preds.is_floating_point();
+  const at::Tensor preds =
+      is_lone_score && options.from_logits ? inputs.preds.sigmoid() : inputs.preds;
   const at::Tensor is_outside = is_lone_score ? preds.ne(preds.clamp(0, 1)) : inputs.counts;
-  state.add("logits", is_outside.logical_and(inputs.counts).sum() * (is_lone_score ? 1 : 0));
+  state.add("logits", is_outside.logical_and(inputs.predicts).sum() * (is_lone_score ? 1 : 0));
   if (is_lone_score) {
     state.add("counts", count(preds.gt(options.threshold).to(at::kLong)));
     state.add("counts_of_logits", count(preds.sigmoid().gt(options.threshold).to(at::kLong)));
@@ -49,9 +50,9 @@ void detail::CountingMetric::update(MetricState& state, const at::Tensor& preds,
                                     const at::Tensor& target) const {
   const ClassInputs inputs(preds, target, options_);
   add_counts(state, inputs, options_, [&](const at::Tensor& predicted) {
-    const at::Tensor is_correct = predicted.eq(inputs.labels).logical_and(inputs.counts);
+    const at::Tensor is_correct = predicted.eq(inputs.labels).logical_and(inputs.predicts);
     return at::stack({histogram(inputs.labels, inputs.counts, inputs.classes),
-                      histogram(predicted, inputs.counts, inputs.classes),
+                      histogram(predicted, inputs.predicts, inputs.classes),
                       histogram(predicted, is_correct, inputs.classes)});
   });
 }
@@ -67,7 +68,8 @@ at::Tensor detail::CountingMetric::score(const MetricState& state, double share_
   // Under top_k, torchmetrics leaves out a class that is only predicted, but not for F1.
   const bool needs_support = options_.top_k > 1 && share_of_predicted != 0.5;
   return averaged(safe_divide(correct, support.lerp(predicted, share_of_predicted)), support,
-                  (needs_support ? support : support + predicted).gt(0), average);
+                  (needs_support ? support : support + predicted).gt(0), average,
+                  options_.pos_label);
 }
 
 ConfusionMatrix::ConfusionMatrix(const ClassMetricOptions& options)
@@ -84,7 +86,7 @@ void ConfusionMatrix::update(MetricState& state, const at::Tensor& preds,
                                  kMostConfusedClasses, classes));
   }
   add_counts(state, inputs, options_, [&](const at::Tensor& predicted) {
-    return histogram(inputs.labels * classes + predicted, inputs.counts, classes * classes)
+    return histogram(inputs.labels * classes + predicted, inputs.predicts, classes * classes)
         .view({classes, classes});
   });
 }

@@ -9,7 +9,7 @@ namespace fulmen {
 class Schema;
 
 struct ClassMetricOptions {
-  /// "binary" for class 1 of two, "micro", "macro", "weighted", or "none" for a value per class.
+  /// "binary" for one class of two, "micro", "macro", "weighted", or "none" for a value per class.
   /// Unset, accuracy is micro; the others are binary for two classes, and macro for more.
   std::optional<std::string> average;
   int64_t top_k = 1;
@@ -18,6 +18,10 @@ struct ClassMetricOptions {
   /// Needed only for predictions that are labels of more than two classes.
   std::optional<int64_t> num_classes;
   int64_t ignore_index = -100;
+  /// Of two classes, the one that "binary" scores. A lone score is still that of class 1.
+  int64_t pos_label = 1;
+  /// The scores are logits, even if all lie between 0 and 1.
+  bool from_logits = false;
 
   void describe(Schema& schema);
 };

@@ -31,16 +31,15 @@ struct BuiltInMetric {
   /// torchmetrics' name.
   const char* alias;
   std::shared_ptr<const Metric> (*make)(const ClassMetricOptions&);
-  bool takes_probabilities = false;
 };
 constexpr BuiltInMetric kBuiltInMetrics[] = {
-    {"accuracy", "Accuracy", make_metric<Accuracy>, true},
-    {"precision", "Precision", make_metric<Precision>, true},
-    {"recall", "Recall", make_metric<Recall>, true},
-    {"f1", "F1Score", make_metric<F1Score>, true},
-    {"auroc", "AUROC", make_metric<AUROC>, true},
-    {"average_precision", "AveragePrecision", make_metric<AveragePrecision>, true},
-    {"confusion_matrix", "ConfusionMatrix", make_metric<ConfusionMatrix>, true},
+    {"accuracy", "Accuracy", make_metric<Accuracy>},
+    {"precision", "Precision", make_metric<Precision>},
+    {"recall", "Recall", make_metric<Recall>},
+    {"f1", "F1Score", make_metric<F1Score>},
+    {"auroc", "AUROC", make_metric<AUROC>},
+    {"average_precision", "AveragePrecision", make_metric<AveragePrecision>},
+    {"confusion_matrix", "ConfusionMatrix", make_metric<ConfusionMatrix>},
     {"mae", "MeanAbsoluteError", make_metric<MeanAbsoluteError>},
     {"mse", "MeanSquaredError", make_metric<MeanSquaredError>},
     {"rmse", "RootMeanSquaredError", make_metric<RootMeanSquaredError>},
@@ -75,19 +74,22 @@ void register_metric(const std::string& name, std::shared_ptr<const Metric> metr
   users_metrics()[name] = std::move(metric);
 }
 
-NamedMetric metric_named(const std::string& name, const std::string& option) {
+std::shared_ptr<const Metric> metric_named(const std::string& name, const std::string& option,
+                                           int64_t pos_label) {
   std::string letters = letters_of(name);
   std::vector<std::string> names;
   for (const auto& [own_name, metric] : users_metrics()) {
-    if (letters_of(own_name) == letters) return {metric};
+    if (letters_of(own_name) == letters) return metric;
     names.push_back(own_name);
   }
-  const ClassMetricOptions options = take_options_of(letters);
+  ClassMetricOptions options = take_options_of(letters);
+  options.pos_label = pos_label;
+  options.from_logits = true;
   for (const BuiltInMetric& known : kBuiltInMetrics) {
     names.emplace_back(known.name);
     if (letters != letters_of(known.name) && letters != letters_of(known.alias)) continue;
     try {
-      if (auto metric = known.make(options)) return {std::move(metric), known.takes_probabilities};
+      if (auto metric = known.make(options)) return metric;
     } catch (const InputError& error) {
       throw OptionError(option, fmt::format("has '{}': {}", name, error.what()));
     }

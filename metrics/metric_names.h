@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -9,18 +10,13 @@ class Metric;
 
 namespace detail {
 
-struct NamedMetric {
-  std::shared_ptr<const Metric> metric;
-  /// A model that knows its outputs for logits gives such a metric their softmax.
-  bool takes_probabilities = false;
-};
-
 /// Lets configs name a metric of the user's, in this process.
 void register_metric(const std::string& name, std::shared_ptr<const Metric> metric);
 
-/// The metric for a name such as "auroc", "f1_weighted" or "top_5_accuracy". Throws OptionError
-/// about `option`.
-NamedMetric metric_named(const std::string& name, const std::string& option);
+/// The metric for a name such as "auroc", "f1_weighted" or "top_5_accuracy". One for classes
+/// takes logits. Throws OptionError about `option`.
+std::shared_ptr<const Metric> metric_named(const std::string& name, const std::string& option,
+                                           int64_t pos_label);
 
 }  // namespace detail
 }  // namespace fulmen

@@ -40,7 +40,10 @@ void check_class_count(const DataInfo& info, int64_t outputs, const std::string&
 
 at::Tensor accuracy(const at::Tensor& scores, const at::Tensor& labels) {
   const at::Tensor flat = labels.flatten().to(at::kLong);
-  return scores.argmax(1).eq(flat).sum(at::kDouble) / flat.ne(kIgnoredLabel).sum().clamp_min(1);
+  // A row with a NaN has that for its highest score, and predicts no class.
+  const auto [best, predicted] = scores.max(1);
+  return predicted.eq(flat).logical_and(best.eq(best)).sum(at::kDouble) /
+         flat.ne(kIgnoredLabel).sum().clamp_min(1);
 }
 
 }  // namespace fulmen::detail

@@ -179,6 +179,7 @@ void ResNet::check_input_shape(at::IntArrayRef shape) const {
 }
 
 void ResNet::configure_for_data(const DataInfo& info) {
+  metrics_.configure_for_data(info);
   if (!info.input_shape.empty()) check_input_shape(info.input_shape);
   detail::check_class_count(info, options_.num_classes, "model.num_classes");
 }

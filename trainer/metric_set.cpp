@@ -10,18 +10,21 @@ void MetricSetOptions::describe(Schema& schema) {
   schema.field("train_metrics", train_metrics, "The same, over each epoch of training");
 }
 
-MetricSet::MetricSet(const MetricSetOptions& options) {
-  const auto named = [](const std::vector<std::string>& names, const char* option) {
-    Named all;
-    for (const std::string& name : names)
-      all.emplace_back(detail::lowercase(name), detail::metric_named(name, option));
-    return all;
-  };
-  evaluation_ = named(options.metrics, "metrics");
-  training_ = named(options.train_metrics, "train_metrics");
+MetricSet::MetricSet(const MetricSetOptions& options) : options_(options) {
+  configure_for_data({});
 }
 
 void MetricSet::configure_for_data(const DataInfo& info) {
+  const auto named = [&](const std::vector<std::string>& names, const char* option) {
+    Named all;
+    for (const std::string& name : names) {
+      all.emplace_back(detail::lowercase(name),
+                       detail::metric_named(name, option, info.positive_class));
+    }
+    return all;
+  };
+  evaluation_ = named(options_.metrics, "metrics");
+  training_ = named(options_.train_metrics, "train_metrics");
   target_mean_ = info.target_mean;
   target_std_ = info.target_std;
 }
@@ -39,15 +42,9 @@ void MetricSet::log(Module& module, const std::string& split, at::Tensor output,
     output = output.flatten(0, 1);
     target = target.flatten();
   }
-  at::Tensor probabilities;
-  for (const auto& [name, named] : of(split)) {
-    if (named.takes_probabilities && !probabilities.defined()) {
-      const bool is_lone = output.dim() < 2 || output.numel() == target.numel();
-      probabilities = is_lone ? output.sigmoid() : output.softmax(1);
-    }
-    const at::Tensor& preds = named.takes_probabilities ? probabilities : output;
+  for (const auto& [name, metric] : of(split)) {
     try {
-      module.log(split + "_" + name, named.metric, preds, target, {.prog_bar = split != "train"});
+      module.log(split + "_" + name, metric, output, target, {.prog_bar = split != "train"});
     } catch (const InputError& error) {
       throw OptionError(split == "train" ? "model.train_metrics" : "model.metrics",
                         "has '" + name + "', but " + error.what());

@@ -19,7 +19,8 @@ class MetricSet {
   /// Throws OptionError for a name that is no metric.
   explicit MetricSet(const MetricSetOptions& options);
 
-  /// From then on, a standardized target is scored in its own units.
+  /// From then on, a standardized target is scored in its own units, and of two classes the
+  /// data's positive one.
   void configure_for_data(const DataInfo& info);
   /// Whether `log` has any use for the predictions of "train", "val" or "test".
   bool has_any(std::string_view split) const { return !of(split).empty(); }
@@ -27,11 +28,12 @@ class MetricSet {
   void log(Module& module, const std::string& split, at::Tensor output, at::Tensor target) const;
 
  private:
-  using Named = std::vector<std::pair<std::string, detail::NamedMetric>>;
+  using Named = std::vector<std::pair<std::string, std::shared_ptr<const Metric>>>;
   const Named& of(std::string_view split) const {
     return split == "train" ? training_ : evaluation_;
   }
 
+  MetricSetOptions options_;
   Named evaluation_;
   Named training_;
   double target_mean_ = 0;

@@ -143,6 +143,25 @@ TEST(Metric, TakesLogitsProbabilitiesOrLabels) {
   EXPECT_DOUBLE_EQ(Accuracy({.top_k = 2})(logits, labels).item<double>(), 2.0 / 3);
 }
 
+TEST(Metric, RanksLogitsWhoseProbabilitiesRoundToZeroOrOne) {
+  // Of the 36 pairs of a positive and a negative sample, 34 are in order.
+  const at::Tensor labels = at::ones({15}, at::kLong).index_fill(0, at::tensor({0L, 1L, 4L}), 0);
+  for (const double scale : {1, 1000}) {
+    const at::Tensor half = at::linspace(9, 13, 15) * scale;
+    for (const at::Tensor& logits : {half * 2, at::stack({-half, half}, 1)})
+      EXPECT_NEAR(AUROC()(logits, labels).item<double>(), 17.0 / 18, 1e-12);
+    const at::Tensor three = at::stack({-half, half, -half}, 1);
+    const at::Tensor each = AUROC({.average = "none"})(three, labels);
+    EXPECT_NEAR(each[0].item<double>(), 17.0 / 18, 1e-12);
+    EXPECT_NEAR(each[1].item<double>(), 17.0 / 18, 1e-12);
+  }
+}
+
+TEST(Metric, TakesNoRowOfNaNForRight) {
+  const at::Tensor scores = at::tensor({NAN, NAN, 1.F, 0.F}).view({2, 2});
+  EXPECT_EQ(Accuracy()(scores, at::tensor({0, 0})).item<double>(), 0.5);
+}
+
 TEST(Metric, RefusesInputsThatDoNotFit) {
   const at::Tensor scores = at::rand({4, 3});
   EXPECT_THAT(error_of([&] { F1Score()(scores, at::tensor({0, 1, 2, 3})); }),
