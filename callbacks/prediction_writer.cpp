@@ -23,38 +23,26 @@ PredictionWriter::PredictionWriter(const Options& options)
 
 void PredictionWriter::setup(Context& context, Stage stage) {
   if (stage != Stage::predict) return;
-  info_ = context.data().data_info();
-  names_.clear();
-  rows_ = 0;
+  columns_ = std::make_shared<detail::PredictionColumns>(context.data().data_info());
   if (!options_.output || !context.is_global_zero()) return;
-  path_ = *options_.output;
-  if (std::filesystem::exists(path_)) {
+  const std::filesystem::path& path = *options_.output;
+  if (std::filesystem::exists(path)) {
     throw OptionError("output", fmt::format("names '{}', which is there already. Remove it, or "
                                             "choose another name.",
-                                            path_.string()));
+                                            path.string()));
   }
-  prepare_folder(std::filesystem::absolute(path_).parent_path());
-  writer_ = detail::TableWriter::for_path(path_);
+  prepare_folder(std::filesystem::absolute(path).parent_path());
+  writer_ = detail::TableWriter::for_path(path);
 }
 
 void PredictionWriter::write(Context& context, const Batch& prediction, int64_t samples) {
-  if (!writer_) {
-    path_ = context.run_dir() / "predictions.csv";
-    if (std::filesystem::exists(path_)) path_ = detail::free_name_beside(path_);
-    writer_ = detail::TableWriter::for_path(path_);
-  }
   const std::vector<detail::OutputColumn> columns =
-      detail::prediction_columns(context.data(), info_, prediction, rows_, samples);
-  std::vector<std::string> names(columns.size());
-  std::ranges::transform(columns, names.begin(), &detail::OutputColumn::name);
-  if (rows_ > 0 && names != names_) {
-    throw InputError(
-        "the predictions change their shape from batch to batch, so they make no table. Have "
-        "predict_step return the same for each sample.");
-  }
-  names_ = std::move(names);
-  writer_->write(columns);
-  rows_ += samples;
+      columns_->next(context.data(), prediction, samples);
+  // If the write fails, the writer goes, and its file with it.
+  std::shared_ptr<detail::TableWriter> writer = std::exchange(writer_, nullptr);
+  if (!writer) writer = detail::TableWriter::for_path(context.run_dir() / "predictions.csv");
+  writer->write(columns);
+  writer_ = std::move(writer);
 }
 
 bool PredictionWriter::write_round(Context& context, const std::string& message) {
@@ -86,11 +74,10 @@ void PredictionWriter::on_predict_epoch_end(Context& context) {
 
 // After a failure too, so that the rows so far can be read.
 void PredictionWriter::teardown(Context& /*context*/, Stage /*stage*/) {
-  if (!writer_) return;
-  std::exchange(writer_, nullptr)->close();
-  if (rows_ > 0)
-    note(detail::printable(
-        fmt::format("Predictions for {} samples are in {}", rows_, path_.string())));
+  const std::shared_ptr<detail::TableWriter> writer = std::exchange(writer_, nullptr);
+  if (!writer || columns_->rows() == 0) return;
+  note(detail::printable(fmt::format("Predictions for {} samples are in {}", columns_->rows(),
+                                     writer->close().string())));
 }
 
 }  // namespace fulmen

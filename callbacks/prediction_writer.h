@@ -5,8 +5,9 @@
 namespace fulmen {
 
 namespace detail {
+class PredictionColumns;
 class TableWriter;
-}
+}  // namespace detail
 
 struct PredictionWriterOptions {
   /// Unset, it is `predictions.csv` in the run folder.
@@ -34,11 +35,8 @@ class PredictionWriter : public Callback {
   void write(Context& context, const Batch& prediction, int64_t samples);
 
   Options options_;
-  DataInfo info_;
-  std::filesystem::path path_;
+  std::shared_ptr<detail::PredictionColumns> columns_;
   std::shared_ptr<detail::TableWriter> writer_;
-  std::vector<std::string> names_;
-  int64_t rows_ = 0;
 };
 
 }  // namespace fulmen

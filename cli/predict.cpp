@@ -7,6 +7,7 @@
 #include <fulmen/core/version_folders.h>
 #include <fulmen/distributed/group.h>
 #include <fulmen/formats/safetensors.h>
+#include <fulmen/tables/prediction_columns.h>
 
 namespace fulmen::detail {
 namespace {
@@ -30,6 +31,12 @@ State joined(const std::vector<Batch>& predictions) {
   }
   return state;
 }
+
+// A data module tells of its target only while a run is under way.
+struct DataInfoReader : Callback {
+  void setup(Context& context, Stage /*stage*/) override { info = context.data().data_info(); }
+  DataInfo info;
+};
 
 bool writes_table(const std::shared_ptr<Callback>& callback) {
   return dynamic_cast<const PredictionWriter*>(callback.get()) != nullptr;
@@ -56,11 +63,14 @@ void predict(Module& module, DataModule& data, TrainerOptions options, RunOption
     options.callbacks.push_back(
         std::make_shared<PredictionWriter>(PredictionWriterOptions{own.output}));
   run.return_predictions = wants_tensors || std::ranges::none_of(options.callbacks, writes_table);
+  const auto reader = std::make_shared<DataInfoReader>();
+  options.callbacks.push_back(reader);
 
   Trainer trainer(options);
-  const std::vector<Batch> predictions = trainer.predict(module, data, run);
-  for (const Batch& prediction : predictions) {
+  std::vector<Batch> predictions = trainer.predict(module, data, run);
+  for (Batch& prediction : predictions) {
     if (const auto text = data.render(prediction)) print(*text);
+    prediction = in_units_of_target(std::move(prediction), reader->info);
   }
   if (!run.return_predictions || (options.fast_dev_run > 0 && !wants_tensors) ||
       Group::current().rank() != 0)

@@ -2,6 +2,7 @@
 #include <fulmen/core/descriptor.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/temporary_file.h>
 #include <fulmen/core/text.h>
 
 #include <cerrno>
@@ -18,35 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kTemporaryPrefix = ".fulmen-";
 constexpr std::string_view kTemporarySuffix = ".tmp";
-
-// Locked while it lives. A kill releases the lock, which is how another process, on any machine,
-// tells an abandoned file from one that is being written.
-class TemporaryFile {
- public:
-  explicit TemporaryFile(const fs::path& folder) {
-    std::random_device random;
-    // Again if a cleaner has taken the file in the moment before it was locked.
-    do {
-      path_ = folder / fmt::format("{}{:08x}{:08x}{}", kTemporaryPrefix, random(), random(),
-                                   kTemporarySuffix);
-      file_ = Descriptor(path_, O_WRONLY | O_CREAT | O_EXCL);
-      if (!file_.is_open()) return;
-      flock(file_.get(), LOCK_EX);
-    } while (access(path_.c_str(), F_OK) != 0 && errno == ENOENT);
-  }
-  TemporaryFile(const TemporaryFile&) = delete;
-  TemporaryFile& operator=(const TemporaryFile&) = delete;
-  ~TemporaryFile() {
-    if (file_.is_open()) unlink(path_.c_str());
-  }
-
-  const Descriptor& file() const { return file_; }
-  bool rename_to(const fs::path& path) const { return rename(path_.c_str(), path.c_str()) == 0; }
-
- private:
-  fs::path path_;
-  Descriptor file_;
-};
 
 void remove_if_abandoned(const fs::path& path) {
   const std::string name = path.filename().string();
@@ -67,6 +39,28 @@ void sync_folder_of(const fs::path& path) {
 }
 
 }  // namespace
+
+TemporaryFile::TemporaryFile(const fs::path& folder) {
+  std::random_device random;
+  // Again if a cleaner has taken the file in the moment before it was locked.
+  do {
+    path_ = folder /
+            fmt::format("{}{:08x}{:08x}{}", kTemporaryPrefix, random(), random(), kTemporarySuffix);
+    file_ = Descriptor(path_, O_WRONLY | O_CREAT | O_EXCL);
+    if (!file_.is_open()) return;
+    flock(file_.get(), LOCK_EX);
+  } while (access(path_.c_str(), F_OK) != 0 && errno == ENOENT);
+}
+
+TemporaryFile::~TemporaryFile() {
+  if (file_.is_open()) unlink(path_.c_str());
+}
+
+bool TemporaryFile::publish_as(const fs::path& path) const {
+  if (!file_.sync() || rename(path_.c_str(), path.c_str()) != 0) return false;
+  sync_folder_of(path);
+  return true;
+}
 
 std::string problem_if_missing(const fs::path& path) {
   std::error_code unreadable;
@@ -106,14 +100,13 @@ void write_file_atomically(const fs::path& path, const std::vector<std::string_v
   const TemporaryFile temporary(path.parent_path());
   bool written = temporary.file().is_open();
   for (const std::string_view part : parts) written = written && temporary.file().write_all(part);
-  if (!written || !temporary.file().sync() || !temporary.rename_to(path)) {
+  if (!written || !temporary.publish_as(path)) {
     const std::string cause = std::strerror(errno);
     throw Error(fmt::format(
         "{}: cannot write this file: {}. An earlier version of it is untouched. Check the folder's "
         "space and permissions.",
         path.string(), cause));
   }
-  sync_folder_of(path);
 }
 
 fs::path free_name_beside(const fs::path& path) {

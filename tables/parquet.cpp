@@ -54,7 +54,7 @@ struct ArrowCell {
 
 class ParquetWriter final : public TableWriter {
  public:
-  explicit ParquetWriter(fs::path path) : path_(std::move(path)) {}
+  explicit ParquetWriter(fs::path path) : TableWriter(std::move(path)) {}
 
   void write(const std::vector<OutputColumn>& columns) override {
     arrow::FieldVector fields;
@@ -68,31 +68,41 @@ class ParquetWriter final : public TableWriter {
     if (!writer_) {
       // A row group is held in memory until it is full.
       const int64_t rows = std::max<int64_t>((int64_t{1} << 22U) / std::ssize(columns), 1);
-      writer_ = value_of_arrow(
-          parquet::arrow::FileWriter::Open(
-              *schema, arrow::default_memory_pool(),
-              value_of_arrow(arrow::io::FileOutputStream::Open(path_), path_),
-              parquet::WriterProperties::Builder().max_row_group_length(rows)->build()),
-          path_);
+      writer_ = value_of(parquet::arrow::FileWriter::Open(
+          *schema, arrow::default_memory_pool(),
+          value_of(arrow::io::FileOutputStream::Open(draft().path())),
+          parquet::WriterProperties::Builder().max_row_group_length(rows)->build()));
     }
-    check_arrow(
-        writer_->WriteRecordBatch(*arrow::RecordBatch::Make(schema, arrays[0]->length(), arrays)),
-        path_);
-  }
-
-  void close() override {
-    if (writer_) check_arrow(std::exchange(writer_, nullptr)->Close(), path_);
+    check(
+        writer_->WriteRecordBatch(*arrow::RecordBatch::Make(schema, arrays[0]->length(), arrays)));
   }
 
  private:
+  void finish() override {
+    if (writer_) check(writer_->Close());
+  }
+
+  void check(const arrow::Status& status) const {
+    if (!status.ok()) fail(status.detail() ? status.detail()->ToString() : status.message());
+  }
+  template <class T>
+  T value_of(arrow::Result<T> result) const {
+    check(result.status());
+    return std::move(result).ValueUnsafe();
+  }
+
   template <class T>
   std::shared_ptr<arrow::Array> array_of(const std::vector<T>& cells) const {
     typename arrow::CTypeTraits<T>::BuilderType builder;
-    check_arrow(builder.AppendValues(cells), path_);
-    return value_of_arrow(builder.Finish(), path_);
+    check(builder.AppendValues(cells));
+    return value_of(builder.Finish());
+  }
+  std::shared_ptr<arrow::Array> array_of(const OutputColumn::Texts& cells) const {
+    arrow::StringBuilder builder;
+    for (const auto& cell : cells) check(cell ? builder.Append(*cell) : builder.AppendNull());
+    return value_of(builder.Finish());
   }
 
-  fs::path path_;
   std::unique_ptr<parquet::arrow::FileWriter> writer_;
 };
 
