@@ -1,6 +1,7 @@
 fulmen_add_room(data
   SOURCES batch.cpp byte_pairs.cpp data_loader.cpp dataset.cpp idx.cpp idx_data.cpp names_state.cpp
-          permutation.cpp pipeline_reader.cpp prefetcher.cpp split.cpp tensor_data.cpp
+          permutation.cpp pipeline_reader.cpp positive_class.cpp
+          prefetcher.cpp split.cpp tensor_data.cpp
           text_corpus.cpp text_data.cpp tokenized_corpus.cpp tokenizer.cpp vocabulary.cpp
           word_pieces.cpp word_splitter.cpp
   USES device formats

@@ -70,6 +70,10 @@ void Mlp::configure_for_data(const DataInfo& info) {
     sizes.insert(sizes.begin(), inputs);
     sizes.push_back(info.is_regression || is_regression_ ? 1 : std::ssize(info.classes));
     build(sizes);
+    if (!info.input_ranks.empty()) {
+      const at::Tensor first = layers_.front()->weight.detach();
+      first.copy_(first.index_select(1, at::tensor(info.input_ranks)));
+    }
   }
   const int64_t outputs = options_.sizes.back();
   if (options_.loss == "auto") is_regression_ = info.is_regression && outputs == 1;

@@ -43,12 +43,18 @@ std::optional<double> parse_number(std::string_view text) {
   return std::isnan(number) ? std::nullopt : std::optional(number);
 }
 
+bool is_missing_marker(std::string_view text) {
+  return std::ranges::count(kMissingCells, text) > 0;
+}
+
 void CellCounts::add(const CellCounts& other, int64_t lines_before) {
   const auto keep_first = [&](Example& own, const Example& later) {
     if (own.line == 0 && later.line != 0) own = {later.line + lines_before, later.text};
   };
   numbers += other.numbers;
   words += other.words;
+  typed += other.typed;
+  has_na = has_na || other.has_na;
   keep_first(first_word, other.first_word);
   keep_first(first_infinite, other.first_infinite);
   keep_first(point.first, other.point.first);
@@ -78,10 +84,6 @@ CellBlock::CellBlock(const std::vector<Column>& columns, const TableFormatOption
 
 CellCounts::Example CellBlock::example(int64_t row, std::string_view text) {
   return {static_cast<int64_t>(cell(row, columns_.size())), std::string(text)};
-}
-
-bool CellBlock::is_missing(std::string_view text) const {
-  return format_->keep_default_na && std::ranges::count(kMissingCells, text) > 0;
 }
 
 void CellBlock::note_mark(CellCounts::DecimalMark& use, char mark, int64_t row,
@@ -127,7 +129,7 @@ void CellBlock::set_number(int64_t row, size_t column, double number) {
   cell(row, column) = number;
 }
 
-void CellBlock::set_text(int64_t row, size_t column, std::string_view text) {
+void CellBlock::set_text(int64_t row, size_t column, std::string_view text, bool is_typed) {
   ColumnPart& part = columns_[column];
   if (part.kind == ColumnKind::text) {
     cell(row, column) = static_cast<double>(part.texts.size());
@@ -136,8 +138,20 @@ void CellBlock::set_text(int64_t row, size_t column, std::string_view text) {
   }
   text = trimmed(text);
   if (text.empty() || std::ranges::count(format_->na_values, text) > 0) return;
-  if ((part.kind != ColumnKind::category && set_numeral(row, column, text)) || is_missing(text))
+  if (part.kind != ColumnKind::category && set_numeral(row, column, text)) {
+    if (is_typed && !std::isnan(cell(row, column))) ++part.counts.typed;
     return;
+  }
+  if (format_->keep_default_na && is_missing_marker(text)) {
+    if (!is_typed && text == "NA") part.counts.has_na = true;
+    // Of pandas' markers, "None" alone is an ordinary word too.
+    if (part.kind == ColumnKind::number || (!is_typed && text != "None")) return;
+    if (part.kind == ColumnKind::infer) {
+      part.markers.emplace_back(row, text);
+      return;
+    }
+  }
+  if (is_typed) ++part.counts.typed;
   if (part.counts.words++ == 0) part.counts.first_word = example(row, text);
   cell(row, column) = part.words.add(text);
 }

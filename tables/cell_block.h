@@ -9,6 +9,9 @@ namespace fulmen::detail {
 /// With a point for its decimal mark, and no other marks.
 std::optional<double> parse_number(std::string_view text);
 
+/// Whether pandas takes the cell for a missing value, as it does "NA".
+bool is_missing_marker(std::string_view text);
+
 /// What a column's cells have been like, for deciding what it holds and for naming a bad cell.
 struct CellCounts {
   struct Example {
@@ -27,6 +30,11 @@ struct CellCounts {
 
   int64_t numbers = 0;
   int64_t words = 0;
+  /// Of those two, the cells that the file's format calls text.
+  int64_t typed = 0;
+  /// A cell was taken for missing that would be a value in a column of categories.
+  bool has_lost_marker = false;
+  bool has_na = false;
   Example first_word;
   Example first_infinite;
   DecimalMark point;
@@ -53,7 +61,8 @@ class CellBlock {
   void set_line(int64_t row, int64_t line) {
     cell(row, columns_.size()) = static_cast<double>(line);
   }
-  void set_text(int64_t row, size_t column, std::string_view text);
+  /// `is_typed` if the format tells text from numbers and from missing values, as CSV does not.
+  void set_text(int64_t row, size_t column, std::string_view text, bool is_typed = false);
   /// For a column that is to hold numbers, or may.
   void set_number(int64_t row, size_t column, double number);
 
@@ -65,11 +74,12 @@ class CellBlock {
     Dictionary words;
     /// For a column of text, whose cells are not compared.
     std::vector<std::string> texts;
+    /// Cells such as "None", by row: missing among numbers, and values among words.
+    std::vector<std::pair<int64_t, std::string>> markers;
   };
 
   double& cell(int64_t row, size_t column) { return cells_[row * (columns_.size() + 1) + column]; }
   CellCounts::Example example(int64_t row, std::string_view text);
-  bool is_missing(std::string_view text) const;
   /// False if it is no number.
   bool set_numeral(int64_t row, size_t column, std::string_view text);
   void note_mark(CellCounts::DecimalMark& use, char mark, int64_t row, std::string_view text);

@@ -35,6 +35,8 @@ class CellStore {
     return {&block, index % kBlockRows, &block.cells[index % kBlockRows * ranges_.size()]};
   }
   void append(std::span<const double> row);
+  /// Nothing may be appended afterwards.
+  void truncate(size_t rows) { size_ = rows; }
 
  private:
   struct Range {

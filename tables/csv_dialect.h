@@ -2,6 +2,8 @@
 
 #include <fulmen/tables/table.h>
 
+#include <functional>
+
 namespace arrow::csv {
 struct ParseOptions;
 }
@@ -31,6 +33,12 @@ struct CsvDialect {
   arrow::csv::ParseOptions parse_options() const;
   /// The cells of the first row, which is taken off the text. Nothing if it does not end there.
   std::optional<std::vector<std::string>> take_row(std::string_view& text) const;
+  /// Shows `visit` the number, from 1, and the text of each row but the empty lines, until it
+  /// returns false.
+  void visit_rows(std::string_view text, size_t most_cells,
+                  const std::function<bool(int64_t, std::string_view)>& visit) const;
+  /// The number of a row in which stray quotes seem to enclose whole rows of `cells` cells, or 0.
+  int64_t row_that_swallows_others(std::string_view text, size_t cells) const;
 
   char delimiter = ',';
   bool quoting = true;

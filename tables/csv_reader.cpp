@@ -10,6 +10,7 @@
 #include <arrow/csv/chunker.h>
 #include <arrow/csv/parser.h>
 #include <mutex>
+#include <unordered_set>
 
 namespace fulmen::detail {
 namespace {
@@ -25,6 +26,11 @@ struct CsvChunk {
   /// The first row with a wrong number of cells, by its line in the chunk.
   CellCounts::Example ragged;
   int64_t ragged_cells = 0;
+  /// The line of a row in which stray quotes seem to enclose other rows, or 0.
+  int64_t swallowing_line = 0;
+  bool has_filled_row = false;
+  /// The rows of empty cells that were kept after the last filled one.
+  int64_t empty_rows_at_end = 0;
 };
 
 class CsvReader {
@@ -48,6 +54,8 @@ class CsvReader {
     pending_ += '\n';
     parse_pending();
     if (!pending_.empty() || columns_.empty()) refuse_endless_row();
+    // A spreadsheet pads its data with such rows, and no later row's number depends on them.
+    if (empty_rows_at_end_ > 1 && columns_.size() > 1) builder_.drop_last_rows(empty_rows_at_end_);
   }
 
  private:
@@ -97,13 +105,19 @@ class CsvReader {
     }
   }
 
+  bool is_sample(std::string_view row) const {
+    if (builder_.request().keeps_empty_rows)
+      return !trimmed(row).empty() || row.find(dialect_.delimiter) != std::string_view::npos;
+    const std::string blanks = {dialect_.delimiter, ' ', '\t', '"'};
+    return row.find_first_not_of(blanks) != std::string_view::npos;
+  }
+
   CsvChunk parse(std::string_view text) const {
     CsvChunk chunk;
     arrow::csv::ParseOptions options = dialect_.parse_options();
     std::unordered_set<int64_t> blank_lines;
     options.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
-      const std::string blanks = {dialect_.delimiter, ' ', '\t', '"'};
-      if (row.text.find_first_not_of(blanks) != std::string_view::npos && chunk.ragged.line == 0) {
+      if (is_sample(row.text) && chunk.ragged.line == 0) {
         chunk.ragged = {row.number, std::string(row.text)};
         chunk.ragged_cells = row.actual_columns;
       }
@@ -119,12 +133,27 @@ class CsvReader {
     for (int64_t line = 1; line <= chunk.lines; ++line) {
       if (!blank_lines.contains(line)) lines.push_back(line);
     }
-    fill(chunk.block.emplace(builder_.new_block(parser.num_rows())), parser, lines);
+    CellBlock& block = chunk.block.emplace(builder_.new_block(parser.num_rows()));
+    const std::vector<uint8_t> is_filled = fill(block, parser, lines);
+    chunk.has_filled_row = std::ranges::count(is_filled, 1) > 0;
+    if (builder_.request().keeps_empty_rows && std::ranges::count(is_filled, 0) > 0) {
+      dialect_.visit_rows(text, columns_.size(), [&](int64_t line, std::string_view cells) {
+        if (!is_sample(cells) || blank_lines.contains(line)) return true;
+        const int64_t row = std::ranges::lower_bound(lines, line) - lines.begin();
+        block.set_line(row, line);
+        chunk.empty_rows_at_end = is_filled[row] != 0 ? 0 : chunk.empty_rows_at_end + 1;
+        return true;
+      });
+    }
+    if (!builder_.format().quoting && text.find('"') != std::string_view::npos &&
+        std::ranges::count(text, '\n') > chunk.lines)
+      chunk.swallowing_line = dialect_.row_that_swallows_others(text, columns_.size());
     return chunk;
   }
 
-  void fill(CellBlock& block, const arrow::csv::BlockParser& parser,
-            const std::vector<int64_t>& lines) const {
+  // Says which rows have a cell that is not empty.
+  std::vector<uint8_t> fill(CellBlock& block, const arrow::csv::BlockParser& parser,
+                            const std::vector<int64_t>& lines) const {
     std::vector<uint8_t> is_filled(lines.size());
     for (int32_t place = 0; place < std::ssize(columns_); ++place) {
       const std::optional<size_t> column = columns_[place];
@@ -140,9 +169,16 @@ class CsvReader {
       };
       check_arrow(parser.VisitColumn(place, visit), builder_.table().path);
     }
+    return is_filled;
   }
 
   void append(CsvChunk chunk) {
+    if (chunk.swallowing_line != 0) {
+      throw InputError(fmt::format(
+          "{}: a quote opens here and closes further down, around lines that look like whole rows. "
+          "Set data.quoting to false if quotes are ordinary text, or to true if that is one cell.",
+          builder_.table().place_of_line(lines_ + chunk.swallowing_line)));
+    }
     if (chunk.ragged.line != 0) {
       throw InputError(fmt::format(
           "{}: has {} cell(s), and the header has {}: {}. Correct or remove the row. A cell that "
@@ -150,6 +186,7 @@ class CsvReader {
           builder_.table().place_of_line(lines_ + chunk.ragged.line), chunk.ragged_cells,
           columns_.size(), quoted_cell(chunk.ragged.text), quoted_cell({&dialect_.delimiter, 1})));
     }
+    empty_rows_at_end_ = (chunk.has_filled_row ? 0 : empty_rows_at_end_) + chunk.empty_rows_at_end;
     builder_.append(chunk.block.value(), std::exchange(lines_, lines_ + chunk.lines));
   }
 
@@ -191,6 +228,7 @@ class CsvReader {
   /// Decoded, and not yet parsed.
   std::string pending_;
   int64_t lines_ = 0;
+  int64_t empty_rows_at_end_ = 0;
 };
 
 }  // namespace

@@ -3,17 +3,24 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/text.h>
 #include <fulmen/data/names_state.h>
+#include <fulmen/tables/cell_block.h>
+#include <fulmen/tables/column_patterns.h>
 #include <fulmen/tables/features.h>
+#include <fulmen/tables/spellings.h>
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <set>
+#include <variant>
 
 namespace fulmen::detail {
 namespace {
 
-constexpr size_t kMostUnaskedCategories = 1000;
+constexpr int64_t kMostUnaskedCategories = 1000;
+constexpr size_t kMostProblems = 20;
+constexpr size_t kLeastRowsAllUnseen = 10;
 
 // Of one column, over the training rows.
 struct ColumnSums {
@@ -22,20 +29,16 @@ struct ColumnSums {
     if (count++ == 0) first = value;
     sum += value - first;
     squares += (value - first) * (value - first);
-    if (counts_up) counts_up = !(value <= last) && value == std::floor(value);
-    last = value;
-    if (!has_value.empty()) has_value[static_cast<size_t>(value)] = true;
+    if (!counts.empty()) ++counts[static_cast<size_t>(value)];
   }
 
   int64_t count = 0;
   /// The sums are of the distance from the first value, which keeps a constant column exact.
   double first = NAN;
-  double last = NAN;
   double sum = 0;
   double squares = 0;
-  /// Each value is a whole number above the one before.
-  bool counts_up = true;
-  std::vector<bool> has_value;
+  /// Of each category.
+  std::vector<int64_t> counts;
 };
 
 // Of the columns from `begin` to before `end`.
@@ -45,7 +48,7 @@ std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> row
   for (size_t column = begin; column < end; ++column) {
     const Column& own = table.columns[column];
     if (own.kind == ColumnKind::category && !own.has_too_many)
-      all[column - begin].has_value.resize(own.values.size());
+      all[column - begin].counts.resize(own.values.size());
   }
   for (const int64_t row : rows) {
     const CellStore::Row cells = table.row(row);
@@ -54,108 +57,163 @@ std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> row
   return all;
 }
 
-Features::Feature number_feature(const Column& column, const ColumnSums& sums, int64_t rows,
-                                 bool is_insisted_on) {
+struct LeftOut {
+  std::string why;
+};
+// It goes on from "the column NAME".
+struct Unclear {
+  std::string problem;
+};
+using ColumnUse = std::variant<Features::Feature, LeftOut, Unclear>;
+
+ColumnUse use_of_numbers(const Table& table, size_t index, const ColumnSums& sums, int64_t rows,
+                         bool is_insisted_on, std::span<const size_t> targets) {
+  const auto gives_away = [&](size_t target) { return is_grouped_by(table, target, index); };
+  switch (is_insisted_on ? Numbering::none : numbering_of(table, index)) {
+    case Numbering::ids:
+      return LeftOut{"IDs"};
+    case Numbering::codes:
+      return Unclear{
+          "is named like IDs, but its numbers repeat. List it in data.categorical if they stand "
+          "for kinds, in data.numeric if they are amounts, or else in data.drop."};
+    case Numbering::counts_rows:
+      if (std::ranges::none_of(targets, gives_away)) break;
+      return Unclear{
+          "counts the rows, which seem sorted by the target, so it may give that away. List it in "
+          "data.drop, or in data.numeric if it is a feature."};
+    case Numbering::none:
+      break;
+  }
   const double offset = sums.sum / static_cast<double>(sums.count);
   // Over all rows, as when the missing values are filled in first.
   const double variance = (sums.squares - offset * sums.sum) / static_cast<double>(rows);
-  if (!std::isfinite(variance)) {
-    throw InputError(
-        fmt::format("the column {} holds numbers too large to square. Scale or drop it.",
-                    quoted_cell(column.name)));
-  }
-  const std::string name = lowercase(column.name);
-  const bool is_named_so = name == "id" || name.ends_with("_id") || name.ends_with(" id") ||
-                           column.name.ends_with("Id") || column.name.ends_with("ID");
-  if (((sums.counts_up && sums.count >= 20) || is_named_so) && !is_insisted_on) {
-    warn(
-        fmt::format("the column {} looks like IDs, and is used as a number. If it is no feature, "
-                    "list it in data.drop.",
-                    quoted_cell(column.name)));
-  }
-  return {column.name, {}, sums.first + offset, variance > 0 ? std::sqrt(variance) : 1};
+  if (!std::isfinite(variance))
+    return Unclear{"holds numbers too large to square. Scale it, or list it in data.drop."};
+  return Features::Feature{
+      table.columns[index].name, {}, sums.first + offset, variance > 0 ? std::sqrt(variance) : 1};
 }
 
-// None if the column is left out.
-std::vector<std::string> categories_of(const Column& column, const ColumnSums& sums, int64_t rows,
-                                       bool is_insisted_on) {
-  std::vector<std::string> categories;
-  for (size_t code = 0; code < sums.has_value.size(); ++code) {
-    if (sums.has_value[code]) categories.push_back(column.values[code]);
+// Why a column that the user has not listed as categorical is not encoded one-hot, if it is not.
+std::optional<ColumnUse> objection_to_one_hot(const Column& column, int64_t distinct,
+                                              int64_t filled, bool is_asked_for) {
+  const bool are_ids = column.has_too_many || (distinct == filled && distinct >= 5) ||
+                       (distinct > 20 && 2 * distinct > filled);
+  if ((are_ids || distinct > 10) && !is_named_like_ids(column.name) && are_amounts(column.values)) {
+    const std::string& example = column.values.front();
+    return Unclear{fmt::format(
+        "holds numbers as text, such as {}. {}, or list it in data.categorical or data.drop.",
+        quoted_cell(example),
+        parse_number(example) ? "List it in data.numeric to read them as numbers"
+                              : "Save them as plain numbers, all in one unit")};
   }
-  const int64_t distinct = std::ssize(categories);
-  const std::string count = column.has_too_many ? "over 100000" : std::to_string(distinct);
-  const bool are_ids = column.has_too_many || (distinct == sums.count && distinct >= 5) ||
-                       (distinct > 20 && 2 * distinct > sums.count);
-  if (are_ids && !is_insisted_on) {
-    warn(
-        fmt::format("the column {} is left out, since it looks like IDs, dates or free text: it "
-                    "has {} different values in {} rows. List it in data.drop, or to use it in "
-                    "data.categorical.",
-                    quoted_cell(column.name), count, sums.count));
-    return {};
+  if (are_ids && !is_asked_for) return LeftOut{"IDs, dates or free text"};
+  if (!are_ids && distinct <= kMostUnaskedCategories) return std::nullopt;
+  return Unclear{fmt::format(
+      "has {} different values, and each would be a number of every sample. Leave it out, as with "
+      "data.drop, or list it in data.categorical to allow up to 100000.",
+      column.has_too_many ? "over 100000" : std::to_string(distinct))};
+}
+
+ColumnUse use_of_categories(const Column& column, const ColumnSums& sums, int64_t rows,
+                            bool is_insisted_on, bool is_asked_for) {
+  if (!is_insisted_on || column.has_too_many) {
+    const int64_t distinct = std::ssize(sums.counts) - std::ranges::count(sums.counts, 0);
+    if (auto use =
+            objection_to_one_hot(column, distinct, sums.count, is_insisted_on || is_asked_for))
+      return *std::move(use);
   }
-  if (column.has_too_many || (categories.size() > kMostUnaskedCategories && !is_insisted_on)) {
-    throw InputError(
-        fmt::format("the column {} has {} different values, and each would be a number of every "
-                    "sample. List it "
-                    "in data.drop, or in data.categorical to allow up to 100000.",
-                    quoted_cell(column.name), count));
-  }
-  const auto starts_with_digit = [](const std::string& value) {
-    return value.find_first_of("0123456789") == 0;
-  };
-  if (distinct > 10 && !is_insisted_on && std::ranges::all_of(categories, starts_with_digit)) {
-    warn(
-        fmt::format("the column {} is one-hot encoded, though it holds values such as {}. Save it "
-                    "as plain numbers, or list it in data.categorical.",
-                    quoted_cell(column.name), quoted_cell(categories.front())));
-  }
-  sort_values(categories);
-  warn_of_similar_values(column.name, categories);
+  std::vector<std::string> categories = DistinctValues(column, sums.counts).values;
+  if (categories.size() == 1 && sums.count == rows && !is_insisted_on && !is_asked_for)
+    return LeftOut{"the same text in every row"};
+  // Where "None" stands for a missing value, it gets the place that one would.
+  std::ranges::stable_partition(categories, std::not_fn(is_missing_marker));
   if (sums.count < rows) categories.emplace_back();
-  return categories;
+  return Features::Feature{column.name, std::move(categories)};
+}
+
+// pandas leaves its index without a name, and people their remarks.
+bool is_index_or_remarks(const std::string& name, int64_t filled, int64_t rows) {
+  return name.starts_with("Unnamed: 0") || name.starts_with("__index_level_") ||
+         (name.starts_with("Unnamed: ") && 2 * filled < rows);
+}
+
+int64_t width_of(const Features::Feature& feature) {
+  return std::max<int64_t>(std::ssize(feature.categories), 1);
 }
 
 }  // namespace
 
 void Features::fit(const Table& table, std::span<const int64_t> rows, const Choice& choice) {
-  features_.clear();
+  *this = {};
+  const std::set left_out(choice.left_out.begin(), choice.left_out.end());
+  const std::set insisted_on(choice.insisted_on.begin(), choice.insisted_on.end());
+  const std::set asked_for(choice.asked_for.begin(), choice.asked_for.end());
+  std::vector<size_t> targets;
+  for (const std::string& name : left_out) {
+    if (const std::optional<size_t> column = table.find(name)) targets.push_back(*column);
+  }
+  const auto use_of = [&](size_t index, const ColumnSums& sums) -> ColumnUse {
+    const Column& column = table.columns[index];
+    const bool is_insisted_on = insisted_on.contains(column.name);
+    const bool is_asked_for = asked_for.contains(column.name);
+    if (sums.count == 0) return LeftOut{"no value in the training rows"};
+    if (!is_insisted_on && !is_asked_for &&
+        is_index_or_remarks(column.name, sums.count, std::ssize(rows)))
+      return LeftOut{"no name"};
+    return column.kind == ColumnKind::number
+               ? use_of_numbers(table, index, sums, std::ssize(rows), is_insisted_on, targets)
+               : use_of_categories(column, sums, std::ssize(rows), is_insisted_on, is_asked_for);
+  };
   std::vector<ColumnSums> all(table.columns.size());
   at::parallel_for(0, std::ssize(all), 1, [&](int64_t begin, int64_t end) {
     std::ranges::move(sums_of(table, rows, begin, end), all.begin() + begin);
   });
+  std::vector<std::string> problems;
   for (size_t index = 0; index < all.size(); ++index) {
-    const Column& column = table.columns[index];
-    if (std::ranges::count(choice.left_out, column.name) > 0) continue;
-    const bool is_insisted_on = std::ranges::count(choice.insisted_on, column.name) > 0;
-    const bool is_unnamed = !is_insisted_on && (column.name.starts_with("Unnamed: ") ||
-                                                column.name.starts_with("__index_level_"));
-    if (is_unnamed || all[index].count == 0) {
-      // Spreadsheets add columns without a name or a value.
-      if (is_unnamed && all[index].count == 0) continue;
-      warn(
-          fmt::format("the column {} is left out, since it has no {}.", quoted_cell(column.name),
-                      is_unnamed ? "name, like an index of pandas" : "value in the training rows"));
-    } else if (column.kind == ColumnKind::number) {
-      features_.push_back(number_feature(column, all[index], std::ssize(rows), is_insisted_on));
-    } else if (auto categories =
-                   categories_of(column, all[index], std::ssize(rows), is_insisted_on);
-               !categories.empty()) {
-      features_.push_back({column.name, std::move(categories)});
+    const std::string& name = table.columns[index].name;
+    // Spreadsheets add columns without a name or a value.
+    if (left_out.contains(name) || (name.starts_with("Unnamed: ") && all[index].count == 0))
+      continue;
+    ColumnUse use = use_of(index, all[index]);
+    if (auto* const feature = std::get_if<Feature>(&use)) {
+      features_.push_back(std::move(*feature));
+    } else if (const auto* const unused = std::get_if<LeftOut>(&use)) {
+      unused_.push_back(fmt::format("{} ({})", quoted_cell(name), unused->why));
+    } else if (problems.size() < kMostProblems) {
+      problems.push_back(
+          fmt::format("the column {} {}", quoted_cell(name), std::get<Unclear>(use).problem));
     }
   }
+  if (!problems.empty())
+    throw InputError(fmt::format("{}: {}", table.path.string(), fmt::join(problems, "\n  Also, ")));
   if (features_.empty()) {
-    throw InputError(fmt::format("{}: has no column to learn from, beside the target. Add one.",
-                                 table.path.string()));
+    throw InputError(fmt::format(
+        "{}: has no column to learn from, beside the target{}. Add one{}.", table.path.string(),
+        unused_.empty() ? "" : fmt::format(" and {}", fmt::join(unused_, ", ")),
+        unused_.empty() ? "" : ", or list such a column in data.categorical or data.numeric"));
   }
 }
 
 int64_t Features::width() const {
   int64_t width = 0;
-  for (const Feature& feature : features_)
-    width += std::max<int64_t>(std::ssize(feature.categories), 1);
+  for (const Feature& feature : features_) width += width_of(feature);
   return width;
+}
+
+std::vector<int64_t> Features::ranks() const {
+  std::map<std::pair<std::string, std::string>, std::pair<int64_t, int64_t>> spans;
+  int64_t place = 0;
+  for (const Feature& feature : features_) {
+    spans[{folded(feature.name), feature.name}] = {place, width_of(feature)};
+    place += width_of(feature);
+  }
+  std::vector<int64_t> ranks(place);
+  for (int64_t rank = 0; const auto& [name, span] : spans) {
+    const auto [start, width] = span;
+    std::iota(ranks.begin() + start, ranks.begin() + start + width, rank);
+    rank += width;
+  }
+  return ranks;
 }
 
 std::string Features::summary() const {
@@ -164,9 +222,10 @@ std::string Features::summary() const {
     if (!feature.categories.empty())
       parts.push_back(fmt::format("{} ({})", feature.name, feature.categories.size()));
   }
-  return fmt::format("{} inputs: {} number(s){}{:.500}", width(), features_.size() - parts.size(),
-                     parts.empty() ? "" : ", and one-hot ",
-                     fmt::format("{}", fmt::join(parts, ", ")));
+  return fmt::format(
+      "{} inputs: {} number(s){}{:.500}{}{:.1000}", width(), features_.size() - parts.size(),
+      parts.empty() ? "" : ", and one-hot ", fmt::format("{}", fmt::join(parts, ", ")),
+      unused_.empty() ? "" : ". Left out: ", fmt::format("{}", fmt::join(unused_, ", ")));
 }
 
 State Features::state_dict() const {
@@ -179,6 +238,7 @@ State Features::state_dict() const {
     names.push_back(feature.name);
     scales.insert(scales.end(), {feature.mean, feature.deviation});
   }
+  if (!is_from_first_release_) state.set_integer("version", 2);
   state.set_text("columns", text_of_names(names));
   const at::Tensor both = at::tensor(scales, at::kDouble).view({-1, 2});
   state.set_tensor("mean", both.select(1, 0).contiguous());
@@ -187,7 +247,8 @@ State Features::state_dict() const {
 }
 
 void Features::load_state_dict(const State& state) {
-  features_.clear();
+  *this = {};
+  is_from_first_release_ = !state.contains("version");
   for (std::string& name : names_of_text(state.text("columns"))) {
     const int64_t place = std::ssize(features_);
     const std::string key = fmt::format("categories.{}", place);
@@ -203,7 +264,8 @@ int64_t FeatureEncoder::Category::place_of(double cell) const {
 }
 
 FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
-                               std::span<const int64_t> rows, bool standardizes) {
+                               std::span<const int64_t> rows, bool standardizes,
+                               bool allows_unseen) {
   for (const auto& [name, categories, mean, deviation] : features.all()) {
     const size_t column = table.find(name).value();
     if (categories.empty()) {
@@ -218,25 +280,46 @@ FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
     const ValueIndex index_of(categories);
     Category& category = categories_.emplace_back(column);
     const auto add = [&](const std::string& value) {
-      const int32_t index = index_of(value);
+      int32_t index = index_of(value);
+      if (is_missing_marker(value) && !index_of.has_exactly(value) &&
+          (index < 0 || features.is_from_first_release()))
+        index = index_of("");
       category.places.push_back(index < 0 ? -1 : width_ + index);
     };
     std::ranges::for_each(table.columns[column].values, add);
     const bool may_have_unseen = std::ranges::count(category.places, -1) > 0;
     add("");
     width_ += std::ssize(categories);
-    const auto is_unseen = [&](int64_t row) {
-      const double cell = table.row(row)[column];
-      return !std::isnan(cell) && category.place_of(cell) < 0;
-    };
-    const auto first = may_have_unseen ? std::ranges::find_if(rows, is_unseen) : rows.end();
-    if (first == rows.end()) continue;
-    warn(
-        fmt::format("{}: the column {} holds {}, which no training row has. In {} such row(s), all "
-                    "of its inputs are 0.",
-                    table.place(*first), quoted_cell(name), quoted_cell(table.text(*first, column)),
-                    std::count_if(first, rows.end(), is_unseen)));
+    if (may_have_unseen)
+      report_unseen(category, table, rows, allows_unseen || features.is_from_first_release());
   }
+}
+
+void FeatureEncoder::report_unseen(const Category& category, const Table& table,
+                                   std::span<const int64_t> rows, bool is_allowed) {
+  std::vector<int64_t> unseen;
+  bool has_seen = false;
+  for (const int64_t row : rows) {
+    const double cell = table.row(row)[category.column];
+    if (std::isnan(cell)) continue;
+    if (category.place_of(cell) < 0) {
+      unseen.push_back(row);
+    } else {
+      has_seen = true;
+    }
+  }
+  if (unseen.empty()) return;
+  const std::string finding =
+      fmt::format("{}: the column {} holds {}, which no training row has",
+                  table.place(unseen.front()), quoted_cell(table.columns[category.column].name),
+                  quoted_cell(table.text(unseen.front(), category.column)));
+  // As when one file has "M" and "F", and the other "male" and "female".
+  if (!has_seen && !is_allowed && unseen.size() >= kLeastRowsAllUnseen) {
+    throw InputError(finding +
+                     ", nor any of its other values. Spell them as in training, or set "
+                     "data.allow_unseen to true if they are all new.");
+  }
+  note(fmt::format("{}. In {} such row(s), all of its inputs are 0.", finding, unseen.size()));
 }
 
 void FeatureEncoder::encode(CellStore::Row cells, float* x) const {

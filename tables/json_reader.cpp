@@ -1,112 +1,175 @@
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/progress_note.h>
 #include <fulmen/tables/table_builder.h>
 #include <nlohmann/json.hpp>
 
+#include <cmath>
+
 namespace fulmen::detail {
 namespace {
 
-using Record = nlohmann::ordered_json;
-
-// The first block's keys are the columns.
 constexpr size_t kRecordsInABlock = 4096;
 
-class JsonReader {
+// Takes the parser's events. The first block's keys are taken for the columns. If another turns up
+// later, the rest of that pass only collects keys, and a second pass reads the cells.
+class JsonReader final : public nlohmann::json::json_sax_t {
  public:
   explicit JsonReader(TableBuilder& builder) : builder_(builder) {}
 
   /// An object, or a whole file's list of them.
-  void parse(std::string_view text, int64_t line) {
-    const bool is_list = text.starts_with('[');
-    const auto take = [&](int depth, Record::parse_event_t event, Record& value) {
-      // Copying or freeing a value recurses.
-      if (depth > 64) refuse(line, "is nested more than 64 levels deep.");
-      const bool is_whole = event == Record::parse_event_t::object_end ||
-                            event == Record::parse_event_t::array_end ||
-                            event == Record::parse_event_t::value;
-      if (!is_whole || depth != (is_list ? 1 : 0)) return true;
-      add(std::move(value), line++);
-      return false;
-    };
-    try {
-      std::ignore = Record::parse(text, take);
-    } catch (const Record::exception& error) {
-      const std::string_view message = error.what();
-      const size_t start = is_list ? message.find("] ") : message.find(": ");
-      refuse(line, fmt::format("is not JSON: {:.200}. Write one whole object on each line.",
-                               message.substr(start + 2)));
-    }
+  void parse(std::string_view text, int64_t line, bool is_list) {
+    record_depth_ = is_list ? 1 : 0;
+    line_ = line;
+    nlohmann::json::sax_parse(text, this);
   }
 
-  void flush() {
-    if (!columns_) read_keys();
-    CellBlock block = builder_.new_block(std::ssize(records_));
-    for (int64_t row = 0; const auto& [line, record] : records_) {
-      block.set_line(row, line);
-      for (const auto& [key, value] : record.items()) set(block, row, line, key, value);
-      ++row;
+  /// False if another pass is needed.
+  bool end_pass() {
+    knows_all_keys_ = true;
+    flush();
+    columns_.reset();
+    return !std::exchange(lacks_keys_, false);
+  }
+
+  bool null() override { return add(Type::null); }
+  bool boolean(bool value) override { return add(Type::word, value ? "true" : "false"); }
+  bool number_integer(number_integer_t value) override { return add_integer(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add_integer(value); }
+  bool number_float(number_float_t value, const string_t& text) override {
+    return add(Type::number, text, value);
+  }
+  bool string(string_t& text) override { return add(Type::text, text); }
+  bool binary(binary_t& /*bytes*/) override { return add(Type::structure); }
+
+  bool start_object(size_t /*size*/) override {
+    if (depth_ == record_depth_) {
+      lines_.push_back(line_);
+    } else {
+      add(Type::structure);
     }
-    builder_.append(block, 0);
-    records_.clear();
+    ++depth_;
+    return true;
+  }
+  bool key(string_t& name) override {
+    if (depth_ == record_depth_ + 1) key_ = keys_.add(name);
+    return true;
+  }
+  bool end_object() override {
+    if (--depth_ != record_depth_) return true;
+    // The records of a list are numbered as if each had a line.
+    line_ += record_depth_;
+    if (lines_.size() == kRecordsInABlock) flush();
+    return true;
+  }
+  bool start_array(size_t /*size*/) override {
+    add(Type::structure);
+    ++depth_;
+    return true;
+  }
+  bool end_array() override {
+    --depth_;
+    return true;
+  }
+  bool parse_error(size_t /*place*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) override {
+    const std::string_view message = error.what();
+    const size_t start = message.find(record_depth_ == 1 ? "] " : ": ");
+    refuse(line_, fmt::format("is not JSON: {:.200}. Write one whole object on each line.",
+                              message.substr(start + 2)));
   }
 
  private:
+  enum class Type : uint8_t { null, number, word, text, structure };
+  struct Cell {
+    int32_t row;
+    int32_t key;
+    Type type;
+    std::string text;
+    double number;
+  };
+
   [[noreturn]] void refuse(int64_t line, std::string_view problem) const {
     throw InputError(fmt::format("{}: {}", builder_.table().place_of_line(line), problem));
   }
 
-  void add(Record record, int64_t line) {
-    if (!record.is_object()) refuse(line, R"(is no object, such as {"text": "..."}. Make it one.)");
-    records_.emplace_back(line, std::move(record));
-    if (records_.size() == kRecordsInABlock) flush();
+  bool add(Type type, std::string text = {}, double number = NAN) {
+    if (depth_ == record_depth_)
+      refuse(line_, R"(is no object, such as {"text": "..."}. Make it one.)");
+    if (depth_ == record_depth_ + 1 && type != Type::null && !lacks_keys_)
+      cells_.push_back(
+          {static_cast<int32_t>(lines_.size() - 1), key_, type, std::move(text), number});
+    return true;
+  }
+  bool add_integer(auto value) {
+    return add(Type::number, std::to_string(value), static_cast<double>(value));
   }
 
-  void read_keys() {
-    Dictionary keys;
-    for (const auto& [line, record] : records_) {
-      for (const auto& item : record.items()) keys.add(item.key());
+  void check_keys() {
+    const std::deque<std::string>& keys = keys_.texts();
+    if (columns_) {
+      const TableRequest& request = builder_.request();
+      lacks_keys_ = keys.size() > columns_->size() &&
+                    (request.others != ColumnKind::skip ||
+                     builder_.table().columns.size() < request.columns.size());
+      return;
     }
-    if (records_.empty()) refuse(1, "is empty. Write an object on each line.");
-    const std::vector<std::string> names(keys.texts().begin(), keys.texts().end());
-    auto& by_key = columns_.emplace();
-    for (size_t place = 0; const std::optional<size_t>& column : builder_.set_header(names))
-      by_key[names[place++]] = column;
+    if (lines_.empty()) refuse(1, "is empty. Write an object on each line.");
+    try {
+      columns_ = builder_.set_header({keys.begin(), keys.end()});
+    } catch (const OptionError&) {
+      if (knows_all_keys_) throw;
+      lacks_keys_ = true;
+    }
   }
 
-  void set(CellBlock& block, int64_t row, int64_t line, const std::string& key,
-           const Record& value) {
-    const auto [entry, is_new] = columns_.value().try_emplace(key);
-    if (is_new && builder_.request().others != ColumnKind::skip) {
-      warn(fmt::format("{}: the key {} is left out, since the first {} rows lack it.",
-                       builder_.table().place_of_line(line), quoted_cell(key), kRecordsInABlock));
+  void flush() {
+    if (!lacks_keys_) check_keys();
+    if (!lacks_keys_) {
+      CellBlock block = builder_.new_block(std::ssize(lines_));
+      for (int64_t row = 0; row < std::ssize(lines_); ++row) block.set_line(row, lines_[row]);
+      for (const Cell& cell : cells_) set(block, cell);
+      builder_.append(block, 0);
     }
-    const std::optional<size_t> column = entry->second;
-    if (!column || value.is_null()) return;
-    if (value.is_structured()) {
-      refuse(line, fmt::format("{} holds a list or an object. Give it a text or a number.",
-                               quoted_cell(key)));
+    lines_.clear();
+    cells_.clear();
+  }
+
+  void set(CellBlock& block, const Cell& cell) const {
+    if (cell.key >= std::ssize(*columns_) || !(*columns_)[cell.key]) return;
+    const size_t column = *(*columns_)[cell.key];
+    if (cell.type == Type::structure) {
+      refuse(lines_[cell.row],
+             fmt::format("{} holds a list or an object. Give it a text or a number.",
+                         quoted_cell(keys_.texts()[cell.key])));
     }
-    const ColumnKind kind = builder_.table().columns[*column].kind;
-    if (value.is_number() && (kind == ColumnKind::infer || kind == ColumnKind::number)) {
-      block.set_number(row, *column, value.get<double>());
+    const ColumnKind kind = builder_.table().columns[column].kind;
+    if (cell.type == Type::number && (kind == ColumnKind::infer || kind == ColumnKind::number)) {
+      block.set_number(cell.row, column, cell.number);
     } else {
-      block.set_text(row, *column, value.is_string() ? value.get<std::string>() : value.dump());
+      block.set_text(cell.row, column, cell.text, /*is_typed=*/cell.type == Type::text);
     }
   }
 
   TableBuilder& builder_;
-  std::vector<std::pair<int64_t, Record>> records_;
-  std::optional<std::map<std::string, std::optional<size_t>>> columns_;
+  Dictionary keys_;
+  bool knows_all_keys_ = false;
+  bool lacks_keys_ = false;
+  /// The table's column for each key.
+  std::optional<std::vector<std::optional<size_t>>> columns_;
+
+  int64_t depth_ = 0;
+  int64_t record_depth_ = 0;
+  int64_t line_ = 0;
+  int32_t key_ = 0;
+  /// Of the block's records.
+  std::vector<int64_t> lines_;
+  std::vector<Cell> cells_;
 };
 
-}  // namespace
-
-void read_json(const MappedFile& file, TableBuilder& builder) {
+void pass_over_json(const MappedFile& file, const TableBuilder& builder, JsonReader& reader) {
   const std::string source = builder.table().path;
   ProgressNote progress("Reading " + source, file.bytes().size());
-  JsonReader reader(builder);
   std::string pending;
   int64_t line = 0;
   bool has_begun = false;
@@ -120,15 +183,23 @@ void read_json(const MappedFile& file, TableBuilder& builder) {
       if (is_list) break;
       ++line;
       has_begun = has_begun || !text.empty();
-      if (!text.empty()) reader.parse(text, line);
+      if (!text.empty()) reader.parse(text, line, is_list);
       pending.clear();
     }
     pending.append(piece);
   };
   decode_text(file.bytes(), source, take, builder.format().encoding);
   take("\n");
-  if (is_list) reader.parse(trimmed(pending), 1);
-  reader.flush();
+  if (is_list) reader.parse(trimmed(pending), 1, is_list);
+}
+
+}  // namespace
+
+void read_json(const MappedFile& file, TableBuilder& builder) {
+  JsonReader reader(builder);
+  do {
+    pass_over_json(file, builder, reader);
+  } while (!reader.end_pass());
 }
 
 }  // namespace fulmen::detail

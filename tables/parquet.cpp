@@ -4,9 +4,11 @@
 #include <fulmen/tables/arrow_status.h>
 #include <fulmen/tables/table_builder.h>
 #include <fulmen/tables/table_writer.h>
+#include <nlohmann/json.hpp>
 
 #include <arrow/api.h>
 #include <arrow/io/file.h>
+#include <arrow/util/key_value_metadata.h>
 #include <arrow/visit_array_inline.h>
 #include <cmath>
 #include <numeric>
@@ -31,7 +33,7 @@ struct ArrowCell {
       return arrow::VisitArrayInline(*array.dictionary(), &value);
     } else if constexpr (arrow::is_base_binary_type<Type>::value ||
                          arrow::is_binary_view_like_type<Type>::value) {
-      block->set_text(row, column, array.GetView(index));
+      block->set_text(row, column, array.GetView(index), /*is_typed=*/true);
     } else if constexpr (arrow::is_number_type<Type>::value &&
                          !std::is_same_v<Type, arrow::HalfFloatType>) {
       const auto number = static_cast<double>(array.Value(index));
@@ -116,6 +118,29 @@ void add_leaves(const parquet::arrow::SchemaField& field, const fs::path& path,
   leaves.push_back(field.column_index);
 }
 
+// pandas notes which columns are its index, and which numbers stand for categories.
+std::unordered_map<size_t, ColumnKind> kinds_from_pandas(const parquet::FileMetaData& metadata,
+                                                         const std::vector<std::string>& names) {
+  const auto& entries = metadata.key_value_metadata();
+  nlohmann::json note = nlohmann::json::parse(entries ? entries->Get("pandas").ValueOr("") : "",
+                                              nullptr, /*allow_exceptions=*/false);
+  if (!note.is_object()) return {};
+  std::unordered_map<std::string, ColumnKind> by_name;
+  for (const nlohmann::json& name : note["index_columns"]) {
+    if (name.is_string()) by_name.emplace(name.get<std::string>(), ColumnKind::skip);
+  }
+  for (nlohmann::json& column : note["columns"]) {
+    if (column.is_object() && column["pandas_type"] == "categorical" &&
+        column["field_name"].is_string())
+      by_name.emplace(column["field_name"].get<std::string>(), ColumnKind::category);
+  }
+  std::unordered_map<size_t, ColumnKind> kinds;
+  for (size_t place = 0; place < names.size(); ++place) {
+    if (by_name.contains(names[place])) kinds[place] = by_name.at(names[place]);
+  }
+  return kinds;
+}
+
 }  // namespace
 
 void read_parquet(TableBuilder& builder) {
@@ -132,7 +157,9 @@ void read_parquet(TableBuilder& builder) {
   names.reserve(fields.size());
   for (const auto& field : fields) names.push_back(field.field->name());
   std::vector<int> leaves;
-  for (size_t place = 0; const std::optional<size_t>& column : builder.set_header(names)) {
+  const auto declared = kinds_from_pandas(*file->parquet_reader()->metadata(), names);
+  for (size_t place = 0;
+       const std::optional<size_t>& column : builder.set_header(names, declared)) {
     if (column) add_leaves(fields[place], path, leaves);
     ++place;
   }

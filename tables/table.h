@@ -25,6 +25,10 @@ struct Column {
   std::vector<std::string> values;
   /// An inferred column has more values than were kept, so its cells mean nothing.
   bool has_too_many = false;
+  /// The file itself says that the cells are text, as Parquet and JSON can.
+  bool is_typed = false;
+  /// A cell "NA" was taken for missing, as the default has it.
+  bool has_na = false;
 };
 
 /// The columns that were read from a file. Each cell is a number, and NaN if it is missing.
@@ -34,19 +38,25 @@ class Table {
   CellStore::Row row(int64_t index) const { return cells_.row(index); }
   /// "" for one that is missing.
   std::string_view text(int64_t index, size_t column) const;
-  std::optional<size_t> find(std::string_view name) const;
+  std::optional<size_t> find(const std::string& name) const;
   /// For a message: the file, and the row as a spreadsheet numbers it.
   std::string place(int64_t index) const;
   std::string place_of_line(int64_t line) const;
 
+  /// False if another column has its name.
+  bool add_column(Column column);
   /// The row has the number of its line after its cells.
   void append(std::span<const double> row) { cells_.append(row); }
+  void truncate(int64_t rows) { cells_.truncate(rows); }
 
   std::filesystem::path path;
   std::vector<Column> columns;
+  /// Where rows of totals start, if the option `totals` has not said what to do with them.
+  std::optional<int64_t> totals_row;
 
  private:
   CellStore cells_;
+  std::unordered_map<std::string, size_t> column_by_name_;
 };
 
 struct TableRequest {
@@ -60,32 +70,13 @@ struct TableRequest {
   /// Of two with one name, the first counts.
   std::vector<Wanted> columns;
   ColumnKind others = ColumnKind::skip;
+  /// A CSV row whose cells are all empty is kept, as pandas keeps it. A blank line never is.
+  bool keeps_empty_rows = false;
 };
 
 /// Reads CSV, TSV, Parquet, JSON Lines or a JSON list of objects. Throws InputError.
 Table read_table(const std::filesystem::path& path, const TableFormatOptions& format,
                  TableRequest request);
-
-/// Equal for the spellings that files give one name or value: "TRUE" and "True", or "1.0" and "1".
-std::string spelling_key(std::string_view text);
-
-/// Finds a value's place in a list: as it is spelled, or else by its `spelling_key`.
-class ValueIndex {
- public:
-  explicit ValueIndex(const std::vector<std::string>& values);
-  /// -1 if it is not there.
-  int32_t operator()(const std::string& value) const;
-
- private:
-  std::unordered_map<std::string, int32_t> by_text_;
-  std::unordered_map<std::string, int32_t> by_key_;
-};
-
-/// By size if all are numbers, and otherwise by their bytes.
-void sort_values(std::vector<std::string>& values);
-
-/// Warns if a column has values such as "Male" and "male", which count as two.
-void warn_of_similar_values(const std::string& column, const std::vector<std::string>& values);
 
 /// In quotes, cut short, and safe for a terminal.
 std::string quoted_cell(std::string_view text);

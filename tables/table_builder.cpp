@@ -1,8 +1,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/text.h>
+#include <fulmen/tables/column_patterns.h>
+#include <fulmen/tables/spellings.h>
 #include <fulmen/tables/table_builder.h>
 
 #include <algorithm>
@@ -17,23 +18,9 @@ constexpr std::string_view kEncodingAdvice =
 
 bool is_utf8_text(std::string_view text) { return utf8_length(text) == text.size(); }
 
-// Such as $1,200, 15% or 1 234,5.
-bool is_decorated_number(std::string_view text) {
-  bool has_digit = false;
-  while (!text.empty()) {
-    const auto [code, length] = first_character(text);
-    constexpr std::u32string_view kMarks = U"$%,.'() +\u00A0\u202F\u00A3\u00A5\u20AC\u20B9\u2019";
-    const bool is_numeral = code >= '0' && code <= '9';
-    if (!is_numeral && kMarks.find(code) == std::u32string_view::npos && (code != '-' || has_digit))
-      return false;
-    has_digit = has_digit || is_numeral;
-    text.remove_prefix(length);
-  }
-  return has_digit;
-}
-
 // A few words among many numbers are slips, or stand for a missing value.
 bool holds_numbers(const CellCounts& counts, const std::deque<std::string>& words) {
+  if (counts.typed > 0 && counts.typed == counts.numbers + counts.words) return false;
   return counts.numbers >= counts.words || (words.size() <= 3 && counts.numbers >= 10) ||
          2 * std::ranges::count_if(words, is_decorated_number) > std::ssize(words);
 }
@@ -100,25 +87,32 @@ void TableBuilder::respell(std::vector<std::string>& names) const {
   }
 }
 
-std::vector<std::optional<size_t>> TableBuilder::set_header(std::vector<std::string> names) {
+std::vector<std::optional<size_t>> TableBuilder::set_header(
+    std::vector<std::string> names, const std::unordered_map<size_t, ColumnKind>& declared) {
   respell(names);
+  const std::filesystem::path path = table_.path;
+  table_ = {};
+  table_.path = path;
   std::unordered_map<std::string, ColumnKind> kinds;
   for (const TableRequest::Wanted& wanted : request_.columns)
     kinds.emplace(wanted.name, wanted.kind);
-  std::unordered_set<std::string> seen;
   std::vector<std::optional<size_t>> columns(names.size());
   for (size_t place = 0; place < names.size(); ++place) {
     const std::string& name = names[place];
-    const ColumnKind kind = kinds.try_emplace(name, request_.others).first->second;
+    const bool is_wanted = kinds.contains(name);
+    ColumnKind kind = is_wanted ? kinds.at(name) : request_.others;
+    if (kind == ColumnKind::infer && declared.contains(place) &&
+        (!is_wanted || declared.at(place) != ColumnKind::skip))
+      kind = declared.at(place);
     if (kind == ColumnKind::skip) continue;
-    if (!seen.insert(name).second) {
+    columns[place] = table_.columns.size();
+    if (!table_.add_column({name, kind})) {
       throw InputError(fmt::format("{}: two columns are named {}. Rename one, or drop both.",
                                    table_.path.string(), quoted_cell(name)));
     }
-    columns[place] = table_.columns.size();
-    table_.columns.push_back({name, kind});
   }
-  counts_.resize(table_.columns.size());
+  counts_.assign(table_.columns.size(), {});
+  dictionaries_.clear();
   dictionaries_.resize(table_.columns.size());
   return columns;
 }
@@ -163,6 +157,17 @@ std::vector<double> TableBuilder::merge_values(size_t column, CellBlock::ColumnP
   return part.counts.numbers == 0 ? codes : std::vector<double>();
 }
 
+void TableBuilder::place_markers(CellBlock& block, size_t column) {
+  CellCounts& counts = counts_[column];
+  for (const auto& [row, marker] : block.columns_[column].markers) {
+    if (counts.words > 0 && counts.numbers == 0) {
+      block.cell(row, column) = dictionaries_[column].add(marker);
+    } else {
+      counts.has_lost_marker = true;
+    }
+  }
+}
+
 void TableBuilder::append(CellBlock& block, int64_t lines_before) {
   check_encoding(block, lines_before);
   const size_t width = table_.columns.size();
@@ -174,6 +179,7 @@ void TableBuilder::append(CellBlock& block, int64_t lines_before) {
       double& cell = block.cell(row, column);
       if (!std::isnan(cell)) cell = codes[static_cast<size_t>(cell)];
     }
+    place_markers(block, column);
   }
   for (int64_t row = 0; row < rows; ++row) {
     block.cell(row, width) += static_cast<double>(lines_before);
@@ -194,12 +200,17 @@ void TableBuilder::check_numbers(size_t column) const {
           : "Correct it, or add it to data.na_values if it means that the value is missing.";
   const std::string more =
       counts.words > 1 ? fmt::format(" {} more of its cells are none.", counts.words - 1) : "";
+  const Column& own = table_.columns[column];
+  const auto is_the_target = [&](const TableRequest::Wanted& wanted) {
+    return wanted.name == own.name && wanted.option == "data.target";
+  };
+  const std::string_view other_cure =
+      std::ranges::any_of(request_.columns, is_the_target)
+          ? " If the column holds classes, set data.task to classification."
+          : " If the column is not one of numbers, list it in data.categorical or data.drop.";
   refuse(column, counts.first_word,
          fmt::format(", which is no number.{} {}{}", more, cure,
-                     table_.columns[column].kind == ColumnKind::infer
-                         ? " If the column is not one of numbers, list it in data.categorical or "
-                           "data.drop."
-                         : ""));
+                     own.kind == ColumnKind::infer ? other_cure : ""));
 }
 
 void TableBuilder::check_decimal_marks() const {
@@ -246,7 +257,10 @@ std::vector<std::string> TableBuilder::finish() {
       column.kind = ColumnKind::number;
       continue;
     }
-    if (counts_[index].numbers > 0 && !column.has_too_many) to_read_again.push_back(column.name);
+    if ((counts_[index].numbers > 0 || counts_[index].has_lost_marker) && !column.has_too_many)
+      to_read_again.push_back(column.name);
+    column.has_na = counts_[index].has_na;
+    column.is_typed = counts_[index].typed > 0;
     column.kind = ColumnKind::category;
     column.values.assign(words.begin(), words.end());
   }
@@ -262,9 +276,17 @@ Table read_table(const std::filesystem::path& path, const TableFormatOptions& fo
     const std::vector<std::string> categories = builder.finish();
     if (builder.table().size() == 0)
       throw InputError(fmt::format("{}: has no rows of data. Add some.", path.string()));
-    if (categories.empty()) return builder.take();
-    for (const std::string& name : categories)
-      request.columns.insert(request.columns.begin(), {name, ColumnKind::category});
+    if (categories.empty()) {
+      Table table = builder.take();
+      if (format.totals != "keep") table.totals_row = first_row_of_totals(table);
+      if (format.totals == "drop" && table.totals_row)
+        table.truncate(std::exchange(table.totals_row, std::nullopt).value());
+      return table;
+    }
+    std::vector<TableRequest::Wanted> settled;
+    settled.reserve(categories.size());
+    for (const std::string& name : categories) settled.push_back({name, ColumnKind::category});
+    request.columns.insert(request.columns.begin(), settled.begin(), settled.end());
   }
 }
 

@@ -15,8 +15,10 @@ class TableBuilder {
   const TableFormatOptions& format() const { return format_; }
   const TableRequest& request() const { return request_; }
 
-  /// Returns the table's column for each of the file's, unless it is not read.
-  std::vector<std::optional<size_t>> set_header(std::vector<std::string> names);
+  /// Starts the table afresh. Returns its column for each of the file's, unless that is not read.
+  /// `declared` has what the file says of its columns: `skip` for an index, or `category`.
+  std::vector<std::optional<size_t>> set_header(
+      std::vector<std::string> names, const std::unordered_map<size_t, ColumnKind>& declared = {});
   /// Any thread may call it.
   CellBlock new_block(int64_t rows) const { return {table_.columns, format_, rows}; }
   void append(CellBlock& block, int64_t lines_before);
@@ -24,6 +26,7 @@ class TableBuilder {
   /// Throws InputError if a column's cells do not fit together. Returns the columns that turned out
   /// to be categories after some cells were taken for numbers, and must be read again.
   std::vector<std::string> finish();
+  void drop_last_rows(int64_t count) { table_.truncate(table_.size() - count); }
   Table take() { return std::move(table_); }
 
   /// Semicolons between cells suggest that a point may group digits.
@@ -33,6 +36,7 @@ class TableBuilder {
   void respell(std::vector<std::string>& names) const;
   /// The table's code for each of the block's words or texts.
   std::vector<double> merge_values(size_t column, CellBlock::ColumnPart& part);
+  void place_markers(CellBlock& block, size_t column);
   void check_encoding(CellBlock& block, int64_t lines_before) const;
   void check_numbers(size_t column) const;
   void check_decimal_marks() const;

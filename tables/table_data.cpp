@@ -6,6 +6,7 @@
 #include <fulmen/tables/table_data.h>
 
 #include <algorithm>
+#include <set>
 
 namespace fulmen {
 namespace {
@@ -52,8 +53,11 @@ void TableDataOptions::describe(Schema& schema) {
   schema.field("features", features, "The columns to learn from; by default all others");
   schema.field("drop", drop, "Columns to leave out");
   schema.field("categorical", categorical, "Columns to encode one-hot, whatever they look like");
+  schema.field("numeric", numeric, "Columns to use as numbers, whatever they look like");
   schema.field("id_column", id_column, "A column that is no feature, and names the predictions");
   schema.field("standardize", standardize, "Give each number mean 0 and deviation 1");
+  schema.field("allow_unseen", allow_unseen,
+               "Accept a file in which a column has none of the categories of training");
   labels.describe(schema);
   split.describe(schema);
   format.describe(schema);
@@ -67,7 +71,7 @@ TableData::TableData(const Options& options)
                      valid.split,
                      valid.format,
                      valid.loader,
-                     detail::Target(valid.target, valid.labels),
+                     detail::Target(valid.target, valid.labels, /*may_be_pretrained=*/false),
                      valid.id_column,
                      {{"features", text_of_names(valid.features)},
                       {"drop", text_of_names(valid.drop)},
@@ -77,7 +81,9 @@ TableData::TableData(const Options& options)
       options_(options) {
   const auto refuse_overlap = [](const std::vector<std::string>& names, const char* option,
                                  const std::vector<std::string>& others, const char* role) {
-    const auto both = std::ranges::find_first_of(names, others);
+    const std::set listed(others.begin(), others.end());
+    const auto both =
+        std::ranges::find_if(names, [&](const std::string& name) { return listed.contains(name); });
     if (both != names.end())
       throw OptionError(option, fmt::format("has '{}', which is {}.", *both, role));
   };
@@ -86,10 +92,15 @@ TableData::TableData(const Options& options)
   refuse_overlap(options.categorical, "data.categorical", {options.target},
                  "the target. Set data.task to classification instead");
   refuse_overlap(options.categorical, "data.categorical", options.drop, "dropped too. Choose one");
+  refuse_overlap(options.numeric, "data.numeric", {options.target},
+                 "the target. Set data.task to regression instead");
+  refuse_overlap(options.numeric, "data.numeric", options.drop, "dropped too. Choose one");
+  refuse_overlap(options.numeric, "data.numeric", options.categorical,
+                 "categorical too. Choose one");
 }
 
-detail::TableRequest TableData::request(detail::Split /*split*/) const {
-  detail::TableRequest wanted;
+detail::TableRequest TableData::request(detail::Split split) const {
+  detail::TableRequest wanted{.keeps_empty_rows = split == detail::Split::predict};
   if (is_prepared()) {
     for (const detail::Features::Feature& feature : features_.all()) {
       wanted.columns.push_back(
@@ -101,6 +112,7 @@ detail::TableRequest TableData::request(detail::Split /*split*/) const {
   for (const auto& [names, kind, option] :
        {std::tuple(&options_.drop, ColumnKind::skip, "data.drop"),
         std::tuple(&options_.categorical, ColumnKind::category, "data.categorical"),
+        std::tuple(&options_.numeric, ColumnKind::number, "data.numeric"),
         std::tuple(&options_.features, ColumnKind::infer, "data.features")}) {
     for (const std::string& name : *names) wanted.columns.push_back({name, kind, option});
   }
@@ -109,7 +121,9 @@ detail::TableRequest TableData::request(detail::Split /*split*/) const {
 }
 
 void TableData::learn(const detail::Table& table, const std::vector<int64_t>& training_rows) {
-  detail::Features::Choice choice{options_.categorical, {options_.target}};
+  detail::Features::Choice choice{options_.categorical, {options_.target}, options_.features};
+  choice.insisted_on.insert(choice.insisted_on.end(), options_.numeric.begin(),
+                            options_.numeric.end());
   for (const std::string& name : options_.features) {
     const std::optional<size_t> column = table.find(name);
     if (column && table.columns[*column].kind == ColumnKind::number)
@@ -124,11 +138,13 @@ void TableData::learn(const detail::Table& table, const std::vector<int64_t>& tr
 DataInfo TableData::data_info() {
   DataInfo info = TableModule::data_info();
   info.input_shape = {features_.width()};
+  info.input_ranks = features_.ranks();
   return info;
 }
 
 std::shared_ptr<const Dataset> TableData::dataset_of(Rows rows) {
-  detail::FeatureEncoder encoder(features_, *rows.table, rows.indices, options_.standardize);
+  detail::FeatureEncoder encoder(features_, *rows.table, rows.indices, options_.standardize,
+                                 options_.allow_unseen);
   Batch others{{"y", rows.target}};
   if (rows.weights) others.set("sample_weight", *rows.weights);
   return std::make_shared<EncodedRows>(rows.table, std::move(rows.indices), std::move(encoder),

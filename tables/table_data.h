@@ -13,8 +13,10 @@ struct TableDataOptions {
   std::vector<std::string> features;
   std::vector<std::string> drop;
   std::vector<std::string> categorical;
+  std::vector<std::string> numeric;
   std::optional<std::string> id_column;
   bool standardize = true;
+  bool allow_unseen = false;
   TargetOptions labels;
   TableSplitOptions split;
   TableFormatOptions format;

@@ -12,9 +12,11 @@ struct TableFormatOptions {
   std::optional<std::string> thousands;
   std::optional<int64_t> skip_rows;
   std::string encoding = "UTF-8";
-  bool quoting = true;
+  /// Unset, quotes enclose cells, unless a pair of them seems to swallow whole rows.
+  std::optional<bool> quoting;
   std::vector<std::string> na_values;
   bool keep_default_na = true;
+  std::string totals = "refuse";
 
   void describe(Schema& schema);
 };
@@ -46,7 +48,7 @@ struct TargetOptions {
   /// In the order of their labels. Empty, they are sorted.
   std::vector<std::string> classes;
   std::optional<ClassWeights> class_weights;
-  bool standardize_target = false;
+  std::optional<bool> standardize_target;
 
   void describe(Schema& schema);
 };

@@ -1,12 +1,14 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/names_state.h>
+#include <fulmen/data/positive_class.h>
 #include <fulmen/tables/cell_block.h>
+#include <fulmen/tables/spellings.h>
 #include <fulmen/tables/target.h>
+#include <fulmen/tables/target_classes.h>
 
 #include <cmath>
 #include <numeric>
@@ -15,7 +17,7 @@
 namespace fulmen {
 
 void TargetOptions::describe(Schema& schema) {
-  schema.field("task", task, "auto takes text, and the numbers 0, 1, 2 and so on, for classes")
+  schema.field("task", task, "auto decides by the target's values, and asks if they may be either")
       .one_of({"auto", "classification", "regression"});
   schema.field(
       "classes", classes,
@@ -23,33 +25,11 @@ void TargetOptions::describe(Schema& schema) {
   schema.field("class_weights", class_weights, "What each class weighs in the training loss")
       .above(0);
   schema.field("standardize_target", standardize_target,
-               "Train on a real target at mean 0 and deviation 1; results keep its own units");
+               "Train on a real target at mean 0 and deviation 1, as is the default for a table; "
+               "results keep its own units");
 }
 
 namespace detail {
-namespace {
-
-// More different whole numbers than this are counts or amounts.
-constexpr size_t kMostNumberedClasses = 100;
-
-// Where the others have many rows, it is likely a slip, and it changes what F1 and AUROC mean.
-void warn_of_class_with_one_row(const Table& table, size_t column) {
-  const Column& own = table.columns[column];
-  if (own.kind != ColumnKind::category || table.size() < 10 * std::ssize(own.values)) return;
-  std::vector<int64_t> counts(own.values.size());
-  for (int64_t row = 0; row < table.size(); ++row) {
-    const double code = table.row(row)[column];
-    if (!std::isnan(code)) ++counts[static_cast<size_t>(code)];
-  }
-  const size_t rare = std::ranges::find(counts, 1) - counts.begin();
-  if (rare == counts.size()) return;
-  int64_t row = 0;
-  while (table.text(row, column) != own.values[rare]) ++row;
-  warn(fmt::format("{}: no other row has the class {}. If it is a slip, correct it.",
-                   table.place(row), quoted_cell(own.values[rare])));
-}
-
-}  // namespace
 
 ClassWeights Codec<ClassWeights>::read(const Node& node) {
   if (node.is_map()) return {false, Codec<std::map<std::string, double>>::read(node)};
@@ -62,8 +42,8 @@ Node Codec<ClassWeights>::write(const ClassWeights& weights) {
                           : Codec<std::map<std::string, double>>::write(weights.by_class);
 }
 
-Target::Target(std::string name, TargetOptions options)
-    : name_(std::move(name)), options_(std::move(options)) {
+Target::Target(std::string name, TargetOptions options, bool may_be_pretrained)
+    : name_(std::move(name)), options_(std::move(options)), may_be_pretrained_(may_be_pretrained) {
   const std::vector<std::string>& classes = options_.classes;
   if (classes.empty()) return;
   if (options_.task == "regression")
@@ -74,10 +54,7 @@ Target::Target(std::string name, TargetOptions options)
 }
 
 std::map<std::string, std::string> Target::fixed_options() const {
-  return {{"target", name_},
-          {"task", options_.task},
-          {"classes", text_of_names(options_.classes)},
-          {"standardize_target", fmt::format("{}", options_.standardize_target)}};
+  return {{"target", name_}, {"task", options_.task}, {"classes", text_of_names(options_.classes)}};
 }
 
 TableRequest::Wanted Target::wanted(bool is_required) const {
@@ -91,68 +68,54 @@ TableRequest::Wanted Target::wanted(bool is_required) const {
           is_required ? "data.target" : ""};
 }
 
-std::vector<std::string> Target::numbered_classes(const Table& table, size_t column) const {
-  std::set<double> numbers;
-  for (int64_t row = 0; row < table.size() && options_.task == "auto"; ++row) {
-    const double number = table.row(row)[column];
-    if (std::isnan(number)) continue;
-    numbers.insert(number);
-    if (number != std::floor(number) || numbers.size() > kMostNumberedClasses) return {};
-  }
-  // Where each number is its own label, a model may still take them for amounts.
-  if (!numbers.empty() && *numbers.begin() == 0 &&
-      *numbers.rbegin() + 1 == static_cast<double>(numbers.size())) {
-    std::vector<std::string> classes(numbers.size());
-    for (size_t label = 0; label < classes.size(); ++label) classes[label] = std::to_string(label);
-    return classes;
-  }
-  if (!numbers.empty() && numbers.size() <= 10) {
-    warn(fmt::format(
-        "the target {} holds only {}, and is taken for an amount. Set data.task to classification "
-        "if those are classes, or else to regression.",
-        quoted_cell(name_), fmt::join(numbers, ", ")));
-  }
-  return {};
+void Target::refuse_totals(const Table& table) const {
+  if (!table.totals_row || is_from_first_release_) return;
+  throw InputError(fmt::format(
+      "{}: seems to sum up the rows above it. Set data.totals to drop, or to keep if it is a "
+      "sample.",
+      table.place(*table.totals_row)));
 }
 
 void Target::find_classes(const Table& table) {
   if (is_known()) return;
-  const size_t index = table.find(name_).value();
-  const Column& column = table.columns[index];
-  std::vector<std::string> classes =
-      column.kind == ColumnKind::number ? numbered_classes(table, index) : column.values;
-  sort_values(classes);
-  const auto refuse = [&](std::string_view problem) {
-    throw OptionError("data.target", fmt::format("names the column {} of {}, which {}",
-                                                 quoted_cell(name_), table.path.string(), problem));
-  };
-  if (classes.size() == 1)
-    refuse(fmt::format("holds only {}. There is nothing to learn.", quoted_cell(classes.front())));
-  if (column.has_too_many ||
-      (classes.size() > 20 && 2 * std::ssize(classes) > table.size() && options_.task == "auto")) {
-    refuse("has another value in most rows. Name a column of classes or of numbers.");
-  }
-  warn_of_similar_values(name_, classes);
-  warn_of_class_with_one_row(table, index);
-  info_.is_regression = classes.empty();
-  info_.classes = std::move(classes);
+  refuse_totals(table);
+  info_.classes = classes_of_target(table, table.find(name_).value(), options_);
+  info_.is_regression = info_.classes.empty();
 }
 
 std::vector<double> Target::values_in(const Table& table, bool is_lenient) const {
+  if (!is_lenient) refuse_totals(table);
   std::vector<double> values(table.size(), NAN);
   const std::optional<size_t> index = table.find(name_);
   if (!index) return values;
   const Column& column = table.columns[*index];
   const ValueIndex label_of(info_.classes);
-  std::vector<double> by_code;
-  by_code.reserve(column.values.size());
-  for (const std::string& value : column.values)
-    by_code.push_back(is_class() ? label_of(value) : parse_number(value).value_or(NAN));
+  const auto value_of = [&](const std::string& text) -> double {
+    if (!is_class()) return parse_number(text).value_or(NAN);
+    const int32_t label = label_of(text);
+    const bool is_missing = is_missing_marker(text) && !label_of.has_exactly(text) &&
+                            (label < 0 || is_from_first_release_);
+    return is_missing ? NAN : static_cast<double>(label);
+  };
+  std::vector<double> by_code(column.values.size());
+  std::ranges::transform(column.values, by_code.begin(), value_of);
+  // Classes are read as numbers only from the file that they were found in, and are sorted.
+  std::vector<double> numbers;
+  if (column.kind == ColumnKind::number) {
+    for (const std::string& name : info_.classes) numbers.push_back(parse_number(name).value());
+  }
   for (int64_t row = 0; row < table.size(); ++row) {
     const double cell = table.row(row)[*index];
     if (std::isnan(cell) || column.has_too_many) continue;
-    values[row] = column.kind == ColumnKind::number ? cell : by_code[static_cast<size_t>(cell)];
-    if (!is_class() || values[row] >= 0) continue;
+    if (column.kind == ColumnKind::number) {
+      values[row] =
+          is_class()
+              ? static_cast<double>(std::ranges::lower_bound(numbers, cell) - numbers.begin())
+              : cell;
+      continue;
+    }
+    values[row] = by_code[static_cast<size_t>(cell)];
+    if (!is_class() || values[row] != -1) continue;
     values[row] = NAN;
     if (is_lenient) continue;
     throw InputError(printable(fmt::format(
@@ -164,13 +127,13 @@ std::vector<double> Target::values_in(const Table& table, bool is_lenient) const
   return values;
 }
 
-void Target::weigh_classes(const std::vector<double>& counts) {
+void Target::weigh_classes() {
   const ClassWeights& given = options_.class_weights.value();
-  info_.class_weights.assign(counts.size(), 1);
+  info_.class_weights.assign(info_.classes.size(), 1);
   const double mean =
-      std::reduce(counts.begin(), counts.end()) / static_cast<double>(counts.size());
-  for (size_t label = 0; label < counts.size() && given.balanced; ++label)
-    info_.class_weights[label] = mean / std::max(counts[label], 1.0);
+      std::reduce(counts_.begin(), counts_.end()) / static_cast<double>(info_.classes.size());
+  for (size_t label = 0; label < counts_.size() && given.balanced; ++label)
+    info_.class_weights.at(label) = mean / std::max(counts_[label], 1.0);
   const ValueIndex label_of(info_.classes);
   for (const auto& [name, weight] : given.by_class) {
     if (label_of(name) < 0) {
@@ -182,21 +145,36 @@ void Target::weigh_classes(const std::vector<double>& counts) {
   }
 }
 
-void Target::fit(const std::vector<double>& values) {
-  warn_if_unused(options_.class_weights && !is_class(), "data.class_weights", "in a regression");
-  warn_if_unused(options_.standardize_target && is_class(), "data.standardize_target",
-                 "on classes");
-  if (is_class() && options_.class_weights) {
-    std::vector<double> counts(info_.classes.size());
-    for (const double label : values) ++counts[static_cast<size_t>(label)];
-    weigh_classes(counts);
-  }
-  if (is_class() || !options_.standardize_target) return;
+void Target::standardize(const std::vector<double>& values) {
   const auto count = static_cast<double>(values.size());
-  info_.target_mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
+  const double mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
   double squares = 0;
-  for (const double value : values) squares += std::pow(value - info_.target_mean, 2);
-  info_.target_std = squares > 0 ? std::sqrt(squares / count) : 1;
+  for (const double value : values) squares += std::pow(value - mean, 2);
+  const double deviation = squares > 0 ? std::sqrt(squares / count) : 1;
+  if (!std::isfinite(squares))
+    throw OptionError("data.target", "names a column of numbers too large to square. Scale them.");
+  const bool is_near_one = std::abs(mean) <= 10 && deviation <= 10 && deviation >= 0.01;
+  if (!options_.standardize_target.value_or(!may_be_pretrained_ || !is_near_one)) return;
+  info_.target_mean = mean;
+  info_.target_std = deviation;
+}
+
+void Target::fit(const std::vector<double>& values) {
+  if (!is_class()) {
+    if (options_.class_weights) {
+      throw OptionError("data.class_weights",
+                        "is set, but the target is a real number. Leave it out, or set data.task "
+                        "to classification.");
+    }
+    standardize(values);
+    return;
+  }
+  warn_if_unused(options_.standardize_target.value_or(false), "data.standardize_target",
+                 "on classes");
+  counts_.assign(info_.classes.size(), 0);
+  for (const double label : values) ++counts_[static_cast<size_t>(label)];
+  if (options_.class_weights) weigh_classes();
+  if (options_.classes.empty()) info_.positive_class = positive_class_of(info_.classes, counts_);
 }
 
 at::Tensor Target::tensor_of(std::vector<double> values) const {
@@ -216,6 +194,8 @@ State Target::state_dict() const {
   state.set_text("classes", text_of_names(info_.classes));
   state.set_number("mean", info_.target_mean);
   state.set_number("std", info_.target_std);
+  if (!is_from_first_release_) state.set_integer("positive_class", info_.positive_class);
+  if (!counts_.empty()) state.set_tensor("class_counts", at::tensor(counts_, at::kDouble));
   if (!info_.class_weights.empty())
     state.set_tensor("class_weights", at::tensor(info_.class_weights, at::kDouble));
   return state;
@@ -226,16 +206,26 @@ void Target::load_state_dict(const State& state) {
            .target_mean = state.number("mean"),
            .target_std = state.number("std")};
   info_.is_regression = info_.classes.empty();
+  is_from_first_release_ = !state.contains("positive_class");
+  if (!is_from_first_release_) info_.positive_class = state.integer("positive_class");
+  const auto numbers_in = [&](const std::string& key) {
+    std::vector<double> numbers;
+    for (size_t label = 0; label < info_.classes.size() && state.contains(key); ++label)
+      numbers.push_back(state.tensor(key)[static_cast<int64_t>(label)].item<double>());
+    return numbers;
+  };
+  counts_ = numbers_in("class_counts");
+  // The checkpoint's scale holds, since its weights predict in it.
+  const bool is_scaled = info_.target_mean != 0 || info_.target_std != 1;
+  warn_if_unused(!is_class() && options_.standardize_target.value_or(is_scaled) != is_scaled,
+                 "data.standardize_target", "on a checkpoint, which keeps its own scale");
   if (!options_.class_weights || !is_class()) return;
-  // Weights that are typed may be changed for the rest of a run.
-  if (!options_.class_weights->balanced || !state.contains("class_weights")) {
-    weigh_classes(std::vector<double>(info_.classes.size(), 1));
-    warn_if_unused(options_.class_weights->balanced, "data.class_weights",
-                   "on a checkpoint that was trained without them");
-    return;
-  }
-  for (const at::Tensor& weight : state.tensor("class_weights").unbind())
-    info_.class_weights.push_back(weight.item<double>());
+  // The weights may be changed for the rest of a run.
+  weigh_classes();
+  if (!options_.class_weights->balanced || !counts_.empty()) return;
+  if (state.contains("class_weights")) info_.class_weights = numbers_in("class_weights");
+  warn_if_unused(!state.contains("class_weights"), "data.class_weights",
+                 "on a checkpoint that was trained without them");
 }
 
 }  // namespace detail

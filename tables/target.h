@@ -8,7 +8,9 @@ namespace fulmen::detail {
 /// The column that is to be predicted: its classes, or its scale.
 class Target : public Stateful {
  public:
-  Target(std::string name, TargetOptions options);
+  /// A pretrained model may predict in the target's own units. It is then standardized unasked only
+  /// if its scale is far from 1.
+  Target(std::string name, TargetOptions options, bool may_be_pretrained = true);
 
   const std::string& name() const { return name_; }
   /// Those that a checkpoint must agree with, by name.
@@ -19,9 +21,9 @@ class Target : public Stateful {
   /// Decides whether it is a class, unless a checkpoint has.
   void find_classes(const Table& table);
   /// A label or a number for each row, and NaN where there is none. A class that training does not
-  /// have is refused, unless `is_lenient`.
+  /// have is refused, and so is a row of totals, unless `is_lenient`.
   std::vector<double> values_in(const Table& table, bool is_lenient) const;
-  /// Takes the class weights or the scale from the training rows' values.
+  /// Takes the class weights and the positive class, or the scale, from the training rows' values.
   void fit(const std::vector<double>& values);
 
   bool is_class() const { return !info_.classes.empty(); }
@@ -36,13 +38,18 @@ class Target : public Stateful {
 
  private:
   bool is_known() const { return is_class() || info_.is_regression; }
-  /// For a column of numbers; none if they are no classes.
-  std::vector<std::string> numbered_classes(const Table& table, size_t column) const;
-  void weigh_classes(const std::vector<double>& counts);
+  void refuse_totals(const Table& table) const;
+  void weigh_classes();
+  void standardize(const std::vector<double>& values);
 
   std::string name_;
   TargetOptions options_;
+  bool may_be_pretrained_;
   DataInfo info_;
+  /// The training rows of each class. The first release did not save them.
+  std::vector<double> counts_;
+  /// Its checkpoints split by position, so they must keep the rows that they kept.
+  bool is_from_first_release_ = false;
 };
 
 }  // namespace fulmen::detail
