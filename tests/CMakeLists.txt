@@ -84,7 +84,8 @@ add_executable(fulmen_tests
   metrics/metrics_test.cpp)
 if(FULMEN_TABLES)
   target_sources(fulmen_tests PRIVATE
-    tables/predictions_test.cpp tables/table_data_test.cpp tables/table_files_test.cpp)
+    tables/column_types_test.cpp tables/predictions_test.cpp tables/table_data_test.cpp
+    tables/table_files_test.cpp)
 endif()
 if(FULMEN_IMAGES)
   target_sources(fulmen_tests PRIVATE images/image_folder_test.cpp)

@@ -71,6 +71,25 @@ def test_each_format_gives_the_batches_of_a_plain_csv_file(work, name):
     torch.testing.assert_close(other, clean, rtol=0, atol=0)
 
 
+def test_parquet_keeps_the_types_that_pandas_gave_it(work):
+    table = pd.DataFrame(
+        {
+            "patient": [907, 13, 55, 4, 21, 8],
+            "code": ["1", "01", "001"] * 2,
+            "grade": pd.Categorical([3, 5, 9, 9, 5, 3]),
+            "country": ["NA", None, "DE"] * 2,
+            "pain": ["None", "1", "01"] * 2,
+        }
+    ).set_index("patient")
+    table.to_parquet(work.folder / "typed.parquet")
+    data = {"path": "typed.parquet", "target": "pain", "val_fraction": 0}
+    got = work.record("fit", "TableData", data)["train"]
+    encoder = OneHotEncoder(sparse_output=False, dtype=np.float32)
+    wanted = encoder.fit_transform(table.drop(columns="pain"))
+    torch.testing.assert_close(joined(got, "x"), torch.tensor(wanted))
+    assert joined(got, "y").tolist() == pd.Categorical(table.pain).codes.tolist()
+
+
 def test_many_chunks_keep_their_order_their_categories_and_their_row_numbers(work):
     chance, rows = np.random.default_rng(0), 150_000
     table = pd.DataFrame({f"n{i}": chance.normal(1e9 * i, 1, rows) for i in range(3)})

@@ -86,35 +86,29 @@ TEST(TableData, ALargeTableKeepsTheDigitsThatItsColumnsDifferIn) {
   EXPECT_TRUE(all_of(data.predict_dataloader(), "x").allclose(expected.unsqueeze(1), 0, 1e-4));
 }
 
-std::string with_ids(const std::string& name, const std::string& start) {
+TEST_F(OnTable, AnotherOrderOfTheColumnsGivesTheSameRun) {
+  std::string reversed;
   std::istringstream lines(pets_csv());
-  std::string text;
-  int row = 0;
-  for (std::string line; std::getline(lines, line); ++row)
-    text += (row == 0 ? name : start + std::to_string(row)) + "," + line + "\n";
-  return text;
+  for (std::string line; std::getline(lines, line);) {
+    const size_t comma = line.find(',');
+    reversed += line.substr(comma + 1) + "," + line.substr(0, comma) + "\n";
+  }
+  ASSERT_TRUE(succeeded(fit_on(pets_csv())));
+  ASSERT_TRUE(succeeded(fit_on(reversed)));
+  EXPECT_NEAR(last_scores(1).at("val_loss"), last_scores(0).at("val_loss"), 1e-6);
 }
 
-TEST_F(OnTable, AColumnOfIdsIsNotUsedInSilence) {
-  EXPECT_THAT(
-      fit_on(with_ids("tag", "pet-")).err,
-      AllOf(HasSubstr("'tag' is left out, since it looks like IDs"), HasSubstr("4 inputs")));
-  EXPECT_THAT(fit_on(with_ids("tag", "")).err, HasSubstr("'tag' looks like IDs"));
-  EXPECT_THAT(fit_on(with_ids("tag", "pet-"), {"--data.categorical=tag"}).err,
-              AllOf(Not(HasSubstr("IDs")), HasSubstr("49 inputs")));
-  EXPECT_THAT(fit_on(with_ids("tag", "pet-"), {"--data.drop=[tag, colour]"}).err,
-              AllOf(Not(HasSubstr("IDs")), HasSubstr("1 inputs")));
-}
-
-TEST_F(OnTable, NumbersWithAUnitAndAMistypedClassAreNotUsedInSilence) {
-  std::string lengths = "length,adopted\n";
-  for (int row = 0; row < 60; ++row)
-    lengths += std::to_string(row % 15) + (row % 2 == 0 ? " mm,yes\n" : " mm,no\n");
-  EXPECT_THAT(fit_on(lengths).err, HasSubstr("though it holds values such as '1 mm'"));
-  EXPECT_THAT(fit_on(lengths, {"--data.categorical=length"}).err,
-              AllOf(Not(HasSubstr("though it holds")), Not(HasSubstr("no other row"))));
-  EXPECT_THAT(fit_on(pets_csv() + "3.5,red,yes.\n").err,
-              HasSubstr("row 62: no other row has the class 'yes.'"));
+TEST_F(OnTable, F1ShowsThatARareClassIsNeverFoundInEveryCommand) {
+  std::string text = "weight,adopted\n";
+  for (int row = 0; row < 200; ++row)
+    text += std::to_string(row * 37 % 200) + (row % 10 == 0 ? ".5,fraud\n" : ".5,ok\n");
+  ASSERT_TRUE(
+      succeeded(fit_on(text, {"--model.metrics=[f1]", "--optimizer=Adam", "--optimizer.lr=0.01"})));
+  ASSERT_TRUE(succeeded(from_last("validate", {})));
+  for (const int version : {0, 1}) {
+    EXPECT_GT(last_scores(version).at("val_acc"), 0.7);
+    EXPECT_EQ(last_scores(version).at("val_f1"), 0);
+  }
 }
 
 TEST_F(OnTable, MlpTakesItsFirstAndLastSizeFromTheData) {
@@ -168,7 +162,10 @@ TEST_F(OnTable, ARealTargetIsScoredInItsOwnUnitsWhenItIsStandardized) {
   ASSERT_TRUE(succeeded(fit_on(
       text, {"--data.target=weight", "--data.standardize_target=true", "--model.metrics=rmse",
              "--data.val_fraction=null", "--data.val", inputs / "pets.csv"})));
-  TableData plain({.path = inputs / "pets.csv", .target = "weight", .split = {.val_fraction = 0}});
+  TableData plain({.path = inputs / "pets.csv",
+                   .target = "weight",
+                   .labels = {.standardize_target = false},
+                   .split = {.val_fraction = 0}});
   const auto deviation = all_of(plain.train_dataloader(), "y").std(false).item<double>();
   const Row scores = last_scores();
   EXPECT_NEAR(scores.at("val_rmse") / deviation, std::sqrt(scores.at("val_loss")), 1e-5);

@@ -54,6 +54,9 @@ TEST(TableFile, GivesTheSameSamplesHoweverItWasSaved) {
       {"title.csv", "Pets, by weight\nExported on Monday,,\n\n" + clean},
       {"sep.csv", "sep=;\n" + replaced(clean, ",", ";")},
       {"empty_column.csv", replaced(clean, "\n", ",\n")},
+      {"remarks.csv",
+       replaced(replaced(clean, "\n", ",checked\n"), "adopted,checked", "adopted,remarks")},
+      {"typed_by_hand.csv", replaced(clean, "\n7.5,gr\u00FCn,no", "\n7.5,GR\u00DCN.,No")},
       {"no_last_line_feed.csv", clean.substr(0, clean.size() - 1)},
       {"header_case.csv", replaced(clean, "adopted", "Adopted ")},
       {"decomposed.csv", replaced(clean, "\u00FCn,yes", "u\u0308n,yes")}};
