@@ -31,11 +31,12 @@ void UnitwiseClipOptions::describe(Schema& schema) {
 
 UnitwiseClip::UnitwiseClip(const Options& options) : options_(checked(options, "UnitwiseClip")) {}
 
-void UnitwiseClip::on_fit_start(Context& context) {
+void UnitwiseClip::setup(Context& context, Stage stage) {
+  if (stage != Stage::fit) return;
   detail::NamePatterns excluded(options_.exclude);
   for (const auto& parameter : context.module().named_parameters())
     excluded.matches(parameter.key());
-  excluded.warn_of_unmatched("UnitwiseClip's exclude", "no parameter");
+  excluded.refuse_unmatched("UnitwiseClip's exclude", "no parameter");
 }
 
 void UnitwiseClip::on_before_optimizer_step(Context& /*context*/, Gradients& gradients) {

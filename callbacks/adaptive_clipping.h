@@ -20,7 +20,7 @@ class UnitwiseClip : public Callback {
   using Options = UnitwiseClipOptions;
   explicit UnitwiseClip(const Options& options = {});
 
-  void on_fit_start(Context& context) override;
+  void setup(Context& context, Stage stage) override;
   void on_before_optimizer_step(Context& context, Gradients& gradients) override;
 
  private:

@@ -169,10 +169,8 @@ void Lora::setup(Context& context, Stage stage) {
     add_adapter(name, *item.value());
   }
   list_other_changing_modules(context.module(), saved_modules_);
-  targets.warn_of_unmatched("Lora.target_modules", "no linear layer of the model");
-  saved.warn_of_unmatched("Lora.modules_to_save", "no module of the model");
-  if (adapters_.empty())
-    throw InputError("Lora has found no linear layer to adapt. Correct its target_modules.");
+  targets.refuse_unmatched("Lora.target_modules", "no linear layer of the model");
+  saved.refuse_unmatched("Lora.modules_to_save", "no module of the model");
   if (stage == Stage::fit && context.options().save_frozen_weights &&
       context.options().enable_checkpointing)
     note(
@@ -209,11 +207,13 @@ void Lora::enter_forward(ForwardScope& scope) {
 
 void Lora::on_before_backward(Context& /*context*/, const Loss& /*loss*/) {
   if (std::exchange(is_checked_, true)) return;
-  const auto unused = std::ranges::find(adapters_, false, &LoraAdapter::is_used);
-  if (unused == adapters_.end()) return;
-  warn(detail::printable(fmt::format(
-      "the adapter of '{}' has no effect: the training step did not use it as a linear layer.",
-      unused->name)));
+  // One batch may miss some layers, as it does a mixture's experts, but not all that a name matches.
+  detail::NamePatterns targets(options_.target_modules);
+  for (const LoraAdapter& adapter : adapters_) {
+    if (adapter.is_used) names_module(targets, adapter.name);
+  }
+  targets.refuse_unmatched("Lora.target_modules",
+                           "nothing that the training step uses as a linear layer");
 }
 
 State Lora::weights_to_save() const {

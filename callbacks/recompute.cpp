@@ -20,7 +20,7 @@ void Recompute::setup(Context& context, Stage /*stage*/) {
   for (const auto& item : context.module().named_modules("", /*include_self=*/false)) {
     if (patterns.matches(item.key())) modules_[item.value().get()] = false;
   }
-  patterns.warn_of_unmatched("Recompute.modules", "no module of the model");
+  patterns.refuse_unmatched("Recompute.modules", "no module of the model");
 }
 
 void Recompute::enter_forward(ForwardScope& scope) {

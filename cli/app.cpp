@@ -1,3 +1,6 @@
+#include <fulmen/core/refusal.h>
+#include <fulmen/core/assignment.h>
+#include <fulmen/cli/config.h>
 #include <fulmen/cli/app.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/heap.h>
@@ -26,6 +29,9 @@ int App::run(const std::vector<std::string>& arguments) const {
     const detail::Arguments parsed = detail::parse_arguments(arguments);
     if (detail::nearest_node(parsed.config, "trainer.handle_signals").as_boolean() == false)
       signals.reset();
+    const detail::Assignment saved(detail::saved_config_has(), [&](const std::string& word) {
+      return detail::checkpoint_config_has(parsed.config, word);
+    });
     const std::optional<std::string> text = detail::answer_without_config(parsed, catalog_);
     if (text) print(std::string_view(*text).substr(0, text->size() - 1));
     const int status = text ? 0 : detail::run_command(parsed, catalog_);

@@ -139,6 +139,13 @@ std::string read_interval(const Node& lr_scheduler) {
   return interval;
 }
 
+// A folder's pattern may end in a slash.
+bool has_value(const Node& node, const std::string& text) {
+  return node.text == text || node.text == text + "/" ||
+         std::ranges::any_of(node.children,
+                             [&](const Node& child) { return has_value(child, text); });
+}
+
 }  // namespace
 
 // Even `false` gets a seed, since the saved config must repeat the run.
@@ -157,6 +164,18 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
                    {"the config in " + checkpoint.path.string(), checkpoint.path.parent_path()});
   unescape_interpolations(config);
   return config;
+}
+
+bool checkpoint_config_has(const Node& given, const std::string& word) {
+  namespace fs = std::filesystem;
+  const Node* ckpt_path = given.find("ckpt_path");
+  if (ckpt_path == nullptr || ckpt_path->text.empty()) return false;
+  const Node root = nearest_node(given, "trainer.default_root_dir");
+  const std::optional<std::string> search = search_word(*ckpt_path);
+  const auto found = find_checkpoint(
+      search ? fs::path(*search) : Codec<fs::path>::read(*ckpt_path),
+      root.text.empty() ? fs::current_path() : Codec<fs::path>::read(root), Contents::none);
+  return found && found->state.contains("config") && has_value(saved_config(*found), word);
 }
 
 void Sections::describe(Schema& schema) {

@@ -15,6 +15,9 @@ std::optional<std::string> search_word(const Node& ckpt_path);
 /// The one that a checkpoint holds.
 Node saved_config(const FoundCheckpoint& checkpoint);
 
+/// Whether `given` names a checkpoint whose own config has `word` as a value or a class.
+bool checkpoint_config_has(const Node& given, const std::string& word);
+
 /// The top level of a config.
 struct Sections {
   std::string seed_everything = "true";

@@ -1,5 +1,5 @@
+#include <fulmen/core/refusal.h>
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/name_patterns.h>
 #include <fulmen/core/text.h>
 
@@ -21,12 +21,13 @@ bool NamePatterns::matches(const std::string& name) {
   return found;
 }
 
-void NamePatterns::warn_of_unmatched(std::string_view option, std::string_view nothing) const {
+void NamePatterns::refuse_unmatched(std::string_view option, std::string_view nothing) const {
   for (const Pattern& pattern : patterns_) {
     if (pattern.has_matched) continue;
     const std::string guess = did_you_mean(pattern.text, some_names_);
-    warn(printable(fmt::format("'{}' in {} matches {}. {}", pattern.text, option, nothing,
-                               guess.empty() ? "Correct it, or remove it." : guess)));
+    refuse_unless_saved(pattern.text,
+                        fmt::format("'{}' in {} matches {}. {}", pattern.text, option, nothing,
+                                    guess.empty() ? "Correct it, or remove it." : guess));
   }
 }
 

@@ -11,8 +11,9 @@ class NamePatterns {
   explicit NamePatterns(const std::vector<std::string>& patterns);
 
   bool matches(const std::string& name);
-  /// For each pattern that no name has matched. `nothing` ends "... matches <nothing>."
-  void warn_of_unmatched(std::string_view option, std::string_view nothing) const;
+  /// Throws InputError for a pattern that no name has matched.
+  /// `nothing` ends "... matches <nothing>."
+  void refuse_unmatched(std::string_view option, std::string_view nothing) const;
 
  private:
   struct Pattern {

@@ -66,7 +66,7 @@ std::vector<fs::path> files_under(const fs::path& folder, std::vector<std::strin
     }
     open.insert(fs::directory_iterator(path), fs::directory_iterator());
   }
-  excluded.warn_of_unmatched("data.exclude", "nothing in " + folder.string());
+  excluded.refuse_unmatched("data.exclude", "nothing in " + folder.string());
   return files;
 } catch (const fs::filesystem_error& error) {
   throw InputError(fmt::format(

@@ -45,7 +45,7 @@ std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
                                          std::string_view option, BatchNorms batch_norms) {
   TensorSearch search{NamePatterns(patterns), batch_norms};
   search.visit(model, "", /*is_kept=*/false);
-  search.patterns.warn_of_unmatched(option, "no tensor or module of the model");
+  search.patterns.refuse_unmatched(option, "no tensor or module of the model");
   std::erase_if(search.found, [](const at::Tensor& tensor) { return !tensor.defined(); });
   return search.found;
 }

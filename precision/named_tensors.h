@@ -15,7 +15,7 @@ namespace fulmen::detail {
 enum class BatchNorms : uint8_t { apart, together, all_included };
 
 /// The parameters and buffers that the patterns name, by themselves or through a module that holds
-/// them. A pattern that matches nothing gets a warning about `option`.
+/// them. A pattern that matches nothing is refused, as a fault of `option`.
 std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
                                          const std::vector<std::string>& patterns,
                                          std::string_view option,

@@ -61,7 +61,7 @@ TEST(Lora, RefusesLayersThatItCannotAdapt) {
         .err;
   };
   EXPECT_THAT(refusal("oddities", "second"), HasSubstr("whose weight is tied"));
-  EXPECT_THAT(refusal("classifier", "norm"), HasSubstr("no linear layer to adapt"));
+  EXPECT_THAT(refusal("classifier", "norm"), HasSubstr("matches no linear layer"));
 }
 
 class WithoutFrozenWeights : public testing::TestWithParam<std::string> {};

@@ -55,9 +55,6 @@ TEST_F(UnusedOption, IsNamed) {
        "needs at least 21 of them, but the run has 12"},
       {callback + " ZClip", "ZClip has no effect"},
       {callback + " SpikeDetection " + callback + ".warmup 4", "SpikeDetection has no effect"},
-      {callback + " UnitwiseClip " + callback + ".exclude fc.*",
-       "'fc.*' in UnitwiseClip's exclude"},
-      {callback + " ModelCheckpoint " + callback + ".filename {trian_loss}", "trian_loss"},
       {callback + " ThroughputMonitor " + callback + ".available_flops 1",
        "without flops_per_batch"},
       {callback + " GradientAccumulationScheduler " + callback + R"(.scheduling {"3":2})",
@@ -138,12 +135,10 @@ TEST(TextFolder, FollowsLinksOnceAndNamesWhatItLeavesOut) {
   fs::create_directory_symlink("../elsewhere", root / "corpus/twice");
   fs::create_directory_symlink("../corpus", root / "elsewhere/back");
   fs::create_symlink("gone", root / "corpus/broken");
-  TextData data(
-      {.path = root / "corpus", .exclude = {"*.lgo"}, .block_size = 1, .val_fraction = 0.01});
+  TextData data({.path = root / "corpus", .block_size = 1, .val_fraction = 0.01});
   EXPECT_THAT(stderr_of([&] { data.setup(Stage::fit); }),
               AllOf(HasSubstr("corpus/twice is left out"), HasSubstr("more/back is left out"),
                     HasSubstr("corpus/broken is left out"), HasSubstr("picture.png"),
-                    HasSubstr("'*.lgo' in data.exclude matches nothing"),
                     HasSubstr("data.val_fraction has no effect")));
   EXPECT_EQ(data.train_dataloader().value().dataset()->size(), 8);
 }

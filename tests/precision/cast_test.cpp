@@ -58,7 +58,7 @@ TEST(KeepFp32, LeavesNamedTensorsAndModulesOutOfTheCast) {
   EXPECT_GT(error_with({}), 0.1);
   for (const char* pattern : {"rotary", "rotary.inv_freq", "*.inv_freq"})
     EXPECT_EQ(error_with({pattern}), 0) << pattern;
-  EXPECT_THAT(stderr_of([&] { error_with({"rotery"}); }),
+  EXPECT_THAT(error_of([&] { error_with({"rotery"}); }),
               HasSubstr("'rotery' in amp.keep_fp32 matches no tensor or module of the model. Did "
                         "you mean 'rotary'?"));
 }

@@ -73,10 +73,10 @@ TEST(Float8, LeavesAnExcludedLayerInBfloat16) {
   Float8Layer excluded({5, 24});
   const std::string said = stderr_of([&] {
     fit(excluded, gradients_of({1}),
-        {.precision = "fp8-mixed", .amp = {.fp8_exclude = {"layer", "haed"}}});
+        {.precision = "fp8-mixed", .amp = {.fp8_exclude = {"layer"}}});
   });
   EXPECT_TRUE(excluded.weight_gradient.equal(plain.weight_gradient));
-  EXPECT_THAT(said, AllOf(HasSubstr("haed"), HasSubstr("no linear layer for fp8")));
+  EXPECT_THAT(said, HasSubstr("no linear layer for fp8"));
 }
 
 TEST(Float8, NoticesAnOverflowThatTheCastWouldHide) {
