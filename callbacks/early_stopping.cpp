@@ -1,3 +1,4 @@
+#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/early_stopping.h>
 #include <fulmen/callbacks/moments.h>
@@ -12,7 +13,7 @@ void EarlyStoppingOptions::describe(Schema& schema) {
   schema.field("min_delta", min_delta, "A smaller gain than this is no improvement").min(0);
   schema.field("patience", patience, "Stop after this many checks without improvement").min(0);
   schema.field("verbose", verbose, "Report each improvement");
-  schema.field("mode", mode, "Whether lower or higher is better").one_of({"min", "max"});
+  detail::describe_mode(schema, mode);
   schema.field("strict", strict, "Fail if the metric has not been logged");
   schema.field("check_finite", check_finite, "Stop when the metric is NaN or infinite");
   schema.field("stopping_threshold", stopping_threshold,
@@ -25,7 +26,7 @@ void EarlyStoppingOptions::describe(Schema& schema) {
 }
 
 EarlyStopping::EarlyStopping(const Options& options)
-    : options_(checked(options, "EarlyStopping")) {}
+    : options_(checked(options, "EarlyStopping")), mode_(detail::mode_of(options_.monitor, options_.mode)) {}
 
 void EarlyStopping::setup(Context& /*context*/, Stage stage) {
   if (stage != Stage::fit) return;
@@ -75,16 +76,16 @@ void EarlyStopping::check(Context& context) {
 }
 
 bool EarlyStopping::beats(double a, double b) const {
-  return options_.mode == "min" ? a < b : a > b;
+  return mode_ == "min" ? a < b : a > b;
 }
 
 double EarlyStopping::best() const {
-  return best_.value_or((options_.mode == "min" ? 1 : -1) *
+  return best_.value_or((mode_ == "min" ? 1 : -1) *
                         std::numeric_limits<double>::infinity());
 }
 
 void EarlyStopping::count(double value) {
-  if (!beats(value + (options_.mode == "min" ? 1 : -1) * options_.min_delta, best())) {
+  if (!beats(value + (mode_ == "min" ? 1 : -1) * options_.min_delta, best())) {
     ++checks_without_gain_;
     return;
   }
@@ -119,7 +120,7 @@ void EarlyStopping::stop_if_due(Context& context, const Reading& reading) {
 State EarlyStopping::state_dict() const {
   State state;
   for (const char* name : {"watches", "identity"})
-    state.set_text(name, options_.monitor + " " + options_.mode);
+    state.set_text(name, options_.monitor + " " + mode_);
   if (best_) state.set_number("best", *best_);
   state.set_integer("checks_without_gain", checks_without_gain_);
   if (checked_batches_) state.set_integer("checked_batches", *checked_batches_);
@@ -132,7 +133,7 @@ State EarlyStopping::state_dict() const {
 
 void EarlyStopping::load_state_dict(const State& state) {
   if (!detail::watches_the_same("EarlyStopping", state.text("watches"),
-                                options_.monitor + " " + options_.mode))
+                                options_.monitor + " " + mode_))
     return;
   if (state.contains("checked_batches")) checked_batches_ = state.integer("checked_batches");
   if (state.contains("best")) best_ = state.number("best");

@@ -9,7 +9,7 @@ struct EarlyStoppingOptions {
   double min_delta = 0;
   int64_t patience = 3;
   bool verbose = false;
-  std::string mode = "min";
+  std::optional<std::string> mode;
   bool strict = true;
   bool check_finite = true;
   std::optional<double> stopping_threshold;
@@ -50,6 +50,7 @@ class EarlyStopping : public Callback {
   void stop_if_due(Context& context, const Reading& reading);
 
   Options options_;
+  std::string mode_;
   std::optional<double> best_;
   int64_t checks_without_gain_ = 0;
   /// Of the latest Measurement that was checked.

@@ -1,3 +1,5 @@
+#include <fulmen/core/refusal.h>
+#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/checkpoint_name.h>
 #include <fulmen/callbacks/model_checkpoint.h>
@@ -47,7 +49,7 @@ void ModelCheckpointOptions::describe(Schema& schema) {
   schema.field("save_top_k", save_top_k, "How many to keep; -1 for all").min(-1);
   schema.field("save_on_exception", save_on_exception, "Save the weights when the run fails");
   schema.field("save_weights_only", save_weights_only, "Leave out what only resuming needs");
-  schema.field("mode", mode, "Whether lower or higher is better").one_of({"min", "max"});
+  detail::describe_mode(schema, mode);
   schema.field("auto_insert_metric_name", auto_insert_metric_name,
                "Write {epoch} as epoch=3, not as 3");
   schema.field("every_n_train_steps", every_n_train_steps, "Save every this many windows").min(0);
@@ -64,8 +66,11 @@ void ModelCheckpointOptions::describe(Schema& schema) {
 
 ModelCheckpoint::ModelCheckpoint(const Options& options)
     : options_(checked(options, "ModelCheckpoint")),
+      mode_(options_.monitor && options_.save_top_k != 0
+                ? detail::mode_of(*options_.monitor, options_.mode)
+                : options_.mode.value_or("min")),
       metric_names_(detail::metrics_in_name(options_.filename)),
-      kept_(options_.save_top_k, !options_.monitor || options_.mode == "max") {
+      kept_(options_.save_top_k, !options_.monitor || mode_ == "max") {
   if (options_.monitor) metric_names_.insert(*options_.monitor);
   metric_names_.erase("epoch");
   metric_names_.erase("step");
@@ -80,8 +85,7 @@ ModelCheckpoint::ModelCheckpoint(const Options& options)
   }
   if (!options_.monitor && options_.save_top_k > 1) {
     throw OptionError("save_top_k",
-                      "needs a metric to rank by. Set 'monitor', to 'step' with mode 'max' if you "
-                      "want the newest.");
+                      "needs a metric to rank by. Set 'monitor', to 'step' if you want the newest.");
   }
 }
 
@@ -98,8 +102,11 @@ void ModelCheckpoint::setup(Context& context, Stage stage) {
   if (stage != Stage::fit) return;
   if (options_.dirpath && context.options().enable_checkpointing && context.is_global_zero())
     prepare_folder(*options_.dirpath);
-  detail::warn_if_unused(!options_.monitor && options_.mode == "max", "ModelCheckpoint's mode",
-                         "without 'monitor': the newest file is kept");
+  if (!options_.monitor && mode_ == "max") {
+    detail::refuse_unless_saved("ModelCheckpoint",
+                                "ModelCheckpoint has a mode, but no metric to rank by. Set its "
+                                "'monitor', or remove 'mode' to keep the newest file.");
+  }
   detail::warn_if_unused(options_.monitor && options_.save_top_k == 0, "ModelCheckpoint's monitor",
                          "while save_top_k is 0");
   last_step_saved_.reset();
@@ -189,6 +196,7 @@ void ModelCheckpoint::on_train_epoch_end(Context& context) {
       is_epoch_to_save(context))
     trigger(context, /*more_will_be_logged=*/false);
   save_if_measured(context, /*more_will_be_logged=*/false);
+  check_file_name(context);
 }
 
 void ModelCheckpoint::on_train_end(Context& context) {
@@ -270,23 +278,23 @@ void ModelCheckpoint::save_last(Context& context) {
   context.save_checkpoint(last_path_, options_.save_weights_only);
 }
 
-std::string ModelCheckpoint::file_name(const Context& context) {
+void ModelCheckpoint::check_file_name(const Context& context) const {
+  if (!is_active(context) || (context.has_validation() && !has_validated_)) return;
   for (const std::string& name : metric_names_) {
-    if (context.measurement(name) || (context.has_validation() && !has_validated_) ||
-        std::exchange(has_warned_of_name_, true))
-      continue;
+    if (name == options_.monitor || context.measurement(name)) continue;
     std::vector<std::string> logged;
     for (const auto& entry : context.metrics()) logged.push_back(entry.first);
-    warn(
-        fmt::format("ModelCheckpoint's filename has '{}', which has not been logged, so it shows "
-                    "as 0. {}",
-                    name, detail::suggest(name, logged)));
+    detail::refuse_unless_saved(
+        options_.filename,
+        fmt::format("ModelCheckpoint's filename has '{}', which has not been logged. {}", name,
+                    detail::suggest(name, logged)));
   }
+}
+
+std::string ModelCheckpoint::file_name(const Context& context) const {
   Metrics metrics = current_metrics(context, metric_names_);
-  // The first validation may yet log it, and until then a 0 would pass for a score.
-  for (const std::string& name : metric_names_) {
-    if (context.has_validation() && !has_validated_) metrics.emplace(name, NAN);
-  }
+  // For one that is yet to be logged, a 0 would pass for a score.
+  for (const std::string& name : metric_names_) metrics.emplace(name, NAN);
   const std::string name =
       detail::checkpoint_name(options_.filename, metrics, options_.auto_insert_metric_name);
   // That file is written over with the newest state.
@@ -307,7 +315,7 @@ fs::path ModelCheckpoint::free_path(const Context& context, const std::string& n
 
 State ModelCheckpoint::state_dict() const {
   State state;
-  state.set_text("ranked_by", options_.monitor.value_or("") + " " + options_.mode);
+  state.set_text("ranked_by", options_.monitor.value_or("") + " " + mode_);
   state.set_text("identity",
                  fmt::format("{} {} {} {} {} {}", state.text("ranked_by"), options_.filename,
                              options_.save_top_k, options_.every_n_train_steps.value_or(0),
@@ -330,7 +338,7 @@ void ModelCheckpoint::load_state_dict(const State& state) {
     last_path_ = fs::absolute(*options_.dirpath) / "last.safetensors";
   }
   if (!detail::watches_the_same("ModelCheckpoint", state.text("ranked_by"),
-                                options_.monitor.value_or("") + " " + options_.mode))
+                                options_.monitor.value_or("") + " " + mode_))
     return;
   if (state.contains("last_step_saved")) last_step_saved_ = state.integer("last_step_saved");
   has_validated_ = state.integer("has_validated") != 0;

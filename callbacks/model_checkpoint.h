@@ -16,7 +16,7 @@ struct ModelCheckpointOptions {
   int64_t save_top_k = 1;
   bool save_on_exception = false;
   bool save_weights_only = false;
-  std::string mode = "min";
+  std::optional<std::string> mode;
   bool auto_insert_metric_name = true;
   std::optional<int64_t> every_n_train_steps;
   std::optional<Duration> train_time_interval;
@@ -63,9 +63,11 @@ class ModelCheckpoint : public Callback {
   void save_last(Context& context);
   std::filesystem::path free_path(const Context& context, const std::string& name,
                                   const std::filesystem::path& replaced);
-  std::string file_name(const Context& context);
+  std::string file_name(const Context& context) const;
+  void check_file_name(const Context& context) const;
 
   Options options_;
+  std::string mode_;
   /// The monitored one, and those in the file name.
   std::set<std::string> metric_names_;
   std::filesystem::path folder_;
@@ -76,7 +78,6 @@ class ModelCheckpoint : public Callback {
   bool has_validated_ = false;
   bool is_due_ = false;
   bool had_metrics_before_validation_ = false;
-  bool has_warned_of_name_ = false;
   bool has_noted_training_metric_ = false;
   /// The name that last needed a version, and that version.
   std::pair<std::string, int> last_version_;

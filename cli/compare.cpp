@@ -1,3 +1,4 @@
+#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/loss_chart.h>
@@ -207,6 +208,8 @@ void rehearse(const Config& config, const CompareOptions& options) {
 int compare(const Config& config, const CompareOptions& options) {
   refuse_what_cannot_be_compared(config, options);
   rehearse(config, options);
+  // Now, not once all of them have trained.
+  if (options.metric) mode_of(*options.metric, options.mode);
   const std::filesystem::path folder = create_version_folder(config.trainer.default_root_dir);
 
   std::vector<Contender> contenders;

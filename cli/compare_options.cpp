@@ -1,3 +1,4 @@
+#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/cli/compare_options.h>
 #include <fulmen/cli/config.h>
@@ -17,10 +18,7 @@ void CompareOptions::describe(Schema& schema) {
   schema.field(
       "metric", metric,
       "What to judge on; by default val_loss, or else train_loss. A test_ metric runs the test");
-  schema
-      .field("mode", mode,
-             "Whether lower or higher is better; by default, as the metric's name suggests")
-      .one_of({"min", "max"});
+  describe_mode(schema, mode);
 }
 
 CompareOptions take_compare_options(Node& tree) {

@@ -1,6 +1,6 @@
+#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/cli/judgement.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>
@@ -45,40 +45,13 @@ const Trial* failed_trial(const Contender& contender) {
   return found != contender.trials.end() ? &*found : nullptr;
 }
 
-// A space in a name stands for the edge of a word: "map" is also in "mape" and in "heatmap".
-bool has_word(const std::string& metric, std::initializer_list<std::string_view> names) {
-  std::string words = " " + lowercase(metric) + " ";
-  std::ranges::replace_if(
-      words, [](unsigned char letter) { return std::isalnum(letter) == 0; }, ' ');
-  return std::ranges::any_of(
-      names, [&](std::string_view name) { return words.find(name) != std::string::npos; });
-}
-
-bool higher_is_better(const std::string& metric) {
-  if (has_word(metric,
-               {"loss", " err", "error", "mse", " mae", "mape", "perplexity", " ppl", " nll",
-                " wer ", " cer ", " fid ", " bpc ", " bpb ", "lpips", "brier", "entropy"}))
-    return false;
-  if (has_word(metric,
-               {"acc",         "auc ",    "auroc",     "auprc",  " ap ", " map ",  " map50",
-                "f1",          "fbeta",   "precision", "recall", "iou ", "dice",   "jaccard",
-                "psnr",        "ssim",    "bleu",      "rouge",  " r2",  "reward", " mcc ",
-                "kappa",       "corr",    " top1 ",    " top5 ", "ndcg", " mrr ",  "specificity",
-                "sensitivity", "pearson", "spearman"}))
-    return true;
-  warn(fmt::format(
-      "lower is taken to be better for {}. To settle it, pass --mode min or --mode max.",
-      printable(metric)));
-  return false;
-}
-
 class Judge {
  public:
   Judge(const Contender& first, const CompareOptions& options, const Metrics& available)
       : options_(options),
         metric_(
             options.metric.value_or(available.contains("val_loss") ? "val_loss" : "train_loss")),
-        higher_is_better_(options.mode ? options.mode == "max" : higher_is_better(metric_)),
+        higher_is_better_(mode_of(metric_, options.mode) == "max"),
         reference_(metric_over_seeds(first, metric_)) {}
 
   const std::string& metric() const { return metric_; }

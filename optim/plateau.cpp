@@ -1,10 +1,11 @@
+#include <fulmen/core/metric_mode.h>
 #include <fulmen/optim/plateau.h>
 
 namespace fulmen {
 
 void ReduceLROnPlateauOptions::describe(Schema& schema) {
   schema.field("monitor", monitor, "The logged metric to watch");
-  schema.field("mode", mode, "Whether lower or higher is better").one_of({"min", "max"});
+  detail::describe_mode(schema, mode);
   schema.field("factor", factor, "Multiplies the rate at each reduction").min(0).below(1);
   schema.field("patience", patience, "Checks without improvement to put up with").min(0);
   schema.field("threshold", threshold, "The smallest change that is an improvement").min(0);
@@ -15,6 +16,9 @@ void ReduceLROnPlateauOptions::describe(Schema& schema) {
   schema.field("eps", eps, "A smaller reduction than this is not made").min(0);
   schema.without_effect("verbose");
 }
+
+ReduceLROnPlateau::ReduceLROnPlateau(const Options& given)
+    : SchedulerWith(given), mode_(detail::mode_of(options().monitor, options().mode)) {}
 
 double ReduceLROnPlateau::learning_rate(const SchedulePoint& point) const {
   const double floor = detail::value_for_group(options().min_lr, point, "min_lr");
@@ -28,7 +32,7 @@ double ReduceLROnPlateau::learning_rate(const SchedulePoint& point) const {
 }
 
 bool ReduceLROnPlateau::improves(double metric) const {
-  const double sign = options().mode == "min" ? -1 : 1;
+  const double sign = mode_ == "min" ? -1 : 1;
   if (!best_) return sign * metric > -std::numeric_limits<double>::infinity();
   const double step = sign * options().threshold;
   const double bar = options().threshold_mode == "rel" ? *best_ * (1 + step) : *best_ + step;
@@ -54,7 +58,7 @@ void ReduceLROnPlateau::observe(double metric) {
 
 State ReduceLROnPlateau::state_dict() const {
   State state;
-  state.set_text("watches", options().monitor + " " + options().mode);
+  state.set_text("watches", options().monitor + " " + mode_);
   if (best_) state.set_number("best", *best_);
   state.set_integer("checks_without_gain", checks_without_gain_);
   state.set_integer("cooldown_left", cooldown_left_);
@@ -64,7 +68,7 @@ State ReduceLROnPlateau::state_dict() const {
 
 void ReduceLROnPlateau::load_state_dict(const State& state) {
   reductions_ = state.integer("reductions");
-  if (state.text("watches") != options().monitor + " " + options().mode) return;
+  if (state.text("watches") != options().monitor + " " + mode_) return;
   best_ = state.contains("best") ? std::optional(state.number("best")) : std::nullopt;
   checks_without_gain_ = state.integer("checks_without_gain");
   cooldown_left_ = state.integer("cooldown_left");

@@ -6,7 +6,7 @@ namespace fulmen {
 
 struct ReduceLROnPlateauOptions {
   std::string monitor = "val_loss";
-  std::string mode = "min";
+  std::optional<std::string> mode;
   double factor = 0.1;
   int64_t patience = 10;
   double threshold = 1e-4;
@@ -21,7 +21,7 @@ struct ReduceLROnPlateauOptions {
 /// PyTorch's: lowers the rate when a metric stops improving.
 class ReduceLROnPlateau final : public detail::SchedulerWith<ReduceLROnPlateauOptions> {
  public:
-  using SchedulerWith::SchedulerWith;
+  explicit ReduceLROnPlateau(const Options& given = {});
 
   double learning_rate(const SchedulePoint& point) const override;
   std::optional<std::string> monitor() const override { return options().monitor; }
@@ -34,6 +34,7 @@ class ReduceLROnPlateau final : public detail::SchedulerWith<ReduceLROnPlateauOp
  private:
   bool improves(double metric) const;
 
+  std::string mode_;
   std::optional<double> best_;
   int64_t checks_without_gain_ = 0;
   int64_t cooldown_left_ = 0;

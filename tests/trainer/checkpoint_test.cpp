@@ -183,7 +183,7 @@ TEST_F(Checkpoint, AMetricsNameCannotSteerItOutOfItsFolder) {
     return probe.w * 1;
   };
   const auto saver = std::make_shared<ModelCheckpoint>(
-      ModelCheckpointOptions{.filename = "{../../up}", .monitor = "../../up"});
+      ModelCheckpointOptions{.filename = "{../../up}", .monitor = "../../up", .mode = "min"});
   Trainer({.max_epochs = 1, .default_root_dir = root.path(), .callbacks = {saver}})
       .fit(probe, gradients_of({1}));
   EXPECT_THAT(names_in(last_of(root).parent_path()),

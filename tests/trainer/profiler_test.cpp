@@ -21,7 +21,7 @@ TEST(Profiler, TraceIsJsonWithTheSpansInOrderEvenAfterAFailure) {
   const TempDir root;
   EXPECT_EQ(run_in(root, "fit", mlp_config(),
                    {"--trainer.profiler=trace", "--trainer.callbacks=EarlyStopping",
-                    "--trainer.callbacks.monitor=none"})
+                    "--trainer.callbacks.monitor=no_loss"})
                 .status,
             2);
   std::vector<std::string> names;
