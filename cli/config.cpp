@@ -127,8 +127,8 @@ Node write_objects(const std::vector<Chosen>& choices) {
   return list;
 }
 
-std::string read_interval(const Node& lr_scheduler) {
-  std::string interval = "epoch";
+std::optional<std::string> read_interval(const Node& lr_scheduler) {
+  std::optional<std::string> interval;
   if (const Node* given = lr_scheduler.find("interval")) {
     Schema schema;
     schema.field("interval", interval, "").one_of({"epoch", "step"});
@@ -322,7 +322,7 @@ RunOptions Config::run_options() const {
     };
   }
   if (lr_scheduler) options.lr_scheduler = lr_scheduler->build();
-  options.interval = interval == "step" ? Interval::step : Interval::epoch;
+  if (interval) options.interval = interval == "step" ? Interval::step : Interval::epoch;
   return options;
 }
 
@@ -334,7 +334,7 @@ std::string Config::to_text() const {
 
 Node Config::to_tree() const {
   Node schedule = write_object(lr_scheduler);
-  if (lr_scheduler) schedule.set("interval", Node::string(interval));
+  if (lr_scheduler) schedule.set("interval", interval ? Node::string(*interval) : Node());
   const TrainerSection section{
       trainer, loggers.empty() ? Codec<bool>::write(trainer.logger) : write_objects(loggers),
       write_objects(callbacks), write_objects(plugins)};

@@ -92,7 +92,7 @@ struct Config {
   std::optional<Choice<DataModule>> data;
   std::optional<Choice<torch::optim::Optimizer, const std::vector<ParameterGroup>&>> optimizer;
   std::optional<Choice<LrScheduler>> lr_scheduler;
-  std::string interval = "epoch";
+  std::optional<std::string> interval;
   std::optional<std::filesystem::path> ckpt_path;
   std::optional<std::filesystem::path> weights_path;
   bool weights_strict = true;

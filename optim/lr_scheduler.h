@@ -28,9 +28,13 @@ class LrScheduler : public Stateful {
   /// Momentum or Adam's first beta, for a schedule that sets it.
   virtual std::optional<double> momentum(const SchedulePoint& /*point*/) const { return {}; }
 
+  /// The interval, unless the user sets one.
+  virtual Interval default_interval() const { return Interval::epoch; }
   /// The fewest epochs or steps in which the schedule gets to do its work, such as its first decay
-  /// or its warm-up. A run that is planned to be shorter draws a warning.
+  /// or its warm-up. If only the run's steps are enough, the user is asked for the interval.
   virtual int64_t shortest_run(Interval /*interval*/) const { return 0; }
+  /// The count from which it holds its last rate, if its options set one.
+  virtual std::optional<int64_t> length() const { return {}; }
 
   /// The metric that `observe` is to be given at each advance, if any.
   virtual std::optional<std::string> monitor() const { return {}; }

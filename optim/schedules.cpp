@@ -47,6 +47,11 @@ double ExponentialLR::learning_rate(const SchedulePoint& point) const {
   return decayed(point.base_lr, options().gamma, point.count);
 }
 
+// Until the rate has fallen by a hundredth.
+int64_t ExponentialLR::shortest_run(Interval /*interval*/) const {
+  return options().gamma < 1 ? 2 + std::llround(-0.01 / std::log(options().gamma)) : 2;
+}
+
 void LinearLROptions::describe(Schema& schema) {
   schema.field("start_factor", start_factor, "The first factor").above(0).max(1);
   schema.field("end_factor", end_factor, "The last factor").min(0).max(1);

@@ -47,7 +47,7 @@ struct ExponentialLROptions {
 struct ExponentialLR final : detail::SchedulerWith<ExponentialLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
-  int64_t shortest_run(Interval /*interval*/) const override { return 2; }
+  int64_t shortest_run(Interval interval) const override;
 };
 
 struct LinearLROptions {

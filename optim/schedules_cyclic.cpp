@@ -80,7 +80,7 @@ double CosineAnnealingWarmRestarts::learning_rate(const SchedulePoint& point) co
 }
 
 void WarmupCosineLROptions::describe(Schema& schema) {
-  schema.field("warmup_steps", warmup_steps, "Steps (or epochs) of the linear rise").min(0);
+  schema.field("warmup_steps", warmup_steps, "Steps of the linear rise").min(0);
   schema
       .field("total_steps", total_steps, "Where the rate reaches eta_min; by default the run's end")
       .min(1);
@@ -123,10 +123,12 @@ OneCycleLR::OneCycleLR(const Options& given) : SchedulerWith(given) {
                          "OneCycleLR's pair of epochs and steps_per_epoch", "beside total_steps");
 }
 
+std::optional<int64_t> OneCycleLR::length() const { return given_length(options()); }
+
 int64_t OneCycleLR::shortest_run(Interval interval) const {
   // The cycle is meant to go by steps. A few epochs would spend most of the run at its far ends.
   constexpr int64_t kFewestEpochs = 30;
-  if (const auto length = given_length(options())) return *length / 2;
+  if (const auto total = length()) return *total / 2;
   return interval == Interval::epoch ? kFewestEpochs : 2;
 }
 

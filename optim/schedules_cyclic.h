@@ -49,6 +49,8 @@ struct WarmupCosineLROptions {
 struct WarmupCosineLR final : detail::SchedulerWith<WarmupCosineLROptions> {
   using SchedulerWith::SchedulerWith;
   double learning_rate(const SchedulePoint& point) const override;
+  Interval default_interval() const override { return Interval::step; }
+  std::optional<int64_t> length() const override { return options().total_steps; }
   int64_t shortest_run(Interval /*interval*/) const override {
     return std::max(
         {options().warmup_steps + 1, options().total_steps.value_or(0) / 2, int64_t{2}});
@@ -75,6 +77,8 @@ struct OneCycleLROptions {
 /// PyTorch's one-cycle policy. Past its end it holds its last values, where PyTorch throws.
 struct OneCycleLR final : detail::SchedulerWith<OneCycleLROptions> {
   explicit OneCycleLR(const Options& given = {});
+  Interval default_interval() const override { return Interval::step; }
+  std::optional<int64_t> length() const override;
   int64_t shortest_run(Interval interval) const override;
   double learning_rate(const SchedulePoint& point) const override;
   std::optional<double> momentum(const SchedulePoint& point) const override;

@@ -1,6 +1,6 @@
+#include <fulmen/trainer/schedule_interval.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/text.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer_state.h>
 #include <fulmen/trainer/checkpoint/checkpoint_loader.h>
@@ -27,19 +27,6 @@ Optimizers chosen_optimizers(Run& run) {
   return chosen;
 }
 
-void warn_if_too_short(const OptimizerConfig& config, std::optional<int64_t> planned) {
-  if (!config.lr_scheduler || planned.value_or(0) == 0) return;
-  const LrScheduler& schedule = *config.lr_scheduler;
-  const int64_t needed = schedule.shortest_run(config.interval);
-  if (planned >= needed) return;
-  const bool by_epoch = config.interval == Interval::epoch;
-  warn(fmt::format("{} advances once per {}, and needs at least {} of them, but the run has {}. {}",
-                   class_name(typeid(schedule)), by_epoch ? "epoch" : "step", needed,
-                   planned.value_or(0),
-                   by_epoch ? "To count in steps, set the schedule's interval to step."
-                            : "Shorten the schedule, or train for longer."));
-}
-
 }  // namespace
 
 Optimization::Optimization(Run& run, std::optional<int64_t> planned_epochs,
@@ -62,10 +49,10 @@ Optimization::Optimization(Run& run, std::optional<int64_t> planned_epochs,
                         "keeps state, so it cannot serve several optimizers. Give each its own in "
                         "configure_optimizers.");
     }
+    config.interval = schedule_interval(config, run.options, planned_epochs, planned_steps);
     optimizers.push_back(config.optimizer.get());
     Entry& entry = entries_.emplace_back(Entry{std::move(config)});
     entry.planned_count = entry.config.interval == Interval::step ? planned_steps : planned_epochs;
-    if (run.options.fast_dev_run == 0) warn_if_too_short(entry.config, entry.planned_count);
     for (const GroupSettings& group : detail::group_settings(*optimizers.back())) {
       entry.groups.push_back({entry.base_rates.size()});
       entry.base_rates.push_back(group.lr);

@@ -16,7 +16,8 @@ class Optimization;
 struct OptimizerConfig {
   std::unique_ptr<torch::optim::Optimizer> optimizer;
   std::shared_ptr<LrScheduler> lr_scheduler;
-  Interval interval = Interval::epoch;
+  /// By default, the schedule's own.
+  std::optional<Interval> interval;
   /// In place of the trainer's, for this optimizer alone. 0 for no clip.
   std::optional<double> gradient_clip_val;
 };
@@ -37,7 +38,7 @@ class Optimizers {
   // NOLINTNEXTLINE(google-explicit-constructor): see the first line above.
   Optimizers(std::unique_ptr<Optimizer> optimizer,
              std::shared_ptr<LrScheduler> lr_scheduler = nullptr,
-             Interval interval = Interval::epoch) {
+             std::optional<Interval> interval = {}) {
     add({std::move(optimizer), std::move(lr_scheduler), interval});
   }
 

@@ -47,7 +47,7 @@ struct RunOptions {
       optimizer;
   /// Takes the place of the module's schedule.
   std::shared_ptr<LrScheduler> lr_scheduler;
-  Interval interval = Interval::epoch;
+  std::optional<Interval> interval;
   /// Kept as the run's `config.yaml`, and in its checkpoints.
   std::string config;
   /// Options by name, beside the Trainer's own. A resumed run reports those that have changed.
