@@ -36,6 +36,7 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
     if (!std::filesystem::is_regular_file(path)) arguments.piped_config = value;
     // A run's own config lists every option, which one that is written by hand does not.
     if (path.filename() == "config.yaml" &&
+        nearest_node(file, "trainer.default_root_dir").text.find("${") == std::string::npos &&
         nearest_node(file, "trainer.update_kernels").is_scalar() &&
         std::filesystem::absolute(path).parent_path().filename().string().starts_with("version_"))
       follow_moved_file(file, path);

@@ -1,3 +1,4 @@
+#include <fulmen/trainer/checkpoint/relocation.h>
 #include <fmt/format.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/lightning_config.h>
@@ -32,10 +33,22 @@ void read_section(Options& options, const Node& section, const std::string& name
   read_options(schema, section, name);
 }
 
+// One of a few fixed words is no secret, and neither is a number. Those are saved as they are.
+Node write_typed(const Schema& schema, const Node* typed) {
+  Node written = write_options(schema);
+  for (const FieldSpec& field : fields_of(schema)) {
+    Node* value = written.find(field.name);
+    const Node* own = typed != nullptr ? typed->find(field.name) : nullptr;
+    const bool is_word = !field.choices.empty() || field.name == "precision";
+    if (value != nullptr && own != nullptr && !field.type.empty() && !is_word)
+      keep_references(*value, *own);
+  }
+  return written;
+}
+
 template <class Options>
-Node write_section(Options options) {
-  const Schema schema = schema_of(options);
-  return write_options(schema);
+Node write_section(Options options, const Node* typed) {
+  return write_typed(schema_of(options), typed);
 }
 
 template <class Base, class... Args>
@@ -110,7 +123,7 @@ template <class Chosen>
 Node write_object(const Chosen& choice) {
   Node object = Node::map();
   object.set("class_path", Node::string(choice.class_name));
-  Node arguments = write_options(choice.blueprint.schema);
+  Node arguments = write_typed(choice.blueprint.schema, choice.source.find("init_args"));
   if (!arguments.children.empty()) object.set("init_args", std::move(arguments));
   return object;
 }
@@ -162,7 +175,12 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
   Node config =
       parse_config(checkpoint.state.text("config"),
                    {"the config in " + checkpoint.path.string(), checkpoint.path.parent_path()});
-  unescape_interpolations(config);
+  resolve_saved_interpolations(config);
+  // Where the run was is known without its environment.
+  if (!nearest_node(config, "trainer.default_root_dir").unresolved.empty()) {
+    set_option(config, "trainer.default_root_dir",
+               checkpoint.state.contains(kRootKey) ? Node::string(checkpoint.state.text(kRootKey)) : Node());
+  }
   return config;
 }
 
@@ -241,7 +259,7 @@ Node take_options(Node& tree, const Schema& schema) {
   return own;
 }
 
-Config::Config(const Node& tree, const Catalog& catalog) {
+Config::Config(const Node& tree, const Catalog& catalog) : source(tree) {
   const Node* given_checkpoint = tree.find("ckpt_path");
   const auto word = given_checkpoint != nullptr ? search_word(*given_checkpoint) : std::nullopt;
   Node top = tree;
@@ -338,8 +356,8 @@ Node Config::to_tree() const {
   const TrainerSection section{
       trainer, loggers.empty() ? Codec<bool>::write(trainer.logger) : write_objects(loggers),
       write_objects(callbacks), write_objects(plugins)};
-  Node tree = write_section(Sections{.trainer = write_section(section),
-                                     .amp = write_section(trainer.amp),
+  Node tree = write_section(Sections{.trainer = write_section(section, source.find("trainer")),
+                                     .amp = write_section(trainer.amp, source.find("amp")),
                                      .model = write_object(model),
                                      .data = write_object(data),
                                      .optimizer = write_object(optimizer),
@@ -347,7 +365,7 @@ Node Config::to_tree() const {
                                      .ckpt_path = ckpt_path,
                                      .weights_path = weights_path,
                                      .weights_strict = weights_strict,
-                                     .weights_prefix = weights_prefix});
+                                     .weights_prefix = weights_prefix}, &source);
   if (strategy) tree.find("trainer")->set("strategy", write_object(strategy));
   tree.set("seed_everything", Node::scalar(std::to_string(seed)));
   return tree;

@@ -71,7 +71,8 @@ struct Config {
   /// Throws InputError, with the file and line.
   Config(const Node& tree, const Catalog& catalog);
 
-  /// Every option with its value: what `--print_config` prints and `config.yaml` holds.
+  /// Every option with its value: what `--print_config` prints and `config.yaml` holds. Text from
+  /// the environment stays a reference.
   std::string to_text() const;
   Node to_tree() const;
 
@@ -81,6 +82,8 @@ struct Config {
   TrainerOptions trainer_options() const;
   RunOptions run_options() const;
 
+  /// As it was typed.
+  Node source;
   uint64_t seed = 0;
   TrainerOptions trainer;
   std::vector<Choice<Callback>> callbacks;

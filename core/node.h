@@ -38,6 +38,10 @@ struct Node {
   bool for_replaced_class = false;
   /// Why a `${...}` in the text was left as it is, as the end of "option 'x' ...".
   std::string unresolved;
+  /// That `${...}` may have been meant as text.
+  bool may_be_text = false;
+  /// If the environment gave part of the text: the text to save, with `${oc.env:NAME}` for it.
+  std::string reference;
 
   static Node scalar(std::string text, Location where = {});
   static Node string(std::string text, Location where = {});

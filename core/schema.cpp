@@ -110,7 +110,7 @@ void apply_limits(const FieldSpec& field, Node& value) {
   if (!value.is_scalar()) return;
   // A field without a type holds a whole section, whose options are read later.
   if (!value.unresolved.empty() && !field.type.empty()) {
-    if (!field.type.ends_with(Codec<std::string>::name()))
+    if (!value.may_be_text || !field.type.ends_with(Codec<std::string>::name()))
       throw BadValue(value.where, value.unresolved);
     warn(fmt::format(R"({}: option '{}' {} It is kept as text; write \${{ to mean that.)",
                      value.where.label, field.name, value.unresolved));

@@ -9,9 +9,13 @@ namespace fulmen::detail {
 /// `unresolved`: a prompt may well hold such text. Throws InputError for a cycle.
 void resolve_interpolations(Node& config);
 
-/// Writes `${` as `\${`, so that a saved config reads back as it is.
+/// `written` is an option as it is to be saved, and `typed` as it was given. Text that came from
+/// the environment may be a secret, so it gets its reference back.
+void keep_references(Node& written, const Node& typed);
+
+/// Writes any other `${` as `\${`, so that a saved config reads back as it is.
 void escape_interpolations(Node& config);
-/// Undoes that, and resolves nothing.
-void unescape_interpolations(Node& config);
+/// Undoes that, and reads the environment again.
+void resolve_saved_interpolations(Node& config);
 
 }  // namespace fulmen::detail
