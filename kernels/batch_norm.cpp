@@ -84,6 +84,7 @@ FlatValues values_if_any(const at::Tensor& tensor) {
 }
 
 // Returns each channel's mean and the inverse of its deviation, and moves the running statistics.
+// Undefined if sums in float32 cannot tell them.
 at::Tensor take_statistics(const at::Tensor& input, const BatchNormOperands& norm) {
   const Pixels pixels(input);
   const FlatValues inputs(input);
@@ -103,6 +104,14 @@ at::Tensor take_statistics(const at::Tensor& input, const BatchNormOperands& nor
     });
   });
 
+  // That pixel may be an outlier, and the squares may overflow.
+  constexpr double kMostSquaredDeviations = 1000;
+  for (const auto& [distances, squares] : sums) {
+    const double offset = distances / pixels.count();
+    const double variance = squares / pixels.count() - offset * offset;
+    if (!std::isfinite(variance) || offset * offset > kMostSquaredDeviations * variance) return {};
+  }
+
   at::Tensor statistics = at::empty({2, input.size(1)}, at::kFloat);
   const auto move = [momentum = norm.momentum](const at::Tensor& running, size_t channel,
                                                double value) {
@@ -111,7 +120,7 @@ at::Tensor take_statistics(const at::Tensor& input, const BatchNormOperands& nor
   };
   for (size_t channel = 0; channel < pixels.channels; ++channel) {
     const double offset = sums[channel][0] / pixels.count();
-    const double variance = std::max(sums[channel][1] / pixels.count() - offset * offset, 0.0);
+    const double variance = sums[channel][1] / pixels.count() - offset * offset;
     statistics.data_ptr<float>()[channel] = static_cast<float>(origins[channel] + offset);
     statistics.data_ptr<float>()[pixels.channels + channel] =
         static_cast<float>(1 / std::sqrt(variance + norm.epsilon));
@@ -250,7 +259,9 @@ at::Tensor fast_batch_norm(const at::Tensor& input, const BatchNormOperands& nor
   if (shortcut.defined() &&
       (!is_plain(shortcut) || shortcut.dtype() != input.dtype() || !same_layout(shortcut, input)))
     return {};
-  return FusedBatchNorm::apply(input, norm.weight, norm.bias, take_statistics(input, norm),
+  const at::Tensor statistics = take_statistics(input, norm);
+  if (!statistics.defined()) return {};
+  return FusedBatchNorm::apply(input, norm.weight, norm.bias, statistics,
                                shortcut.defined() ? std::optional(shortcut) : std::nullopt,
                                with_relu, norm.epsilon);
 }

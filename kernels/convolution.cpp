@@ -4,6 +4,8 @@
 #include <fulmen/kernels/gemm.h>
 #include <fulmen/kernels/winograd.h>
 
+#include <cmath>
+
 namespace fulmen::detail {
 namespace {
 
@@ -37,6 +39,12 @@ bool suits_winograd(const at::Tensor& input, const at::Tensor& weight, const Per
          groups == 1 && multiplies_with_onednn();
 }
 
+// Winograd's sums of pixels may overflow, or make NaN of an infinity, where a plain convolution
+// does not. LibTorch then does the work again.
+bool is_overflown(const at::Tensor& result) {
+  return result.defined() && !std::isfinite(result.sum().item<float>());
+}
+
 }  // namespace
 
 at::Tensor channels_last_conv2d(const at::Tensor& input, const at::Tensor& weight,
@@ -63,6 +71,7 @@ at::Tensor fast_convolution(const at::Tensor& input, const at::Tensor& weight,
     return {};
   const at::Tensor output = winograd_forward(input.contiguous(kChannelsLast),
                                              weight.contiguous(kChannelsLast), padding.front());
+  if (is_overflown(output)) return {};
   if (has_bias) output.add_(bias->view({-1, 1, 1}));
   return output.contiguous(layout_of_results(input, weight));
 }
@@ -85,6 +94,7 @@ std::vector<at::Tensor> fast_convolution_backward(
   }
   if (is_wanted[1])
     gradients[1] = winograd_weight_gradient(arriving, input.contiguous(kChannelsLast), padding[0]);
+  if (is_overflown(gradients[0]) || is_overflown(gradients[1])) return {};
   if (is_wanted[2]) gradients[2] = upstream.sum({0, 2, 3});
   return gradients;
 }
