@@ -32,20 +32,25 @@ class Decoder {
   virtual at::Tensor decode(const Box& part) = 0;
   /// Decodes it all, as cheaply as shows any damage.
   virtual void verify() { decode({0, 0, width, height}); }
+  /// EXIF's number, from 1 to 8, for how to turn it upright. As in Pillow, XMP may stand in.
+  int orientation() const;
 
   /// As stored.
   int64_t width = 0;
   int64_t height = 0;
-  /// EXIF's number, from 1 to 8, for how to turn it upright.
-  int orientation = 1;
   /// False if the file does not end as the format does: it was cut short, or has more appended.
   bool ends_properly = true;
   /// Damage that decoding has got past.
   std::string damage;
 
  protected:
-  /// Sets `orientation`, with or without "Exif" at the data's start.
-  void read_exif(std::string_view exif);
+  struct Metadata {
+    /// With or without "Exif" at its start.
+    std::string exif;
+    std::string xmp;
+  };
+
+  virtual Metadata metadata() const = 0;
   static at::Tensor part_of(const at::Tensor& picture, const Box& part);
 };
 

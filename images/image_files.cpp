@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <fstream>
 #include <set>
 
 namespace fulmen::detail {
@@ -18,9 +19,37 @@ namespace fs = std::filesystem;
 
 // Decoding a larger folder would take a noticeable part of an epoch.
 constexpr uintmax_t kMostBytesDecodedFirst = uintmax_t{16} << 20U;
-constexpr std::string_view kPictureEndings[] = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"};
-constexpr std::string_view kOtherPictureEndings[] = {".avif", ".bmp", ".gif", ".heic", ".heif",
-                                                     ".jxl",  ".pgm", ".ppm", ".tif",  ".tiff"};
+// Also those of formats that cannot be read, so that such a picture is refused and not overlooked.
+constexpr std::string_view kPictureEndings[] = {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".arw", ".avif", ".bmp",  ".cr2",  ".cr3",
+    ".dcm", ".dds",  ".dib", ".dng",  ".exr", ".gif",  ".hdr", ".heic", ".heif", ".hif",  ".j2k",
+    ".jp2", ".jxl",  ".nef", ".orf",  ".pam", ".pbm",  ".pcx", ".pfm",  ".pgm",  ".pnm",  ".ppm",
+    ".psd", ".qoi",  ".raf", ".rw2",  ".svg", ".tga",  ".tif", ".tiff"};
+// Copies and unfinished downloads.
+constexpr std::string_view kLeftoverEndings[] = {".bak",  ".crdownload", ".old",
+                                                 ".orig", ".part",       ".tmp"};
+
+bool starts_as_picture(const fs::path& file) {
+  using namespace std::string_view_literals;
+  constexpr std::pair<size_t, std::string_view> kSignatures[] = {
+      {0, "\xFF\xD8\xFF"}, {0, "\x89PNG"},  {8, "WEBP"},     {0, "GIF87a"},   {0, "GIF89a"},
+      {0, "II*\0"sv},      {0, "MM\0*"sv},  {4, "ftypavif"}, {4, "ftypheic"}, {4, "ftypmif1"}};
+  std::string start(12, ' ');
+  std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
+  const auto has = [&](const std::pair<size_t, std::string_view>& signature) {
+    return start.substr(signature.first).starts_with(signature.second);
+  };
+  return std::ranges::any_of(kSignatures, has) || (has({0, "BM"}) && has({6, "\0\0\0\0"sv}));
+}
+
+// A download often has no ending, or a strange one.
+bool is_picture(const fs::directory_entry& entry) {
+  const std::string ending = lowercase(entry.path().extension().string());
+  if (std::ranges::count(kPictureEndings, ending) > 0) return true;
+  std::error_code broken_link;
+  return !ending.ends_with('~') && std::ranges::count(kLeftoverEndings, ending) == 0 &&
+         entry.is_regular_file(broken_link) && starts_as_picture(entry.path());
+}
 
 struct Listing {
   /// `above` has the folders that lead here, so that a link back to one is not followed.
@@ -29,22 +58,18 @@ struct Listing {
     for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
       const std::string name = entry.path().filename();
       if (name.starts_with('.') || name == "__MACOSX" || name == "@eaDir") continue;
-      const std::string ending = lowercase(entry.path().extension().string());
       std::error_code broken_link;
       if (entry.is_directory(broken_link)) {
         add_folder(entry.path(), from_root / name, above);
-      } else if (std::ranges::count(kPictureEndings, ending) > 0) {
+      } else if (is_picture(entry)) {
         pictures.push_back(from_root / name);
         if (bytes <= kMostBytesDecodedFirst && entry.is_regular_file(broken_link))
           bytes += entry.file_size();
-      } else if (std::ranges::count(kOtherPictureEndings, ending) > 0) {
-        others.push_back(entry.path());
       }
     }
   }
 
   std::vector<std::string> pictures;
-  std::vector<fs::path> others;
   uintmax_t bytes = 0;
 };
 
@@ -58,11 +83,6 @@ ImageFiles::ImageFiles(const fs::path& path, const ImageChecks& checks)
   } catch (const fs::filesystem_error& error) {
     throw InputError(fmt::format("{}: cannot read this folder: {}. Check its permissions.",
                                  error.path1().string(), error.code().message()));
-  }
-  if (!listing.others.empty()) {
-    warn(printable(fmt::format(
-        "{} picture(s) such as {} are left out. Convert them to JPEG, PNG or WebP to use them.",
-        listing.others.size(), std::ranges::min(listing.others).string())));
   }
   names = std::move(listing.pictures);
   // Folder by folder, as torchvision lists them.
@@ -93,7 +113,7 @@ std::string ImageFiles::problem_with(size_t index, const std::function<void(Deco
     use(*picture);
     return "";
   } catch (const InputError& error) {
-    return fmt::format("{}: the picture cannot be read: {}. Replace or remove it", path.string(),
+    return fmt::format("{}: the picture cannot be read: {}. Convert, replace or remove it", path.string(),
                        error.what());
   }
 }

@@ -30,7 +30,8 @@ class JpegDecoder final : public Decoder {
     ends_properly = bytes.ends_with("\xFF\xD9");
     for (const auto* marker = info_.marker_list; marker != nullptr; marker = marker->next) {
       const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
-      if (data.starts_with("Exif")) read_exif(data);
+      if (data.starts_with("Exif") && metadata_.exif.empty()) metadata_.exif = data;
+      if (data.starts_with("http://ns.adobe.com/xap/1.0/")) metadata_.xmp = data;
     }
   }
 
@@ -58,6 +59,8 @@ class JpegDecoder final : public Decoder {
   }
 
  private:
+  Metadata metadata() const override { return metadata_; }
+
   static std::string last_message(j_common_ptr info) {
     std::array<char, JMSG_LENGTH_MAX> message{};
     info->err->format_message(info, message.data());
@@ -91,6 +94,7 @@ class JpegDecoder final : public Decoder {
     }
   }
 
+  Metadata metadata_;
   jpeg_error_mgr errors_{};
   jpeg_decompress_struct info_{};
   /// It also runs if the constructor throws.

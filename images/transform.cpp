@@ -133,7 +133,7 @@ at::Tensor ImageTransform::resized(const at::Tensor& pixels, int64_t width, int6
 
 void ImageTransform::apply(Decoder& picture, uint64_t seed, float* to) const {
   // The upright picture is the stored one, perhaps transposed, and then perhaps mirrored.
-  const int turn = picture.orientation;
+  const int turn = picture.orientation();
   const bool transposes = turn >= 5;
   const bool mirrors_x = turn == 2 || turn == 3 || turn == 6 || turn == 7;
   const bool mirrors_y = turn == 3 || turn == 4 || turn == 7 || turn == 8;

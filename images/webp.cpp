@@ -16,9 +16,12 @@ class WebpDecoder final : public Decoder {
     if (!file) throw InputError("it is no whole WebP file");
     width = WebPDemuxGetI(file.get(), WEBP_FF_CANVAS_WIDTH);
     height = WebPDemuxGetI(file.get(), WEBP_FF_CANVAS_HEIGHT);
-    WebPChunkIterator exif;
-    if (WebPDemuxGetChunk(file.get(), "EXIF", 1, &exif) != 0)
-      read_exif({reinterpret_cast<const char*>(exif.chunk.bytes), exif.chunk.size});
+    const auto chunk_named = [&](const char* name) {
+      WebPChunkIterator found;
+      if (WebPDemuxGetChunk(file.get(), name, 1, &found) == 0) return std::string();
+      return std::string(reinterpret_cast<const char*>(found.chunk.bytes), found.chunk.size);
+    };
+    metadata_ = {chunk_named("EXIF"), chunk_named("XMP ")};
   }
 
   // The decoder for animations takes still pictures too. Of an animation, this is the first frame.
@@ -33,7 +36,10 @@ class WebpDecoder final : public Decoder {
   }
 
  private:
+  Metadata metadata() const override { return metadata_; }
+
   WebPData data_;
+  Metadata metadata_;
 };
 
 }  // namespace

@@ -1,4 +1,6 @@
 // tests/python/test_pictures.py compares the pixels with torchvision's, for each kind of file.
+#include <fulmen/images/image_files.h>
+
 #include "support/data_files.h"
 #include "support/pictures.h"
 #include "support/program.h"
@@ -44,6 +46,17 @@ TEST_F(OnPictures, GivesTheSameRunWithAnyWorkersAndBesideStrayFiles) {
   ASSERT_TRUE(succeeded(fit_with({"--data.num_workers=3"})));
   EXPECT_THAT(differences(read_safetensors(last_of(root, 0)), read_safetensors(last_of(root, 1))),
               IsEmpty());
+}
+
+TEST_F(OnPictures, KnowsAPictureByItsBytesWhereItsNameDoesNotTell) {
+  const fs::path night = inputs / "train/night";
+  fs::rename(night / "0.png", night / "0");
+  fs::rename(night / "1.png", night / "1.png?size=large");
+  fs::copy(night / "2.png", night / "2.png.bak");
+  inputs.write("train/night/README", "BMW, at night");
+  EXPECT_EQ(detail::ImageFiles(night, {.max_pixels = 1000}).names.size(), 12);
+  inputs.write("train/night/scan.TIFF", "II*");
+  expect_refusal({}, "scan.TIFF: the picture cannot be read: it is no JPEG, PNG or WebP file");
 }
 
 TEST_F(OnPictures, PredictsFileAndClassNamesFromTheCheckpointAlone) {

@@ -25,14 +25,31 @@ def encoded(image, kind, **options):
     return file.getvalue()
 
 
-def png_of(header, rows):
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
+
+def png_of(header, rows):
     parts = (b"IHDR", struct.pack(">2I5B", *header)), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)
+
+
+def turned_in_rare_ways():
+    png, jpeg = encoded(picture().quantize(16), "PNG"), encoded(picture(), "JPEG")
+    short, long = (b"II*\0" + struct.pack("<IHHHIII", 8, 1, 274, kind, 1, 6, 0) for kind in (3, 4))
+    profile = b"\nexif\n%8d\n%s\n" % (len(short), short.hex().encode())
+    xmp = b'<rdf:Description tiff:Orientation="8"/>'
+    chunks = {
+        "exif": chunk(b"eXIf", short),
+        "profile": chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(profile)),
+        "xmp": chunk(b"iTXt", b"XML:com.adobe.xmp" + bytes(5) + xmp),
+    }
+    return {
+        **{f"early_{name}.png": png[:33] + data + png[33:] for name, data in chunks.items()},
+        **{f"late_{name}.png": png[:-12] + data + png[-12:] for name, data in chunks.items()},
+        **{f"xmp.{kind}": encoded(picture(), kind, xmp=xmp) for kind in ("JPEG", "WEBP")},
+        "long.jpg": jpeg[:2] + b"\xff\xe1\0\x22Exif\0\0" + long + jpeg[2:],
+    }
 
 
 def write(work, files):
@@ -73,7 +90,7 @@ def kinds_of_files():
         (exif := Image.Exif())[0x0112] = turn
         for kind in ("JPEG", "PNG", "WEBP"):
             files[f"turned_{turn}.{kind}"] = encoded(rgb, kind, exif=exif)
-    return files
+    return files | turned_in_rare_ways()
 
 
 def upright_rgb(path):
@@ -159,6 +176,8 @@ def scrambled(content):
 
 DAMAGED = {
     "empty.jpg": b"",
+    **{f"other.{kind}": encoded(picture(), kind) for kind in ("BMP", "TGA")},
+    "gif_without_an_ending": encoded(picture(), "GIF"),
     "page.jpg": b"<html>Not found</html>",
     **{f"cut.{kind}": encoded(picture(), kind)[:-300] for kind in ("JPEG", "PNG", "WEBP")},
     **{f"scrambled.{kind}": scrambled(encoded(picture(), kind)) for kind in ("JPEG", "PNG")},
