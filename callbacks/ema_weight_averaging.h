@@ -24,6 +24,7 @@ class EMAWeightAveraging : public Callback {
   explicit EMAWeightAveraging(const Options& options = {});
 
   void setup(Context& context, Stage stage) override;
+  void on_fit_start(Context& context) override { average_.complete(context); }
   void on_train_epoch_start(Context& context) override;
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
   void on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,

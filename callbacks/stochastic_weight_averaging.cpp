@@ -88,12 +88,7 @@ void StochasticWeightAveraging::setup(Context& context, Stage stage) {
 }
 
 void StochasticWeightAveraging::on_fit_start(Context& context) {
-  for (const auto& callback : context.options().callbacks) {
-    if (dynamic_cast<const EMAWeightAveraging*>(callback.get()) == nullptr) continue;
-    warn(
-        "EMAWeightAveraging and StochasticWeightAveraging both set the final weights, so only the "
-        "one that is listed last counts there.");
-  }
+  average_.complete(context);
   if (context.optimizer_count() != 1) {
     throw OptionError("trainer.callbacks",
                       fmt::format("has StochasticWeightAveraging, which takes one optimizer, not "

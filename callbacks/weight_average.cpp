@@ -3,6 +3,18 @@
 #include <fulmen/trainer/module.h>
 
 namespace fulmen::detail {
+namespace {
+
+bool is_integer(const at::Tensor& tensor) {
+  return !tensor.is_floating_point() && !tensor.is_complex();
+}
+
+at::ScalarType type_of_average(const at::Tensor& tensor) {
+  return is_integer(tensor) ? tensor.scalar_type()
+                            : c10::promoteTypes(tensor.scalar_type(), at::kFloat);
+}
+
+}  // namespace
 
 void describe_average_device(Schema& schema, std::optional<std::string>& device) {
   schema.field("device", device, "Where the average is kept: on the CPU, or with the module")
@@ -18,13 +30,10 @@ void WeightAverage::add(const Context& context, double share, bool averages_buff
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> targets;
   for (const auto& [name, tensor] : present.tensors()) {
-    const bool is_integer = !tensor.is_floating_point() && !tensor.is_complex();
     const at::TensorOptions form =
-        at::device(on_cpu ? c10::Device(c10::kCPU) : tensor.device())
-            .dtype(is_integer ? tensor.scalar_type()
-                              : c10::promoteTypes(tensor.scalar_type(), at::kFloat));
+        at::device(on_cpu ? c10::Device(c10::kCPU) : tensor.device()).dtype(type_of_average(tensor));
     const bool is_new = !weights_.contains(name) || weights_.tensor(name).sizes() != tensor.sizes();
-    if (is_new || is_integer || tensor.layout() != at::kStrided ||
+    if (is_new || is_integer(tensor) || tensor.layout() != at::kStrided ||
         (!averages_buffers && buffers.contains(name))) {
       weights_.set_tensor(name, tensor.to(form, /*non_blocking=*/false, /*copy=*/true));
       continue;
@@ -43,17 +52,43 @@ void WeightAverage::add(const Context& context, double share, bool averages_buff
   }
   if (!averages.empty()) at::_foreach_lerp_(averages, targets, share);
   ++count_;
+  frozen_.clear();
+  for (const auto& item : context.module().named_parameters()) {
+    if (present.contains(item.key()) && !item->requires_grad())
+      frozen_[item.key()] = {item.value(), present.tensor(item.key())};
+  }
+}
+
+void WeightAverage::complete(const Context& context) {
+  if (count_ == 0) return;
+  const State present = context.weights();
+  for (const auto& item : context.module().named_parameters()) {
+    if (weights_.contains(item.key()) || !present.contains(item.key())) continue;
+    const at::Tensor& value = present.tensor(item.key());
+    weights_.set_tensor(item.key(), value.to(at::device(c10::kCPU).dtype(type_of_average(value)),
+                                             /*non_blocking=*/false, /*copy=*/true));
+    frozen_[item.key()] = {item.value(), value};
+  }
 }
 
 State WeightAverage::state_dict() const {
+  State changed = weights_;
+  for (const auto& [name, frozen] : frozen_) {
+    const at::Tensor& average = weights_.tensor(name);
+    // By value, since a step of the average turns -0 into 0.
+    if (!frozen.parameter.requires_grad() && average.layout() == at::kStrided &&
+        average.equal(frozen.value.to(average.options())))
+      changed.erase(name);
+  }
   State state;
-  state.set_part("average", weights_);
+  state.set_part("average", changed);
   state.set_integer("n_averaged", count_);
   return state;
 }
 
 void WeightAverage::load_state_dict(const State& state) {
   weights_ = {};
+  frozen_.clear();
   const State saved = state.part("average");
   for (const auto& [name, tensor] : saved.tensors()) weights_.set_tensor(name, tensor.clone());
   count_ = state.integer("n_averaged");

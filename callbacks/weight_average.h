@@ -23,11 +23,21 @@ class WeightAverage : public Stateful {
   const State& weights() const { return weights_; }
   int64_t count() const { return count_; }
 
+  /// Leaves out a frozen parameter that is its own average.
   State state_dict() const override;
   void load_state_dict(const State& state) override;
+  /// After loading, takes those from the module.
+  void complete(const Context& context);
 
  private:
+  struct Frozen {
+    at::Tensor parameter;
+    /// Its master, if it has one.
+    at::Tensor value;
+  };
+
   State weights_;
+  std::map<std::string, Frozen> frozen_;
   int64_t count_ = 0;
 };
 
