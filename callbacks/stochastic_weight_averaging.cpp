@@ -1,3 +1,5 @@
+#include <fulmen/trainer/manual_module.h>
+#include <fulmen/core/refusal.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/batch_norms.h>
@@ -11,6 +13,31 @@
 
 namespace fulmen {
 namespace {
+
+constexpr const char* kSwaName = "StochasticWeightAveraging";
+
+// Of the layers that are in training, whatever their class.
+size_t count_running_statistics(const torch::nn::Module& module) {
+  const auto buffers = module.named_buffers(/*recurse=*/false);
+  const at::Tensor* mean = buffers.find("running_mean");
+  size_t count = module.is_training() && mean != nullptr && mean->defined() ? 1 : 0;
+  for (const auto& child : module.children()) count += count_running_statistics(*child);
+  return count;
+}
+
+bool can_forward_again(const Context& context) {
+  if (dynamic_cast<const ManualModule*>(&context.module()) != nullptr) return false;
+  const std::optional<DataLoader> loader = context.data().train_dataloader();
+  return loader && loader->dataset();
+}
+
+void refuse_stale_statistics() {
+  detail::refuse_unless_saved(
+      kSwaName,
+      "StochasticWeightAveraging has to take batch norm's statistics anew, which it cannot do for "
+      "a ManualModule, a stream or a host program's batches. In trainer.callbacks, use "
+      "EMAWeightAveraging, which averages the statistics too.");
+}
 
 // The statistics belong to the weights that were trained, not to their average.
 void retake_batch_norm_statistics(Context& context) {
@@ -26,7 +53,8 @@ void retake_batch_norm_statistics(Context& context) {
     norms.push_back(
         {&momentum, momentum, norm.running_mean, norm.running_var, norm.num_batches_tracked});
   });
-  if (norms.empty()) return;
+  const size_t layers = count_running_statistics(context.module());
+  if (layers == 0) return;
   const auto restore = c10::make_scope_exit([&] {
     for (const Norm& norm : norms) *norm.momentum = norm.own_momentum;
   });
@@ -35,10 +63,13 @@ void retake_batch_norm_statistics(Context& context) {
     norm.momentum->reset();
     norm.batches.zero_();
   }
-  if (!context.forward_training_data()) {
-    warn(
-        "StochasticWeightAveraging cannot run a ManualModule forward, nor read a stream twice, so "
-        "batch norms keep the statistics of the last weights.");
+  // A norm of another class keeps its momentum, and forgets the old statistics only by degrees.
+  constexpr int64_t kBatchesToForget = 100;
+  const int64_t batches = std::max<int64_t>(context.num_batches(), 1);
+  for (int64_t done = 0; done < (layers > norms.size() ? kBatchesToForget : 1); done += batches) {
+    if (context.forward_training_data()) continue;
+    refuse_stale_statistics();
+    break;
   }
   for (const Norm& norm : norms) {
     if (context.world_size() == 1) return;
@@ -79,7 +110,16 @@ void StochasticWeightAveraging::setup(Context& context, Stage stage) {
   average_ = {};
   first_rates_.clear();
   applied_at_update_ = -1;
-  if (stage == Stage::fit && options_.swa_epoch_start.is_fraction() &&
+  if (stage != Stage::fit) return;
+  for (const auto& callback : context.options().callbacks) {
+    if (dynamic_cast<const EMAWeightAveraging*>(callback.get()) == nullptr) continue;
+    detail::refuse_unless_saved(kSwaName,
+                                "EMAWeightAveraging and StochasticWeightAveraging would both set "
+                                "the final weights. Keep one of them in trainer.callbacks.");
+  }
+  if (count_running_statistics(context.module()) > 0 && !can_forward_again(context))
+    refuse_stale_statistics();
+  if (options_.swa_epoch_start.is_fraction() &&
       context.options().max_epochs.value_or(-1) < 0) {
     throw OptionError("trainer.max_epochs",
                       "sets no limit for swa_epoch_start to be a fraction of. Set it, or make "

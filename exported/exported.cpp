@@ -1,3 +1,4 @@
+#include <fulmen/core/refusal.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
@@ -79,8 +80,12 @@ void Exported::configure_for_data(const DataInfo& info) {
   const bool takes_weights = std::ranges::any_of(names, [&](const std::string& name) {
     return (options_.inputs.contains(name) ? options_.inputs.at(name) : name) == "sample_weight";
   });
-  detail::warn_if_unused(!info.class_weights.empty() && !takes_weights, "data.class_weights",
-                         "on a graph that does not take the batch's sample_weight");
+  if (info.class_weights.empty() || takes_weights) return;
+  detail::refuse_unless_saved(
+      "Exported",
+      network_->message("its loss cannot apply data.class_weights, since the graph does not take the "
+                        "batch's sample_weight. Export a model that weighs its loss by that "
+                        "argument, or set data.class_weights to null."));
 }
 
 void Exported::log_metrics(const Batch& results, const Batch& batch, const std::string& split) {

@@ -126,7 +126,7 @@ void Run::set_up() {
   if (options.profiler == "trace" && group.rank() == 0) profiler_->keep_trace();
   trainer.output.share_folder();
   share_random_state(group, device);
-  if (stage == Stage::fit) warn_of_evaluation_mode(module);
+  if (stage == Stage::fit) check_evaluation_mode(module);
   hooks.invoke(data, "setup", [&] { data.setup(stage); });
   show_data_to_module();
   hooks.call(kSetup, stage);

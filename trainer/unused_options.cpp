@@ -93,13 +93,16 @@ void warn_of_unused_options(const Context& context, const FitPlan& plan) {
                  "trainer.save_last_every_n_epochs", "while enable_checkpointing is false");
 }
 
-void warn_of_evaluation_mode(const Module& module) {
+void check_evaluation_mode(const Module& module) {
   const std::optional<std::string> name = first_in_evaluation_mode(module, "");
   if (!name) return;
-  warn(fmt::format(
+  const std::string problem = fmt::format(
       "the module{} is in eval mode, so it trains without dropout, and with batch norm's "
       "statistics fixed. Call train() before fit, or call eval() in the setup hook if you mean it.",
-      name->empty() ? "" : " '" + *name + "'"));
+      name->empty() ? "" : " '" + *name + "'");
+  // The whole model is often left so by an evaluation; a part gets there only by being named.
+  if (name->empty()) throw InputError(problem);
+  warn(problem);
 }
 
 }  // namespace fulmen::detail

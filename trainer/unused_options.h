@@ -11,6 +11,6 @@ class FitPlan;
 void warn_of_unused_options(const Context& context, const FitPlan& plan);
 
 /// Before any hook, since one that calls `eval` means it.
-void warn_of_evaluation_mode(const Module& module);
+void check_evaluation_mode(const Module& module);
 
 }  // namespace fulmen::detail

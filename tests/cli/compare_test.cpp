@@ -131,7 +131,7 @@ TEST_F(Compare, TellsFromAMetricsNameWhichWayIsBetterOrSaysThatItCannot) {
     EXPECT_THAT(by(name).out, HasSubstr("higher is better")) << name;
   for (const char* name : {"dice_loss", "val_mape"})
     EXPECT_THAT(by(name).out, HasSubstr("lower is better")) << name;
-  EXPECT_THAT(by("heatmap").err, HasSubstr("pass --mode"));
+  EXPECT_THAT(by("heatmap").err, HasSubstr("option 'mode' is needed"));
   EXPECT_THAT(by("heatmap", "max").out, HasSubstr("higher is better"));
 }
 

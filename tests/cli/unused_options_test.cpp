@@ -108,7 +108,7 @@ TEST_F(UnusedOption, AUrlIsNotTakenForAFolder) {
   EXPECT_TRUE(fs::exists(root / "in/version_0"));
 }
 
-TEST(EvalMode, BeforeAFitDrawsAWarningUnlessThePartIsFrozen) {
+TEST(EvalMode, BeforeAFitIsRefusedForTheWholeModuleAndNamedForAPartThatTrains) {
   Probe probe;
   const auto dropout = probe.register_module("dropout", torch::nn::Dropout());
   const auto teacher = probe.register_module("teacher", torch::nn::Linear(1, 1));
@@ -119,7 +119,7 @@ TEST(EvalMode, BeforeAFitDrawsAWarningUnlessThePartIsFrozen) {
   dropout->eval();
   EXPECT_THAT(messages(), HasSubstr("warning: the module 'dropout' is in eval mode"));
   probe.eval();
-  EXPECT_THAT(messages(), HasSubstr("warning: the module is in eval mode"));
+  EXPECT_THAT(error_of<InputError>(messages), HasSubstr("the module is in eval mode"));
 }
 
 TEST(TextFolder, FollowsLinksOnceAndNamesWhatItLeavesOut) {
