@@ -76,6 +76,13 @@ bool names_module(detail::NamePatterns& patterns, const std::string& name) {
   return found;
 }
 
+// A head starts from random weights, so it must not stay frozen.
+std::vector<std::string> head_names(const std::optional<std::string>& task_type) {
+  if (task_type == "SEQ_CLS" || task_type == "TOKEN_CLS") return {"classifier", "score"};
+  if (task_type == "QUESTION_ANS") return {"qa_outputs"};
+  return {};
+}
+
 // The one that an earlier Trainer call has added, or else a new one.
 at::Tensor adapter_matrix(torch::nn::Module& layer, const char* name, at::IntArrayRef shape,
                           double bound, c10::Device device) {
@@ -119,7 +126,11 @@ void LoraOptions::describe(Schema& schema) {
   schema.field("fan_in_fan_out", fan_in_fan_out,
                "The layers' weights are [in, out]; for an exported model this is found out");
   schema.unsupported("bias", {"none"}, "Biases stay frozen. Leave it out.");
-  schema.without_effect("task_type");
+  schema
+      .field("task_type", task_type,
+             "SEQ_CLS, TOKEN_CLS and QUESTION_ANS also train the model's head, as in peft")
+      .one_of({"SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "CAUSAL_LM", "SEQ_2_SEQ_LM",
+               "FEATURE_EXTRACTION"});
 }
 
 Lora::Lora(const Options& options) : options_(checked(options, "Lora")) {}
@@ -150,11 +161,12 @@ void Lora::setup(Context& context, Stage stage) {
   }
   detail::NamePatterns targets(options_.target_modules);
   detail::NamePatterns saved(options_.modules_to_save);
+  detail::NamePatterns heads(head_names(options_.task_type));
   for (const auto& item : context.module().named_modules("", /*include_self=*/false)) {
     const std::string& name = item.key();
     if (name.ends_with(".lora_A") || name.ends_with(".lora_B")) continue;
     if (!saved_modules_.empty() && name.starts_with(saved_modules_.back() + ".")) continue;
-    if (names_module(saved, name)) {
+    if (names_module(saved, name) || names_module(heads, name)) {
       saved_modules_.push_back(name);
       for (const at::Tensor& parameter : item.value()->parameters())
         parameter.set_requires_grad(true);
@@ -167,6 +179,11 @@ void Lora::setup(Context& context, Stage stage) {
     if (name_counts[weight->unsafeGetTensorImpl()] > 1)
       refuse_layer(name, "whose weight is tied to another layer's");
     add_adapter(name, *item.value());
+  }
+  if (saved_modules_.empty() && options_.modules_to_save.empty() &&
+      !head_names(options_.task_type).empty()) {
+    throw InputError("Lora.task_type asks for a head to be trained, but no module has one of "
+                     "transformers' names for it. Name it in modules_to_save.");
   }
   list_other_changing_modules(context.module(), saved_modules_);
   targets.refuse_unmatched("Lora.target_modules", "no linear layer of the model");

@@ -28,6 +28,7 @@ struct LoraOptions {
   double lora_dropout = 0;
   std::vector<std::string> modules_to_save;
   bool fan_in_fan_out = false;
+  std::optional<std::string> task_type;
 
   void describe(Schema& schema);
 };

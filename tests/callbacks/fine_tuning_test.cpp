@@ -1,8 +1,10 @@
+#include <torch/nn/modules/linear.h>
 #include <fulmen/callbacks/freeze.h>
 #include <fulmen/callbacks/lora.h>
 #include <fulmen/models/mlp.h>
 
 #include "support/archives.h"
+#include "support/data_files.h"
 #include "support/training.h"
 
 namespace fulmen::test {
@@ -64,6 +66,33 @@ TEST(Lora, RefusesLayersThatItCannotAdapt) {
   EXPECT_THAT(refusal("classifier", "norm"), HasSubstr("matches no linear layer"));
 }
 
+TEST(Lora, TrainsTheHeadThatItsTaskTypeImplies) {
+  Probe probe;
+  const auto body = probe.register_module("body", torch::nn::Linear(1, 1));
+  const auto head = probe.register_module("classifier", torch::nn::Linear(1, 1));
+  probe.step = [&](const Batch& batch, int64_t /*index*/) {
+    return head->forward(body->forward(batch["g"].view({1, 1}))).sum();
+  };
+  const auto fit_for = [&](const char* task) {
+    fit(probe, gradients_of({1}),
+        {.callbacks = {made<Lora>({.target_modules = {"body"}, .task_type = task})}});
+  };
+  const double before = head->bias.item<double>();
+  fit_for("SEQ_CLS");
+  EXPECT_NEAR(head->bias.item<double>(), before - 1, 1e-6);
+  EXPECT_THAT(error_of([&] { fit_for("QUESTION_ANS"); }), HasSubstr("modules_to_save"));
+}
+
+TEST(Lora, RefusesALayerThatTheStepNeverUses) {
+  Probe probe;
+  probe.register_module("idle", torch::nn::Linear(1, 1));
+  probe.step = [](const Batch& /*batch*/, int64_t /*index*/) { return at::ones({}).requires_grad_(); };
+  EXPECT_THAT(error_of([&] {
+                fit(probe, gradients_of({1}), {.callbacks = {made<Lora>({.target_modules = {"idle"}})}});
+              }),
+              HasSubstr("'idle' in Lora.target_modules matches nothing that the training step uses"));
+}
+
 class WithoutFrozenWeights : public testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(In, WithoutFrozenWeights, testing::Values("32-true", "O2", "bf16-true"));
 
@@ -98,6 +127,28 @@ TEST_P(WithoutFrozenWeights, ACheckpointResumesAndExportsAsAWholeOneDoes) {
   for (const auto& [name, tensor] : whole.tensors())
     EXPECT_TRUE(completed.tensor(name).to(at::kFloat).allclose(tensor.to(at::kFloat), 1e-2, 4e-3))
         << name;
+}
+
+TEST_P(WithoutFrozenWeights, AnAverageLeavesThemOutTooAndResumes) {
+  for (const char* average :
+       {"{class_path: EMAWeightAveraging, init_args: {decay: 0.5}}",
+        "{class_path: StochasticWeightAveraging, init_args: {swa_lrs: 0.01, swa_epoch_start: 1}}"}) {
+    const TempDir folder;
+    const fs::path config = config_for_archive(folder, archive_path("classifier"));
+    const auto fit_with = [&](std::vector<std::string> words) {
+      words.insert(words.end(), {kLoraOnBlocks, "--trainer.callbacks+", average, "--trainer.precision",
+                                 GetParam(), "--trainer.save_frozen_weights=false"});
+      return succeeded(run_in(folder, "fit", config, words));
+    };
+    ASSERT_TRUE(fit_with({}));
+    ASSERT_TRUE(fit_with({"--trainer.max_steps=6"}));
+    ASSERT_TRUE(fit_with({"--ckpt_path", last_checkpoint(folder, 1)}));
+    const State whole = read_safetensors(last_checkpoint(folder));
+    for (const auto& [name, tensor] : whole.tensors()) EXPECT_FALSE(name.ends_with("first.weight")) << name;
+    const State resumed = read_safetensors(last_checkpoint(folder, 2));
+    for (const char* part : {"model", "callbacks"})
+      EXPECT_THAT(differences(whole.part(part), resumed.part(part)), IsEmpty()) << average;
+  }
 }
 
 TEST(FrozenWeights, AMissingOrDifferentBaseIsRefused) {
