@@ -22,6 +22,7 @@ add_executable(fulmen_tests
   cli/reference_test.cpp
   cli/report_test.cpp
   cli/resume_every_class_test.cpp
+  cli/right_or_refused_test.cpp
   cli/round_trip_test.cpp
   cli/unused_options_test.cpp
   data/data_test.cpp
@@ -76,6 +77,7 @@ add_executable(fulmen_tests
   kernels/activations_test.cpp
   kernels/attention_test.cpp
   kernels/convolution_test.cpp
+  kernels/extremes_test.cpp
   kernels/linear_cross_entropy_test.cpp
   kernels/products_test.cpp
   kernels/switch_test.cpp

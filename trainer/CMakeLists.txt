@@ -1,7 +1,8 @@
 fulmen_add_room(trainer
   SOURCES csv_logger.cpp devices.cpp fit_session.cpp metric_set.cpp metrics.cpp model_summary.cpp
           module.cpp module_on_device.cpp optimization.cpp placement.cpp progress_bar.cpp run.cpp
-          run_context.cpp schedule_interval.cpp trainer.cpp trainer_options.cpp unused_options.cpp weights.cpp
+          run_context.cpp schedule_interval.cpp trainer.cpp trainer_options.cpp unused_options.cpp
+          weights.cpp
           checkpoint/checkpoint.cpp checkpoint/checkpoint_loader.cpp
           checkpoint/checkpoint_search.cpp checkpoint/checkpointer.cpp checkpoint/module_flags.cpp
           checkpoint/rank_state.cpp checkpoint/relocation.cpp checkpoint/settings.cpp

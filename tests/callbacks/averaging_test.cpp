@@ -120,6 +120,39 @@ TEST(Swa, RetakesBatchNormsStatisticsAtTheAverageWithoutLogging) {
   EXPECT_EQ(metrics.at("w"), -5);
 }
 
+TEST(Swa, RenewsTheStatisticsOfANormOfAnotherClass) {
+  Probe probe;
+  const at::Tensor mean = probe.register_buffer("running_mean", at::zeros({1}));
+  probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
+    mean.lerp_(probe.w.detach(), 0.1);
+    return Loss(probe.w.sum());
+  };
+  fit(probe, gradients_of({0, 0}),
+      {.max_epochs = 3,
+       .callbacks = {made<StochasticWeightAveraging>({.swa_lrs = {1}, .swa_epoch_start = 1})}});
+  EXPECT_NEAR(mean.item<double>(), probe.w.item<double>(), 1e-3);
+}
+
+TEST(Swa, IsRefusedBeforeTrainingWhereItsResultWouldBeWrong) {
+  struct Once : BatchStream {
+    std::optional<Batch> next() override {
+      if (std::exchange(is_read, true)) return std::nullopt;
+      return Batch{{"g", at::ones({2})}};
+    }
+    bool is_read = false;
+  };
+  Probe probe;
+  const auto swa = made<StochasticWeightAveraging>({.swa_lrs = {1}});
+  EXPECT_THAT(error_of([&] {
+                fit(probe, gradients_of({1}), {.callbacks = {swa, made<EMAWeightAveraging>({})}});
+              }),
+              HasSubstr("Keep one of them"));
+  probe.register_module("norm", torch::nn::BatchNorm1d(1));
+  EXPECT_THAT(error_of([&] { fit(probe, DataLoader(std::make_shared<Once>()), {.callbacks = {swa}}); }),
+              HasSubstr("use EMAWeightAveraging"));
+  EXPECT_EQ(probe.moved(), 0);
+}
+
 TEST(Swa, NeverLeavesTheUntrainedWeights) {
   Probe probe;
   fit(probe, gradients_of({1}),

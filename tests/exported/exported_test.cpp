@@ -33,6 +33,14 @@ TEST(Exported, KeepsWeightsTiedAndFrozenAndLeavesOutWhatPythonDoesNotSave) {
   EXPECT_THAT(module.buffers(), IsEmpty());
 }
 
+TEST(Exported, RefusesClassWeightsThatItsGraphCannotApply) {
+  Exported module({.path = archive_path("classifier")});
+  DataInfo info;
+  info.class_weights = {1, 2, 3};
+  EXPECT_THAT(error_of<InputError>([&] { module.configure_for_data(info); }),
+              HasSubstr("cannot apply data.class_weights"));
+}
+
 class ExportedOnDevice : public testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(In, ExportedOnDevice,
                          testing::Values("32-true", "64-true", "16-mixed", "bf16-mixed",

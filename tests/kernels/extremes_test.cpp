@@ -30,12 +30,12 @@ void expect_alike_at_the_ends(const Computation& compute, const Tensors& inputs,
   }
 }
 
-class AtTheEndsOfTheRange : public testing::Test {
+class FastKernelsAtTheEnds : public testing::Test {
  protected:
-  AtTheEndsOfTheRange() { seed_everything(0); }
+  FastKernelsAtTheEnds() { seed_everything(0); }
 };
 
-TEST_F(AtTheEndsOfTheRange, Activations) {
+TEST_F(FastKernelsAtTheEnds, Activations) {
   const Tensors values = {at::randn({64}), at::rand({64})};
   expect_alike_at_the_ends([](const Tensors& in) { return at::silu(in[0]); }, values);
   expect_alike_at_the_ends([](const Tensors& in) { return at::gelu(in[0], "tanh"); }, values);
@@ -50,12 +50,12 @@ TEST_F(AtTheEndsOfTheRange, Activations) {
   expect_alike_at_the_ends(fused, values, 0, plain);
 }
 
-TEST_F(AtTheEndsOfTheRange, RmsNorm) {
+TEST_F(FastKernelsAtTheEnds, RmsNorm) {
   expect_alike_at_the_ends([](const Tensors& in) { return at::rms_norm(in[0], {32}, in[1], 1e-5); },
                            {at::randn({4, 32}), at::randn({32})});
 }
 
-TEST_F(AtTheEndsOfTheRange, Attention) {
+TEST_F(FastKernelsAtTheEnds, Attention) {
   const at::Tensor shape = at::empty({1, 2, 40, 8});
   const Tensors operands = {at::randn_like(shape), at::randn_like(shape), at::randn_like(shape)};
   const at::Tensor visible = at::rand({40, 40}) < 0.7;
@@ -68,7 +68,7 @@ TEST_F(AtTheEndsOfTheRange, Attention) {
   }
 }
 
-TEST_F(AtTheEndsOfTheRange, ProductsAndConvolutions) {
+TEST_F(FastKernelsAtTheEnds, ProductsAndConvolutions) {
   expect_alike_at_the_ends([](const Tensors& in) { return at::mm(in[0], in[1]); },
                            {at::randn({128, 128}), at::randn({128, 64}) / 20});
   expect_alike_at_the_ends(
@@ -76,7 +76,7 @@ TEST_F(AtTheEndsOfTheRange, ProductsAndConvolutions) {
       {at::randn({1, 128, 28, 28}), at::randn({128, 128, 3, 3}) / 20});
 }
 
-TEST_F(AtTheEndsOfTheRange, BatchNorm) {
+TEST_F(FastKernelsAtTheEnds, BatchNorm) {
   const Computation plain = [](const Tensors& in) {
     return at::batch_norm(in[0], in[1], in[2], {}, {}, true, 0.1, 1e-5, false);
   };
@@ -89,7 +89,7 @@ TEST_F(AtTheEndsOfTheRange, BatchNorm) {
   expect_alike_at_the_ends(fused, {images, at::randn({8}), at::randn({8})}, 0, plain);
 }
 
-TEST_F(AtTheEndsOfTheRange, LinearCrossEntropy) {
+TEST_F(FastKernelsAtTheEnds, LinearCrossEntropy) {
   const at::Tensor targets = at::randint(100, {256}, at::kLong);
   const Computation loss = [&](const Tensors& in) {
     return linear_cross_entropy(in[0], in[1], targets, {.bias = in[2]});
