@@ -53,7 +53,8 @@ double seconds_from_clock(const Node& node) {
 }  // namespace
 
 void refuse_value(const Node& node, std::string_view expected) {
-  throw BadValue(node.where, fmt::format("must be {}, not '{}'.", expected, node.brief()));
+  throw BadValue(node.where, fmt::format("must be {}, not '{}'.", expected,
+                                         node.reference.empty() ? node.brief() : node.reference));
 }
 
 void refuse_list_without_brackets(const Node& node) {

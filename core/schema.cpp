@@ -121,7 +121,7 @@ void apply_limits(const FieldSpec& field, Node& value) {
   if (!field.choices.empty()) {
     const std::string* choice = find_choice(field, value);
     if (choice == nullptr) {
-      throw BadValue(value.where, fmt::format("cannot be '{}'. {}", value.text,
+      throw BadValue(value.where, fmt::format("cannot be '{}'. {}", value.reference.empty() ? value.text : value.reference,
                                               suggest(value.text, field.choices)));
     }
     value.text = *choice;

@@ -165,6 +165,13 @@ TEST_F(FromTheEnvironment, ACheckpointReadsItAgainAndKeepsItsNumbers) {
   EXPECT_TRUE(succeeded(run({"predict", "--ckpt_path", last_of(root), "--data.prompts=a"})));
 }
 
+TEST_F(FromTheEnvironment, ABadValueIsNamedByItsReference) {
+  for (const char* option : {"--trainer.max_steps", "--trainer.gradient_clip_algorithm"}) {
+    EXPECT_THAT(run_in(root, "fit", config, {option, "${oc.env:FULMEN_TEST_TOKEN}"}).err,
+                AllOf(HasSubstr("'${oc.env:FULMEN_TEST_TOKEN}'"), Not(HasSubstr("made-up"))));
+  }
+}
+
 TEST_F(FromTheEnvironment, AMistypedReferenceIsNotTakenForText) {
   for (const char* prompt : {"${oc.env:FULMEN_TEST_UNSET}", "${data.pth}"})
     EXPECT_EQ(run_in(root, "fit", config, {"--data.prompts", prompt}).status, 2) << prompt;
