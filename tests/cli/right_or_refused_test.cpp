@@ -1,5 +1,6 @@
 // What a config leaves open is settled rightly, or refused before a run folder is made.
 #include <fulmen/core/metric_mode.h>
+#include <fulmen/data/batch.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 
 #include <cstdlib>
