@@ -246,8 +246,7 @@ class HeadWorker {
       };
       if (!operands_.mask.defined()) {
         under([=, last = operands_.is_causal ? static_cast<int>(position) : count](float x, int i) {
-          // An overflow becomes NaN, or it could pass for a hidden key.
-          return i <= last ? x * scale + x * 0 : -HUGE_VALF;
+          return i <= last ? x * scale : -HUGE_VALF;
         });
       } else if (operands_.mask.is_floating_point()) {
         under([=, added = mask_row<float>(head, position) + keys.first](float x, int i) {

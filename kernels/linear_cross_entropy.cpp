@@ -128,7 +128,7 @@ struct ChunkedCrossEntropy : torch::autograd::Function<ChunkedCrossEntropy> {
     context->save_for_backward(
         {input, weight, operands[2], target, gradients[0], gradients[1], gradients[2]});
     context->saved_data["smoothing"] = smoothing;
-    return at::scalar_tensor(loss, at::kFloat);
+    return at::scalar_tensor(loss, at::kDouble).to(at::kFloat);
   }
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
