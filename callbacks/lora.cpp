@@ -188,6 +188,8 @@ void Lora::setup(Context& context, Stage stage) {
   list_other_changing_modules(context.module(), saved_modules_);
   targets.refuse_unmatched("Lora.target_modules", "no linear layer of the model");
   saved.refuse_unmatched("Lora.modules_to_save", "no module of the model");
+  if (adapters_.empty())
+    throw InputError("Lora has found no linear layer to adapt. Correct its target_modules.");
   if (stage == Stage::fit && context.options().save_frozen_weights &&
       context.options().enable_checkpointing)
     note(

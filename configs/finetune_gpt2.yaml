@@ -30,7 +30,7 @@ data:
   class_path: TextData
   init_args:
     path: ../docs
-    exclude: ["*.svg"]
+    exclude: [(*.svg)] # In parentheses, a pattern need not match anything.
     tokenizer: distilgpt2
     block_size: 128
     batch_size: 4

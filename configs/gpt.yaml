@@ -25,7 +25,8 @@ data:
   class_path: TextData
   init_args:
     path: ..
-    exclude: ["*build*", "*gpt2*", "run*", "version_*", LICENSE, "*.csv", "*.json", "*.svg"]
+    # In parentheses, a pattern need not match anything.
+    exclude: [(*build*), (*gpt2*), (run*), (version_*), (LICENSE), (*.csv), (*.json), (*.svg)]
     block_size: 64
     batch_size: 16
     prompts: ["namespace fulmen {\n"]

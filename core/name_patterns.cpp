@@ -8,7 +8,13 @@
 namespace fulmen::detail {
 
 NamePatterns::NamePatterns(const std::vector<std::string>& patterns) {
-  for (const std::string& text : patterns) patterns_.push_back({text});
+  for (const std::string& text : patterns) {
+    const bool is_optional = text.starts_with('(') && text.ends_with(')');
+    patterns_.push_back({text, /*has_matched=*/is_optional});
+    if (!is_optional) continue;
+    // A folder's pattern may end in a slash.
+    patterns_.push_back({text.substr(1, text.size() - (text.ends_with("/)") ? 3 : 2)), true});
+  }
 }
 
 bool NamePatterns::matches(const std::string& name) {
@@ -25,9 +31,11 @@ void NamePatterns::refuse_unmatched(std::string_view option, std::string_view no
   for (const Pattern& pattern : patterns_) {
     if (pattern.has_matched) continue;
     const std::string guess = did_you_mean(pattern.text, some_names_);
-    refuse_unless_saved(pattern.text,
-                        fmt::format("'{}' in {} matches {}. {}", pattern.text, option, nothing,
-                                    guess.empty() ? "Correct it, or remove it." : guess));
+    refuse_unless_saved(
+        pattern.text,
+        fmt::format("'{0}' in {1} matches {2}. {3} If it need not match, write '({0})'.",
+                    pattern.text, option, nothing,
+                    guess.empty() ? "Correct it, or remove it." : guess));
   }
 }
 

@@ -5,7 +5,8 @@
 
 namespace fulmen::detail {
 
-/// Shell patterns such as "*.bias", which remember whether they have matched anything.
+/// Shell patterns such as "*.bias", which remember whether they have matched anything. One in
+/// parentheses need not.
 class NamePatterns {
  public:
   explicit NamePatterns(const std::vector<std::string>& patterns);

@@ -26,9 +26,9 @@ TEST(Freeze, LeavesTheNamedParametersAsTheyAre) {
   const TempDir folder;
   const Result result =
       run_in(folder, "fit", config_for_archive(folder, archive_path("classifier")),
-             {"--trainer.callbacks={class_path: Freeze, init_args: {names: [blocks, '*.weight', "
-              "frist], except: '*.1.norm.bias'}}"});
-  EXPECT_THAT(result.err, HasSubstr("'frist'"));
+             {"--trainer.callbacks={class_path: Freeze, init_args: {names: [blocks, (*.weight), "
+              "(absent)], except: '*.1.norm.bias'}}"});
+  ASSERT_TRUE(succeeded(result));
   EXPECT_THAT(changed_parameters(read_weights(last_checkpoint(folder)), "classifier"),
               ElementsAre("first.bias", "blocks.1.norm.bias", "head.bias"));
 }

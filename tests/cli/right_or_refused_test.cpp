@@ -8,6 +8,7 @@
 #include "support/archives.h"
 #include "support/data_files.h"
 #include "support/program.h"
+#include "support/training.h"
 
 namespace fulmen::test {
 namespace {
@@ -44,10 +45,10 @@ TEST_F(RightOrRefused, APatternThatMatchesNothing) {
 }
 
 TEST_F(RightOrRefused, ACheckpointThatWasTrainedWithSuchAPatternStaysUsable) {
-  ASSERT_TRUE(succeeded(fit_with(callback("Lora", "target_modules [layers.0,layers.?]"))));
+  ASSERT_TRUE(succeeded(fit_with(callback("Lora", "target_modules [layers.0,layers.1*]"))));
   State state = read_safetensors(last_of(root));
   std::string config = state.text("config");
-  state.set_text("config", config.replace(config.find("layers.?"), 8, "layers.1\", \"typo"));
+  state.set_text("config", config.replace(config.find("layers.1*"), 9, "layers.1\", \"typo"));
   detail::write_checkpoint(last_of(root), state);
   EXPECT_TRUE(succeeded(run({"validate", "--ckpt_path", last_of(root)})));
   EXPECT_TRUE(succeeded(run({"fit", "--ckpt_path", last_of(root), "--trainer.max_epochs=4"})));
@@ -76,16 +77,20 @@ TEST_F(RightOrRefused, AMonitorWhoseNameDoesNotTellItsMode) {
   expect_refusal(callback("ModelCheckpoint", "mode max"), "Set its 'monitor'");
 }
 
-TEST_F(RightOrRefused, ARisingAccuracyIsAnImprovement) {
-  ASSERT_TRUE(succeeded(fit_with(
-      callback("ModelCheckpoint", "monitor val_acc ") +
-      callback("EarlyStopping", "monitor val_acc --trainer.callbacks.patience 1") +
-      " --lr_scheduler ReduceLROnPlateau --lr_scheduler.monitor val_acc --lr_scheduler.patience 0")));
-  const std::vector<double> scores = logged(root, "val_acc");
-  ASSERT_EQ(scores.size(), 3);
-  ASSERT_LT(scores[0], scores[2]);
-  EXPECT_EQ(logged(root, "lr").back(), logged(root, "lr").front());
-  EXPECT_TRUE(fs::exists(root / "version_0/checkpoints/epoch=2-step=12.safetensors"));
+TEST(MetricMode, ARisingAccuracyIsAnImprovement) {
+  const TempDir root;
+  Probe probe;
+  probe.validate = [&](const Batch& /*batch*/) { probe.log("val_acc", probe.moved()); };
+  const auto saver = made<ModelCheckpoint>({.monitor = "val_acc"});
+  TrainerOptions options =
+      quiet({.max_epochs = 4,
+             .callbacks = {saver, made<EarlyStopping>({.monitor = "val_acc", .patience = 1})}});
+  options.enable_checkpointing = true;
+  options.default_root_dir = root.path();
+  Trainer(options).fit(probe, gradients_of({1}), gradients_of({1}),
+                       {.lr_scheduler = made<ReduceLROnPlateau>({.monitor = "val_acc", .patience = 0})});
+  // Four steps at the full rate.
+  EXPECT_EQ(saver->best_model_score(), 4);
 }
 
 TEST_F(RightOrRefused, AMetricInAFileNameThatIsNeverLogged) {
