@@ -1,8 +1,8 @@
-#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/early_stopping.h>
 #include <fulmen/callbacks/moments.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/metric_mode.h>
 
 #include <cmath>
 
@@ -26,7 +26,8 @@ void EarlyStoppingOptions::describe(Schema& schema) {
 }
 
 EarlyStopping::EarlyStopping(const Options& options)
-    : options_(checked(options, "EarlyStopping")), mode_(detail::mode_of(options_.monitor, options_.mode)) {}
+    : options_(checked(options, "EarlyStopping")),
+      mode_(detail::mode_of(options_.monitor, options_.mode)) {}
 
 void EarlyStopping::setup(Context& /*context*/, Stage stage) {
   if (stage != Stage::fit) return;
@@ -75,13 +76,10 @@ void EarlyStopping::check(Context& context) {
   stop_if_due(context, {value, counts ? checks_without_gain_ : 0});
 }
 
-bool EarlyStopping::beats(double a, double b) const {
-  return mode_ == "min" ? a < b : a > b;
-}
+bool EarlyStopping::beats(double a, double b) const { return mode_ == "min" ? a < b : a > b; }
 
 double EarlyStopping::best() const {
-  return best_.value_or((mode_ == "min" ? 1 : -1) *
-                        std::numeric_limits<double>::infinity());
+  return best_.value_or((mode_ == "min" ? 1 : -1) * std::numeric_limits<double>::infinity());
 }
 
 void EarlyStopping::count(double value) {

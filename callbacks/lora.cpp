@@ -182,8 +182,9 @@ void Lora::setup(Context& context, Stage stage) {
   }
   if (saved_modules_.empty() && options_.modules_to_save.empty() &&
       !head_names(options_.task_type).empty()) {
-    throw InputError("Lora.task_type asks for a head to be trained, but no module has one of "
-                     "transformers' names for it. Name it in modules_to_save.");
+    throw InputError(
+        "Lora.task_type asks for a head to be trained, but no module has one of "
+        "transformers' names for it. Name it in modules_to_save.");
   }
   list_other_changing_modules(context.module(), saved_modules_);
   targets.refuse_unmatched("Lora.target_modules", "no linear layer of the model");
@@ -226,7 +227,8 @@ void Lora::enter_forward(ForwardScope& scope) {
 
 void Lora::on_before_backward(Context& /*context*/, const Loss& /*loss*/) {
   if (std::exchange(is_checked_, true)) return;
-  // One batch may miss some layers, as it does a mixture's experts, but not all that a name matches.
+  // One batch may miss some layers, as it does a mixture's experts, but not all that a name
+  // matches.
   detail::NamePatterns targets(options_.target_modules);
   for (const LoraAdapter& adapter : adapters_) {
     if (adapter.is_used) names_module(targets, adapter.name);

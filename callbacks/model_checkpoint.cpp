@@ -1,5 +1,3 @@
-#include <fulmen/core/refusal.h>
-#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/checkpoint_name.h>
 #include <fulmen/callbacks/model_checkpoint.h>
@@ -8,6 +6,8 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/metric_mode.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>
@@ -84,8 +84,9 @@ ModelCheckpoint::ModelCheckpoint(const Options& options)
                       "excludes the other intervals. Keep one, or list a second ModelCheckpoint.");
   }
   if (!options_.monitor && options_.save_top_k > 1) {
-    throw OptionError("save_top_k",
-                      "needs a metric to rank by. Set 'monitor', to 'step' if you want the newest.");
+    throw OptionError(
+        "save_top_k",
+        "needs a metric to rank by. Set 'monitor', to 'step' if you want the newest.");
   }
 }
 

@@ -1,11 +1,11 @@
-#include <fulmen/trainer/manual_module.h>
-#include <fulmen/core/refusal.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/batch_norms.h>
 #include <fulmen/callbacks/ema_weight_averaging.h>
 #include <fulmen/callbacks/stochastic_weight_averaging.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/refusal.h>
+#include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/module.h>
 
 #include <cmath>
@@ -119,8 +119,7 @@ void StochasticWeightAveraging::setup(Context& context, Stage stage) {
   }
   if (count_running_statistics(context.module()) > 0 && !can_forward_again(context))
     refuse_stale_statistics();
-  if (options_.swa_epoch_start.is_fraction() &&
-      context.options().max_epochs.value_or(-1) < 0) {
+  if (options_.swa_epoch_start.is_fraction() && context.options().max_epochs.value_or(-1) < 0) {
     throw OptionError("trainer.max_epochs",
                       "sets no limit for swa_epoch_start to be a fraction of. Set it, or make "
                       "swa_epoch_start a whole number.");

@@ -30,8 +30,8 @@ void WeightAverage::add(const Context& context, double share, bool averages_buff
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> targets;
   for (const auto& [name, tensor] : present.tensors()) {
-    const at::TensorOptions form =
-        at::device(on_cpu ? c10::Device(c10::kCPU) : tensor.device()).dtype(type_of_average(tensor));
+    const at::TensorOptions form = at::device(on_cpu ? c10::Device(c10::kCPU) : tensor.device())
+                                       .dtype(type_of_average(tensor));
     const bool is_new = !weights_.contains(name) || weights_.tensor(name).sizes() != tensor.sizes();
     if (is_new || is_integer(tensor) || tensor.layout() != at::kStrided ||
         (!averages_buffers && buffers.contains(name))) {

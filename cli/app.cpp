@@ -1,12 +1,12 @@
-#include <fulmen/core/refusal.h>
-#include <fulmen/core/assignment.h>
-#include <fulmen/cli/config.h>
 #include <fulmen/cli/app.h>
 #include <fulmen/cli/commands.h>
+#include <fulmen/cli/config.h>
 #include <fulmen/cli/heap.h>
 #include <fulmen/cli/memory_guard.h>
+#include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/group.h>

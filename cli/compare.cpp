@@ -1,4 +1,3 @@
-#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/loss_chart.h>
@@ -6,6 +5,7 @@
 #include <fulmen/cli/tensor_memory.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/metric_mode.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>

@@ -1,7 +1,7 @@
-#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/cli/compare_options.h>
 #include <fulmen/cli/config.h>
+#include <fulmen/core/metric_mode.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/yaml/overrides.h>

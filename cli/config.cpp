@@ -1,4 +1,3 @@
-#include <fulmen/trainer/checkpoint/relocation.h>
 #include <fmt/format.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/lightning_config.h>
@@ -7,6 +6,7 @@
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/strategy.h>
 #include <fulmen/plugins/precisions.h>
+#include <fulmen/trainer/checkpoint/relocation.h>
 #include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/placement.h>
 #include <fulmen/yaml/interpolation.h>
@@ -179,7 +179,8 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
   // Where the run was is known without its environment.
   if (!nearest_node(config, "trainer.default_root_dir").unresolved.empty()) {
     set_option(config, "trainer.default_root_dir",
-               checkpoint.state.contains(kRootKey) ? Node::string(checkpoint.state.text(kRootKey)) : Node());
+               checkpoint.state.contains(kRootKey) ? Node::string(checkpoint.state.text(kRootKey))
+                                                   : Node());
   }
   return config;
 }
@@ -365,7 +366,8 @@ Node Config::to_tree() const {
                                      .ckpt_path = ckpt_path,
                                      .weights_path = weights_path,
                                      .weights_strict = weights_strict,
-                                     .weights_prefix = weights_prefix}, &source);
+                                     .weights_prefix = weights_prefix},
+                            &source);
   if (strategy) tree.find("trainer")->set("strategy", write_object(strategy));
   tree.set("seed_everything", Node::scalar(std::to_string(seed)));
   return tree;

@@ -1,6 +1,6 @@
-#include <fulmen/core/metric_mode.h>
 #include <fmt/format.h>
 #include <fulmen/cli/judgement.h>
+#include <fulmen/core/metric_mode.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>

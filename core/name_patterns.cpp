@@ -1,6 +1,6 @@
-#include <fulmen/core/refusal.h>
 #include <fmt/format.h>
 #include <fulmen/core/name_patterns.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/core/text.h>
 
 #include <fnmatch.h>

@@ -121,8 +121,10 @@ void apply_limits(const FieldSpec& field, Node& value) {
   if (!field.choices.empty()) {
     const std::string* choice = find_choice(field, value);
     if (choice == nullptr) {
-      throw BadValue(value.where, fmt::format("cannot be '{}'. {}", value.reference.empty() ? value.text : value.reference,
-                                              suggest(value.text, field.choices)));
+      throw BadValue(
+          value.where,
+          fmt::format("cannot be '{}'. {}", value.reference.empty() ? value.text : value.reference,
+                      suggest(value.text, field.choices)));
     }
     value.text = *choice;
   }

@@ -1,7 +1,7 @@
-#include <fulmen/core/refusal.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/exported/exported.h>
 #include <fulmen/exported/network.h>
 
@@ -82,10 +82,10 @@ void Exported::configure_for_data(const DataInfo& info) {
   });
   if (info.class_weights.empty() || takes_weights) return;
   detail::refuse_unless_saved(
-      "Exported",
-      network_->message("its loss cannot apply data.class_weights, since the graph does not take the "
-                        "batch's sample_weight. Export a model that weighs its loss by that "
-                        "argument, or set data.class_weights to null."));
+      "Exported", network_->message(
+                      "its loss cannot apply data.class_weights, since the graph does not take the "
+                      "batch's sample_weight. Export a model that weighs its loss by that "
+                      "argument, or set data.class_weights to null."));
 }
 
 void Exported::log_metrics(const Batch& results, const Batch& batch, const std::string& split) {

@@ -21,9 +21,9 @@ namespace fs = std::filesystem;
 constexpr uintmax_t kMostBytesDecodedFirst = uintmax_t{16} << 20U;
 // Also those of formats that cannot be read, so that such a picture is refused and not overlooked.
 constexpr std::string_view kPictureEndings[] = {
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".arw", ".avif", ".bmp",  ".cr2",  ".cr3",
-    ".dcm", ".dds",  ".dib", ".dng",  ".exr", ".gif",  ".hdr", ".heic", ".heif", ".hif",  ".j2k",
-    ".jp2", ".jxl",  ".nef", ".orf",  ".pam", ".pbm",  ".pcx", ".pfm",  ".pgm",  ".pnm",  ".ppm",
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".arw", ".avif", ".bmp",  ".cr2", ".cr3",
+    ".dcm", ".dds",  ".dib", ".dng",  ".exr", ".gif",  ".hdr", ".heic", ".heif", ".hif", ".j2k",
+    ".jp2", ".jxl",  ".nef", ".orf",  ".pam", ".pbm",  ".pcx", ".pfm",  ".pgm",  ".pnm", ".ppm",
     ".psd", ".qoi",  ".raf", ".rw2",  ".svg", ".tga",  ".tif", ".tiff"};
 // Copies and unfinished downloads.
 constexpr std::string_view kLeftoverEndings[] = {".bak",  ".crdownload", ".old",
@@ -32,8 +32,8 @@ constexpr std::string_view kLeftoverEndings[] = {".bak",  ".crdownload", ".old",
 bool starts_as_picture(const fs::path& file) {
   using namespace std::string_view_literals;
   constexpr std::pair<size_t, std::string_view> kSignatures[] = {
-      {0, "\xFF\xD8\xFF"}, {0, "\x89PNG"},  {8, "WEBP"},     {0, "GIF87a"},   {0, "GIF89a"},
-      {0, "II*\0"sv},      {0, "MM\0*"sv},  {4, "ftypavif"}, {4, "ftypheic"}, {4, "ftypmif1"}};
+      {0, "\xFF\xD8\xFF"}, {0, "\x89PNG"}, {8, "WEBP"},     {0, "GIF87a"},   {0, "GIF89a"},
+      {0, "II*\0"sv},      {0, "MM\0*"sv}, {4, "ftypavif"}, {4, "ftypheic"}, {4, "ftypmif1"}};
   std::string start(12, ' ');
   std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
   const auto has = [&](const std::pair<size_t, std::string_view>& signature) {
@@ -113,8 +113,8 @@ std::string ImageFiles::problem_with(size_t index, const std::function<void(Deco
     use(*picture);
     return "";
   } catch (const InputError& error) {
-    return fmt::format("{}: the picture cannot be read: {}. Convert, replace or remove it", path.string(),
-                       error.what());
+    return fmt::format("{}: the picture cannot be read: {}. Convert, replace or remove it",
+                       path.string(), error.what());
   }
 }
 

@@ -134,8 +134,10 @@ void apply_dropout(const AttentionOperands& operands, int64_t head, Positions qu
   });
 }
 
-// `masked(score, i)` is the score of key i under the mask. A query that sees no key gets zeros.
-[[gnu::always_inline]] inline void softmax_of_row(float* row, int count, const auto& masked) {
+// `masked(score, i)` is the score of key i under the mask. If all are minus infinity, each weight
+// is `if_none`.
+[[gnu::always_inline]] inline void softmax_of_row(float* row, int count, const auto& masked,
+                                                  float if_none) {
   float largest = std::numeric_limits<float>::lowest();
 #pragma omp simd reduction(max : largest)
   for (int i = 0; i < count; ++i) {
@@ -145,7 +147,7 @@ void apply_dropout(const AttentionOperands& operands, int64_t head, Positions qu
   float sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (int i = 0; i < count; ++i) sum += row[i] = exponential(row[i] - largest);
-  const float share = sum == 0 ? 0 : 1 / sum;
+  const float share = sum == 0 ? if_none : 1 / sum;
 #pragma omp simd
   for (int i = 0; i < count; ++i) row[i] *= share;
 }
@@ -239,10 +241,12 @@ class HeadWorker {
   void softmax(int64_t head, Positions queries, Positions keys) {
     const auto count = static_cast<int>(keys.count);
     const auto scale = static_cast<float>(operands_.scale);
+    // Without a mask only an overflow hides every key, and that must show.
+    const float if_none = operands_.mask.defined() ? 0 : NAN;
     for (int64_t index = 0; index < queries.count; ++index) {
       const int64_t position = queries.first + index;
       const auto under = [=, row = weights_.row(index)](const auto& masked) {
-        vectorized([=] { softmax_of_row(row, count, masked); });
+        vectorized([=] { softmax_of_row(row, count, masked, if_none); });
       };
       if (!operands_.mask.defined()) {
         under([=, last = operands_.is_causal ? static_cast<int>(position) : count](float x, int i) {

@@ -1,5 +1,5 @@
-#include <fulmen/core/refusal.h>
 #include <fmt/format.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/data/text_data.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/gpt2_folder.h>
@@ -77,10 +77,10 @@ void Gpt::setup(Context& context, Stage /*stage*/) {
   const auto* text = dynamic_cast<const TextData*>(&context.data());
   if (text == nullptr || text->options().tokenizer || !pretrained_ || shape_.vocab_size <= 256)
     return;
-  detail::refuse_unless_saved("Gpt",
-      fmt::format("the data's tokens are bytes, and the pretrained model knows others. Set "
-                  "data.tokenizer to {}.",
-                  pretrained_->string()));
+  detail::refuse_unless_saved(
+      "Gpt", fmt::format("the data's tokens are bytes, and the pretrained model knows others. Set "
+                         "data.tokenizer to {}.",
+                         pretrained_->string()));
 }
 
 void Gpt::save_pretrained(const std::filesystem::path& folder) const {

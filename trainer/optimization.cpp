@@ -1,4 +1,3 @@
-#include <fulmen/trainer/schedule_interval.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/optim/any_optimizer.h>
@@ -7,6 +6,7 @@
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/optimization.h>
 #include <fulmen/trainer/run.h>
+#include <fulmen/trainer/schedule_interval.h>
 
 #include <algorithm>
 #include <cmath>

@@ -18,13 +18,15 @@ void check_default_interval(const LrScheduler& schedule, int64_t epochs, int64_t
   if (schedule.default_interval() == Interval::step) {
     const std::optional<int64_t> length = schedule.length();
     if (!length || steps <= *length || (steps <= 2 * *length && epochs != *length)) return;
-    ask_for_interval(schedule, fmt::format("would end after {} of the run's {} steps", *length, steps));
+    ask_for_interval(schedule,
+                     fmt::format("would end after {} of the run's {} steps", *length, steps));
   }
   const int64_t needed = schedule.shortest_run(Interval::epoch);
   // A schedule that acts after one epoch suits epochs, and so does one that waits for a metric.
   if (needed <= 2 || schedule.monitor() || epochs >= needed || steps < needed) return;
-  ask_for_interval(schedule, fmt::format("needs at least {} epochs, but the run has {} steps{}", needed,
-                               steps, epochs > 0 ? fmt::format(" in {} epoch(s)", epochs) : ""));
+  ask_for_interval(
+      schedule, fmt::format("needs at least {} epochs, but the run has {} steps{}", needed, steps,
+                            epochs > 0 ? fmt::format(" in {} epoch(s)", epochs) : ""));
 }
 
 }  // namespace
@@ -38,9 +40,9 @@ Interval schedule_interval(const OptimizerConfig& config, const TrainerOptions& 
   if (options.fast_dev_run > 0) return interval;
   if (!config.interval && planned_steps) {
     // A trial that max_steps cuts short has the schedule of the whole run.
-    check_default_interval(
-        schedule, std::max(planned_epochs.value_or(0), options.max_epochs.value_or(0)),
-        *planned_steps);
+    check_default_interval(schedule,
+                           std::max(planned_epochs.value_or(0), options.max_epochs.value_or(0)),
+                           *planned_steps);
   }
   const bool by_epoch = interval == Interval::epoch;
   const int64_t planned = (by_epoch ? planned_epochs : planned_steps).value_or(0);

@@ -1,5 +1,5 @@
-#include <fulmen/core/option_types.h>
 #include <fmt/format.h>
+#include <fulmen/core/option_types.h>
 #include <fulmen/core/text.h>
 #include <fulmen/yaml/interpolation.h>
 
@@ -223,8 +223,9 @@ void keep_references(Node& written, const Node& typed) {
   for (size_t index = 0; index < written.children.size(); ++index) {
     Node& child = written.children[index];
     // One value is short for a list of one.
-    const Node* own = typed.is_scalar() ? &typed
-                                        : child_of(typed, written.is_map() ? child.key : std::to_string(index));
+    const Node* own = typed.is_scalar()
+                          ? &typed
+                          : child_of(typed, written.is_map() ? child.key : std::to_string(index));
     if (own != nullptr) keep_references(child, *own);
   }
   if (!written.is_string || typed.reference.empty() || typed.text.empty()) return;
@@ -234,7 +235,8 @@ void keep_references(Node& written, const Node& typed) {
     // A path has been made absolute, and a command may have added a folder to it.
     const std::string path = Codec<std::filesystem::path>::read(typed);
     if (!written.text.starts_with(path)) return;
-    const bool is_relative = typed.text.find_first_of("/~") != 0 && !typed.text.starts_with("file:");
+    const bool is_relative =
+        typed.text.find_first_of("/~") != 0 && !typed.text.starts_with("file:");
     written.reference = (is_relative ? escaped(typed.where.folder / "") : "") + typed.reference +
                         escaped(written.text.substr(path.size()));
   }
@@ -253,7 +255,8 @@ void resolve_saved_interpolations(Node& config) {
     return;
   }
   // An even number is from a release that escaped nothing.
-  config.text = respelled(config.text, [](size_t slashes) { return slashes % 2 == 1 ? slashes / 2 : slashes; });
+  config.text = respelled(config.text,
+                          [](size_t slashes) { return slashes % 2 == 1 ? slashes / 2 : slashes; });
 }
 
 }  // namespace fulmen::detail

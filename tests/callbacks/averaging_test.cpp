@@ -148,8 +148,9 @@ TEST(Swa, IsRefusedBeforeTrainingWhereItsResultWouldBeWrong) {
               }),
               HasSubstr("Keep one of them"));
   probe.register_module("norm", torch::nn::BatchNorm1d(1));
-  EXPECT_THAT(error_of([&] { fit(probe, DataLoader(std::make_shared<Once>()), {.callbacks = {swa}}); }),
-              HasSubstr("use EMAWeightAveraging"));
+  EXPECT_THAT(
+      error_of([&] { fit(probe, DataLoader(std::make_shared<Once>()), {.callbacks = {swa}}); }),
+      HasSubstr("use EMAWeightAveraging"));
   EXPECT_EQ(probe.moved(), 0);
 }
 

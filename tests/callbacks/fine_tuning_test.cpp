@@ -1,7 +1,7 @@
-#include <torch/nn/modules/linear.h>
 #include <fulmen/callbacks/freeze.h>
 #include <fulmen/callbacks/lora.h>
 #include <fulmen/models/mlp.h>
+#include <torch/nn/modules/linear.h>
 
 #include "support/archives.h"
 #include "support/data_files.h"
@@ -86,11 +86,14 @@ TEST(Lora, TrainsTheHeadThatItsTaskTypeImplies) {
 TEST(Lora, RefusesALayerThatTheStepNeverUses) {
   Probe probe;
   probe.register_module("idle", torch::nn::Linear(1, 1));
-  probe.step = [](const Batch& /*batch*/, int64_t /*index*/) { return at::ones({}).requires_grad_(); };
-  EXPECT_THAT(error_of([&] {
-                fit(probe, gradients_of({1}), {.callbacks = {made<Lora>({.target_modules = {"idle"}})}});
-              }),
-              HasSubstr("'idle' in Lora.target_modules matches nothing that the training step uses"));
+  probe.step = [](const Batch& /*batch*/, int64_t /*index*/) {
+    return at::ones({}).requires_grad_();
+  };
+  EXPECT_THAT(
+      error_of([&] {
+        fit(probe, gradients_of({1}), {.callbacks = {made<Lora>({.target_modules = {"idle"}})}});
+      }),
+      HasSubstr("'idle' in Lora.target_modules matches nothing that the training step uses"));
 }
 
 class WithoutFrozenWeights : public testing::TestWithParam<std::string> {};
@@ -130,21 +133,23 @@ TEST_P(WithoutFrozenWeights, ACheckpointResumesAndExportsAsAWholeOneDoes) {
 }
 
 TEST_P(WithoutFrozenWeights, AnAverageLeavesThemOutTooAndResumes) {
-  for (const char* average :
-       {"{class_path: EMAWeightAveraging, init_args: {decay: 0.5}}",
-        "{class_path: StochasticWeightAveraging, init_args: {swa_lrs: 0.01, swa_epoch_start: 1}}"}) {
+  for (const char* average : {"{class_path: EMAWeightAveraging, init_args: {decay: 0.5}}",
+                              "{class_path: StochasticWeightAveraging, init_args: {swa_lrs: 0.01, "
+                              "swa_epoch_start: 1}}"}) {
     const TempDir folder;
     const fs::path config = config_for_archive(folder, archive_path("classifier"));
     const auto fit_with = [&](std::vector<std::string> words) {
-      words.insert(words.end(), {kLoraOnBlocks, "--trainer.callbacks+", average, "--trainer.precision",
-                                 GetParam(), "--trainer.save_frozen_weights=false"});
+      words.insert(words.end(),
+                   {kLoraOnBlocks, "--trainer.callbacks+", average, "--trainer.precision",
+                    GetParam(), "--trainer.save_frozen_weights=false"});
       return succeeded(run_in(folder, "fit", config, words));
     };
     ASSERT_TRUE(fit_with({}));
     ASSERT_TRUE(fit_with({"--trainer.max_steps=6"}));
     ASSERT_TRUE(fit_with({"--ckpt_path", last_checkpoint(folder, 1)}));
     const State whole = read_safetensors(last_checkpoint(folder));
-    for (const auto& [name, tensor] : whole.tensors()) EXPECT_FALSE(name.ends_with("first.weight")) << name;
+    for (const auto& [name, tensor] : whole.tensors())
+      EXPECT_FALSE(name.ends_with("first.weight")) << name;
     const State resumed = read_safetensors(last_checkpoint(folder, 2));
     for (const char* part : {"model", "callbacks"})
       EXPECT_THAT(differences(whole.part(part), resumed.part(part)), IsEmpty()) << average;

@@ -63,7 +63,8 @@ TEST_F(Decision, OfEarlyStoppingCountsAnEpochsMeanOnce) {
     climber.log("mean", -climber.moved(), {.on_step = false, .on_epoch = true});
     return (batch["g"] * climber.w).sum();
   };
-  const auto stopper = made<EarlyStopping>({.monitor = "mean", .patience = 2, .mode = "min", .strict = false});
+  const auto stopper =
+      made<EarlyStopping>({.monitor = "mean", .patience = 2, .mode = "min", .strict = false});
   climb({.max_epochs = 3, .val_check_interval = BatchCount(1), .callbacks = {stopper}}, 4);
   EXPECT_EQ(climber.moved(), 12);
 }

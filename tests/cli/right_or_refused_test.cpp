@@ -18,7 +18,8 @@ class RightOrRefused : public testing::Test {
  protected:
   Result fit_with(const std::string& line) const {
     std::istringstream words("--data.batch_size 40 --trainer.log_every_n_steps 1 --data.val " +
-                             (mlp_config().parent_path() / "data.safetensors").string() + " " + line);
+                             (mlp_config().parent_path() / "data.safetensors").string() + " " +
+                             line);
     return run_in(root, "fit", mlp_config(), {std::istream_iterator<std::string>(words), {}});
   }
   void expect_refusal(const std::string& line, const std::string& message) const {
@@ -36,7 +37,8 @@ class RightOrRefused : public testing::Test {
 
 TEST_F(RightOrRefused, APatternThatMatchesNothing) {
   expect_refusal(callback("Freeze", "names layer.0"), "Did you mean 'layers.0'?");
-  expect_refusal(callback("Freeze", "names layers.0 --trainer.callbacks.except x"), "'x' in Freeze.except");
+  expect_refusal(callback("Freeze", "names layers.0 --trainer.callbacks.except x"),
+                 "'x' in Freeze.except");
   expect_refusal(callback("Lora", "target_modules [layers.0,x]"), "'x' in Lora.target_modules");
   expect_refusal(callback("Recompute", "modules x"), "'x' in Recompute.modules");
   expect_refusal(callback("UnitwiseClip", "exclude x"), "'x' in UnitwiseClip's exclude");
@@ -53,18 +55,20 @@ TEST_F(RightOrRefused, ACheckpointThatWasTrainedWithSuchAPatternStaysUsable) {
   EXPECT_TRUE(succeeded(run({"validate", "--ckpt_path", last_of(root)})));
   EXPECT_TRUE(succeeded(run({"fit", "--ckpt_path", last_of(root), "--trainer.max_epochs=4"})));
   EXPECT_EQ(run({"fit", "--ckpt_path", last_of(root), "--trainer.callbacks+=Freeze",
-                 "--trainer.callbacks.names=new_typo"}).status, 2);
+                 "--trainer.callbacks.names=new_typo"})
+                .status,
+            2);
 }
 
 TEST(MetricMode, IsWhatTheNameSays) {
-  for (const char* name : {"val_acc", "val/top5_accuracy", "valAUROC", "val_f1_macro", "mIoU", "R2Score",
-                           "map_50", "acc1", "val_acc/dataloader_idx_1", "step"})
+  for (const char* name : {"val_acc", "val/top5_accuracy", "valAUROC", "val_f1_macro", "mIoU",
+                           "R2Score", "map_50", "acc1", "val_acc/dataloader_idx_1", "step"})
     EXPECT_EQ(detail::mode_of(name, {}), "max") << name;
   for (const char* name : {"val_loss", "dice_loss", "top1_error", "MeanAbsoluteError", "val_rmse",
                            "logloss", "val_cross_entropy", "loss2"})
     EXPECT_EQ(detail::mode_of(name, {}), "min") << name;
-  for (const char* name : {"score", "incorrect", "accumulated", "neg_mean_squared_error", "acc_drop",
-                           "entropy", "mae_over_r2"}) {
+  for (const char* name : {"score", "incorrect", "accumulated", "neg_mean_squared_error",
+                           "acc_drop", "entropy", "mae_over_r2"}) {
     EXPECT_THROW(detail::mode_of(name, {}), OptionError) << name;
     EXPECT_EQ(detail::mode_of(name, "max"), "max");
   }
@@ -73,7 +77,8 @@ TEST(MetricMode, IsWhatTheNameSays) {
 TEST_F(RightOrRefused, AMonitorWhoseNameDoesNotTellItsMode) {
   expect_refusal(callback("ModelCheckpoint", "monitor score"), "mode' is needed");
   expect_refusal(callback("EarlyStopping", "monitor score"), "mode' is needed");
-  expect_refusal("--lr_scheduler ReduceLROnPlateau --lr_scheduler.monitor score", "mode' is needed");
+  expect_refusal("--lr_scheduler ReduceLROnPlateau --lr_scheduler.monitor score",
+                 "mode' is needed");
   expect_refusal(callback("ModelCheckpoint", "mode max"), "Set its 'monitor'");
 }
 
@@ -87,8 +92,9 @@ TEST(MetricMode, ARisingAccuracyIsAnImprovement) {
              .callbacks = {saver, made<EarlyStopping>({.monitor = "val_acc", .patience = 1})}});
   options.enable_checkpointing = true;
   options.default_root_dir = root.path();
-  Trainer(options).fit(probe, gradients_of({1}), gradients_of({1}),
-                       {.lr_scheduler = made<ReduceLROnPlateau>({.monitor = "val_acc", .patience = 0})});
+  Trainer(options).fit(
+      probe, gradients_of({1}), gradients_of({1}),
+      {.lr_scheduler = made<ReduceLROnPlateau>({.monitor = "val_acc", .patience = 0})});
   // Four steps at the full rate.
   EXPECT_EQ(saver->best_model_score(), 4);
 }
@@ -101,8 +107,9 @@ TEST_F(RightOrRefused, AMetricInAFileNameThatIsNeverLogged) {
 
 TEST_F(RightOrRefused, SchedulesWhoseOptionsCountStepsAdvanceByStep) {
   int version = 0;
-  for (const std::string schedule : {"--lr_scheduler OneCycleLR --lr_scheduler.max_lr 0.5",
-                                     "--lr_scheduler WarmupCosineLR --lr_scheduler.warmup_steps 5"}) {
+  for (const std::string schedule :
+       {"--lr_scheduler OneCycleLR --lr_scheduler.max_lr 0.5",
+        "--lr_scheduler WarmupCosineLR --lr_scheduler.warmup_steps 5"}) {
     ASSERT_TRUE(succeeded(fit_with(schedule)));
     ASSERT_TRUE(succeeded(fit_with(schedule + " --lr_scheduler.interval step")));
     EXPECT_EQ(logged(root, "lr", version), logged(root, "lr", version + 1)) << schedule;
@@ -117,9 +124,10 @@ TEST_F(RightOrRefused, AScheduleWhoseLengthsSuitTheOtherInterval) {
         "ExponentialLR --lr_scheduler.gamma 0.998", "WarmupCosineLR --lr_scheduler.total_steps 3",
         "OneCycleLR --lr_scheduler.max_lr 0.1 --lr_scheduler.total_steps 3"})
     expect_refusal(std::string("--lr_scheduler ") + schedule, "'lr_scheduler.interval' is needed");
-  for (const char* trial : {"--trainer.max_epochs 30 --trainer.max_steps 9", "--trainer.fast_dev_run 9",
-                            "--lr_scheduler.interval epoch"})
-    EXPECT_TRUE(succeeded(fit_with(std::string("--lr_scheduler StepLR --lr_scheduler.step_size 4 ") + trial)));
+  for (const char* trial : {"--trainer.max_epochs 30 --trainer.max_steps 9",
+                            "--trainer.fast_dev_run 9", "--lr_scheduler.interval epoch"})
+    EXPECT_TRUE(succeeded(
+        fit_with(std::string("--lr_scheduler StepLR --lr_scheduler.step_size 4 ") + trial)));
 }
 
 class FromTheEnvironment : public testing::Test {

@@ -12,7 +12,8 @@ constexpr double kLargest = std::numeric_limits<float>::max();
 /// Plants each extreme value in `inputs[operand]`. A result that LibTorch computes finitely must
 /// agree, and an output that it finds not finite must not pass for a sound one.
 void expect_alike_at_the_ends(const Computation& compute, const Tensors& inputs, size_t operand = 0,
-                              const Computation& plain = nullptr, double gradient_tolerance = 1e-3) {
+                              const Computation& plain = nullptr,
+                              double gradient_tolerance = 1e-3) {
   for (const double extreme : {-kLargest, kLargest, -1e18, 1e6, 1e-42, -HUGE_VAL, HUGE_VAL, kNan}) {
     Tensors planted = inputs;
     planted[operand] = inputs[operand].clone();
@@ -25,7 +26,8 @@ void expect_alike_at_the_ends(const Computation& compute, const Tensors& inputs,
     EXPECT_EQ(is_finite(found[0]), is_finite(wanted[0]));
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (!is_finite(wanted[i])) continue;
-      EXPECT_LE(relative_error(found[i], wanted[i]), i == 0 ? 1e-3 : gradient_tolerance) << "result " << i;
+      EXPECT_LE(relative_error(found[i], wanted[i]), i == 0 ? 1e-3 : gradient_tolerance)
+          << "result " << i;
     }
   }
 }
@@ -59,7 +61,8 @@ TEST_F(FastKernelsAtTheEnds, Attention) {
   const at::Tensor shape = at::empty({1, 2, 40, 8});
   const Tensors operands = {at::randn_like(shape), at::randn_like(shape), at::randn_like(shape)};
   const at::Tensor visible = at::rand({40, 40}) < 0.7;
-  for (const at::Tensor& mask : {at::Tensor(), visible, at::full({40, 40}, -kLargest).masked_fill(visible, 0)}) {
+  for (const at::Tensor& mask :
+       {at::Tensor(), visible, at::full({40, 40}, -kLargest).masked_fill(visible, 0)}) {
     const Computation attend = [&](const Tensors& in) {
       return at::scaled_dot_product_attention(in[0], in[1], in[2],
                                               mask.defined() ? std::optional(mask) : std::nullopt);
@@ -77,9 +80,8 @@ TEST_F(FastKernelsAtTheEnds, Attention) {
 TEST_F(FastKernelsAtTheEnds, ProductsAndConvolutions) {
   expect_alike_at_the_ends([](const Tensors& in) { return at::mm(in[0], in[1]); },
                            {at::randn({128, 128}), at::randn({128, 64}) / 20});
-  expect_alike_at_the_ends(
-      [](const Tensors& in) { return at::conv2d(in[0], in[1], {}, 1, 1); },
-      {at::randn({1, 128, 28, 28}), at::randn({128, 128, 3, 3}) / 20});
+  expect_alike_at_the_ends([](const Tensors& in) { return at::conv2d(in[0], in[1], {}, 1, 1); },
+                           {at::randn({1, 128, 28, 28}), at::randn({128, 128, 3, 3}) / 20});
 }
 
 TEST_F(FastKernelsAtTheEnds, BatchNorm) {

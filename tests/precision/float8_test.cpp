@@ -72,8 +72,7 @@ TEST(Float8, LeavesAnExcludedLayerInBfloat16) {
   fit(plain, gradients_of({1}), {.precision = "bf16-mixed"});
   Float8Layer excluded({5, 24});
   const std::string said = stderr_of([&] {
-    fit(excluded, gradients_of({1}),
-        {.precision = "fp8-mixed", .amp = {.fp8_exclude = {"layer"}}});
+    fit(excluded, gradients_of({1}), {.precision = "fp8-mixed", .amp = {.fp8_exclude = {"layer"}}});
   });
   EXPECT_TRUE(excluded.weight_gradient.equal(plain.weight_gradient));
   EXPECT_THAT(said, HasSubstr("no linear layer for fp8"));

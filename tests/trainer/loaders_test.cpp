@@ -36,7 +36,8 @@ TEST(SeveralLoaders, AreEachLimitedAndCanBeMonitored) {
   };
   TrainerOptions options =
       quiet({.max_epochs = 9, .limit_val_batches = 2, .num_sanity_val_steps = 1});
-  options.callbacks = {made<EarlyStopping>({.monitor = "val/dataloader_idx_1", .patience = 1, .mode = "min"})};
+  options.callbacks = {
+      made<EarlyStopping>({.monitor = "val/dataloader_idx_1", .patience = 1, .mode = "min"})};
   Trainer(options).fit(probe, gradients_of({1}),
                        std::vector{gradients_of({1, 2, 3}), gradients_of({4})});
   EXPECT_EQ(batches, 2 + 2 * 3);

@@ -103,7 +103,7 @@ TEST_F(Changed, PlateauForgetsTheBestOfAnotherMetric) {
     return std::vector<std::string>{
         "--optimizer.lr=0.01",
         "--lr_scheduler={class_path: ReduceLROnPlateau, interval: step, init_args: {patience: 0}}",
-        "--lr_scheduler.monitor", metric};
+        "--lr_scheduler.mode=min", "--lr_scheduler.monitor", metric};
   };
   fit_to(1, watching("step_skipped"));
   fit_to(3, watching("loss_scale"));
