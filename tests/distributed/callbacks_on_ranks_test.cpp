@@ -23,7 +23,6 @@ trainer:
   callbacks:
     - {class_path: BackboneFinetuning, init_args: {backbone: layers.0, unfreeze_backbone_at_epoch: 1}}
     - {class_path: GradientAccumulationScheduler, init_args: {scheduling: {1: 2}}}
-    - {class_path: EMAWeightAveraging, init_args: {decay: 0.8}}
     - {class_path: StochasticWeightAveraging, init_args: {swa_lrs: 0.05, swa_epoch_start: 3}}
     - {class_path: Timer, init_args: {duration: "01:00:00:00"}}
     - SpikeDetection
