@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kDigits = "0123456789";
 // Enough of a column to judge it by.
-constexpr size_t kMostSampledCells = 10'000;
+constexpr size_t kMostSampledCells = 1000;
 
 bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::ranges::count(words, word) > 0;
@@ -170,7 +170,8 @@ Numbering numbering_of(const Table& table, size_t column) {
   if (is_named_like_ids(name))
     return 2 * cells.size() > count || name.size() == 2 ? Numbering::ids : Numbering::codes;
   // Shuffled, row numbers still fill their range. Some rows may be gone, and a few there twice.
-  const bool is_dense = cells.back() - cells.front() < 1.25 * static_cast<double>(table.size());
+  const double spread = (cells.back() - cells.front() + 1) / static_cast<double>(table.size());
+  const bool is_dense = spread > 0.9 && spread < 1.25;
   if (count < 5 || 100 * cells.size() < 98 * count || (!is_in_order && !is_dense))
     return Numbering::none;
   if (is_among(folded(name), {"index", "idx", "row", "rowname", "rownames", "row_number", "no",

@@ -99,11 +99,13 @@ std::optional<ColumnUse> objection_to_one_hot(const Column& column, int64_t dist
   const bool are_ids = column.has_too_many || (distinct == filled && distinct >= 5) ||
                        (distinct > 20 && 2 * distinct > filled);
   if ((are_ids || distinct > 10) && !is_named_like_ids(column.name) && are_amounts(column.values)) {
-    const std::string& example = column.values.front();
+    const auto is_plain = [](const std::string& value) { return parse_number(value).has_value(); };
+    const auto odd = std::ranges::find_if_not(column.values, is_plain);
+    const std::string& example = odd != column.values.end() ? *odd : column.values.front();
     return Unclear{fmt::format(
         "holds numbers as text, such as {}. {}, or list it in data.categorical or data.drop.",
         quoted_cell(example),
-        parse_number(example) ? "List it in data.numeric to read them as numbers"
+        is_plain(example) ? "List it in data.numeric to read them as numbers"
                               : "Save them as plain numbers, all in one unit")};
   }
   if (are_ids && !is_asked_for) return LeftOut{"IDs, dates or free text"};
@@ -123,8 +125,10 @@ ColumnUse use_of_categories(const Column& column, const ColumnSums& sums, int64_
       return *std::move(use);
   }
   std::vector<std::string> categories = DistinctValues(column, sums.counts).values;
-  if (categories.size() == 1 && sums.count == rows && !is_insisted_on && !is_asked_for)
-    return LeftOut{"the same text in every row"};
+  if (categories.size() == 1 && !is_insisted_on && !is_asked_for) {
+    if (sums.count == rows) return LeftOut{"the same text in every row"};
+    if (sums.count == 1 && rows >= 20) return LeftOut{"a text in only one row"};
+  }
   // Where "None" stands for a missing value, it gets the place that one would.
   std::ranges::stable_partition(categories, std::not_fn(is_missing_marker));
   if (sums.count < rows) categories.emplace_back();

@@ -21,6 +21,12 @@ bool is_utf8_text(std::string_view text) { return utf8_length(text) == text.size
 // A few words among many numbers are slips, or stand for a missing value.
 bool holds_numbers(const CellCounts& counts, const std::deque<std::string>& words) {
   if (counts.typed > 0 && counts.typed == counts.numbers + counts.words) return false;
+  // As in a survey's 0, 1, 2 and 3+.
+  const auto is_bound = [](const std::string& word) {
+    return (word.ends_with('+') && parse_number(word.substr(0, word.size() - 1))) ||
+           (word.find_first_of("<>") == 0 && parse_number(word.substr(1)));
+  };
+  if (counts.words > 0 && std::ranges::all_of(words, is_bound)) return false;
   return counts.numbers >= counts.words || (words.size() <= 3 && counts.numbers >= 10) ||
          2 * std::ranges::count_if(words, is_decorated_number) > std::ssize(words);
 }

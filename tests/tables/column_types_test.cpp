@@ -111,6 +111,16 @@ TEST_F(ColumnTypes, AmountsWrittenAsTextAreNeitherDroppedNorEncodedOneHot) {
               HasSubstr("data.task"));
 }
 
+TEST_F(ColumnTypes, AFewNumbersBesideABoundAreCategories) {
+  const auto up_to = [](int most) {
+    return with_column("children", [most](int row) {
+      return row % 20 < most ? to_string(row % 20) : to_string(most) + "+";
+    });
+  };
+  EXPECT_EQ(inputs_of(up_to(3)), 5);
+  EXPECT_THAT(refusal_of(up_to(18)), HasSubstr("'children' holds numbers as text"));
+}
+
 TEST_F(ColumnTypes, DatesVersionsAndPhoneNumbersAreText) {
   for (const auto& [before, after] : std::vector<std::pair<std::string, std::string>>{
            {"1", ".03.2024"}, {"1.2.", ""}, {"+49 151 49586", ""}, {"10.0.0.", ""}}) {

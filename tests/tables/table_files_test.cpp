@@ -56,6 +56,7 @@ TEST(TableFile, GivesTheSameSamplesHoweverItWasSaved) {
       {"empty_column.csv", replaced(clean, "\n", ",\n")},
       {"remarks.csv",
        replaced(replaced(clean, "\n", ",checked\n"), "adopted,checked", "adopted,remarks")},
+      {"one_remark.csv", replaced(replaced(replaced(clean, "\n", ",\n"), "adopted,", "adopted,remarks"), "\n20.5,red,yes,\n7.5", "\n20.5,red,yes,checked\n7.5")},
       {"typed_by_hand.csv", replaced(clean, "\n7.5,gr\u00FCn,no", "\n7.5,GR\u00DCN.,No")},
       {"no_last_line_feed.csv", clean.substr(0, clean.size() - 1)},
       {"header_case.csv", replaced(clean, "adopted", "Adopted ")},
