@@ -1,6 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/models/labels.h>
 
 #include <span>
@@ -35,7 +35,8 @@ void check_class_count(const DataInfo& info, int64_t outputs, const std::string&
       fmt::format("gives the model {} outputs, but the data has {} classes. Make them equal.",
                   outputs, classes);
   if (outputs < classes) throw OptionError(option, problem);
-  warn(option + " " + problem);
+  // The others would be classes without a name, and F1 of two classes would become a mean.
+  refuse_unless_saved(std::to_string(outputs), option + " " + problem);
 }
 
 at::Tensor accuracy(const at::Tensor& scores, const at::Tensor& labels) {

@@ -12,7 +12,7 @@ constexpr int64_t kIgnoredLabel = TextData::kIgnoredTarget;
 /// classes.
 at::Tensor checked_labels(const Batch& batch, int64_t classes, const std::string& option);
 
-/// Refuses a model with fewer outputs than the data has classes, and warns of one with more.
+/// Refuses a model with fewer or more outputs than the data has classes.
 void check_class_count(const DataInfo& info, int64_t outputs, const std::string& option);
 
 /// The share of the rows whose highest score is at their label, of those that are not ignored.

@@ -1,6 +1,6 @@
 #include <c10/util/accumulate.h>
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/models/labels.h>
 #include <fulmen/models/mlp.h>
 #include <fulmen/optim/adam.h>
@@ -82,7 +82,7 @@ void Mlp::configure_for_data(const DataInfo& info) {
     const std::string problem =
         "is mse, but the data's target is a class. Leave it out, or set data.task to regression.";
     if (!has_labels_for_names(info)) throw OptionError("model.loss", problem);
-    warn("model.loss " + problem);
+    detail::refuse_unless_saved("mse", "model.loss " + problem);
   }
   if (!is_regression_) detail::check_class_count(info, outputs, "model.sizes");
   class_weights_ = at::Tensor();

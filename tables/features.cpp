@@ -106,7 +106,7 @@ std::optional<ColumnUse> objection_to_one_hot(const Column& column, int64_t dist
         "holds numbers as text, such as {}. {}, or list it in data.categorical or data.drop.",
         quoted_cell(example),
         is_plain(example) ? "List it in data.numeric to read them as numbers"
-                              : "Save them as plain numbers, all in one unit")};
+                          : "Save them as plain numbers, all in one unit")};
   }
   if (are_ids && !is_asked_for) return LeftOut{"IDs, dates or free text"};
   if (!are_ids && distinct <= kMostUnaskedCategories) return std::nullopt;

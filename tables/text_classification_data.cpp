@@ -64,8 +64,9 @@ TextClassificationData::TextClassificationData(const Options& options)
     throw OptionError("data.target", "names the column of the text. Name that of the labels.");
 }
 
-detail::TableRequest TextClassificationData::request(detail::Split /*split*/) const {
+detail::TableRequest TextClassificationData::request(detail::Split split) const {
   detail::TableRequest wanted{{{options_.text, detail::ColumnKind::text, "data.text"}}};
+  wanted.keeps_empty_rows = split == detail::Split::predict;
   if (options_.text_pair)
     wanted.columns.push_back({*options_.text_pair, detail::ColumnKind::text, "data.text_pair"});
   return wanted;

@@ -120,6 +120,15 @@ TEST_F(OnTable, MlpTakesItsFirstAndLastSizeFromTheData) {
               HasSubstr("starts with 3, but each sample of 'x' holds 4 values"));
 }
 
+TEST_F(OnTable, AnMlpThatDoesNotFitTheClassesIsRefusedBeforeARunFolderIsMade) {
+  EXPECT_THAT(fit_on(pets_csv(), {"--model.sizes=[4, 10]"}).err,
+              HasSubstr("gives the model 10 outputs, but the data has 2 classes"));
+  const std::string numbered = replaced(replaced(pets_csv(), "yes", "1"), ",no", ",0");
+  EXPECT_THAT(fit_on(numbered, {"--model.loss=mse"}).err, HasSubstr("set data.task to regression"));
+  EXPECT_TRUE(fs::is_empty(root.path()));
+  EXPECT_TRUE(succeeded(fit_on(numbered, {"--model.loss=mse", "--data.task=regression"})));
+}
+
 TEST_F(OnTable, SuchAnMlpServesEveryCommandAndTheCallbacksThatNameLayers) {
   EXPECT_TRUE(succeeded(
       fit_on(pets_csv(),
