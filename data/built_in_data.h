@@ -1,0 +1,43 @@
+#pragma once
+
+#include <fulmen/data/data_module.h>
+#include <fulmen/data/fixed_options.h>
+
+namespace fulmen::detail {
+
+/// A data module whose state records what was trained on.
+class BuiltInData : public DataModule, public HasFixedOptions {
+ public:
+  /// Takes only that record from the state, for a run that starts from a part of the weights.
+  virtual void load_split(const State& state) = 0;
+  /// For a new fit from all of the weights, whose data may be quite another.
+  virtual void load_for_fine_tuning(const State& state) { load_split(state); }
+};
+
+/// The last sentence of a message about training samples in a score.
+constexpr std::string_view kOverlapAdvice =
+    "To score training samples too, set data.allow_overlap to true.";
+void describe_allow_overlap(Schema& schema, bool& allow_overlap);
+
+/// Marks the state of a checkpoint that has no such record. Its part of this name has what the
+/// checkpoint tells instead: the data's options, and the number of training `samples`.
+constexpr const char* kReleasedKey = "released";
+
+class ReleasedOptions {
+ public:
+  explicit ReleasedOptions(const State& state) : options_(state.part(kReleasedKey)) {}
+
+  /// A program that builds its data in C++ has saved none.
+  bool are_known() const { return options_.contains("batch_size"); }
+  bool is_set(const std::string& name) const {
+    return options_.contains(name) && options_.text(name) != "null";
+  }
+  std::optional<double> number(const std::string& name) const;
+  /// Whether it was trained on a file or folder of this name, or else may have been.
+  bool had_source(const std::filesystem::path& path) const;
+
+ private:
+  State options_;
+};
+
+}  // namespace fulmen::detail
