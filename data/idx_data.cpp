@@ -1,14 +1,16 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/random.h>
+#include <fulmen/data/fingerprint.h>
 #include <fulmen/data/idx.h>
 #include <fulmen/data/idx_data.h>
+#include <fulmen/data/subset.h>
 
-#include <cmath>
+#include <numeric>
 #include <set>
 
 namespace fulmen {
@@ -102,12 +104,17 @@ void IdxDataOptions::describe(Schema& schema) {
   schema.field("crop_padding", crop_padding, "Pad training images by this, and crop them at random")
       .min(0);
   schema.field("flip", flip, "Mirror half of the training images");
+  detail::describe_allow_overlap(schema, allow_overlap);
   loader.describe(schema);
 }
 
-IdxData::IdxData(const Options& options) : options_(checked(options, "data")) {}
+IdxData::IdxData(const Options& options)
+    : options_(checked(options, "data")),
+      holdout_({.fractions = {0, options_.val_fraction, 0},
+                .from_end = true,
+                .allow_overlap = options_.allow_overlap}) {}
 
-IdxData::Split IdxData::read_split(const std::vector<std::string>& words) const {
+IdxData::Files IdxData::read_files(const std::vector<std::string>& words) const {
   const std::filesystem::path image_file = find_idx_file(options_.path, words, "images");
   const std::filesystem::path label_file = find_idx_file(options_.path, words, "labels");
   at::Tensor images = detail::read_idx(image_file);
@@ -131,46 +138,80 @@ IdxData::Split IdxData::read_split(const std::vector<std::string>& words) const 
           fmt::format("{} and {}", image_file.string(), label_file.filename().string())};
 }
 
-const IdxData::Split& IdxData::training_files() {
-  if (training_files_.images.defined()) return training_files_;
-  training_files_ = read_split({"train"});
-  const int64_t size = training_files_.size();
-  train_size_ =
-      std::max<int64_t>(1, size - std::llround(static_cast<double>(size) * options_.val_fraction));
-  detail::warn_if_unused(options_.val_fraction > 0 && train_size_ == size, "data.val_fraction",
-                         "on so few images: it leaves none to validate on");
-  // A few thousand images, evenly spread, give these to three digits.
-  const at::Tensor sample =
-      training_files_.images.slice(0, 0, train_size_, train_size_ / 4096 + 1).to(at::kFloat);
-  mean_ = sample.mean({0, 2, 3}, /*keepdim=*/true);
-  spread_ = sample.sub(mean_).square().mean({0, 2, 3}, /*keepdim=*/true).sqrt().clamp_min(1e-6);
-  return training_files_;
+detail::Samples IdxData::samples_in(const Files& files) const {
+  return {options_.path, detail::fingerprints_of_rows({files.images}),
+          std::vector<int32_t>(files.labels.size(0))};
 }
 
-DataLoader IdxData::loader_over(const Split& split, int64_t begin, int64_t end, bool training) {
-  training_files();
-  const Batch rows{{"x", split.images.slice(0, begin, end)},
-                   {"y", split.labels.slice(0, begin, end)}};
+void IdxData::read_training_files() {
+  if (training_files_.images.defined()) return;
+  const Files files = read_files({"train"});
+  rows_ = holdout_.split(samples_in(files));
+  training_files_ = files;
+  if (mean_.defined()) return;
+  // A few thousand images, evenly spread, give these to three digits.
+  const int64_t size = std::ssize(rows_[0]);
+  const at::Tensor chosen = at::tensor(rows_[0], at::kLong).slice(0, 0, size, size / 4096 + 1);
+  const at::Tensor sample = files.images.index_select(0, chosen).to(at::kFloat);
+  mean_ = sample.mean({0, 2, 3}, /*keepdim=*/true);
+  spread_ = sample.sub(mean_).square().mean({0, 2, 3}, /*keepdim=*/true).sqrt().clamp_min(1e-6);
+}
+
+std::optional<DataLoader> IdxData::loader_over(const Files& files, std::vector<int64_t> rows,
+                                               bool training) const {
+  if (rows.empty()) return std::nullopt;
   const Images::Treatment treatment{mean_, spread_, training ? options_.crop_padding : 0,
                                     training && options_.flip};
-  return DataLoader(std::make_shared<Images>(rows, split.source, treatment),
-                    training ? options_.loader : detail::for_evaluation(options_.loader));
+  const Batch all{{"x", files.images}, {"y", files.labels}};
+  return DataLoader(
+      detail::subset_of(std::make_shared<Images>(all, files.source, treatment), std::move(rows)),
+      training ? options_.loader : detail::for_evaluation(options_.loader));
 }
 
 std::optional<DataLoader> IdxData::train_dataloader() {
-  const Split& files = training_files();
-  return loader_over(files, 0, train_size_, /*training=*/true);
+  read_training_files();
+  holdout_.begin_training();
+  return loader_over(training_files_, rows_[0], /*training=*/true);
 }
 
 std::optional<DataLoader> IdxData::val_dataloader() {
-  const Split& files = training_files();
-  if (train_size_ == files.size()) return std::nullopt;
-  return loader_over(files, train_size_, files.size(), /*training=*/false);
+  read_training_files();
+  return loader_over(training_files_, rows_[1], /*training=*/false);
 }
 
 std::optional<DataLoader> IdxData::test_dataloader() {
-  const Split files = read_split({"t10k", "test"});
-  return loader_over(files, 0, files.size(), /*training=*/false);
+  const Files files = read_files({"t10k", "test"});
+  if (!mean_.defined()) read_training_files();
+  return loader_over(files, holdout_.rows_to_score(samples_in(files), "data.path"),
+                     /*training=*/false);
+}
+
+std::optional<DataLoader> IdxData::predict_dataloader() {
+  const Files files = read_files({"t10k", "test"});
+  if (!mean_.defined()) read_training_files();
+  std::vector<int64_t> rows(files.labels.size(0));
+  std::iota(rows.begin(), rows.end(), 0);
+  return loader_over(files, std::move(rows), /*training=*/false);
+}
+
+State IdxData::state_dict() const {
+  State state = holdout_.state_dict();
+  if (!mean_.defined()) return state;
+  state.set_tensor("pixel_mean", mean_);
+  state.set_tensor("pixel_std", spread_);
+  return state;
+}
+
+void IdxData::load_split(const State& state) {
+  holdout_.load_state_dict(state);
+  training_files_ = {};
+}
+
+void IdxData::load_state_dict(const State& state) {
+  load_split(state);
+  if (!state.contains("pixel_mean")) return;
+  mean_ = state.tensor("pixel_mean");
+  spread_ = state.tensor("pixel_std");
 }
 
 }  // namespace fulmen

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <fulmen/data/data_module.h>
+#include <fulmen/data/built_in_data.h>
+#include <fulmen/data/holdout.h>
 
 namespace fulmen {
 
@@ -8,16 +9,17 @@ struct IdxDataOptions {
   std::filesystem::path path;
   double val_fraction = 0.1;
   int64_t crop_padding = 4;
-  bool flip = true;
+  bool flip = false;
   DataLoaderOptions loader = {.batch_size = 128, .shuffle = true};
+  bool allow_overlap = false;
 
   void describe(Schema& schema);
 };
 
 /// Labelled images in MNIST's four IDX files, gzipped or not. In a batch, "x" is
 /// [batch, channel, height, width], standardized by the training images, and "y" holds the labels.
-/// Training images are cropped and flipped at random.
-class IdxData : public DataModule {
+/// Training images are cropped at random.
+class IdxData : public detail::BuiltInData {
  public:
   using Options = IdxDataOptions;
   explicit IdxData(const Options& options);
@@ -25,26 +27,31 @@ class IdxData : public DataModule {
   std::optional<DataLoader> train_dataloader() override;
   std::optional<DataLoader> val_dataloader() override;
   std::optional<DataLoader> test_dataloader() override;
-  std::optional<DataLoader> predict_dataloader() override { return test_dataloader(); }
+  std::optional<DataLoader> predict_dataloader() override;
+
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+  void load_split(const State& state) override;
 
  private:
-  struct Split {
-    int64_t size() const { return labels.size(0); }
-
+  struct Files {
     at::Tensor images;
     at::Tensor labels;
     std::string source;
   };
 
   /// The images and labels whose file names hold one of these words.
-  Split read_split(const std::vector<std::string>& words) const;
-  /// The training files, of which the first `train_size_` rows are trained on.
-  const Split& training_files();
-  DataLoader loader_over(const Split& split, int64_t begin, int64_t end, bool training);
+  Files read_files(const std::vector<std::string>& words) const;
+  detail::Samples samples_in(const Files& files) const;
+  /// Splits them, and takes the mean and the spread from them unless a checkpoint has told those.
+  void read_training_files();
+  std::optional<DataLoader> loader_over(const Files& files, std::vector<int64_t> rows,
+                                        bool training) const;
 
   Options options_;
-  Split training_files_;
-  int64_t train_size_ = 0;
+  detail::Holdout holdout_;
+  Files training_files_;
+  detail::SplitRows rows_;
   at::Tensor mean_;
   at::Tensor spread_;
 };

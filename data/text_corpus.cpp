@@ -21,6 +21,8 @@ constexpr size_t kMemoryBudget = size_t{4} << 20U;
 constexpr size_t kMaxMappings = 20'000;
 // A large file is judged by its start, as in git.
 constexpr size_t kStartBytes = 8000;
+// What a folder's text may be hidden in.
+constexpr std::string_view kCompressedEndings[] = {".bz2", ".gz", ".xz", ".zip", ".zst"};
 
 // Or a run would train on its own logs when it resumes.
 bool is_run_folder(const fs::path& path) {
@@ -51,8 +53,11 @@ std::vector<fs::path> files_under(const fs::path& folder, std::vector<std::strin
     std::error_code broken;
     const fs::file_status status = fs::status(path, broken);
     if (fs::is_regular_file(status)) files.push_back(path);
-    if (broken)
-      warn(printable(fmt::format("{} is left out: {}.", path.string(), broken.message())));
+    if (broken) {
+      throw InputError(
+          printable(fmt::format("{}: cannot be read: {}. Mend it, or list it in data.exclude.",
+                                path.string(), broken.message())));
+    }
     if (!fs::is_directory(status)) continue;
     if (path != folder && fs::is_symlink(path)) {
       const fs::path target = fs::canonical(path);
@@ -78,6 +83,11 @@ bool is_binary(std::string_view bytes) {
   return !is_wide_text(bytes) && bytes.substr(0, kStartBytes).find('\0') != std::string::npos;
 }
 
+[[noreturn]] void refuse_binary(const fs::path& file, std::string_view more_advice) {
+  throw InputError(printable(fmt::format("{}: is not text. If it is compressed, unpack it first{}.",
+                                         file.string(), more_advice)));
+}
+
 [[noreturn]] void refuse_conversion(const fs::path& file) {
   const std::string cause = std::strerror(errno);
   throw InputError(
@@ -93,7 +103,10 @@ TextCorpus::TextCorpus(const fs::path& path, const std::vector<std::string>& exc
   if (fs::is_directory(path)) {
     std::vector<fs::path> binary;
     for (const fs::path& file : files_under(path, exclude)) {
-      if (!add(file, /*even_if_binary=*/false)) binary.push_back(file);
+      if (add(file)) continue;
+      if (std::ranges::count(kCompressedEndings, lowercase(file.extension().string())) > 0)
+        refuse_binary(file, ", or list it in data.exclude");
+      binary.push_back(file);
     }
     if (!binary.empty()) {
       note(printable(fmt::format("note: {} file(s) are not text, and are left out, such as {}",
@@ -101,28 +114,24 @@ TextCorpus::TextCorpus(const fs::path& path, const std::vector<std::string>& exc
     }
   } else {
     if (!exclude.empty()) note("note: data.path is one file, so data.exclude is not used.");
-    add(path, /*even_if_binary=*/true);
+    if (!add(path)) refuse_binary(path, "");
   }
   if (converted_size_ > 0)
     converted_ = std::make_unique<MappedFile>(converted_file_, MappedFile::Access::scattered);
 }
 
-bool TextCorpus::add(const fs::path& file, bool even_if_binary) {
+bool TextCorpus::add(const fs::path& file) {
   std::error_code no_size;
   const size_t size = fs::file_size(file, no_size);
   const bool in_memory = no_size || memory_.size() + size <= kMemoryBudget;
   const std::string bytes = read_file(file, in_memory ? std::string::npos : kStartBytes);
-  const bool binary = is_binary(bytes);
-  if (binary && !even_if_binary) return false;
-  if (binary)
-    warn(fmt::format("{} does not look like text. If it is compressed, unpack it first.",
-                     file.string()));
+  if (is_binary(bytes)) return false;
 
   if (in_memory) {
     const size_t offset = memory_.size();
-    memory_ += binary ? bytes : decoded_text(bytes, file.string());
+    memory_ += decoded_text(bytes, file.string());
     add_piece(Piece::Place::memory, offset, memory_.size() - offset, {});
-  } else if (!binary && !is_plain_text(bytes)) {
+  } else if (!is_plain_text(bytes)) {
     add_converted(file);
   } else if (size > 0) {
     add_piece(Piece::Place::own_file, 0, size, fs::absolute(file));

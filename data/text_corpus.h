@@ -35,8 +35,8 @@ class TextCorpus : public TokenSource {
     std::unique_ptr<MappedFile> mapping;
   };
 
-  /// False if it is left out.
-  bool add(const std::filesystem::path& file, bool even_if_binary);
+  /// False if it is binary, and so left out.
+  bool add(const std::filesystem::path& file);
   void add_converted(const std::filesystem::path& file);
   void add_piece(Piece::Place place, size_t offset, size_t size, const std::filesystem::path& file);
   std::string_view bytes_in(const Piece& piece, std::unique_ptr<MappedFile>& temporary) const;

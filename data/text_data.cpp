@@ -91,8 +91,7 @@ class Prompts : public Dataset {
 }  // namespace
 
 void TextDataOptions::describe(Schema& schema) {
-  schema.field("path", path, "A text file, or a folder of them; all but predict need it")
-      .must_exist();
+  schema.field("path", path, "A text file, or a folder of them; all but predict need it");
   schema.field("exclude", exclude, "Names or patterns to leave out of a folder, such as *.log");
   schema.field("tokenizer", tokenizer,
                "A Hugging Face folder with a tokenizer; without one, tokens are bytes");
@@ -101,10 +100,12 @@ void TextDataOptions::describe(Schema& schema) {
       .min(0)
       .below(1);
   schema.field("prompts", prompts, "The texts that prediction continues");
+  detail::describe_allow_overlap(schema, allow_overlap);
   loader.describe(schema);
 }
 
-TextData::TextData(const Options& options) : options_(checked(options, "data")) {
+TextData::TextData(const Options& options)
+    : options_(checked(options, "data")), holdout_(options_.val_fraction, options_.allow_overlap) {
   if (options_.tokenizer) tokenizer_ = std::make_shared<detail::Tokenizer>(*options_.tokenizer);
 }
 
@@ -112,11 +113,12 @@ void TextData::setup(Stage stage) {
   if (stage != Stage::predict) read_text();
 }
 
-void TextData::read_text() {
-  if (corpus_) return;
+detail::TextHoldout::Text TextData::read_text() {
   if (!options_.path)
     throw OptionError("data.path", "is required. Set it to a text file, or a folder of them.");
   const std::filesystem::path& path = *options_.path;
+  if (corpus_) return {path, corpus_.get(), bytes_};
+  detail::require_existing(path, "data.path");
   const auto text = std::make_shared<const detail::TextCorpus>(path, options_.exclude);
   std::shared_ptr<const detail::TokenSource> corpus = text;
   if (tokenizer_) corpus = std::make_shared<detail::TokenizedCorpus>(*text, *tokenizer_);
@@ -127,36 +129,43 @@ void TextData::read_text() {
         fmt::format("names '{}', which is empty of text. Name a text file, or a folder of them.",
                     path.string()));
   }
-  train_size_ = size - std::llround(static_cast<double>(size) * options_.val_fraction);
-  if (train_size_ <= options_.block_size) {
+  const int64_t to_train = size - std::llround(static_cast<double>(size) * options_.val_fraction);
+  if (to_train <= options_.block_size) {
     throw OptionError(
         "data.path",
         fmt::format("names '{}', whose {} {} of text leave {} to train on, and a block needs "
                     "{}. Use more text, or a smaller block_size.",
-                    path.string(), size, tokenizer_ ? "tokens" : "bytes", train_size_,
+                    path.string(), size, tokenizer_ ? "tokens" : "bytes", to_train,
                     options_.block_size + 1));
   }
-  detail::warn_if_unused(options_.val_fraction > 0 && train_size_ == size, "data.val_fraction",
+  detail::warn_if_unused(options_.val_fraction > 0 && to_train == size, "data.val_fraction",
                          "on so little text: it leaves none to validate on");
   corpus_ = std::move(corpus);
+  bytes_ = text->size();
+  return {path, corpus_.get(), bytes_};
 }
 
 std::optional<DataLoader> TextData::train_dataloader() {
-  read_text();
+  const detail::TextHoldout::Text text = read_text();
+  const int64_t end = holdout_.train_size(text);
+  holdout_.begin_training(text, end);
   const auto cut = options_.loader.shuffle ? Blocks::Cut::shifted : Blocks::Cut::fixed;
-  return DataLoader(std::make_shared<Blocks>(corpus_, options_.path.value(), 0, train_size_,
-                                             options_.block_size, cut),
+  return DataLoader(std::make_shared<Blocks>(corpus_, text.path, 0, end, options_.block_size, cut),
                     options_.loader);
 }
 
 std::optional<DataLoader> TextData::val_dataloader() {
-  read_text();
-  if (train_size_ == corpus_->size()) return std::nullopt;
+  const detail::TextHoldout::Text text = read_text();
+  const int64_t begin = holdout_.train_size(text);
+  if (begin == corpus_->size()) return std::nullopt;
   // The last training token is the context of the first validation target.
-  return DataLoader(
-      std::make_shared<Blocks>(corpus_, options_.path.value(), train_size_ - 1, corpus_->size(),
-                               options_.block_size, Blocks::Cut::complete),
-      detail::for_evaluation(options_.loader));
+  return DataLoader(std::make_shared<Blocks>(corpus_, text.path, begin - 1, corpus_->size(),
+                                             options_.block_size, Blocks::Cut::complete),
+                    detail::for_evaluation(options_.loader));
+}
+
+std::vector<detail::FixedOption> TextData::fixed_options() const {
+  return {detail::tokenizer_option(tokenizer_.get())};
 }
 
 at::Tensor TextData::tokens_of(const std::string& prompt) {

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <fulmen/data/data_module.h>
+#include <fulmen/data/built_in_data.h>
+#include <fulmen/data/text_holdout.h>
 
 namespace fulmen {
 
 namespace detail {
 class Tokenizer;
-class TokenSource;
 }  // namespace detail
 
 struct TextDataOptions {
@@ -18,6 +18,7 @@ struct TextDataOptions {
   double val_fraction = 0.1;
   std::vector<std::string> prompts = {"\n"};
   DataLoaderOptions loader = {.batch_size = 16, .shuffle = true};
+  bool allow_overlap = false;
 
   void describe(Schema& schema);
 };
@@ -27,7 +28,7 @@ struct TextDataOptions {
 ///
 /// Validation and test cover every token of the last `val_fraction` once; the targets that pad the
 /// last block are `kIgnoredTarget`. Prediction has one batch for each prompt.
-class TextData : public DataModule {
+class TextData : public detail::BuiltInData {
  public:
   using Options = TextDataOptions;
   /// The target that LibTorch's cross-entropy ignores by default.
@@ -43,18 +44,24 @@ class TextData : public DataModule {
   /// The text of a prediction's "tokens".
   std::optional<std::string> render(const Batch& prediction) const override;
 
+  State state_dict() const override { return holdout_.state_dict(); }
+  void load_state_dict(const State& state) override { load_split(state); }
+  void load_split(const State& state) override { holdout_.load_state_dict(state); }
+  std::vector<detail::FixedOption> fixed_options() const override;
+
   const Options& options() const { return options_; }
   /// Writes the files of a tokenizer that gives `transformers` the same tokens, bytes or not.
   void save_tokenizer(const std::filesystem::path& folder) const;
 
  private:
-  void read_text();
+  detail::TextHoldout::Text read_text();
   at::Tensor tokens_of(const std::string& prompt);
 
   Options options_;
   std::shared_ptr<detail::Tokenizer> tokenizer_;
   std::shared_ptr<const detail::TokenSource> corpus_;
-  int64_t train_size_ = 0;
+  int64_t bytes_ = 0;
+  detail::TextHoldout holdout_;
 };
 
 }  // namespace fulmen

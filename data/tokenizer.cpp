@@ -1,12 +1,48 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/byte_pairs.h>
+#include <fulmen/data/fingerprint.h>
 #include <fulmen/data/tokenizer.h>
 #include <fulmen/data/word_pieces.h>
 
 #include <algorithm>
 
 namespace fulmen::detail {
+namespace {
+
+uint64_t checksum_of_vocabulary(const Vocabulary& vocabulary) {
+  // By id, since a file may list its tokens in any order, and a special one twice.
+  std::map<int32_t, std::string_view> by_id;
+  for (const auto* tokens : {&vocabulary.tokens, &vocabulary.added}) {
+    for (const Vocabulary::Token& token : *tokens) by_id[token.id] = token.bytes;
+  }
+  const Pipeline& stages = vocabulary.pipeline;
+  uint64_t hash = static_cast<uint64_t>(stages.digits);
+  for (const auto& [id, bytes] : by_id) hash = fingerprint(bytes, mix(hash, id));
+  for (const auto& [left, right] : vocabulary.merges)
+    hash = fingerprint(right, fingerprint(left, hash));
+  for (const auto* parts : {&stages.single, &stages.pair}) {
+    for (const auto& [id, type_id] : *parts) hash = mix(mix(hash, id), type_id);
+  }
+  if (const auto& pieces = stages.word_piece) {
+    hash = fingerprint(
+        fmt::format("{} {} {} {} {} {} {}", pieces->cleans_text, pieces->splits_chinese,
+                    pieces->lowercases, pieces->strips_accents.value_or(pieces->lowercases),
+                    pieces->unknown, pieces->prefix, pieces->most_letters),
+        hash);
+  }
+  return hash;
+}
+
+}  // namespace
+
+FixedOption tokenizer_option(const Tokenizer* tokenizer) {
+  return {"tokenizer",
+          tokenizer != nullptr ? fmt::format("{:016x}", tokenizer->checksum()) : "bytes",
+          FixedOption::Kind::content};
+}
 
 void AddedTokens::add(const Vocabulary::Token& token) {
   if (token.bytes.empty()) return;
@@ -29,6 +65,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& path) {
   const Vocabulary vocabulary = read_vocabulary(path);
   pipeline_ = vocabulary.pipeline;
   roles_ = vocabulary.roles;
+  checksum_ = checksum_of_vocabulary(vocabulary);
   if (pipeline_.word_piece) {
     model_ = std::make_unique<WordPieces>(vocabulary);
   } else {

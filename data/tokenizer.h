@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/data/fixed_options.h>
 #include <fulmen/data/token_model.h>
 
 #include <memory>
@@ -25,6 +26,8 @@ class Tokenizer {
   /// What the model wants around one text, or around a pair. Throws InputError if that is unknown.
   const Pipeline::Template& template_for(bool is_pair) const;
   const Vocabulary::Roles& roles() const { return roles_; }
+  /// Of all that decides the ids, and not of how the files are written.
+  uint64_t checksum() const { return checksum_; }
 
  private:
   std::unique_ptr<TokenModel> model_;
@@ -32,6 +35,10 @@ class Tokenizer {
   std::unordered_map<int64_t, std::string> bytes_of_id_;
   Pipeline pipeline_;
   Vocabulary::Roles roles_;
+  uint64_t checksum_ = 0;
 };
+
+/// Null stands for bytes as tokens.
+FixedOption tokenizer_option(const Tokenizer* tokenizer);
 
 }  // namespace fulmen::detail

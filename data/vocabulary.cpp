@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
@@ -63,12 +62,16 @@ void add_merge(Vocabulary& vocabulary, const std::vector<std::string>& pair, con
   vocabulary.merges.emplace_back(spelled_bytes(pair[0]), spelled_bytes(pair[1]));
 }
 
-void add_literal(Vocabulary& vocabulary, const Json& token, const Json& id, const fs::path& path) {
-  const auto content = token.at("content").get<std::string>();
+void refuse_stripping(const Json& token, const std::string& content, const fs::path& path) {
   for (const char* flag : {"lstrip", "rstrip", "single_word"}) {
     if (is_set(token, flag))
       refuse_tokenizer(path, fmt::format("sets {} for '{}' in its added_tokens", flag, content));
   }
+}
+
+void add_literal(Vocabulary& vocabulary, const Json& token, const Json& id, const fs::path& path) {
+  const auto content = token.at("content").get<std::string>();
+  refuse_stripping(token, content, path);
   if (!content.empty())
     vocabulary.added.push_back({content, token_id(id, path), is_set(token, "normalized")});
 }
@@ -113,11 +116,7 @@ void add_named_token(Vocabulary& vocabulary, const Json& token, const fs::path& 
   const auto content = (token.is_object() ? token.at("content") : token).get<std::string>();
   const auto is_it = [&](const Vocabulary::Token& other) { return other.bytes == content; };
   if (content.empty() || std::ranges::any_of(vocabulary.added, is_it)) return;
-  if (token.is_object() &&
-      (is_set(token, "lstrip") || is_set(token, "rstrip") || is_set(token, "single_word"))) {
-    warn(printable(fmt::format("{}: lstrip, rstrip and single_word have no effect on '{}'.",
-                               path.string(), content)));
-  }
+  if (token.is_object()) refuse_stripping(token, content, path);
   int32_t next = 0;
   for (const auto* tokens : {&vocabulary.tokens, &vocabulary.added}) {
     for (const Vocabulary::Token& other : *tokens) next = std::max(next, other.id + 1);
