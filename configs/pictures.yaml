@@ -22,6 +22,7 @@ data:
     val: ../inputs/clothes/val
     size: 224
     scale: [0.5, 1.0]
+    horizontal_flip: 0.5
     batch_size: 32
     num_workers: 2
 optimizer:

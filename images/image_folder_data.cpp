@@ -1,16 +1,18 @@
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/mapped_file.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
+#include <fulmen/data/fingerprint.h>
 #include <fulmen/data/names_state.h>
 #include <fulmen/images/image_files.h>
 #include <fulmen/images/image_folder_data.h>
 #include <fulmen/images/transform.h>
 
-#include <mutex>
 #include <numeric>
 #include <set>
 
@@ -43,7 +45,7 @@ class Pictures : public Dataset {
       files_->open(file, [&](detail::Decoder& picture) {
         transform_.apply(picture, detail::mix(seed, row),
                          x.data_ptr<float>() + place * x.stride(0));
-        if (!picture.damage.empty()) warn_once(file, picture.damage);
+        if (!picture.damage.empty()) throw InputError(picture.damage);
       });
       y.data_ptr<int64_t>()[place++] = labels_[file] >= 0 ? labels_[file] : -100;
     }
@@ -51,22 +53,10 @@ class Pictures : public Dataset {
   }
 
  private:
-  // Pillow reads such a file too, so it is not worth ending a run for.
-  void warn_once(int64_t file, const std::string& damage) const {
-    const std::scoped_lock lock(mutex_);
-    if (!warned_of_.insert(file).second) return;
-    warn(detail::printable(fmt::format(
-        "{}: the picture is damaged, and used as far as it can be read: {}. Replace or remove it, "
-        "or set data.skip_damaged to true.",
-        (files_->folder / files_->names[file]).string(), damage)));
-  }
-
   std::shared_ptr<const ImageFiles> files_;
   std::vector<int32_t> labels_;
   std::vector<int64_t> indices_;
   detail::ImageTransform transform_;
-  mutable std::mutex mutex_;
-  mutable std::set<int64_t> warned_of_;
 };
 
 // "" for a picture that is in no class's folder.
@@ -90,12 +80,39 @@ std::vector<int32_t> labels_of(const ImageFiles& files, const std::vector<std::s
     throw InputError(fmt::format("{}: is no class that the model is trained on. {:.1000}",
                                  (files.folder / own).string(), detail::suggest(own, classes)));
   }
-  const int64_t loose = is_lenient ? 0 : std::ranges::count(labels, -1);
-  const std::string problem =
-      fmt::format("{}: {} picture(s) lie in no class's folder", files.folder.string(), loose);
-  if (loose == std::ssize(labels)) throw InputError(problem + ". Make a folder for each class.");
-  if (loose > 0) warn(detail::printable(problem + ", and are left out."));
   return labels;
+}
+
+void check_loose_pictures(const ImageFiles& files, const std::vector<int32_t>& labels, bool skips) {
+  const int64_t loose = std::ranges::count(labels, -1);
+  if (loose == 0) return;
+  const std::string problem = detail::printable(
+      fmt::format("{}: {} picture(s) lie in no class's folder, such as {}", files.folder.string(),
+                  loose, files.names[std::ranges::find(labels, -1) - labels.begin()]));
+  if (loose == std::ssize(labels)) throw InputError(problem + ". Make a folder for each class.");
+  if (!skips) throw InputError(problem + ". Move them, or set data.skip_unlabelled to true.");
+  note("note: " + problem + ". They are left out.");
+}
+
+// The ends of a JPEG, PNG or WebP file tell it from others, which spares reading a large folder.
+uint64_t fingerprint_of_picture(const std::filesystem::path& path) {
+  constexpr size_t kEnd = 8192;
+  const detail::MappedFile file(path, detail::MappedFile::Access::scattered);
+  const std::string_view bytes = file.bytes();
+  const bool is_compressed =
+      bytes.starts_with("\xFF\xD8") || bytes.starts_with("\x89PNG") || bytes.starts_with("RIFF");
+  if (!is_compressed || bytes.size() <= 2 * kEnd) return detail::fingerprint(bytes);
+  return detail::fingerprint(bytes.substr(bytes.size() - kEnd),
+                             detail::fingerprint(bytes.substr(0, kEnd), bytes.size()));
+}
+
+detail::Samples samples_of(const ImageFiles& files, const std::vector<int32_t>& labels) {
+  detail::Samples samples{files.folder, std::vector<uint64_t>(labels.size()), labels};
+  at::parallel_for(0, std::ssize(labels), 64, [&](int64_t begin, int64_t end) {
+    for (int64_t file = begin; file < end; ++file)
+      samples.fingerprints[file] = fingerprint_of_picture(files.folder / files.names[file]);
+  });
+  return samples;
 }
 
 }  // namespace
@@ -112,13 +129,19 @@ void ImageFolderDataOptions::describe(Schema& schema) {
   schema.field("split_seed", split_seed, "Chooses that share; by default seed_everything").min(0);
   schema.field("skip_damaged", skip_damaged,
                "Leave out, and name, the pictures that are damaged or too large");
+  schema.field("skip_unlabelled", skip_unlabelled,
+               "Leave out pictures that lie in no class's folder, and folders without pictures");
+  detail::describe_allow_overlap(schema, allow_overlap);
   schema.field("max_pixels", max_pixels, "A larger picture is refused before it is decoded").min(1);
   transform.describe(schema);
   loader.describe(schema);
 }
 
 ImageFolderData::ImageFolderData(const Options& options)
-    : options_(checked(options, "data")), seed_(options_.split_seed) {
+    : options_(checked(options, "data")),
+      holdout_({.fractions = {0, options_.val ? 0 : options_.val_fraction, 0},
+                .seed = options_.split_seed,
+                .allow_overlap = options_.allow_overlap}) {
   detail::Decoder::require_libraries();
   const ImageTransformOptions& given = options_.transform;
   const ImageTransformOptions usual;
@@ -143,7 +166,6 @@ std::shared_ptr<const ImageFiles> ImageFolderData::files_in(const std::filesyste
 }
 
 void ImageFolderData::find_classes() {
-  if (!seed_) seed_ = detail::global_seed();
   if (!classes_.empty()) return;
   if (!options_.train) {
     throw OptionError("data.train",
@@ -164,13 +186,17 @@ void ImageFolderData::find_classes() {
                     holds_splits ? "holds 'train' beside other splits"
                                  : fmt::format("has {} folder(s) with pictures", names.size())));
   }
-  classes_.assign(names.begin(), names.end());
   for (const auto& entry : std::filesystem::directory_iterator(*options_.train)) {
     const std::string name = entry.path().filename();
     if (entry.is_directory() && std::isalnum(static_cast<unsigned char>(name.front())) != 0 &&
-        !names.contains(detail::composed(name)))
-      warn(detail::printable(entry.path().string() + ": holds no picture, so it is no class."));
+        !names.contains(detail::composed(name)) && !options_.skip_unlabelled) {
+      throw InputError(
+          detail::printable(entry.path().string() +
+                            ": holds no picture, so its class cannot be learned. Add some, "
+                            "remove the folder, or set data.skip_unlabelled to true."));
+    }
   }
+  classes_.assign(names.begin(), names.end());
 }
 
 std::optional<DataLoader> ImageFolderData::loader_of(Split split) {
@@ -192,8 +218,11 @@ std::optional<DataLoader> ImageFolderData::loader_of(Split split) {
     predicted_ = files;
     std::iota(indices.begin(), indices.end(), 0);
   } else {
-    const double share = place == 0 ? options_.val_fraction : 0;
-    indices = detail::split_rows(labels, share, 0, seed_.value()).at(is_share ? 1 : 0);
+    check_loose_pictures(*files, labels, options_.skip_unlabelled || is_restored_);
+    if (place == 0 && !rows_) rows_ = holdout_.split(samples_of(*files, labels));
+    if (split == Split::train) holdout_.begin_training();
+    indices = place == 0 ? rows_.value().at(is_share ? 1 : 0)
+                         : holdout_.rows_to_score(samples_of(*files, labels), option);
   }
   if (indices.empty()) return std::nullopt;
   const bool is_training = split == Split::train;
@@ -215,18 +244,33 @@ std::string ImageFolderData::name_of_sample(int64_t index) const {
 }
 
 State ImageFolderData::state_dict() const {
-  State state;
-  if (classes_.empty() || !seed_) return state;
-  state.set_text("classes", detail::text_of_names(classes_));
-  state.set_integer("split_seed", static_cast<int64_t>(*seed_));
+  State state = holdout_.state_dict();
+  if (!classes_.empty()) state.set_text("classes", detail::text_of_names(classes_));
   return state;
 }
 
+void ImageFolderData::load_split(const State& state) {
+  holdout_.load_state_dict(state);
+  rows_.reset();
+}
+
 void ImageFolderData::load_state_dict(const State& state) {
-  // The state of another class of data is of no use.
-  if (!state.contains("classes")) return;
-  classes_ = detail::names_of_text(state.text("classes"));
-  seed_ = options_.split_seed.value_or(state.integer("split_seed"));
+  load_split(state);
+  // The state of another class of data has none.
+  is_restored_ = state.contains("classes");
+  if (is_restored_) classes_ = detail::names_of_text(state.text("classes"));
+}
+
+std::vector<detail::FixedOption> ImageFolderData::fixed_options() const {
+  using detail::FixedOption;
+  constexpr auto kForEvaluation = FixedOption::Kind::value_for_evaluation;
+  const ImageTransformOptions& own = options_.transform;
+  return {FixedOption::of("mean", own.mean),
+          FixedOption::of("std", own.std),
+          FixedOption::of("size", own.size, kForEvaluation),
+          FixedOption::of("resize", own.resize, kForEvaluation),
+          FixedOption::of("eval_crop", own.eval_crop, kForEvaluation),
+          FixedOption::of("interpolation", own.interpolation, kForEvaluation)};
 }
 
 }  // namespace fulmen

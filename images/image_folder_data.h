@@ -1,7 +1,7 @@
 #pragma once
 
-#include <fulmen/data/data_module.h>
-#include <fulmen/data/split.h>
+#include <fulmen/data/built_in_data.h>
+#include <fulmen/data/holdout.h>
 #include <fulmen/images/transform_options.h>
 
 namespace fulmen {
@@ -23,13 +23,15 @@ struct ImageFolderDataOptions {
   int64_t max_pixels = 200'000'000;
   ImageTransformOptions transform;
   DataLoaderOptions loader = {.batch_size = 32, .shuffle = true};
+  bool skip_unlabelled = false;
+  bool allow_overlap = false;
 
   void describe(Schema& schema);
 };
 
 /// JPEG, PNG and WebP pictures in a folder for each class. In a batch, "x" is
 /// [batch, 3, size, size], and "y" holds the labels: the folders' places in sorted order.
-class ImageFolderData : public DataModule {
+class ImageFolderData : public detail::BuiltInData {
  public:
   using Options = ImageFolderDataOptions;
   explicit ImageFolderData(const Options& options);
@@ -46,6 +48,8 @@ class ImageFolderData : public DataModule {
   std::string name_of_sample(int64_t index) const override;
   State state_dict() const override;
   void load_state_dict(const State& state) override;
+  void load_split(const State& state) override;
+  std::vector<detail::FixedOption> fixed_options() const override;
 
  private:
   /// Lists and checks a folder once.
@@ -57,7 +61,11 @@ class ImageFolderData : public DataModule {
 
   Options options_;
   std::vector<std::string> classes_;
-  std::optional<uint64_t> seed_;
+  detail::Holdout holdout_;
+  /// Of the training folder.
+  std::optional<detail::SplitRows> rows_;
+  /// A checkpoint has told the classes, so its run has accepted what the folders leave out.
+  bool is_restored_ = false;
   std::map<std::filesystem::path, std::shared_ptr<const detail::ImageFiles>> files_;
   std::shared_ptr<const detail::ImageFiles> predicted_;
 };

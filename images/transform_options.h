@@ -4,7 +4,8 @@
 
 namespace fulmen {
 
-/// torchvision's usual transforms, with its defaults for ImageNet.
+/// torchvision's usual transforms for ImageNet, but for the flip, which can change a picture's
+/// class.
 struct ImageTransformOptions {
   int64_t size = 224;
   /// Unset, it is `size * 256 / 224`.
@@ -13,7 +14,7 @@ struct ImageTransformOptions {
   std::string eval_crop = "center";
   std::array<double, 2> scale = {0.08, 1};
   std::array<double, 2> ratio = {3.0 / 4, 4.0 / 3};
-  double horizontal_flip = 0.5;
+  double horizontal_flip = 0;
   double vertical_flip = 0;
   std::string interpolation = "bilinear";
   std::array<double, 3> mean = {0.485, 0.456, 0.406};

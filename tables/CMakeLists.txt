@@ -7,7 +7,7 @@ endif()
 fulmen_add_room(tables
   SOURCES cell_block.cpp cell_store.cpp column_patterns.cpp features.cpp json_reader.cpp
           prediction_columns.cpp prompt_answer_data.cpp spellings.cpp
-          table.cpp table_builder.cpp table_data.cpp table_module.cpp
+          table.cpp table_builder.cpp table_data.cpp table_module.cpp table_samples.cpp
           table_writer.cpp target.cpp target_classes.cpp
           text_classification_data.cpp token_rows.cpp ${backend}
   USES data

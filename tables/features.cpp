@@ -198,6 +198,23 @@ void Features::fit(const Table& table, std::span<const int64_t> rows, const Choi
   }
 }
 
+void Features::refit(const Table& table, std::span<const int64_t> rows) {
+  Choice same{.insisted_on = names()};
+  const std::set chosen(same.insisted_on.begin(), same.insisted_on.end());
+  for (const Column& column : table.columns) {
+    if (!chosen.contains(column.name)) same.left_out.push_back(column.name);
+  }
+  const std::vector<std::string> unused = unused_;
+  fit(table, rows, same);
+  unused_.insert(unused_.begin(), unused.begin(), unused.end());
+}
+
+std::vector<std::string> Features::names() const {
+  std::vector<std::string> all(features_.size());
+  std::ranges::transform(features_, all.begin(), &Feature::name);
+  return all;
+}
+
 int64_t Features::width() const {
   int64_t width = 0;
   for (const Feature& feature : features_) width += width_of(feature);
@@ -234,16 +251,15 @@ std::string Features::summary() const {
 
 State Features::state_dict() const {
   State state;
-  std::vector<std::string> names;
   std::vector<double> scales;
   for (const Feature& feature : features_) {
     if (!feature.categories.empty())
-      state.set_text(fmt::format("categories.{}", names.size()), text_of_names(feature.categories));
-    names.push_back(feature.name);
+      state.set_text(fmt::format("categories.{}", scales.size() / 2),
+                     text_of_names(feature.categories));
     scales.insert(scales.end(), {feature.mean, feature.deviation});
   }
   if (!is_from_first_release_) state.set_integer("version", 2);
-  state.set_text("columns", text_of_names(names));
+  state.set_text("columns", text_of_names(names()));
   const at::Tensor both = at::tensor(scales, at::kDouble).view({-1, 2});
   state.set_tensor("mean", both.select(1, 0).contiguous());
   state.set_tensor("std", both.select(1, 1).contiguous());

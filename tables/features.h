@@ -29,8 +29,11 @@ class Features : public Stateful {
 
   /// Throws InputError, which names them, if it is not clear what some columns hold.
   void fit(const Table& table, std::span<const int64_t> rows, const Choice& choice);
+  /// Keeps the choice of columns, and learns their scales and categories from these rows alone.
+  void refit(const Table& table, std::span<const int64_t> rows);
 
   const std::vector<Feature>& all() const { return features_; }
+  std::vector<std::string> names() const;
   int64_t width() const;
   /// The rank of each number of "x", were the columns in the order of their names.
   std::vector<int64_t> ranks() const;

@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/progress_note.h>
 #include <fulmen/data/tokenizer.h>
@@ -10,13 +8,6 @@ namespace fulmen {
 namespace {
 
 constexpr std::string_view kPromptMark = "{prompt}";
-
-void warn_of_rows(const detail::Table& table, const std::vector<int64_t>& rows,
-                  std::string_view what) {
-  if (!rows.empty())
-    warn(fmt::format("{}: {} row(s), from this one on, {}.", table.place(rows[0]), rows.size(),
-                     what));
-}
 
 }  // namespace
 
@@ -88,11 +79,11 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(Rows rows) {
       predicts ? std::nullopt : options_.tokens.padded_length(), table.path});
   const size_t prompts = table.find(options_.prompt).value();
   const size_t answers = predicts ? 0 : table.find(options_.answer).value();
-  const int64_t most = options_.tokens.max_length;
+  const int64_t most = options_.tokens.length();
   detail::ProgressNote progress("Tokenizing " + table.path.string(), rows.indices.size());
   std::vector<int64_t> unanswered;
-  std::vector<int64_t> too_long;
-  std::vector<int64_t> cut;
+  std::vector<int64_t> cut_off;
+  detail::LongRows long_rows(options_.tokens);
   for (const int64_t row : rows.indices) {
     progress.advance(1);
     std::vector<int32_t> ids = prompt_ids(table.text(row, prompts));
@@ -101,22 +92,36 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(Rows rows) {
       samples->add(ids, prompt_length);
     } else if (detail::trimmed(table.text(row, answers)).empty()) {
       unanswered.push_back(row);
-    } else if (prompt_length >= most) {
-      too_long.push_back(row);
     } else {
       tokenizer_->encode(table.text(row, answers), /*more_follows=*/false, ids);
       ids.insert(ids.end(), end_ids_.begin(), end_ids_.end());
-      if (std::ssize(ids) > most) cut.push_back(row);
-      samples->add(std::span(ids).first(std::min(std::ssize(ids), most)), prompt_length);
+      long_rows.check(row, std::ssize(ids));
+      prompt_length < most
+          ? samples->add(std::span(ids).first(std::min(std::ssize(ids), most)), prompt_length)
+          : cut_off.push_back(row);
     }
   }
-  warn_of_rows(table, unanswered, "have no answer, and are left out");
-  warn_of_rows(table, too_long, "have a prompt that fills max_length, and are left out");
-  warn_of_rows(table, cut, "lose the end of their answer to max_length");
-  if (samples->size() > 0) return samples;
-  throw InputError(
-      fmt::format("{}: no row to {} on is left. Add answers, or raise data.max_length.",
-                  table.path.string(), rows.split == detail::Split::train ? "train" : "evaluate"));
+  long_rows.report(table);
+  leave_out(table, unanswered, rows.indices.size(), "have no answer");
+  leave_out(table, cut_off, rows.indices.size() - unanswered.size(),
+            "have no answer within data.max_length");
+  return samples;
+}
+
+// Rows are left out after the split.
+bool PromptAnswerData::was_trained_on(const std::shared_ptr<const detail::Table>& table,
+                                      const std::vector<int64_t>& rows, const State& state) {
+  return detail::had_samples(state, rows.size()) ||
+         (detail::ReleasedOptions(state).had_source(table->path) &&
+          detail::had_samples(state, dataset_of({detail::Split::train, table, rows})->size()));
+}
+
+std::vector<detail::FixedOption> PromptAnswerData::fixed_options() const {
+  using detail::FixedOption;
+  constexpr auto kForEvaluation = FixedOption::Kind::value_for_evaluation;
+  return {detail::tokenizer_option(tokenizer_.get()),
+          FixedOption::of("prompt_template", options_.prompt_template, kForEvaluation),
+          FixedOption::of("answer_end", options_.answer_end, kForEvaluation)};
 }
 
 DataLoaderOptions PromptAnswerData::loader_options(detail::Split split,

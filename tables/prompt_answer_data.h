@@ -36,8 +36,15 @@ class PromptAnswerData : public detail::TableModule {
   DataInfo data_info() override { return {.weighs_tokens = true}; }
   /// The text of a prediction's "tokens".
   std::optional<std::string> render(const Batch& prediction) const override;
+  std::vector<detail::FixedOption> fixed_options() const override;
 
  private:
+  std::vector<std::string> input_columns(const detail::Table& /*table*/,
+                                         const std::vector<int64_t>& /*rows*/) override {
+    return {options_.prompt};
+  }
+  bool was_trained_on(const std::shared_ptr<const detail::Table>& table,
+                      const std::vector<int64_t>& rows, const State& state) override;
   detail::TableRequest request(detail::Split split) const override;
   std::shared_ptr<const Dataset> dataset_of(Rows rows) override;
   DataLoaderOptions loader_options(detail::Split split,

@@ -120,7 +120,10 @@ detail::TableRequest TableData::request(detail::Split split) const {
   return wanted;
 }
 
-void TableData::learn(const detail::Table& table, const std::vector<int64_t>& training_rows) {
+// From all rows, since the split goes by these columns.
+std::vector<std::string> TableData::input_columns(const detail::Table& table,
+                                                  const std::vector<int64_t>& rows) {
+  if (is_prepared()) return features_.names();
   detail::Features::Choice choice{options_.categorical, {options_.target}, options_.features};
   choice.insisted_on.insert(choice.insisted_on.end(), options_.numeric.begin(),
                             options_.numeric.end());
@@ -129,7 +132,30 @@ void TableData::learn(const detail::Table& table, const std::vector<int64_t>& tr
     if (column && table.columns[*column].kind == ColumnKind::number)
       choice.insisted_on.push_back(name);
   }
-  features_.fit(table, training_rows, choice);
+  features_.fit(table, rows, choice);
+  return features_.names();
+}
+
+// Sorting keeps the number of rows, but not the means of those that a position chooses.
+bool TableData::was_trained_on(const std::shared_ptr<const detail::Table>& table,
+                               const std::vector<int64_t>& rows, const State& state) {
+  if (!detail::had_samples(state, rows.size()) || !state.contains("features.columns")) return false;
+  detail::Features saved;
+  saved.load_state_dict(state.part("features"));
+  return std::ranges::all_of(saved.all(), [&](const detail::Features::Feature& feature) {
+    const std::optional<size_t> column = table->find(feature.name);
+    if (!column || !feature.categories.empty()) return true;
+    double sum = 0;
+    for (const int64_t row : rows) {
+      if (const double cell = table->row(row)[*column]; !std::isnan(cell))
+        sum += cell - feature.mean;
+    }
+    return std::abs(sum) <= 1e-6 * feature.deviation * static_cast<double>(rows.size());
+  });
+}
+
+void TableData::learn(const detail::Table& table, const std::vector<int64_t>& training_rows) {
+  features_.refit(table, training_rows);
   note(detail::printable(fmt::format("{}: {} of {} rows to train on, with {}.",
                                      table.path.filename().string(), training_rows.size(),
                                      table.size(), features_.summary())));

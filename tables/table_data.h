@@ -37,6 +37,10 @@ class TableData : public detail::TableModule {
 
  private:
   detail::TableRequest request(detail::Split split) const override;
+  std::vector<std::string> input_columns(const detail::Table& table,
+                                         const std::vector<int64_t>& rows) override;
+  bool was_trained_on(const std::shared_ptr<const detail::Table>& table,
+                      const std::vector<int64_t>& rows, const State& state) override;
   void learn(const detail::Table& table, const std::vector<int64_t>& training_rows) override;
   Stateful* learned() override { return &features_; }
   std::shared_ptr<const Dataset> dataset_of(Rows rows) override;

@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/tables/table_module.h>
+#include <fulmen/tables/table_samples.h>
 
 #include <cmath>
 #include <numeric>
@@ -22,6 +22,9 @@ void TableSplitOptions::describe(Schema& schema) {
       .below(1);
   schema.field("test_fraction", test_fraction, "The same, to test on").min(0).below(1);
   schema.field("split_seed", split_seed, "Chooses those rows; by default seed_everything").min(0);
+  schema.field("skip_unlabelled", skip_unlabelled,
+               "Leave out rows without a target or an answer, however many they are");
+  detail::describe_allow_overlap(schema, allow_overlap);
 }
 
 namespace detail {
@@ -40,17 +43,21 @@ bool are_equal(const State& first, const State& second) {
          });
 }
 
-}  // namespace
-
-TableModule::TableModule(Setup setup) : setup_(std::move(setup)), seed_(setup_.split.split_seed) {
-  TableSplitOptions& split = setup_.split;
+HoldoutOptions holdout_options(const TableSplitOptions& split) {
   warn_if_unused(split.val && split.val_fraction > 0, "data.val_fraction", "beside data.val");
   warn_if_unused(split.test && split.test_fraction > 0, "data.test_fraction", "beside data.test");
-  split.val_fraction = split.val ? 0 : split.val_fraction.value_or(0.1);
-  if (split.test) split.test_fraction = 0;
-  if (*split.val_fraction + split.test_fraction >= 1)
+  const Fractions fractions = {0, split.val ? 0 : split.val_fraction.value_or(0.1),
+                               split.test ? 0 : split.test_fraction};
+  if (fractions[1] + fractions[2] >= 1)
     throw OptionError("data.test_fraction",
                       "and val_fraction leave nothing to train on. Lower one.");
+  return {.fractions = fractions, .seed = split.split_seed, .allow_overlap = split.allow_overlap};
+}
+
+}  // namespace
+
+TableModule::TableModule(Setup setup)
+    : setup_(std::move(setup)), holdout_(holdout_options(setup_.split)) {
   if (setup_.target) setup_.fixed_options.merge(setup_.target->fixed_options());
   if (setup_.format.decimal && setup_.format.decimal == setup_.format.thousands)
     throw OptionError("data.thousands", "is the same mark as decimal. Change one of them.");
@@ -76,28 +83,31 @@ std::vector<double> TableModule::targets_in(const Table& table, Split split) con
   return setup_.target->values_in(table, /*is_lenient=*/split == Split::predict);
 }
 
-std::array<std::vector<int64_t>, 3> TableModule::split_table(const Table& table,
-                                                             const std::vector<double>& targets,
-                                                             double val_fraction,
-                                                             double test_fraction) {
-  std::vector<int32_t> strata(table.size());
-  if (const std::optional<Target>& target = setup_.target) {
-    std::ranges::transform(targets, strata.begin(), [&](double value) {
-      if (std::isnan(value)) return -1;
-      return target->is_class() ? static_cast<int32_t>(value) : 0;
-    });
-    const int64_t missing = std::ranges::count(strata, -1);
-    const std::string problem = fmt::format("{} has no value in {} of the {} rows",
-                                            quoted_cell(target->name()), missing, table.size());
-    if (missing == table.size())
-      throw InputError(fmt::format("{}: {}. Fill it in.", table.path.string(), problem));
-    if (missing > 0) {
-      warn(fmt::format("{}: the target {}, from this one on. They are left out.",
-                       table.place(std::ranges::find(strata, -1) - strata.begin()), problem));
-    }
+void TableModule::leave_out(const Table& table, const std::vector<int64_t>& rows, size_t all,
+                            std::string_view why) const {
+  if (rows.empty()) return;
+  const std::string finding = fmt::format("{}: {} of {} rows, from this one on, {}",
+                                          table.place(rows.front()), rows.size(), all, why);
+  if (rows.size() == all) throw InputError(finding + ", so none is left. Fill them in.");
+  if (rows.size() > 1 && 10 * rows.size() > all && !setup_.split.skip_unlabelled && !is_restored_) {
+    throw InputError(finding +
+                     ". Fill them in, or set data.skip_unlabelled to true to leave them out.");
   }
-  if (!seed_) seed_ = global_seed();
-  return split_rows(strata, val_fraction, test_fraction, *seed_);
+  note(fmt::format("note: {}, and are left out.", finding));
+}
+
+Samples TableModule::samples_in(const Table& table, const std::vector<double>& targets) {
+  std::vector<int64_t> labelled;
+  std::vector<int64_t> unlabelled;
+  labelled.reserve(table.size());
+  for (int64_t row = 0; row < table.size(); ++row)
+    (!targets.empty() && std::isnan(targets[row]) ? unlabelled : labelled).push_back(row);
+  const std::optional<Target>& target = setup_.target;
+  if (target)
+    leave_out(table, unlabelled, table.size(),
+              "have no value for the target " + quoted_cell(target->name()));
+  const std::vector<std::string> inputs = input_columns(table, std::exchange(labelled, {}));
+  return samples_of_table(table, inputs, targets, target && target->is_class());
 }
 
 void TableModule::read_main_file() {
@@ -106,8 +116,10 @@ void TableModule::read_main_file() {
   const std::shared_ptr<const Table> table = read(*setup_.path, "data.path", Split::train);
   if (setup_.target) setup_.target->find_classes(*table);
   main_targets_ = targets_in(*table, Split::train);
-  main_rows_ = split_table(*table, main_targets_, setup_.split.val_fraction.value(),
-                           setup_.split.test_fraction);
+  main_rows_ = holdout_.split(samples_in(*table, main_targets_),
+                              [&](const std::vector<int64_t>& rows, const State& state) {
+                                return was_trained_on(table, rows, state);
+                              });
   main_table_ = table;
 }
 
@@ -120,7 +132,6 @@ void TableModule::prepare() {
     state_.set_part("target", target->state_dict());
   }
   if (const Stateful* own = learned()) state_.set_part("features", own->state_dict());
-  state_.set_integer("split_seed", static_cast<int64_t>(seed_.value()));
   for (const auto& [name, value] : setup_.fixed_options) state_.set_text("options." + name, value);
   is_prepared_ = true;
 }
@@ -142,9 +153,10 @@ std::optional<TableModule::Rows> TableModule::rows_of(Split split) {
     std::iota(rows.indices.begin(), rows.indices.end(), 0);
   } else if (const auto& own = split == Split::val ? files.val : files.test;
              own && split != Split::train) {
-    rows.table = read(*own, split == Split::val ? "data.val" : "data.test", split);
+    const char* option = split == Split::val ? "data.val" : "data.test";
+    rows.table = read(*own, option, split);
     own_targets = targets_in(*rows.table, split);
-    rows.indices = std::move(split_table(*rows.table, own_targets, 0, 0).front());
+    rows.indices = holdout_.rows_to_score(samples_in(*rows.table, own_targets), option);
   } else {
     read_main_file();
     rows.table = main_table_;
@@ -172,6 +184,7 @@ std::optional<DataLoader> TableModule::loader_of(Split split) {
     if (!rows) return std::nullopt;
     dataset = dataset_of(std::move(*rows));
   }
+  if (split == Split::train) holdout_.begin_training();
   return DataLoader(dataset, loader_options(split, setup_.loader));
 }
 
@@ -192,26 +205,47 @@ std::string TableModule::name_of_sample(int64_t index) const {
   return column ? std::string(predicted_table_->text(index, *column)) : std::to_string(index);
 }
 
-State TableModule::state_dict() const { return state_; }
+State TableModule::state_dict() const {
+  State state = state_;
+  if (is_prepared_) state.merge(holdout_.state_dict());
+  return state;
+}
+
+void TableModule::load_split(const State& state) {
+  if (is_prepared_ && are_equal(state, state_dict())) return;
+  holdout_.load_state_dict(state);
+  main_table_.reset();
+  datasets_ = {};
+}
+
+void TableModule::load_for_fine_tuning(const State& state) {
+  const bool fits =
+      learned() != nullptr && std::ranges::all_of(setup_.fixed_options, [&](const auto& option) {
+        const std::string key = "options." + option.first;
+        return state.contains(key) && state.text(key) == option.second;
+      });
+  fits ? load_state_dict(state) : load_split(state);
+  is_restored_ = false;
+}
 
 void TableModule::load_state_dict(const State& state) {
-  // The state of another class of data is of no use.
-  if (!state.contains("split_seed") || are_equal(state, state_)) return;
+  load_split(state);
+  // The rest of another class's state is of no use.
+  if (!state.contains("split_seed") || (setup_.target && state.part("target").empty())) return;
   for (const auto& [name, value] : setup_.fixed_options) {
-    const std::string& saved = state.text("options." + name);
-    if (saved == value) continue;
+    const std::string key = "options." + name;
+    if (!state.contains(key) || state.text(key) == value) continue;
     throw OptionError("data." + name,
                       printable(fmt::format("is {}, but the checkpoint was trained with {}. Set it "
-                                            "back, or take only the weights with weights_path.",
-                                            value, saved)));
+                                            "back, or {}.",
+                                            value, state.text(key), kOnlyWeightsAdvice)));
   }
   if (setup_.target) setup_.target->load_state_dict(state.part("target"));
   if (Stateful* own = learned()) own->load_state_dict(state.part("features"));
-  seed_ = setup_.split.split_seed.value_or(state.integer("split_seed"));
-  state_ = state;
-  main_table_.reset();
-  datasets_ = {};
-  is_prepared_ = true;
+  state_ = {};
+  for (const char* part : {"features", "options", "target"})
+    state_.set_part(part, state.part(part));
+  is_prepared_ = is_restored_ = true;
 }
 
 }  // namespace detail

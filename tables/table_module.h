@@ -1,13 +1,14 @@
 #pragma once
 
-#include <fulmen/data/split.h>
+#include <fulmen/data/built_in_data.h>
+#include <fulmen/data/holdout.h>
 #include <fulmen/tables/target.h>
 
 namespace fulmen::detail {
 
 /// What the data modules on tables share: their files, the split, the target and the checkpoint.
 /// A file is read when it is first needed, so prediction needs no training file.
-class TableModule : public DataModule {
+class TableModule : public BuiltInData {
  public:
   std::optional<DataLoader> train_dataloader() override { return loader_of(Split::train); }
   std::optional<DataLoader> val_dataloader() override { return loader_of(Split::val); }
@@ -19,6 +20,9 @@ class TableModule : public DataModule {
   std::string name_of_sample(int64_t index) const override;
   State state_dict() const override;
   void load_state_dict(const State& state) override;
+  void load_split(const State& state) override;
+  /// The weights expect the same inputs as before, so those are kept if the options allow it.
+  void load_for_fine_tuning(const State& state) override;
 
  protected:
   struct Setup {
@@ -47,10 +51,22 @@ class TableModule : public DataModule {
   /// Learns from the training rows, unless a checkpoint has told what they would.
   void prepare();
   bool is_prepared() const { return is_prepared_; }
+  /// Tells of `rows` that have nothing to learn from, out of `all`. Throws InputError if they are
+  /// so many that an empty cell may mean something.
+  void leave_out(const Table& table, const std::vector<int64_t>& rows, size_t all,
+                 std::string_view why) const;
 
  private:
   /// The columns to read, beside the target.
   virtual TableRequest request(Split split) const = 0;
+  /// The columns that the model sees. `rows` are those with a target.
+  virtual std::vector<std::string> input_columns(const Table& table,
+                                                 const std::vector<int64_t>& rows) = 0;
+  /// Whether the state of a checkpoint without a record of its samples fits these training rows.
+  virtual bool was_trained_on(const std::shared_ptr<const Table>& /*table*/,
+                              const std::vector<int64_t>& rows, const State& state) {
+    return had_samples(state, rows.size());
+  }
   virtual void learn(const Table& /*table*/, const std::vector<int64_t>& /*training_rows*/) {}
   /// What it has learned.
   virtual Stateful* learned() { return nullptr; }
@@ -61,21 +77,21 @@ class TableModule : public DataModule {
                                     Split split) const;
   /// Empty if there is no target.
   std::vector<double> targets_in(const Table& table, Split split) const;
-  /// Splits the table's rows that have a target.
-  std::array<std::vector<int64_t>, 3> split_table(const Table& table,
-                                                  const std::vector<double>& targets,
-                                                  double val_fraction, double test_fraction);
+  Samples samples_in(const Table& table, const std::vector<double>& targets);
   void read_main_file();
   std::optional<Rows> rows_of(Split split);
   std::optional<DataLoader> loader_of(Split split);
 
   Setup setup_;
-  std::optional<uint64_t> seed_;
+  Holdout holdout_;
   bool is_prepared_ = false;
+  /// By a checkpoint, whose run has accepted the rows that are left out.
+  bool is_restored_ = false;
+  /// Without that of the split.
   State state_;
   std::shared_ptr<const Table> main_table_;
   std::vector<double> main_targets_;
-  std::array<std::vector<int64_t>, 3> main_rows_;
+  SplitRows main_rows_;
   std::shared_ptr<const Table> predicted_table_;
   std::array<std::shared_ptr<const Dataset>, 4> datasets_;
 };

@@ -31,6 +31,8 @@ struct TableSplitOptions {
   double test_fraction = 0;
   /// Unset, it is the seed of `seed_everything`.
   std::optional<int64_t> split_seed;
+  bool skip_unlabelled = false;
+  bool allow_overlap = false;
 
   void describe(Schema& schema);
 };

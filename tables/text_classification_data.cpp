@@ -11,13 +11,12 @@ namespace {
 using TemplatePart = detail::Pipeline::Part;
 
 // transformers' "longest_first": the longer text loses tokens until both are equally long.
-bool truncate_pair(std::vector<int32_t>& first, std::vector<int32_t>& second, size_t room) {
-  if (first.size() + second.size() <= room) return false;
+void truncate_pair(std::vector<int32_t>& first, std::vector<int32_t>& second, size_t room) {
+  if (first.size() + second.size() <= room) return;
   const bool is_first_longer = first.size() > second.size();
   std::vector<int32_t>& shorter = is_first_longer ? second : first;
   shorter.resize(std::min(shorter.size(), room / 2));
   (is_first_longer ? first : second).resize(room - shorter.size());
-  return true;
 }
 
 void add_in_template(detail::TokenRows& samples, const detail::Pipeline::Template& parts,
@@ -72,12 +71,24 @@ detail::TableRequest TextClassificationData::request(detail::Split split) const 
   return wanted;
 }
 
+std::vector<std::string> TextClassificationData::input_columns(
+    const detail::Table& /*table*/, const std::vector<int64_t>& /*rows*/) {
+  if (options_.text_pair) return {options_.text, *options_.text_pair};
+  return {options_.text};
+}
+
+std::vector<detail::FixedOption> TextClassificationData::fixed_options() const {
+  return {detail::tokenizer_option(tokenizer_.get()),
+          detail::FixedOption::of("text_pair", options_.text_pair)};
+}
+
 std::shared_ptr<const Dataset> TextClassificationData::dataset_of(Rows rows) {
   const detail::Table& table = *rows.table;
   const detail::Pipeline::Template& parts =
       tokenizer_->template_for(options_.text_pair.has_value());
-  const int64_t room = options_.tokens.max_length -
-                       std::ranges::count_if(parts, [](const auto& part) { return part.id >= 0; });
+  const int64_t special =
+      std::ranges::count_if(parts, [](const auto& part) { return part.id >= 0; });
+  const int64_t room = options_.tokens.length() - special;
   if (room < 1) throw OptionError("data.max_length", "leaves no room for the text. Raise it.");
   const detail::Vocabulary::Roles& roles = tokenizer_->roles();
   const auto samples = std::make_shared<detail::TokenRows>(
@@ -87,14 +98,15 @@ std::shared_ptr<const Dataset> TextClassificationData::dataset_of(Rows rows) {
   const size_t first_column = table.find(options_.text).value();
   const auto second_column = options_.text_pair ? table.find(*options_.text_pair) : std::nullopt;
   detail::ProgressNote progress("Tokenizing " + table.path.string(), rows.indices.size());
-  int64_t cut = 0;
+  detail::LongRows long_rows(options_.tokens);
   std::vector<int64_t> empty;
   for (const int64_t row : rows.indices) {
     std::vector<int32_t> first = tokenizer_->encode(table.text(row, first_column));
     std::vector<int32_t> second =
         tokenizer_->encode(second_column ? table.text(row, *second_column) : "");
     if (first.empty()) empty.push_back(row);
-    cut += truncate_pair(first, second, room) ? 1 : 0;
+    long_rows.check(row, std::ssize(first) + std::ssize(second) + special);
+    truncate_pair(first, second, room);
     add_in_template(*samples, parts, first, second);
     progress.advance(1);
   }
@@ -102,10 +114,7 @@ std::shared_ptr<const Dataset> TextClassificationData::dataset_of(Rows rows) {
     warn(fmt::format("{}: the text is empty in {} row(s), from this one on.",
                      table.place(empty.front()), empty.size()));
   }
-  if (cut > 0) {
-    note(fmt::format("{}: {} of {} texts are cut to max_length.", table.path.string(), cut,
-                     rows.indices.size()));
-  }
+  long_rows.report(table);
   Batch others{{"labels", rows.target}};
   if (rows.weights) others.set("sample_weight", *rows.weights);
   samples->set_others(std::move(others));

@@ -31,8 +31,11 @@ class TextClassificationData : public detail::TableModule {
  public:
   using Options = TextClassificationDataOptions;
   explicit TextClassificationData(const Options& options);
+  std::vector<detail::FixedOption> fixed_options() const override;
 
  private:
+  std::vector<std::string> input_columns(const detail::Table& table,
+                                         const std::vector<int64_t>& rows) override;
   detail::TableRequest request(detail::Split split) const override;
   std::shared_ptr<const Dataset> dataset_of(Rows rows) override;
 

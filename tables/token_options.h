@@ -6,15 +6,20 @@ namespace fulmen {
 
 /// How the texts of a table become batches of tokens.
 struct TokenOptions {
+  static constexpr int64_t kUsualLength = 512;
+
   std::filesystem::path tokenizer;
-  int64_t max_length = 512;
+  /// Unset, nothing is cut, and a sample of more than `kUsualLength` tokens is refused.
+  std::optional<int64_t> max_length;
   std::string padding = "longest";
 
   void describe(Schema& schema) {
     schema.field("tokenizer", tokenizer, "A Hugging Face folder, or its tokenizer.json")
         .required()
         .must_exist();
-    schema.field("max_length", max_length, "Tokens in a sample; the end of a longer one is cut")
+    schema
+        .field("max_length", max_length,
+               "Cut a sample after this many tokens; unset, one of over 512 is refused")
         .min(2)
         .max(1 << 24);
     schema.field("padding", padding, "Pad to the batch's longest sample, or always to max_length")
@@ -22,8 +27,9 @@ struct TokenOptions {
   }
   /// Unset if it depends on the batch.
   std::optional<int64_t> padded_length() const {
-    return padding == "max_length" ? std::optional(max_length) : std::nullopt;
+    return padding == "max_length" ? std::optional(length()) : std::nullopt;
   }
+  int64_t length() const { return max_length.value_or(kUsualLength); }
 };
 
 }  // namespace fulmen

@@ -2,6 +2,8 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <fmt/format.h>
+#include <fulmen/core/console.h>
 #include <fulmen/data/text_data.h>
 #include <fulmen/tables/token_rows.h>
 
@@ -42,6 +44,24 @@ Batch TokenRows::load(std::span<const int64_t> rows, uint64_t seed) const {
   if (!others_) return batch;
   for (const auto& [name, tensor] : others_->load(rows, seed)) batch.set(name, tensor);
   return batch;
+}
+
+void LongRows::check(int64_t row, int64_t tokens) {
+  if (tokens > options_.length()) rows_.push_back(row);
+  longest_ = std::max(longest_, tokens);
+}
+
+void LongRows::report(const Table& table) const {
+  if (rows_.empty()) return;
+  const std::string finding =
+      fmt::format("{}: {} row(s), from this one on, have more than {} tokens, and up to {}",
+                  table.place(rows_.front()), rows_.size(), options_.length(), longest_);
+  if (!options_.max_length) {
+    throw InputError(finding +
+                     ". Set data.max_length to the most that the model takes; a longer row then "
+                     "loses its end.");
+  }
+  note(fmt::format("note: {}. They are cut to max_length.", finding));
 }
 
 }  // namespace fulmen::detail

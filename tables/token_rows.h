@@ -1,6 +1,8 @@
 #pragma once
 
 #include <fulmen/data/dataset.h>
+#include <fulmen/tables/table.h>
+#include <fulmen/tables/token_options.h>
 
 namespace fulmen::detail {
 
@@ -44,6 +46,21 @@ class TokenRows : public Dataset {
   std::vector<int32_t> ids_;
   std::vector<Sample> samples_;
   std::optional<TensorDataset> others_;
+};
+
+/// The rows that have more tokens than `max_length`.
+class LongRows {
+ public:
+  explicit LongRows(TokenOptions options) : options_(std::move(options)) {}
+
+  void check(int64_t row, int64_t tokens);
+  /// Throws InputError if there are any, unless the user has asked for them to be cut.
+  void report(const Table& table) const;
+
+ private:
+  TokenOptions options_;
+  std::vector<int64_t> rows_;
+  int64_t longest_ = 0;
 };
 
 }  // namespace fulmen::detail
