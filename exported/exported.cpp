@@ -167,6 +167,13 @@ Batch Exported::predict_step(const Batch& batch, int64_t /*index*/) {
   return rows.empty() ? results : rows;
 }
 
+std::vector<detail::FixedOption> Exported::fixed_options() const {
+  uint64_t sum = 0;
+  for (const auto& [stage, step] : network_->manifest().steps)
+    sum += network_->program(stage).checksum;
+  return {{"path", fmt::format("{:016x}", sum), detail::FixedOption::Kind::content}};
+}
+
 Optimizers Exported::configure_optimizers() {
   throw InputError(network_->message(
       "a graph has no optimizer. Add an 'optimizer' section to the config. For a LightningModule, "

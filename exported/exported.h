@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/data/fixed_options.h>
 #include <fulmen/trainer/metric_set.h>
 
 namespace fulmen {
@@ -23,7 +24,7 @@ struct ExportedOptions {
 /// Trains a model from `torch.export.save` or from Python's `fulmen.export`. The graph takes the
 /// batch's tensors by name, and returns the loss or a dict with "loss". Logs `train_loss`,
 /// `val_loss` and `test_loss`, or else what a LightningModule logs.
-class Exported : public Module {
+class Exported : public Module, public detail::HasFixedOptions {
  public:
   using Options = ExportedOptions;
   explicit Exported(const Options& options);
@@ -37,6 +38,7 @@ class Exported : public Module {
   Optimizers configure_optimizers() override;
   std::vector<ParameterGroup> parameter_groups() override;
   void on_train_start(Context& context) override;
+  std::vector<detail::FixedOption> fixed_options() const override;
 
   const std::filesystem::path& path() const { return options_.path; }
 

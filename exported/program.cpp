@@ -1,7 +1,9 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
+#include <fulmen/data/fingerprint.h>
 #include <fulmen/exported/graph_reader.h>
 #include <fulmen/exported/program.h>
+#include <fulmen/formats/safetensors.h>
 
 namespace fulmen::detail {
 namespace {
@@ -75,6 +77,16 @@ std::vector<Program::Output> outputs_of(const Json& json,
   return outputs;
 }
 
+// Another export of the same model may differ in its source lines and its examples' sizes.
+uint64_t checksum_of_nodes(const Json& json, uint64_t hash) {
+  if (json.is_primitive()) return fingerprint(json.dump(), hash);
+  if (json.is_object() && json.contains("nodes")) return checksum_of_nodes(json.at("nodes"), hash);
+  for (auto item = json.begin(); item != json.end(); ++item) {
+    if (json.is_array() || item.key() != "metadata") hash = checksum_of_nodes(*item, hash);
+  }
+  return hash;
+}
+
 }  // namespace
 
 Program::Program(Archive& archive, const std::string& name,
@@ -98,6 +110,9 @@ Program::Program(Archive& archive, const std::string& name,
   GraphReader reader;
   graph = reader.read(module.at("graph"), are_activations);
   mode = reader.mode;
+  checksum = checksum_of_nodes(module.at("graph"), 0);
+  for (const auto& [constant, tensor] : constants.tensors())
+    checksum = fingerprint(bytes_of(as_stored(tensor)), checksum);
   python_modules = std::move(reader.modules);
   const std::vector<bool> are_read = values_read_in(graph);
   signature = Signature(json, renamed, are_read);

@@ -33,6 +33,8 @@ struct Program {
   std::vector<Output> outputs;
   Signature signature;
   BakedMode mode;
+  /// Of what it computes: its operations and constants, but not its weights or its source lines.
+  uint64_t checksum = 0;
   /// By the numbers that the nodes have for them.
   std::vector<PythonModule> python_modules;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/data/fixed_options.h>
 #include <fulmen/models/gpt_shape.h>
 #include <fulmen/models/language_model.h>
 
@@ -28,7 +29,7 @@ struct GptOptions {
 
 /// GPT-2's architecture, with its output layer tied to the token embedding. Its own optimizer is
 /// AdamW, with weight decay on matrices only.
-class Gpt : public detail::LanguageModel {
+class Gpt : public detail::LanguageModel, public detail::HasFixedOptions {
  public:
   using Options = GptOptions;
   explicit Gpt(const Options& options = {});
@@ -36,6 +37,11 @@ class Gpt : public detail::LanguageModel {
   void setup(Context& context, Stage stage) override;
   /// A subclass may have a step of its own that reads them.
   bool reads_last_gradients() const override { return typeid(*this) != typeid(Gpt); }
+  std::vector<detail::FixedOption> fixed_options() const override {
+    return {detail::FixedOption::of("n_head", shape_.n_head),
+            detail::FixedOption::of("activation", shape_.activation)};
+  }
+  bool is_pretrained() const { return pretrained_.has_value(); }
 
   /// Writes `config.json` and `model.safetensors`, which `transformers` loads as GPT2LMHeadModel.
   void save_pretrained(const std::filesystem::path& folder) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/data/fixed_options.h>
 #include <fulmen/trainer/metric_set.h>
 #include <torch/nn/modules/linear.h>
 
@@ -18,7 +19,7 @@ struct MlpOptions {
 
 /// A multi-layer perceptron from "x" to "y". Logs `train_loss`, `val_loss` and `test_loss`, and for
 /// class labels `val_acc` and `test_acc`. Predicts "output". Its own optimizer is Adam.
-class Mlp : public Module {
+class Mlp : public Module, public detail::HasFixedOptions {
  public:
   using Options = MlpOptions;
   explicit Mlp(const Options& options);
@@ -31,6 +32,9 @@ class Mlp : public Module {
   void test_step(const Batch& batch, int64_t index) override;
   Batch predict_step(const Batch& batch, int64_t index) override;
   Optimizers configure_optimizers() override;
+  std::vector<detail::FixedOption> fixed_options() const override {
+    return {detail::FixedOption::of("activation", options_.activation)};
+  }
 
  private:
   void build(const std::vector<int64_t>& sizes);

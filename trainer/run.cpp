@@ -6,6 +6,7 @@
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
+#include <fulmen/data/built_in_data.h>
 #include <fulmen/device/gpu.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/loops/fit.h>
@@ -143,7 +144,8 @@ void Run::set_up() {
 
 void Run::show_data_to_module() {
   // What such data says may come from the checkpoint, as when the training files are gone.
-  if (overrides(data, DataModule(), &DataModule::data_info)) {
+  if (overrides(data, DataModule(), &DataModule::data_info) ||
+      dynamic_cast<const BuiltInData*>(&data) != nullptr) {
     lock_root();
     loader.restore_data(trainer.last_fit_folder);
   }

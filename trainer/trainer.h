@@ -58,6 +58,8 @@ struct RunOptions {
   std::string weights_prefix;
   /// False has `predict` keep nothing, for a callback that writes the predictions as they come.
   bool return_predictions = true;
+  /// The run folders in which "last" and "best" look, newest first. Unset, all under the root.
+  std::optional<std::vector<std::filesystem::path>> run_dirs;
 };
 
 /// Runs a module's steps and hooks over its data.

@@ -98,8 +98,10 @@ bool is_among(Contents contents, std::string_view name) {
     return std::ranges::none_of(kOnlyForResuming,
                                 [&](std::string_view start) { return name.starts_with(start); });
   }
-  // The step is for messages.
-  const bool goes_with_weights = name.starts_with("model.") || name == "progress.global_step";
+  if (contents == Contents::data) return name.starts_with("data.") || name == "progress.samples";
+  // The step is for messages, and the seed goes along with exported weights.
+  const bool goes_with_weights =
+      name.starts_with("model.") || name == "progress.global_step" || name == "data.split_seed";
   return contents == Contents::all || (contents == Contents::weights && goes_with_weights);
 }
 
@@ -123,7 +125,9 @@ std::string write_checkpoint(const fs::path& path, const State& state) {
   const State plain = encoded(state);
   State stored = respelled(plain, escape_stray_bytes);
   const bool fits_version_1 = plain.texts() == state.texts() && !needs_base(state.part("model"));
-  stored.set_text(kFormatVersionKey, fits_version_1 ? "1" : "2");
+  const bool splits_by_content =
+      state.contains("data.split_seed") && state.contains("data.split.trained");
+  stored.set_text(kFormatVersionKey, splits_by_content ? "3" : fits_version_1 ? "1" : "2");
   Checksum checksum(stored.texts());
   for (const auto& [name, tensor] : stored.tensors()) {
     checksum.begin_tensor(name, tensor.scalar_type(), tensor.sizes(), tensor.nbytes());

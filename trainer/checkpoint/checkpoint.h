@@ -12,8 +12,8 @@ constexpr const char* kFormatVersionKey = "fulmen_format_version";
 constexpr const char* kChecksumKey = "fulmen_checksum";
 /// Training batches so far. Only a checkpoint that can be resumed has it.
 constexpr const char* kBatchesKey = "fulmen_batches";
-/// The newest. It is written only for what version 1 cannot hold.
-constexpr int64_t kFormatVersion = 2;
+/// The newest. A checkpoint has the oldest version whose readers would take it as it is meant.
+constexpr int64_t kFormatVersion = 3;
 
 /// The file may well be whole, so an older one must not be taken in its place.
 class NewerFormat : public InputError {
@@ -28,7 +28,7 @@ std::string write_checkpoint(const std::filesystem::path& path, const State& sta
 std::string checksum_of(const at::Tensor& tensor);
 
 /// Which tensors to bring into memory. The checksum covers all in any case.
-enum class Contents : uint8_t { none, weights, for_evaluation, all };
+enum class Contents : uint8_t { none, data, weights, for_evaluation, all };
 
 /// Throws InputError for a file that is damaged, is no checkpoint, or is one of a newer format.
 State read_checkpoint(const SafetensorsFile& file, Contents contents);

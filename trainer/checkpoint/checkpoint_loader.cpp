@@ -1,10 +1,13 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
+#include <fulmen/core/version_folders.h>
+#include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/rank_state.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
 #include <fulmen/trainer/checkpoint/state_difference.h>
+#include <fulmen/trainer/checkpoint/trained_with.h>
 #include <fulmen/trainer/run.h>
 #include <fulmen/trainer/weights.h>
 
@@ -102,23 +105,33 @@ bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
   if (!wanted || std::exchange(has_looked_, true)) return ckpt_path_.has_value();
   const bool resumes = run_.stage == Stage::fit;
   const fs::path& root = run_.options.default_root_dir;
+  std::vector<fs::path> run_dirs = run_.run_options.run_dirs.value_or(version_folders(root));
+  if (own_run && *wanted == "best") run_dirs.insert(run_dirs.begin(), *own_run);
   auto found =
-      find_checkpoint(*wanted, root, resumes ? Contents::all : Contents::for_evaluation, own_run);
+      find_checkpoint(*wanted, run_dirs, resumes ? Contents::all : Contents::for_evaluation);
   require_same_start(found ? &found->state : nullptr);
+  const char* whose = run_dirs.size() < version_folders(root).size() ? " of this config" : "";
   if (!found && resumes && *wanted == "last") {
-    note(fmt::format("There is no checkpoint under {} yet, so the run starts afresh.",
+    note(fmt::format("There is no checkpoint{} under {} yet, so the run starts afresh.", whose,
                      root.string()));
     return false;
   }
   if (!found) {
-    throw OptionError("ckpt_path",
-                      fmt::format("is '{}', but {} holds no checkpoint. Fit first, or name a file.",
-                                  wanted->string(), root.string()));
+    throw OptionError(
+        "ckpt_path",
+        fmt::format("is '{}', but {} holds no checkpoint{}. Fit first, or name a file.",
+                    wanted->string(), root.string(), whose));
   }
   const std::string path = ckpt_path_.emplace(found->path).string();
+  if (!resumes) refuse_fallback(*found);
   for (const std::string& problem : found->passed_over) warn(printable(problem));
   if (!found->passed_over.empty())
     warn(fmt::format("falling back to the newest whole checkpoint, {}", path));
+  using enum FixedOption::Kind;
+  const auto checked =
+      resumes ? std::vector{value, content} : std::vector{value, value_for_evaluation, content};
+  check_fixed_options(found->state, run_.module, "model", checked);
+  check_fixed_options(found->state, run_.data, "data", checked);
   if (!resumes) {
     note("Loaded " + found->label());
     state_ = std::move(found->state);
@@ -139,9 +152,47 @@ bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
 }
 
 void CheckpointLoader::restore_data(const std::optional<fs::path>& own_run) {
-  const State saved = read_checkpoint(own_run) ? state_.value().part("data") : State();
+  has_restored_data_ = dynamic_cast<const BuiltInData*>(&run_.data) != nullptr;
+  if (!read_checkpoint(own_run)) {
+    const std::optional<fs::path>& weights = run_.run_options.weights_path;
+    if (weights && has_restored_data_) restore_data_from_weights(*weights);
+    return;
+  }
+  const State saved =
+      has_restored_data_
+          ? state_of_built_in_data(state_.value(), run_.run_options.settings, /*is_ckpt_path=*/true)
+          : state_.value().part("data");
   if (!saved.empty())
     run_.hooks.invoke(run_.data, "load_state_dict", [&] { run_.data.load_state_dict(saved); });
+}
+
+void CheckpointLoader::restore_data_from_weights(const fs::path& path) const {
+  if (is_torch_file(path)) return;
+  const RunOptions& options = run_.run_options;
+  auto& data = dynamic_cast<BuiltInData&>(run_.data);
+  const SafetensorsFile file(path);
+  if (!is_checkpoint(file)) {
+    const State header = file.metadata();
+    if (!header.contains(kSplitSeedKey)) return;
+    State state;
+    state.set_integer("split_seed",
+                      Node::scalar(header.text(kSplitSeedKey)).as_integer().value_or(0));
+    data.load_split(state);
+    return;
+  }
+  const State checkpoint = detail::read_checkpoint(file, Contents::data);
+  const State state = state_of_built_in_data(checkpoint, options.settings, /*is_ckpt_path=*/false);
+  using enum FixedOption::Kind;
+  if (!options.weights_strict || !options.weights_prefix.empty()) {
+    data.load_split(state);
+  } else if (run_.stage == Stage::fit) {
+    check_fixed_options(checkpoint, data, "data", {content});
+    data.load_for_fine_tuning(state);
+  } else {
+    check_fixed_options(checkpoint, run_.module, "model", {value, content});
+    check_fixed_options(checkpoint, data, "data", {value, value_for_evaluation, content});
+    data.load_state_dict(state);
+  }
 }
 
 void CheckpointLoader::read(const std::optional<fs::path>& own_run) {
@@ -221,10 +272,12 @@ void CheckpointLoader::restore_listeners(const State& checkpoint) const {
     Stateful& owner = *entry.second;
     const State own = checkpoint.part(entry.first);
     left.erase_part(entry.first);
-    if (own.empty()) continue;
+    if (own.empty() || (&owner == &run_.data && has_restored_data_)) continue;
     if (resumes && !loads_state(owner)) {
-      warn(fmt::format("the checkpoint holds '{}', but {} has no load_state_dict to take it.",
-                       entry.first, class_name(typeid(owner))));
+      throw InputError(fmt::format(
+          "the checkpoint holds '{}', but {} has no load_state_dict to take it. Override that, or "
+          "take only the weights with weights_path.",
+          entry.first, class_name(typeid(owner))));
     }
     run_.hooks.invoke(owner, "load_state_dict", [&] { owner.load_state_dict(own); });
   }

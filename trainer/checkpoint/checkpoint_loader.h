@@ -35,6 +35,8 @@ class CheckpointLoader {
   bool read_checkpoint(const std::optional<std::filesystem::path>& own_run);
   /// Completes the weights in it from the base, and calls `on_load_checkpoint`.
   void prepare(State& state, const std::filesystem::path& source) const;
+  /// Weights that start a run bring along what they were trained on.
+  void restore_data_from_weights(const std::filesystem::path& path) const;
   void require_same_start(const State* checkpoint) const;
   void restore_listeners(const State& checkpoint) const;
   void restore_for_evaluation(const State& checkpoint) const;
@@ -44,6 +46,7 @@ class CheckpointLoader {
   std::optional<std::filesystem::path> ckpt_path_;
   FrozenWeights frozen_;
   bool has_looked_ = false;
+  bool has_restored_data_ = false;
 };
 
 /// Warns of each key that `left` has state under. `kind` is what such state belongs to.

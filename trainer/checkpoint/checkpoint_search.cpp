@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/node.h>
-#include <fulmen/core/version_folders.h>
 #include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
@@ -130,14 +129,27 @@ bool is_search_word(const fs::path& ckpt_path) {
   return ckpt_path == "last" || (ckpt_path == "best" && !fs::is_regular_file(ckpt_path, absent));
 }
 
-std::optional<FoundCheckpoint> find_checkpoint(const fs::path& ckpt_path, const fs::path& root,
-                                               Contents contents,
-                                               const std::optional<fs::path>& own_run) {
-  if (ckpt_path == "last") return newest_in(version_folders(root), contents);
+std::optional<FoundCheckpoint> newest_header_in(const fs::path& run_dir) {
+  for (const fs::path& path : checkpoints_of(run_dir)) {
+    if (std::optional<State> header = metadata_if_readable(path))
+      return FoundCheckpoint{path, std::move(*header)};
+  }
+  return std::nullopt;
+}
+
+void refuse_fallback(const FoundCheckpoint& found) {
+  if (found.passed_over.empty()) return;
+  throw InputError(
+      fmt::format("{}\nThe newest whole checkpoint is {}. To use it, name it as ckpt_path.",
+                  found.passed_over.front(), found.path.string()));
+}
+
+std::optional<FoundCheckpoint> find_checkpoint(const fs::path& ckpt_path,
+                                               const std::vector<fs::path>& run_dirs,
+                                               Contents contents) {
+  if (ckpt_path == "last") return newest_in(run_dirs, contents);
   fs::path path = ckpt_path;
   if (is_search_word(ckpt_path)) {
-    std::vector<fs::path> run_dirs = version_folders(root);
-    if (own_run) run_dirs.insert(run_dirs.begin(), *own_run);
     std::optional<FoundCheckpoint> newest = newest_in(run_dirs, Contents::none);
     if (!newest) return std::nullopt;
     path = best_listed_in(std::move(*newest));

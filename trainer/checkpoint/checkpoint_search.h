@@ -27,11 +27,17 @@ struct FoundCheckpoint {
 /// Whether `ckpt_path` is "last" or "best", rather than the name of a file.
 bool is_search_word(const std::filesystem::path& ckpt_path);
 
-/// The checkpoint that `ckpt_path` stands for: the file itself; for "last", the newest whole one
-/// under `root`; for "best", the one that the same run ranks first, or `own_run` if that has any.
-/// Nothing if `root` has none at all; InputError if it has only damaged ones.
-std::optional<FoundCheckpoint> find_checkpoint(
-    const std::filesystem::path& ckpt_path, const std::filesystem::path& root, Contents contents,
-    const std::optional<std::filesystem::path>& own_run = std::nullopt);
+/// The text entries of the run's newest checkpoint whose header can be read. They are not verified.
+std::optional<FoundCheckpoint> newest_header_in(const std::filesystem::path& run_dir);
+
+/// The checkpoint that `ckpt_path` stands for: the file itself; for "last", the newest whole one in
+/// `run_dirs`, which are newest first; for "best", the one that the same run ranks first. Nothing
+/// if they have none at all; InputError if they have only damaged ones.
+std::optional<FoundCheckpoint> find_checkpoint(const std::filesystem::path& ckpt_path,
+                                               const std::vector<std::filesystem::path>& run_dirs,
+                                               Contents contents);
+
+/// Throws InputError if a newer one is damaged. Training can make up for that, but results cannot.
+void refuse_fallback(const FoundCheckpoint& found);
 
 }  // namespace fulmen::detail

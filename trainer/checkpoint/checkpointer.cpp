@@ -6,6 +6,7 @@
 #include <fulmen/trainer/checkpoint/rank_state.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
 #include <fulmen/trainer/checkpoint/state_difference.h>
+#include <fulmen/trainer/checkpoint/trained_with.h>
 #include <fulmen/trainer/loops/fit.h>
 
 namespace fulmen::detail {
@@ -48,6 +49,8 @@ State Checkpointer::weights(bool for_resuming) const {
   }
   if (const std::string& config = run_.run_options.config; !config.empty())
     state.set_text("config", config);
+  save_fixed_options(state, run_.module, "model");
+  save_fixed_options(state, run_.data, "data");
   return state;
 }
 

@@ -41,6 +41,7 @@ Settings settings_of(TrainerOptions options) {
 void report_changes(const Settings& saved, const Settings& present) {
   Settings all = saved;
   all.insert(present.begin(), present.end());
+  all.erase(kConfigFilesSetting);
   std::string lines;
   for (const auto& [name, value] : all) {
     // An option on one side only came with its class, or with another version of fulmen.

@@ -9,6 +9,8 @@ namespace fulmen::detail {
 
 /// A run's options by dotted name, as a checkpoint keeps them.
 using Settings = std::map<std::string, std::string>;
+/// The one that lists the run's config files, and is no option.
+constexpr const char* kConfigFilesSetting = "config_files";
 
 /// An object in a list goes by its class, so that adding one does not rename the others.
 Settings settings_of(const Node& config);
