@@ -3,6 +3,7 @@
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/heap.h>
 #include <fulmen/cli/memory_guard.h>
+#include <fulmen/cli/own_runs.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
@@ -30,7 +31,7 @@ int App::run(const std::vector<std::string>& arguments) const {
     if (detail::nearest_node(parsed.config, "trainer.handle_signals").as_boolean() == false)
       signals.reset();
     const detail::Assignment saved(detail::saved_config_has(), [&](const std::string& word) {
-      return detail::checkpoint_config_has(parsed.config, word);
+      return detail::checkpoint_config_has(parsed.config, detail::own_runs(parsed), word);
     });
     const std::optional<std::string> text = detail::answer_without_config(parsed, catalog_);
     if (text) print(std::string_view(*text).substr(0, text->size() - 1));

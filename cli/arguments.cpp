@@ -33,7 +33,11 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
     const std::filesystem::path path = Codec<std::filesystem::path>::read(Node::scalar(value));
     Node file = section_for_command(read_config(path), arguments.command);
     read_sub_configs(file);
-    if (!std::filesystem::is_regular_file(path)) arguments.piped_config = value;
+    if (std::filesystem::is_regular_file(path)) {
+      arguments.config_files.push_back(path);
+    } else {
+      arguments.piped_config = value;
+    }
     // A run's own config lists every option, which one that is written by hand does not.
     if (path.filename() == "config.yaml" &&
         nearest_node(file, "trainer.default_root_dir").text.find("${") == std::string::npos &&

@@ -22,6 +22,7 @@ struct Arguments {
   std::optional<std::string> output;
   /// Files and options, merged in the order given.
   Node config;
+  std::vector<std::filesystem::path> config_files;
   /// A config that can be read only once.
   std::optional<std::string> piped_config;
   bool print_config = false;

@@ -9,8 +9,10 @@
 #include <fulmen/cli/json_schema.h>
 #include <fulmen/cli/lr_find.h>
 #include <fulmen/cli/output_paths.h>
+#include <fulmen/cli/own_runs.h>
 #include <fulmen/cli/predict.h>
 #include <fulmen/cli/report.h>
+#include <fulmen/cli/untrained.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/launcher.h>
@@ -26,29 +28,44 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Their defaults have changed, and a run must go on as it began.
+void keep_data_options(Node& given, const Node& saved) {
+  const auto class_of = [](const Node& config) {
+    const Node* class_path = nearest_node(config, "data").find("class_path");
+    const std::string name = class_path != nullptr ? class_path->text : "";
+    return lowercase(name.substr(name.rfind('.') + 1));
+  };
+  if (class_of(given).empty() || class_of(given) != class_of(saved)) return;
+  for (const std::string name : {"shuffle", "flip", "horizontal_flip", "max_length"}) {
+    const Node value = nearest_node(saved, "data." + name);
+    if (value.key == name && nearest_node(given, "data." + name).key != name)
+      set_option(given, "data." + name, value);
+  }
+}
+
 // With a checkpoint but no model, the config in the checkpoint goes underneath what was given. With
 // no seed, its seed does: data that is split at random must be split as before.
-Node completed_from_checkpoint(Node given) {
+Node completed_from_checkpoint(Node given, const std::vector<fs::path>& run_dirs) {
   const Node* ckpt_path = given.find("ckpt_path");
   const Node* model = given.find("model");
   const bool has_model = model != nullptr && model->find("class_path") != nullptr;
   const bool has_seed = !draws_seed(given.find("seed_everything"));
-  if (ckpt_path == nullptr || ckpt_path->text.empty() || (has_model && has_seed)) return given;
+  if (ckpt_path == nullptr || ckpt_path->text.empty()) return given;
 
-  const Node root = nearest_node(given, "trainer.default_root_dir");
   const std::optional<std::string> word = search_word(*ckpt_path);
   const fs::path path = word ? fs::path(*word) : Codec<fs::path>::read(*ckpt_path);
   std::error_code unreadable;
   // The check of the config has more to say about a file that is not there.
   if (!word && !fs::exists(path, unreadable)) return given;
-  const fs::path folder =
-      root.is_scalar() && !root.text.empty() ? Codec<fs::path>::read(root) : fs::current_path();
-  const auto found = find_checkpoint(path, folder, Contents::none);
+  const auto found = find_checkpoint(path, run_dirs, Contents::none);
   if (!found || !found->state.contains("config")) return given;
   Node saved = saved_config(*found);
   if (const Node* seed = saved.find("seed_everything"); seed != nullptr && !has_seed)
     given.set("seed_everything", *seed);
-  if (has_model) return given;
+  if (has_model) {
+    keep_data_options(given, saved);
+    return given;
+  }
 
   Node config = Node::map(given.where);
   follow_moved_file(saved, found->path);
@@ -57,7 +74,7 @@ Node completed_from_checkpoint(Node given) {
     for (const char* name : {"weights_path", "weights_strict", "weights_prefix"})
       set_option(config, name, {});
   }
-  if (word) set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(folder));
+  if (word) set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(root_of(given)));
   merge_config(config, given);
   return config;
 }
@@ -80,15 +97,13 @@ void print_best_checkpoints(const TrainerOptions& options) {
   }
 }
 
-void run_config(const std::string& command, Config config, const PredictOptions& prediction) {
+void run_config(const std::string& command, Config config, const PredictOptions& prediction,
+                const UntrainedOptions& untrained) {
   const auto [module, data] = config.seed_and_build();
   const TrainerOptions options = config.trainer_options();
   const RunOptions run = config.run_options();
-  const auto pretrained = run.settings.find("model.init_args.pretrained");
-  const bool is_pretrained = pretrained != run.settings.end() && pretrained->second != "null";
-  if (command != "fit" && !config.ckpt_path && !config.weights_path && !is_pretrained) {
-    warn("neither ckpt_path nor weights_path is set, so the model has its initial weights.");
-  }
+  if (command != "fit" && !untrained.allow_untrained)
+    refuse_random_weights(command, config, *module);
 
   if (command == "predict") {
     predict(*module, *data, options, run, prediction);
@@ -121,22 +136,30 @@ std::optional<std::string> answer_without_config(const Arguments& arguments,
 }
 
 int run_command(const Arguments& arguments, const Catalog& catalog) {
+  const std::vector<fs::path> run_dirs = own_runs(arguments);
   Node tree = arguments.command == "export" ? arguments.config
-                                            : completed_from_checkpoint(arguments.config);
+                                            : completed_from_checkpoint(arguments.config, run_dirs);
   try {
     if (arguments.command == "export") {
       if (arguments.print_config) tree.where.fail("export takes no --print_config. Leave it out.");
-      export_weights(tree, catalog);
+      export_weights(tree, catalog, run_dirs);
       return 0;
     }
     std::optional<LrFindOptions> range;
     if (arguments.command == "lr-find") take_options(tree, schema_of(range.emplace()));
+    UntrainedOptions untrained;
     PredictOptions prediction;
-    if (arguments.command == "predict" && tree.find("output") != nullptr)
-      take_options(tree, schema_of(prediction));
+    Schema own = schema_of(untrained);
+    if (arguments.command == "predict") prediction.describe(own);
+    if (arguments.command != "fit" &&
+        (tree.find("allow_untrained") != nullptr ||
+         (arguments.command == "predict" && tree.find("output") != nullptr)))
+      take_options(tree, own);
     const auto compared =
         arguments.command == "compare" ? std::optional(take_compare_options(tree)) : std::nullopt;
-    const Config config(tree, catalog);
+    Config config(tree, catalog);
+    config.run_dirs = run_dirs;
+    config.config_files = config_files_of(arguments);
     if (arguments.print_config) {
       const std::string text = config.to_text();
       print(std::string_view(text).substr(0, text.size() - 1));
@@ -157,7 +180,8 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
       }
       return launch_workers(workers);
     }
-    range ? find_learning_rate(config, *range) : run_config(arguments.command, config, prediction);
+    range ? find_learning_rate(config, *range)
+          : run_config(arguments.command, config, prediction, untrained);
     return 0;
   } catch (const OptionError& error) {
     locate(error, tree);

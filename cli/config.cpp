@@ -185,15 +185,14 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
   return config;
 }
 
-bool checkpoint_config_has(const Node& given, const std::string& word) {
+bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
+                           const std::string& word) {
   namespace fs = std::filesystem;
   const Node* ckpt_path = given.find("ckpt_path");
   if (ckpt_path == nullptr || ckpt_path->text.empty()) return false;
-  const Node root = nearest_node(given, "trainer.default_root_dir");
   const std::optional<std::string> search = search_word(*ckpt_path);
-  const auto found = find_checkpoint(
-      search ? fs::path(*search) : Codec<fs::path>::read(*ckpt_path),
-      root.text.empty() ? fs::current_path() : Codec<fs::path>::read(root), Contents::none);
+  const auto found = find_checkpoint(search ? fs::path(*search) : Codec<fs::path>::read(*ckpt_path),
+                                     run_dirs, Contents::none);
   return found && found->state.contains("config") && has_value(saved_config(*found), word);
 }
 
@@ -334,7 +333,9 @@ RunOptions Config::run_options() const {
                      .config = to_text(),
                      .settings = settings_of(to_tree()),
                      .weights_strict = weights_strict,
-                     .weights_prefix = weights_prefix};
+                     .weights_prefix = weights_prefix,
+                     .run_dirs = run_dirs};
+  options.settings[kConfigFilesSetting] = config_files;
   if (const auto& choice = optimizer) {
     options.optimizer = [choice](const std::vector<ParameterGroup>& groups) {
       return choice->build(groups);

@@ -16,7 +16,8 @@ std::optional<std::string> search_word(const Node& ckpt_path);
 Node saved_config(const FoundCheckpoint& checkpoint);
 
 /// Whether `given` names a checkpoint whose own config has `word` as a value or a class.
-bool checkpoint_config_has(const Node& given, const std::string& word);
+bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
+                           const std::string& word);
 
 /// The top level of a config.
 struct Sections {
@@ -100,6 +101,9 @@ struct Config {
   std::optional<std::filesystem::path> weights_path;
   bool weights_strict = true;
   std::string weights_prefix;
+  // What `own_runs.h` says of the command line.
+  std::optional<std::vector<std::filesystem::path>> run_dirs;
+  std::string config_files = "[]";
 };
 
 }  // namespace fulmen::detail

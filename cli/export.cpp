@@ -13,6 +13,7 @@
 #include <fulmen/models/gpt.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
+#include <fulmen/trainer/checkpoint/trained_with.h>
 #include <fulmen/trainer/weights.h>
 #include <fulmen/yaml/overrides.h>
 
@@ -34,7 +35,8 @@ void keep_typed_values(Node& map) {
   });
 }
 
-FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog) {
+FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog,
+                                     const std::vector<fs::path>& run_dirs) {
   // The one in a run's saved config is what that run started from.
   const Node* path = given.find("ckpt_path");
   if (path == nullptr || path->is_null() || (!is_typed(*path) && !search_word(*path)))
@@ -47,14 +49,13 @@ FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog) {
     given.set(section, {});
   if (root.is_scalar()) set_option(given, "trainer.default_root_dir", std::move(root));
   const Config config(given, catalog);
-  auto found =
-      find_checkpoint(config.ckpt_path.value(), config.trainer.default_root_dir, Contents::weights);
+  auto found = find_checkpoint(config.ckpt_path.value(), run_dirs, Contents::weights);
   if (!found) {
-    throw OptionError("ckpt_path",
-                      fmt::format("is '{}', but {} holds no checkpoint. Name a file.", path_text,
-                                  config.trainer.default_root_dir.string()));
+    throw OptionError(
+        "ckpt_path", fmt::format("is '{}', but {} holds no checkpoint of this config. Name a file.",
+                                 path_text, config.trainer.default_root_dir.string()));
   }
-  for (const std::string& problem : found->passed_over) warn(printable(problem));
+  refuse_fallback(*found);
   return std::move(*found);
 }
 
@@ -77,16 +78,14 @@ Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const 
     return section.key != "model" && !(section.key == "data" && (has_text || with_any_data)) &&
            !(gives_base && has_base);
   });
-  // The text may be gone by now.
-  if (has_text) set_option(tree, "data.path", {});
   return {tree, catalog};
 }
 
 // The config is read only for what needs it, since its classes may be another program's.
 class TrainedModel {
  public:
-  TrainedModel(Node tree, const Catalog& catalog)
-      : checkpoint(checkpoint_to_export(tree, catalog)),
+  TrainedModel(Node tree, const Catalog& catalog, const std::vector<fs::path>& run_dirs)
+      : checkpoint(checkpoint_to_export(tree, catalog, run_dirs)),
         tree_(std::move(tree)),
         catalog_(catalog) {}
 
@@ -100,6 +99,7 @@ class TrainedModel {
     if (module_ || !config().model) return module_.get();
     seed_everything(config().seed);
     module_ = config().model->build();
+    check(*module_, "model");
     if (module_->parameters().empty()) build_layers_for_data();
     if (const auto& path = config().weights_path) {
       // An earlier run's adapters are no part of the base.
@@ -120,6 +120,11 @@ class TrainedModel {
       weights = with_base(weights, *module(), checkpoint.path);
     }
     return weights;
+  }
+
+  void check(const Stateful& owner, const std::string& section) const {
+    check_fixed_options(checkpoint.state, owner, section,
+                        {FixedOption::Kind::value, FixedOption::Kind::content});
   }
 
   bool is_named_gpt() const {
@@ -161,6 +166,8 @@ void write_plain_weights(TrainedModel& trained, const ExportOptions& options) {
   State file = options.submodule.empty() ? weights : weights.part(options.submodule);
   if (file.empty() && !weights.empty()) refuse_submodule(options.submodule, weights);
   file.set_text("format", "pt");
+  if (const State& saved = trained.checkpoint.state; saved.contains("data.split_seed"))
+    file.set_text(kSplitSeedKey, std::to_string(saved.integer("data.split_seed")));
   create_folder(options.output.parent_path());
   write_safetensors(options.output, file);
 }
@@ -201,6 +208,7 @@ void write_for_transformers(TrainedModel& trained, const fs::path& folder) {
   }
   load_weights(*gpt, with_adapters_merged(trained.whole_weights()), trained.checkpoint.path);
   const auto data = trained.config().data ? trained.config().data->build() : nullptr;
+  if (data) trained.check(*data, "data");
   gpt->save_pretrained(folder);
   if (const auto* text = dynamic_cast<const TextData*>(data.get())) text->save_tokenizer(folder);
 }
@@ -219,7 +227,7 @@ void ExportOptions::describe(Schema& schema) {
                "Write only this part of the model, with the names that it has by itself");
 }
 
-void export_weights(Node tree, const Catalog& catalog) {
+void export_weights(Node tree, const Catalog& catalog, const std::vector<fs::path>& run_dirs) {
   ExportOptions options;
   take_options(tree, schema_of(options));
   if (options.submodule.ends_with('.')) options.submodule.pop_back();
@@ -241,7 +249,7 @@ void export_weights(Node tree, const Catalog& catalog) {
                       "names a file, and peft reads adapters from a folder. Name a folder.");
   if (!options.submodule.empty() && !is_plain && !options.adapters)
     throw OptionError("submodule", "is for a .safetensors file, or for adapters. Leave it out.");
-  TrainedModel trained(std::move(tree), catalog);
+  TrainedModel trained(std::move(tree), catalog, run_dirs);
   if (options.adapters) {
     write_adapters(trained, options);
   } else if (is_plain) {

@@ -13,7 +13,9 @@ struct ExportOptions {
   void describe(Schema& schema);
 };
 
-/// `fulmen export`, on a config that still holds the options above.
-void export_weights(Node tree, const Catalog& catalog);
+/// `fulmen export`, on a config that still holds the options above. 'last' and 'best' look in
+/// `run_dirs`.
+void export_weights(Node tree, const Catalog& catalog,
+                    const std::vector<std::filesystem::path>& run_dirs);
 
 }  // namespace fulmen::detail
