@@ -1,3 +1,7 @@
+# Under the sanitizers, building only what a target needs saves minutes.
+set(library_archive fulmen_exported)
+set(library_picture fulmen_images)
+set(library_table fulmen_tables)
 foreach(name archive checkpoint config idx picture table text torch_file)
   # Without libFuzzer they are only compiled, so that they keep up with the code.
   if(FULMEN_FUZZ)
@@ -7,6 +11,9 @@ foreach(name archive checkpoint config idx picture table text torch_file)
     add_library(fuzz_${name} OBJECT ${name}.cpp)
     target_compile_options(fuzz_${name} PRIVATE -O0)
   endif()
-  target_link_libraries(fuzz_${name} PRIVATE fulmen::fulmen)
+  if(NOT library_${name})
+    set(library_${name} fulmen::fulmen)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE ${library_${name}})
   fulmen_enable_warnings(fuzz_${name})
 endforeach()
