@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/data/batch.h>
 #include <fulmen/formats/safetensors.h>
 #include <nlohmann/json.hpp>
 
