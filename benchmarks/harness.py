@@ -1,7 +1,7 @@
 """What the benchmarks share: the models, the two sides, and taking turns.
 
 The sides take turns, round after round, so that a machine that speeds up or slows down affects them
-alike. A ratio is the median of the rounds' ratios.
+alike. A ratio is that of the two sides' medians.
 """
 
 import json
@@ -138,9 +138,10 @@ def report(work: str, results: Results, ours: str, theirs: str, key: str = "seco
     factor, unit = {"seconds": (1e3, "ms"), "launch": (1e3, "ms"), "memory": (1 / 1024, "MB")}[key]
     a, b = ([result[key] * factor for result in results[side]] for side in (ours, theirs))
     ratios = [y / x for x, y in zip(a, b, strict=True)]
+    own, other = statistics.median(a), statistics.median(b)
     print(
-        f"{work:26}{theirs:18}{statistics.median(a):9.5g} {unit}{statistics.median(b):9.5g} {unit}"
-        f"{statistics.median(ratios):8.2f}  ({min(ratios):.2f} to {max(ratios):.2f} in "
+        f"{work:26}{theirs:18}{own:9.5g} {unit}{other:9.5g} {unit}"
+        f"{other / own:8.2f}  ({min(ratios):.2f} to {max(ratios):.2f} in "
         f"{len(ratios)} rounds)",
         flush=True,
     )

@@ -33,7 +33,7 @@ def fulmen(*words: object) -> None:
 def race(title: str, ours: Callable[[], object], peer: str, theirs: Callable[[], object]) -> None:
     rounds = [(seconds_for(ours), seconds_for(theirs)) for _ in range(ROUNDS)]
     own = statistics.median(pair[0] for pair in rounds)
-    ratio = statistics.median(pair[1] / pair[0] for pair in rounds)
+    ratio = statistics.median(pair[1] for pair in rounds) / own
     print(f"{title}: {own:.2f} s with the program's start; {ratio:.1f} times as fast as {peer}")
 
 
