@@ -96,7 +96,8 @@ def lora(seed: int) -> tuple[Scores, Scores]:
     sample_data("pairs")
     if not Path("inputs/smollm2.pt2").exists():
         timed(sys.executable, "configs/export_smollm2.py")
-    rows = pd.read_json("inputs/pairs.jsonl", lines=True)
+    # A prompt that is there twice would be on both sides.
+    rows = pd.read_json("inputs/pairs.jsonl", lines=True).drop_duplicates("prompt")
     train, val = train_test_split(rows, test_size=0.1, random_state=seed)
     for split, part in (("train", train), ("val", val)):
         part.to_json(f"inputs/{split}.jsonl", orient="records", lines=True)

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(sys.argv[1]).resolve()
@@ -51,6 +52,8 @@ def furnish(folder: Path) -> None:
     for name in ("data.safetensors", "init.safetensors"):
         shutil.copy(CASE / name, folder)
     shutil.copy(CASE / "data.safetensors", folder / "train.safetensors")
+    rows = load_file(CASE / "data.safetensors")
+    save_file(rows | {"x": -rows["x"]}, folder / "val.safetensors")
     config = (CASE / "config.yaml").read_text()
     config = config.replace("trainer:\n", "trainer:\n  default_root_dir: runs\n")
     (folder / "run.yaml").write_text(config)
