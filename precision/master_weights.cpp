@@ -16,12 +16,22 @@
 namespace fulmen::detail {
 namespace {
 
-void warn_if_beyond_float16(const std::string& name, const at::Tensor& tensor) {
-  if (tensor.layout() != at::kStrided || tensor.numel() == 0) return;
-  const auto largest = tensor.detach().nan_to_num(0, 0, 0).abs_().max().item<double>();
-  if (std::isfinite(static_cast<float>(c10::Half(static_cast<float>(largest))))) return;
-  warn(fmt::format("'{}' holds {:g}, which is infinite in float16. List it in amp.keep_fp32.", name,
-                   largest));
+// Adds the names of the tensors with a value that the cast would make infinite.
+void keep_what_is_beyond_float16(const torch::nn::Module& model, std::vector<std::string>& kept) {
+  for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
+    for (const auto& item : tensors) {
+      const at::Tensor& tensor = item.value();
+      if (!tensor.defined() || !tensor.is_floating_point() || tensor.layout() != at::kStrided ||
+          tensor.numel() == 0)
+        continue;
+      const auto largest = tensor.detach().nan_to_num(0, 0, 0).abs_().max().item<double>();
+      if (std::isfinite(static_cast<float>(c10::Half(static_cast<float>(largest))))) continue;
+      note(fmt::format(
+          "note: '{}' holds {:g}, which is infinite in float16, so it stays in float32.",
+          item.key(), largest));
+      kept.push_back(item.key());
+    }
+  }
 }
 
 // What changed the 16-bit values between steps, such as a hook that clamps them, must not be lost.
@@ -45,6 +55,7 @@ void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& opti
   settings_ = options;
   if (!settings_.weights) return;
   const at::ScalarType type = *settings_.weights;
+  if (type == at::kHalf) keep_what_is_beyond_float16(model, settings_.keep_fp32);
   const std::vector<at::Tensor> named = tensors_named_by(
       model, settings_.keep_fp32, "amp.keep_fp32",
       settings_.keep_batchnorm_fp32 ? BatchNorms::all_included : BatchNorms::together);
@@ -57,9 +68,7 @@ void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& opti
     for (const auto& item : tensors) {
       const at::Tensor& tensor = item.value();
       if (!tensor.defined() || !tensor.is_floating_point()) continue;
-      const bool is_kept = kept_memory.contains(storage_of(tensor));
-      (is_kept ? kept : others).push_back(tensor);
-      if (!is_kept && type == at::kHalf) warn_if_beyond_float16(item.key(), tensor);
+      (kept_memory.contains(storage_of(tensor)) ? kept : others).push_back(tensor);
     }
   }
   cast_tensors(kept, at::kFloat);

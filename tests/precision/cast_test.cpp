@@ -52,7 +52,8 @@ TEST(KeepFp32, LeavesNamedTensorsAndModulesOutOfTheCast) {
       EXPECT_EQ(probe.w.scalar_type(), at::kHalf);
       return probe.w * 1;
     };
-    fit(probe, gradients_of({1}), {.precision = "O2", .amp = {.keep_fp32 = std::move(patterns)}});
+    fit(probe, gradients_of({1}),
+        {.precision = "O2", .amp = {.init_scale = 8, .keep_fp32 = std::move(patterns)}});
     return error;
   };
   EXPECT_GT(error_with({}), 0.1);
@@ -106,14 +107,15 @@ TEST(KeepFp32, TakesAnyPartOfTheBuiltInModels) {
   }
 }
 
-TEST(KeepFp32, IsAdvisedForAValueThatFloat16CannotHold) {
+TEST(KeepFp32, TakesInAValueThatFloat16CannotHold) {
   Probe probe;
-  probe.register_buffer("mask", at::tensor({0.0F, -1e9F}));
+  const at::Tensor mask = probe.register_buffer("mask", at::tensor({0.0F, -1e9F}));
   probe.register_buffer("infinite_mask",
                         at::tensor({0.0, -std::numeric_limits<double>::infinity()}));
   EXPECT_THAT(stderr_of([&] { fit(probe, gradients_of({1}), {.precision = "16-true"}); }),
               AllOf(HasSubstr("'mask' holds 1e+09, which is infinite in float16"),
                     Not(HasSubstr("infinite_mask"))));
+  EXPECT_EQ(mask[1].item<double>(), -1e9);
 }
 
 }  // namespace
