@@ -1,3 +1,5 @@
+#include <c10/core/InferenceMode.h>
+#include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/trainer/fit_session.h>
@@ -26,7 +28,9 @@ class FitSession::Impl {
        const RunOptions& options)
       : parts_(std::move(parts)),
         run(*parts_, module, data != nullptr ? *data : no_data_, Stage::fit, options),
-        random_(detail::random_state(run.device)) {
+        random_(detail::random_state(run.device)),
+        modes_(module) {
+    run.as_training = [this](const std::function<void()>& code) { as_training(code); };
     // Or the host would draw the very numbers that dropout is going to.
     detail::branch_random_state(kHostsBranch, run.device);
     slice([this] {
@@ -40,7 +44,11 @@ class FitSession::Impl {
 
   void train(const Batch& batch, bool ends_epoch) {
     slice([&] {
-      reader_->give(batch, ends_epoch);
+      // The host may refill its tensors, while a closure, a metric or a GPU still needs them.
+      const auto copy = [](const std::string& /*name*/, const at::Tensor& own) {
+        return own.clone();
+      };
+      reader_->give(detail::transformed(batch, copy), ends_epoch);
       is_running = !fit_->advance();
     });
   }
@@ -57,18 +65,35 @@ class FitSession::Impl {
   static constexpr uint64_t kHostsBranch = ~uint64_t{1};
 
   void slice(const std::function<void()>& code) {
-    const State hosts = detail::random_state(run.device);
+    as_training([&] {
+      run.within([&] {
+        // As in `fit`, the optimizers are gone by the time that `on_exception` is called.
+        auto end_fit = c10::make_scope_exit([this] { fit_.reset(); });
+        code();
+        end_fit.release();
+      });
+    });
+  }
+
+  // The training and the host each find the generator, and the module's modes, as they left them.
+  void as_training(const std::function<void()>& code) {
+    if (is_training_) {
+      code();
+      return;
+    }
+    const detail::Assignment inside(is_training_, true);
+    const c10::InferenceMode with_autograd(false);
+    const State hosts_random = detail::random_state(run.device);
     detail::restore_random_state(random_, run.device);
+    const detail::ModuleModes hosts_modes(run.module);
+    const bool host_has_own_modes = modes_.restore(run.module);
     const auto back_to_host = c10::make_scope_exit([&] {
       random_ = detail::random_state(run.device);
-      detail::restore_random_state(hosts, run.device);
+      detail::restore_random_state(hosts_random, run.device);
+      modes_ = detail::ModuleModes(run.module);
+      if (host_has_own_modes) hosts_modes.restore(run.module);
     });
-    run.within([&] {
-      // As in `fit`, the optimizers are gone by the time that `on_exception` is called.
-      auto end_fit = c10::make_scope_exit([this] { fit_.reset(); });
-      code();
-      end_fit.release();
-    });
+    code();
   }
 
   std::shared_ptr<detail::TrainerParts> parts_;
@@ -80,6 +105,8 @@ class FitSession::Impl {
 
  private:
   State random_;
+  detail::ModuleModes modes_;
+  bool is_training_ = false;
   std::optional<detail::Fit> fit_;
   detail::HostReader* reader_ = nullptr;
 };

@@ -93,6 +93,8 @@ class Run {
   EvaluationLoop evaluation{*this};
   /// Set while there is one.
   Fit* fit = nullptr;
+  /// A FitSession sets it, so that its host's calls see the training's random numbers and modes.
+  std::function<void(const std::function<void()>&)> as_training = [](const auto& code) { code(); };
 
  private:
   void show_data_to_module();

@@ -222,7 +222,7 @@ const std::optional<std::filesystem::path>& RunContext::ckpt_path() const {
 }
 
 void RunContext::save_checkpoint(const std::filesystem::path& path, bool weights_only) {
-  run_.checkpointer.save(path, weights_only);
+  run_.as_training([&] { run_.checkpointer.save(path, weights_only); });
 }
 
 }  // namespace detail

@@ -30,22 +30,25 @@ std::vector<Batch> predictions_of_all_ranks(Group& group, const std::vector<Batc
 
 }  // namespace
 
-EvaluationMode::EvaluationMode(torch::nn::Module& module) {
-  remember(module);
-  module.eval();
-}
-
-void EvaluationMode::remember(torch::nn::Module& module) {
-  modes_.emplace_back(&module, module.is_training());
+void ModuleModes::remember(const torch::nn::Module& module) {
+  is_training_.emplace(&module, module.is_training());
   for (const auto& child : module.children()) remember(*child);
 }
 
-EvaluationMode::~EvaluationMode() {
+bool ModuleModes::restore(torch::nn::Module& module) const {
+  const auto was = is_training_.find(&module);
+  bool has_changed = was != is_training_.end() && was->second != module.is_training();
   // Parents come first, since `train` also sets their children.
-  for (const auto& [module, was_training] : modes_) {
-    if (module->is_training() != was_training) module->train(was_training);
-  }
+  if (has_changed) module.train(was->second);
+  for (const auto& child : module.children()) has_changed = restore(*child) || has_changed;
+  return has_changed;
 }
+
+EvaluationMode::EvaluationMode(torch::nn::Module& module) : module_(module), modes_(module) {
+  module.eval();
+}
+
+EvaluationMode::~EvaluationMode() { modes_.restore(module_); }
 
 Readers make_readers(Run& run, const std::vector<DataLoader>& loaders,
                      const ReaderOptions& options) {

@@ -4,9 +4,25 @@
 #include <fulmen/trainer/readers/batch_reader.h>
 #include <torch/nn/module.h>
 
+#include <unordered_map>
+
 namespace fulmen::detail {
 
 class Run;
+
+/// Which submodules were in eval mode when it was made.
+class ModuleModes {
+ public:
+  explicit ModuleModes(const torch::nn::Module& module) { remember(module); }
+
+  /// Returns whether any had changed.
+  bool restore(torch::nn::Module& module) const;
+
+ private:
+  void remember(const torch::nn::Module& module);
+
+  std::unordered_map<const torch::nn::Module*, bool> is_training_;
+};
 
 /// Eval mode and no gradients while it lives. Each submodule then gets back the mode it had, so
 /// that a frozen batch norm stays frozen.
@@ -18,10 +34,9 @@ class EvaluationMode {
   ~EvaluationMode();
 
  private:
-  void remember(torch::nn::Module& module);
-
   c10::AutoGradMode no_grad_{false};
-  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+  torch::nn::Module& module_;
+  ModuleModes modes_;
 };
 
 using Readers = std::vector<std::unique_ptr<BatchReader>>;
