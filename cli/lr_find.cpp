@@ -206,6 +206,7 @@ void find_learning_rate(Config config, const LrFindOptions& options) {
   run.config = given;
   run.lr_scheduler = std::make_shared<RisingRate>(options);
   run.interval = Interval::step;
+  run.may_diverge = true;
   Trainer trainer(trainer_options);
   trainer.fit(*module, *data, run);
   if (Group::current().rank() != 0) return;

@@ -35,6 +35,11 @@ void Claim::add(const std::vector<NamedParameter>& parameters) {
   }
 }
 
+bool Claim::is_held(const at::Tensor& tensor) {
+  const std::scoped_lock lock(owners().mutex);
+  return owners().by_tensor.contains(tensor.unsafeGetTensorImpl());
+}
+
 void Claim::release() {
   const std::scoped_lock lock(owners().mutex);
   for (const at::Tensor& tensor : tensors_) owners().by_tensor.erase(tensor.unsafeGetTensorImpl());

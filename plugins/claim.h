@@ -16,6 +16,8 @@ class Claim {
   /// Throws if another claim holds one of them.
   void add(const std::vector<NamedParameter>& parameters);
   void release();
+  /// By any claim.
+  static bool is_held(const at::Tensor& tensor);
 
  private:
   // Held so that no other tensor can take the address of one that is claimed.

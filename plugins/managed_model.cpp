@@ -2,6 +2,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/plugins/managed_model.h>
+#include <fulmen/precision/gradient_use.h>
 #include <fulmen/precision/kernels.h>
 #include <torch/nn/module.h>
 
@@ -40,6 +41,8 @@ void ManagedModel::list_parameters(Updates updates, bool may_share) {
   }
   parameters_.insert(parameters_.end(), untrained_.begin(), untrained_.end());
   claim_.add(parameters_);
+  if (updates.empty()) return;
+  for (const NamedParameter& parameter : parameters_) track_gradient_use(parameter.tensor);
 }
 
 void ManagedModel::warn_of_untrained_gradients() {
@@ -52,18 +55,27 @@ void ManagedModel::warn_of_untrained_gradients() {
   }
 }
 
+std::vector<NamedParameter> ManagedModel::non_finite_weights(bool with_frozen) const {
+  std::vector<NamedParameter> found = parameters_;
+  std::erase_if(found, [&](const NamedParameter& parameter) {
+    const at::Tensor& weight = parameter.tensor;
+    if (!weight.requires_grad() && (!with_frozen || !weight.is_floating_point())) return true;
+    return std::isfinite(scale_and_measure({weight.is_sparse() ? weight._values() : weight}, 1)[0]);
+  });
+  return found;
+}
+
+void ManagedModel::allow_present_infinities() {
+  for (const auto& [name, tensor] : non_finite_weights(/*with_frozen=*/false))
+    with_infinities_.insert(name);
+}
+
 std::string ManagedModel::non_finite_weight() const {
-  std::vector<at::Tensor> weights = tensors_of(parameters_);
-  for (at::Tensor& weight : weights) {
-    if (weight.is_sparse()) weight = weight._values();
-  }
-  const std::vector<double> norms = scale_and_measure(weights, 1);
-  for (size_t index = 0; index < norms.size(); ++index) {
-    if (std::isfinite(norms[index])) continue;
-    return fmt::format(
-        "The weight '{}' is not finite{}. Lower the learning rate, or clip.",
-        parameters_[index].name,
-        parameters_[index].tensor.scalar_type() == at::kHalf ? "; float16 ends at 65504" : "");
+  for (const auto& [name, tensor] : non_finite_weights(/*with_frozen=*/true)) {
+    const bool may_be_infinite = !tensor.requires_grad() || with_infinities_.contains(name);
+    if (may_be_infinite && !tensor.isnan().any().item<bool>()) continue;
+    return fmt::format("The weight '{}' is not finite{}. Lower the learning rate, or clip.", name,
+                       tensor.scalar_type() == at::kHalf ? "; float16 ends at 65504" : "");
   }
   return "";
 }

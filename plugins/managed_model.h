@@ -4,6 +4,8 @@
 #include <fulmen/plugins/update.h>
 #include <fulmen/precision/snapshots.h>
 
+#include <set>
+
 namespace fulmen::detail {
 
 /// The model as the step sees it: its parameters, their masters and gradients, and its buffers.
@@ -28,7 +30,9 @@ class ManagedModel {
   /// The model's parameters that no optimizer trains.
   const std::vector<NamedParameter>& untrained() const { return untrained_; }
   void warn_of_untrained_gradients();
-  /// A sentence on the first weight that is not finite, or "".
+  /// Weights that hold infinities now, as a mask does, and frozen ones, hold them on purpose.
+  void allow_present_infinities();
+  /// A sentence on the first other weight that is not finite, or "".
   std::string non_finite_weight() const;
 
   /// Only before they are added to, rescaled or read: the update takes 16-bit gradients as they
@@ -45,11 +49,14 @@ class ManagedModel {
   void load_saved_buffers(const State& copies);
 
  private:
+  std::vector<NamedParameter> non_finite_weights(bool with_frozen) const;
+
   const torch::nn::Module* model_ = nullptr;
   Claim claim_;
   MasterWeights masters_;
   std::vector<NamedParameter> parameters_;
   std::vector<NamedParameter> untrained_;
+  std::set<std::string> with_infinities_;
   bool has_warned_ = false;
   BufferSnapshot buffers_;
   bool has_saved_buffers_ = false;

@@ -75,8 +75,16 @@ class NativeAmp : public PrecisionPlugin {
   /// The step, once it is clear that the loop has not gone around this plugin.
   detail::Step& checked_step(std::string_view call);
 
+  void refuse_plain_steps(const detail::Step& step);
+
   std::unique_ptr<detail::Step> own_step_;
   bool has_converted_ = false;
+  /// Since the last step, and with gradients on.
+  bool has_run_forward_ = false;
+  bool has_run_backward_ = false;
+  /// At the latest such forward pass, until `backward` is first called.
+  std::vector<double> weight_norms_;
+  uint64_t plain_gradients_ = 0;
 };
 
 }  // namespace fulmen

@@ -39,7 +39,11 @@ std::unique_ptr<LossScaler> PrecisionPlugin::make_grad_scaler() const {
 }
 
 detail::Scaling& PrecisionPlugin::scaling() const {
-  if (!scaling_) scaling_ = std::make_unique<detail::Scaling>(make_loss_scaler());
+  if (scaling_) return *scaling_;
+  detail::ErrorContext* errors = step_ != nullptr ? &step_->errors : nullptr;
+  const auto make = [this] { return make_loss_scaler(); };
+  scaling_ = std::make_unique<detail::Scaling>(
+      errors != nullptr ? errors->run(*this, "make_loss_scaler", make) : make(), errors);
   return *scaling_;
 }
 

@@ -4,6 +4,12 @@
 #include <algorithm>
 
 namespace fulmen::detail {
+namespace {
+
+constexpr const char* kNonFiniteAdvice =
+    "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
+
+}  // namespace
 
 void check_skip_limit(const Step& step) {
   const PrecisionSettings& settings = settings_of(step.plugin);
@@ -13,8 +19,7 @@ void check_skip_limit(const Step& step) {
   });
   if (stuck == updates.end()) return;
   const StepOutcome& outcome = (*stuck)->outcome;
-  std::string advice =
-      "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
+  std::string advice = kNonFiniteAdvice;
   if (outcome.kind == StepOutcome::Kind::vetoed) {
     advice = "If that is intended, raise amp.max_consecutive_skips.";
   } else if (const std::string weight = step.model.non_finite_weight(); !weight.empty()) {
@@ -31,6 +36,26 @@ void check_skip_limit(const Step& step) {
   }
   throw Error(fmt::format("{} steps in a row were skipped: {}. {}", (*stuck)->consecutive_skips,
                           outcome.reason, advice));
+}
+
+void check_result(const Step& step, bool is_trial) {
+  if (const std::string weight = step.model.non_finite_weight(); !weight.empty())
+    throw Error(weight);
+  for (const auto& update : step.updates()) {
+    const int64_t steps = update->applied_steps + update->skipped_steps;
+    const int64_t others = steps - update->failed_steps;
+    const bool never_stepped = others == 0 && steps > 0 && !is_trial;
+    if (!never_stepped && update->failed_steps - update->search_steps <= others) continue;
+    const double scale = step.scaling().scale();
+    throw Error(fmt::format(
+        "{} of {} steps{} were skipped: {}. {}{}", update->failed_steps, steps,
+        update->index > 0 ? fmt::format(" of optimizer {}", update->index) : "",
+        update->last_failure, kNonFiniteAdvice,
+        scale > 1 ? fmt::format(" The loss scale, now {:g}, may also be too high: lower "
+                                "amp.init_scale, or a fixed amp.loss_scale.",
+                                scale)
+                  : ""));
+  }
 }
 
 }  // namespace fulmen::detail

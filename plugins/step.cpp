@@ -61,7 +61,7 @@ void Step::run(Updates updates, const Hook& hook, Goal goal, const std::function
   if (updates.front()->phase == Phase::scaled) {
     const bool is_manual = mode_ == Mode::manual;
     strategy.reduce_gradients(is_manual ? updates.front()->parameters : model.parameters(),
-                              is_manual ? nullptr : &accumulator_);
+                              is_manual ? nullptr : &accumulator_, scaling().is_active());
     // All before any hook, so that whichever gradient a hook reads is true.
     unscale(updates, /*for_hook=*/hook != nullptr);
   }
@@ -90,8 +90,7 @@ void Step::unscale(Updates updates, bool for_hook) {
   const Update::Reader reader = for_hook    ? Update::Reader::hook
                                 : on_device ? Update::Reader::device
                                             : Update::Reader::host;
-  // Optimizers may share a parameter, so none is watched until this step is done.
-  for (const auto& update : updates_) update->gradient_guard.reset();
+  guard.watch_all_but(updates, scaling());
   for (const auto& update : updates) {
     update->unscale(factor, scale, reader);
     if (is_empty) update->veto("every batch in the window was passed over");
@@ -123,8 +122,10 @@ void Step::step_optimizer(Update& update, const Hook& hook, const std::function<
   forget_weight_casts();
   const auto arm_again = c10::make_scope_exit([this] { arm_guards(); });
   // In the other modes, the gradients are dropped before anyone could read them.
-  update.step({[this] { return accumulator_.mean_loss(); }, std::cref(evaluate)},
-              /*keeps_gradients=*/mode_ == Mode::automatic);
+  errors.run(*update.optimizer, "step", [&] {
+    update.step({[this] { return accumulator_.mean_loss(); }, std::cref(evaluate)},
+                /*keeps_gradients=*/mode_ == Mode::automatic);
+  });
   if (update.verdict) return;
   update.record(windows_);
   outcomes_.push_back(update.outcome);
@@ -158,7 +159,10 @@ void Step::backward(const at::Tensor& loss, double weight, const Part& part) {
   model.gradients_to_float32();
   const double factor = accumulator_.add(weight, part.share, model.parameters());
   const auto pass = [&] { run_backward(loss, factor, {}, part.graph); };
-  part.may_be_sent ? strategy.overlap(accumulator_, std::cref(pass)) : pass();
+  // Ahead of the strategy, whose own hooks are to see the scaled gradients.
+  const BackwardGuard users_code = guard_backward(loss);
+  part.may_be_sent ? strategy.overlap(accumulator_, scaling().is_active(), std::cref(pass))
+                   : pass();
   watch_gradients(/*for_hook=*/false);
 }
 
@@ -181,8 +185,13 @@ void Step::manual_backward(const at::Tensor& loss, std::optional<size_t> only_fo
   // No targets would mean all of them, so an optimizer that is frozen whole gets no pass.
   if (only_for && targets.empty()) return;
   model.gradients_to_float32();
+  const BackwardGuard users_code = guard_backward(loss);
   run_backward(loss, accumulator_.add(1, 1, model.parameters()) * share, targets, options);
   watch_gradients(/*for_hook=*/false);
+}
+
+BackwardGuard Step::guard_backward(const at::Tensor& loss) {
+  return {loss, scaling(), model.parameters(), checks_, {backward_passes_++, strategy.has_hooks()}};
 }
 
 void Step::run_backward(const at::Tensor& loss, double factor,
@@ -191,10 +200,13 @@ void Step::run_backward(const at::Tensor& loss, double factor,
   const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
   const Assignment kernels(uses_fast_kernels(), fast_kernels);
   const c10::AutoGradMode with_grad(true);
-  scaling()
-      .scaled(loss, factor)
-      .backward({}, options.retain_graph, options.create_graph,
-                only_for.empty() ? std::nullopt : std::optional<at::TensorList>(only_for));
+  errors.run_stage("The backward pass", [&] {
+    const OwnBackward not_plain;
+    scaling()
+        .scaled(loss, factor)
+        .backward({}, options.retain_graph, options.create_graph,
+                  only_for.empty() ? std::nullopt : std::optional<at::TensorList>(only_for));
+  });
   model.unshare_gradients();
   if (mode_ == Mode::own_loop) return;
   guard.refuse_stray_step(kBackwardHook);
@@ -206,8 +218,9 @@ void Step::watch_gradients(bool for_hook) {
   if (for_hook) model.gradients_to_float32();
   // No sample can be had from a GPU without waiting, which only the automatic loop avoids.
   const bool may_wait = mode_ != Mode::automatic && !model.parameters().front().tensor.is_cpu();
-  guard.watch_gradients(scaling(), for_hook || may_wait ? ScaledGradientGuard::Depth::full
-                                                        : ScaledGradientGuard::Depth::sampled);
+  guard.watch_gradients(scaling(), model.untrained(),
+                        for_hook || may_wait ? ScaledGradientGuard::Depth::full
+                                             : ScaledGradientGuard::Depth::sampled);
 }
 
 void Step::with_gradients(std::string_view call, const Hook& hook) {
@@ -241,6 +254,7 @@ StepOutcome Step::manual_step(size_t optimizer, const Hook& hook) {
 
 bool Step::end_window() {
   if (outcomes_.empty() && !is_queued()) return false;
+  checks_.end_window();
   model.repair_buffers(/*on_device=*/is_queued());
   strategy.sync_buffers();
   window_is_open_ = false;
@@ -254,6 +268,7 @@ bool Step::end_window() {
 }
 
 std::vector<StepOutcome> Step::take_outcomes() {
+  checks_.read();
   for (const auto& update : updates_) {
     if (!update->verdict) continue;
     update->read_verdict();
@@ -271,6 +286,8 @@ std::vector<StepOutcome> Step::take_outcomes() {
   }
   const double old_scale = scaling().scale();
   if (ended_with_gradients_) scaling().update(overflowed, norm);
+  for (const StepOutcome& outcome : outcomes_)
+    update(outcome.optimizer_index).record_failure(outcome, scaling().scale() < old_scale);
   if (mode_ == Mode::manual && scaling().scale() != old_scale) {
     // Gradients that are still waiting for their step move to the new scale with it.
     model.gradients_to_float32();
@@ -296,6 +313,11 @@ void Step::refresh_parameters() {
     const auto without_canary = update->step_guard.disarmed();
     if (trains_exactly(*update->optimizer, update->parameters)) continue;
     update->parameters = trained_parameters(model.module(), *update->optimizer, update->index);
+    // A tensor that was no parameter in the window's backward passes has got its true gradient.
+    for (const auto& [name, tensor] : update->parameters) {
+      if (tensor.grad().defined() && !Claim::is_held(tensor))
+        tensor.mutable_grad() = tensor.grad().mul(scaling().scale());
+    }
     model.list_parameters(updates_, /*may_share=*/mode_ == Mode::manual);
   }
 }
@@ -310,7 +332,7 @@ void Step::arm_guards() {
 }
 
 Step::Step(PrecisionPlugin& precision, std::shared_ptr<Strategy> chosen, Group& group)
-    : plugin(precision), errors(group), strategy(std::move(chosen), group, model, guard) {
+    : plugin(precision), errors(group), strategy(std::move(chosen), group, model, guard, checks_) {
   if (plugin.step_ != nullptr)
     throw Error("this precision plugin already serves another loop. Give each loop its own.");
   plugin.step_ = this;
@@ -322,6 +344,7 @@ Step::Step(PrecisionPlugin& precision, std::shared_ptr<Strategy> chosen, Group& 
 
 Step::~Step() {
   clear_optimizers();
+  if (plugin.scaling_) plugin.scaling_->leave_run();
   plugin.step_ = nullptr;
 }
 
@@ -411,8 +434,10 @@ void Step::load_state_dict(const State& state) {
   }
   if (const State window = state.part("window"); !window.empty()) {
     drop_gradients(model.untrained());
-    const Float32View view(model.masters(), tensors_of(model.parameters()));
-    accumulator_.load(window, scaling().scale(), model.parameters());
+    {
+      const Float32View view(model.masters(), tensors_of(model.parameters()));
+      accumulator_.load(window, scaling().scale(), model.parameters());
+    }
     watch_gradients(/*for_hook=*/false);
   }
   model.load_saved_buffers(state.part("buffers_before_window"));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/plugins/backward_guard.h>
 #include <fulmen/plugins/backward_options.h>
 #include <fulmen/plugins/precision_plugin.h>
 #include <fulmen/plugins/strategy_connector.h>
@@ -92,8 +93,9 @@ class Step {
   void load_state_dict(const State& state);
 
  private:
-  // First, since the parts below refer to it.
+  // First, since the parts below refer to them.
   std::vector<std::unique_ptr<Update>> updates_;
+  DeviceChecks checks_;
 
  public:
   PrecisionPlugin& plugin;
@@ -110,6 +112,7 @@ class Step {
   void unscale(Updates updates, bool for_hook);
   void call_hook(Update& update, const Hook& hook);
   void step_optimizer(Update& update, const Hook& hook, const std::function<void()>& replay);
+  BackwardGuard guard_backward(const at::Tensor& loss);
   void run_backward(const at::Tensor& loss, double factor, const std::vector<at::Tensor>& only_for,
                     const BackwardOptions& options);
   void refresh_parameters();
@@ -124,6 +127,7 @@ class Step {
   bool in_hook_ = false;
   std::vector<StepOutcome> outcomes_;
   bool ended_with_gradients_ = false;
+  int64_t backward_passes_ = 0;
   int64_t windows_ = 0;
   int64_t skipped_windows_ = 0;
 };

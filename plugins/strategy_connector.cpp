@@ -1,10 +1,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
+#include <fulmen/distributed/ddp_strategy.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/plugins/strategy_connector.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/shared_storage.h>
+#include <torch/csrc/autograd/variable.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
@@ -77,7 +79,7 @@ void StrategyConnector::setup() {
   for (const at::Tensor& buffer : buffers_of(model_.module())) tensors.push_back(buffer);
   const Float32View with_masters(model_.masters(), tensors);
   require_same_forms(group_, tensors);
-  guard_.run(*strategy_, "setup", [&] { strategy_->setup(group_, tensors); });
+  run_noting_hooks("setup", [&] { strategy_->setup(group_, tensors); });
 }
 
 void StrategyConnector::sync_buffers() {
@@ -184,6 +186,30 @@ void StrategyConnector::teardown() {
   if (group_.is_job()) strategy_->teardown();
   sharding_.clear();
   weight_.reset();
+  sum_check_.reset();
+}
+
+void StrategyConnector::run_noting_hooks(std::string_view function,
+                                         const std::function<void()>& code) {
+  // DDPStrategy's hooks are gone after each pass, and leave the gradients as they are.
+  if (dynamic_cast<const DDPStrategy*>(strategy_.get()) != nullptr) {
+    guard_.run(*strategy_, function, code);
+    return;
+  }
+  const auto count = [this] {
+    return std::ranges::count_if(model_.parameters(), [](const NamedParameter& parameter) {
+      return torch::autograd::impl::post_acc_grad_hooks(parameter.tensor) != nullptr;
+    });
+  };
+  const auto before = count();
+  guard_.run(*strategy_, function, code);
+  has_hooks_ = has_hooks_ || count() > before;
+}
+
+void StrategyConnector::start_sum_check(const std::vector<NamedParameter>& parameters) {
+  const Strategy& strategy = *strategy_;
+  if (typeid(strategy) != typeid(DDPStrategy) && typeid(strategy) != typeid(ZeroStrategy))
+    sum_check_.emplace(tensors_of(parameters));
 }
 
 void StrategyConnector::weigh(Accumulator* accumulator) {
@@ -193,24 +219,27 @@ void StrategyConnector::weigh(Accumulator* accumulator) {
                   });
 }
 
-void StrategyConnector::overlap(Accumulator& accumulator, const std::function<void()>& backward) {
+void StrategyConnector::overlap(Accumulator& accumulator, bool is_scaled,
+                                const std::function<void()>& backward) {
   if (!group_.is_job()) {
     backward();
     return;
   }
   weigh(&accumulator);
-  guard_.run(*strategy_, "pre_backward", [&] {
+  run_noting_hooks("pre_backward", [&] {
     strategy_->pre_backward(group_, in_order_of_backward(model_.parameters(), model_.module()),
                             *weight_);
   });
   backward();
+  if (is_scaled) start_sum_check(model_.parameters());
   guard_.run(*strategy_, "post_backward", [&] { strategy_->post_backward(); });
 }
 
 void StrategyConnector::reduce_gradients(const std::vector<NamedParameter>& parameters,
-                                         Accumulator* accumulator) {
+                                         Accumulator* accumulator, bool is_scaled) {
   if (!group_.is_job()) return;
   if (!weight_) weigh(accumulator);
+  if (is_scaled && !sum_check_) start_sum_check(parameters);
   sum(parameters, in_order_of_backward(parameters, model_.module()));
   // Ever more rarely, since it waits for a GPU.
   if (!std::has_single_bit(++reductions_)) return;
@@ -223,7 +252,7 @@ void StrategyConnector::sum(const std::vector<NamedParameter>& parameters,
   guard_.run(*strategy_, "reduce_gradients",
              [&] { strategy_->reduce_gradients(group_, in_order, *weight_); });
   // The accumulator needs the ranks' totals, even if the strategy has had no use for them.
-  weight_->factor();
+  const double factor = weight_->factor();
   weight_.reset();
   for (const auto& [name, tensor] : parameters) {
     at::Tensor& gradient = tensor.mutable_grad();
@@ -237,6 +266,16 @@ void StrategyConnector::sum(const std::vector<NamedParameter>& parameters,
     gradient =
         gradient.to(model_.masters().steps_in_float32(tensor) ? at::kFloat : tensor.scalar_type());
   }
+  const std::optional<SumCheck> check = std::exchange(sum_check_, std::nullopt);
+  if (!check) return;
+  const Strategy& strategy = *strategy_;
+  checks_.fail_if(check->differs(group_, factor, /*abstains=*/has_hooks_), [type =
+                                                                                &typeid(strategy)] {
+    return class_name(*type) +
+           "::reduce_gradients has left something other than the ranks' weighted sum, while the "
+           "gradients were multiplied by the loss scale. Clip or change gradients in "
+           "on_before_optimizer_step, where they are true.";
+  });
 }
 
 void StrategyConnector::after_hook(Update& update) {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <fulmen/plugins/accumulator.h>
+#include <fulmen/plugins/device_checks.h>
 #include <fulmen/plugins/managed_model.h>
 #include <fulmen/plugins/order_guard.h>
+#include <fulmen/plugins/sum_check.h>
 
 namespace fulmen::detail {
 
@@ -10,8 +12,12 @@ namespace fulmen::detail {
 class StrategyConnector {
  public:
   StrategyConnector(std::shared_ptr<Strategy> strategy, Group& group, ManagedModel& model,
-                    OrderGuard& guard)
-      : strategy_(std::move(strategy)), group_(group), model_(model), guard_(guard) {}
+                    OrderGuard& guard, DeviceChecks& checks)
+      : strategy_(std::move(strategy)),
+        group_(group),
+        model_(model),
+        guard_(guard),
+        checks_(checks) {}
 
   /// Gives every rank the same parameters and buffers.
   void setup();
@@ -24,9 +30,12 @@ class StrategyConnector {
   const Sharding& sharding() const { return sharding_; }
 
   /// Runs the window's last backward pass, during which gradients may leave already.
-  void overlap(Accumulator& accumulator, const std::function<void()>& backward);
+  void overlap(Accumulator& accumulator, bool is_scaled, const std::function<void()>& backward);
   /// Sums the gradients over the ranks, weighted as the accumulator says. Null weighs each as 1.
-  void reduce_gradients(const std::vector<NamedParameter>& parameters, Accumulator* accumulator);
+  void reduce_gradients(const std::vector<NamedParameter>& parameters, Accumulator* accumulator,
+                        bool is_scaled);
+  /// Whether the strategy follows the backward pass by post-accumulate hooks of its own.
+  bool has_hooks() const { return has_hooks_; }
   /// If one rank's hook has vetoed the step, all skip it.
   void after_hook(Update& update);
   /// Gives every rank the rows that the others have stepped.
@@ -39,6 +48,8 @@ class StrategyConnector {
 
  private:
   void weigh(Accumulator* accumulator);
+  void run_noting_hooks(std::string_view function, const std::function<void()>& code);
+  void start_sum_check(const std::vector<NamedParameter>& parameters);
   void sum(const std::vector<NamedParameter>& parameters, const std::vector<at::Tensor>& in_order);
   void check_shards(const NamedParameter& parameter, const std::vector<Shard>& shards,
                     bool may_split) const;
@@ -49,9 +60,12 @@ class StrategyConnector {
   Group& group_;
   ManagedModel& model_;
   OrderGuard& guard_;
+  DeviceChecks& checks_;
   Sharding sharding_{group_};
   /// From the start of a reduction to its end.
   std::optional<GradientWeight> weight_;
+  std::optional<SumCheck> sum_check_;
+  bool has_hooks_ = false;
   uint64_t reductions_ = 0;
   bool masters_are_whole_ = false;
 };

@@ -18,6 +18,8 @@
 namespace fulmen::detail {
 namespace {
 
+constexpr const char* kSpoiledByHook = "a hook made the gradients non-finite";
+
 // Leaves an optimizer's step from inside its closure.
 struct StepAbandoned : std::exception {};
 
@@ -148,7 +150,7 @@ void Update::plan_clip() {
   if (std::isfinite(norm)) {
     pending_.clip = clip_factor(norm, clip_options.threshold);
   } else {
-    veto("a hook made the gradients non-finite");
+    veto(kSpoiledByHook);
   }
 }
 
@@ -254,11 +256,22 @@ void Update::record(int64_t global_step) {
                    overflowed ? fmt::format(" at the loss scale {:g}", outcome.loss_scale) : ""));
 }
 
+void Update::record_failure(const StepOutcome& skipped, bool scale_has_fallen) {
+  if (skipped.kind != StepOutcome::Kind::non_finite && skipped.reason != kSpoiledByHook) return;
+  ++failed_steps;
+  if (applied_steps == 0 && scale_has_fallen) ++search_steps;
+  last_failure = skipped.reason;
+}
+
 State Update::state_dict() const {
   State state;
   state.set_integer("applied_steps", applied_steps);
   state.set_integer("skipped_steps", skipped_steps);
   state.set_integer("consecutive_skips", consecutive_skips);
+  if (failed_steps > 0) {
+    state.set_integer("failed_steps", failed_steps);
+    state.set_integer("search_steps", search_steps);
+  }
   state.set_integer("holds_gradients", phase == Phase::scaled ? 1 : 0);
   return state;
 }
@@ -267,6 +280,8 @@ void Update::load_state_dict(const State& state) {
   applied_steps = state.integer("applied_steps");
   skipped_steps = state.integer("skipped_steps");
   consecutive_skips = state.integer("consecutive_skips");
+  failed_steps = state.contains("failed_steps") ? state.integer("failed_steps") : 0;
+  search_steps = failed_steps > 0 ? state.integer("search_steps") : 0;
   drop_gradients();
   if (state.integer("holds_gradients") != 0) phase = Phase::scaled;
 }

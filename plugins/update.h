@@ -59,6 +59,8 @@ class Update {
   void read_verdict();
   /// Counts the outcome, and reports a skip.
   void record(int64_t global_step);
+  /// Counts a skip that nobody asked for, once it is known what the scaler has made of it.
+  void record_failure(const StepOutcome& skipped, bool scale_has_fallen);
 
   bool can_decide_on_device() const;
   void drop_gradients();
@@ -83,6 +85,11 @@ class Update {
   int64_t applied_steps = 0;
   int64_t skipped_steps = 0;
   int64_t consecutive_skips = 0;
+  /// Of the skipped steps, those with non-finite values; and of these, those that brought the loss
+  /// scale down before the first step.
+  int64_t failed_steps = 0;
+  int64_t search_steps = 0;
+  std::string last_failure = "their gradients were not finite";
 
  private:
   bool can_fuse() const;

@@ -1,3 +1,4 @@
+#include <fulmen/precision/gradient_use.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/scaled_gradient_guard.h>
 
@@ -10,13 +11,14 @@ namespace fulmen::detail {
 namespace {
 
 constexpr size_t kSampleBytes = 128;
+constexpr size_t kWeightSampleBytes = 32;
 
 // Empty where the values cannot be read in place; the version counter then stands alone.
 std::string_view bytes_of(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cpu()) return {};
-  const at::Tensor values = tensor.is_sparse() ? tensor._values() : tensor;
-  if (values.layout() != at::kStrided || !values.is_non_overlapping_and_dense()) return {};
-  return {static_cast<const char*>(values.const_data_ptr()), values.nbytes()};
+  if (tensor.is_sparse()) return bytes_of(tensor._values());
+  if (tensor.layout() != at::kStrided || !tensor.is_non_overlapping_and_dense()) return {};
+  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
 // Passes over 0x80 too, the only other byte in a negative zero.
@@ -32,34 +34,60 @@ size_t first_nonzero(std::string_view bytes) {
   return found == bytes.end() ? 0 : found - bytes.begin();
 }
 
-}  // namespace
-
-ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth)
-    : parameters_(&parameters) {
-  marks_.reserve(parameters.size());
-  for (const NamedParameter& parameter : parameters) {
-    const at::Tensor& tensor = parameter.tensor.grad();
-    marks_.push_back(depth == Depth::full
-                         ? mark_of(tensor, 0, std::string_view::npos)
-                         : mark_of(tensor, first_nonzero(bytes_of(tensor)), kSampleBytes));
-  }
-  if (depth == Depth::full) norms_ = norms_on_gpu();
+// Where in the weight an update by the gradient's value at this offset would show.
+size_t offset_in_weight(const at::Tensor& weight, const at::Tensor& gradient, size_t offset) {
+  if (!gradient.is_sparse()) return offset / gradient.itemsize() * weight.itemsize();
+  if (!gradient.is_cpu() || gradient._nnz() == 0 || weight.layout() != at::kStrided) return 0;
+  return *gradient._indices().const_data_ptr<int64_t>() * weight.stride(0) * weight.itemsize();
 }
 
-std::vector<uint64_t> ScaledGradientGuard::norms_on_gpu() const {
-  std::vector<at::Tensor> tensors;
-  std::vector<size_t> indices;
-  for (size_t index = 0; index < parameters_->size(); ++index) {
-    const at::Tensor& tensor = (*parameters_)[index].tensor.grad();
-    if (!tensor.defined() || tensor.is_cpu()) continue;
-    tensors.push_back(tensor.is_sparse() ? tensor._values() : tensor);
-    indices.push_back(index);
+}  // namespace
+
+std::string ScaledGradientGuard::Misuse::text() const {
+  return is_update ? "updated '" + parameter + "' from its gradient"
+                   : "altered the gradient of '" + parameter + "'";
+}
+
+ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth)
+    : parameters_(&parameters), depth_(depth), marks_(parameters.size()) {
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const at::Tensor& weight = parameters[index].tensor;
+    const at::Tensor& gradient = weight.grad();
+    if (!gradient.defined()) continue;
+    const size_t start = first_nonzero(bytes_of(gradient));
+    marks_[index] = {
+        depth == Depth::full ? mark_of(gradient, 0, std::string_view::npos)
+                             : mark_of(gradient, start, kSampleBytes),
+        mark_of(weight, offset_in_weight(weight, gradient, start), kWeightSampleBytes)};
   }
-  std::vector<uint64_t> bits(parameters_->size());
+  add_norms_on_gpu(marks_);
+  forget_reads();
+}
+
+void ScaledGradientGuard::add_norms_on_gpu(std::vector<Marks>& marks) const {
+  if (depth_ != Depth::full) return;
+  std::vector<at::Tensor> tensors;
+  std::vector<Mark*> places;
+  const auto add = [&](const at::Tensor& tensor, Mark& mark) {
+    tensors.push_back(tensor.is_sparse() ? tensor._values() : tensor.detach());
+    places.push_back(&mark);
+  };
+  for (size_t index = 0; index < marks.size(); ++index) {
+    const at::Tensor& weight = (*parameters_)[index].tensor;
+    if (!weight.grad().defined() || weight.is_cpu()) continue;
+    add(weight.grad(), marks[index].gradient);
+    add(weight, marks[index].weight);
+  }
   const std::vector<double> norms = scale_and_measure(tensors, 1);
   for (size_t place = 0; place < norms.size(); ++place)
-    bits[indices[place]] = std::bit_cast<uint64_t>(norms[place]);
-  return bits;
+    places[place]->norm = std::bit_cast<uint64_t>(norms[place]);
+}
+
+void ScaledGradientGuard::forget_reads() const {
+  for (const NamedParameter& parameter : *parameters_) {
+    if (GradientUse* use = gradient_use(parameter.tensor))
+      use->was_read.store(false, std::memory_order_relaxed);
+  }
 }
 
 ScaledGradientGuard::Mark ScaledGradientGuard::mark_of(const at::Tensor& tensor, size_t offset,
@@ -71,16 +99,28 @@ ScaledGradientGuard::Mark ScaledGradientGuard::mark_of(const at::Tensor& tensor,
           std::hash<std::string_view>()(sample)};
 }
 
-const std::string* ScaledGradientGuard::first_altered() const {
-  const std::vector<uint64_t> norms = norms_.empty() ? norms_ : norms_on_gpu();
-  for (size_t index = 0; index < marks_.size(); ++index) {
-    const Mark& mark = marks_[index];
-    const NamedParameter& parameter = (*parameters_)[index];
-    if (mark != mark_of(parameter.tensor.grad(), mark.offset, mark.length) ||
-        (!norms.empty() && norms[index] != norms_[index]))
-      return &parameter.name;
+std::optional<ScaledGradientGuard::Misuse> ScaledGradientGuard::first_misuse() const {
+  if (misuse_) return misuse_;
+  std::vector<Marks> now(marks_.size());
+  std::vector<bool> was_read(marks_.size());
+  for (size_t index = 0; index < now.size(); ++index) {
+    const at::Tensor& tensor = (*parameters_)[index].tensor;
+    const GradientUse* use = gradient_use(tensor);
+    was_read[index] = use != nullptr && use->was_read;
+    const auto& [gradient, weight] = marks_[index];
+    now[index].gradient = mark_of(tensor.grad(), gradient.offset, gradient.length);
+    if (weight.identity != nullptr)
+      now[index].weight = mark_of(tensor, weight.offset, weight.length);
   }
-  return nullptr;
+  add_norms_on_gpu(now);
+  forget_reads();
+  for (size_t index = 0; index < now.size() && !misuse_; ++index) {
+    const bool is_altered = now[index].gradient != marks_[index].gradient;
+    if (is_altered || (was_read[index] && now[index].weight != marks_[index].weight))
+      misuse_ = {(*parameters_)[index].name, /*is_update=*/!is_altered};
+  }
+  marks_ = std::move(now);
+  return misuse_;
 }
 
 }  // namespace fulmen::detail

@@ -2,27 +2,40 @@
 
 #include <fulmen/precision/gradients.h>
 
+#include <optional>
+
 namespace fulmen::detail {
 
-/// Tells whether gradients have been altered since it was made.
+/// Tells whether gradients have been altered since it was made, or used to change their weights.
 ///
-/// Version counters are not enough: LibTorch's `clip_grad_norm_` writes through `.data()`,
-/// which they do not see. So it also hashes values.
+/// Version counters are not enough: LibTorch's `clip_grad_norm_` and its SGD write through
+/// `.data()`, which they do not see. So it also hashes values.
 class ScaledGradientGuard {
  public:
   enum class Depth : uint8_t {
     /// Hashes a few values of each tensor, from its first that is not zero. This costs next to
     /// nothing, and sees any tracked write and any rescaling or zeroing.
     sampled,
-    /// Hashes every value, at the cost of a pass over memory for each check. On a GPU it takes the
-    /// norms instead, and waits for them; `sampled` has only the version counters there.
+    /// Hashes every value of a gradient, at the cost of a pass over memory for each check. On a GPU
+    /// it takes the norms instead, and waits for them; `sampled` has only the version counters
+    /// there.
     full,
+  };
+
+  struct Misuse {
+    /// "altered the gradient of 'w'", or the like.
+    std::string text() const;
+
+    std::string parameter;
+    /// The gradient is as it was, but one piece of code has read it and changed the weight.
+    bool is_update = false;
   };
 
   ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth);
 
-  /// The name of a parameter that was affected, or null.
-  const std::string* first_altered() const;
+  /// Call it after each piece of user code. A weight may change in one, as by a clamp, and its
+  /// gradient be read in another.
+  std::optional<Misuse> first_misuse() const;
 
  private:
   struct Mark {
@@ -31,17 +44,25 @@ class ScaledGradientGuard {
     size_t offset = 0;
     size_t length = 0;
     size_t hash = 0;
+    /// The bits of the norm, where `full` has to go by that.
+    uint64_t norm = 0;
 
     bool operator==(const Mark&) const = default;
   };
+  struct Marks {
+    Mark gradient;
+    /// Only where there is a gradient.
+    Mark weight;
+  };
 
   static Mark mark_of(const at::Tensor& tensor, size_t offset, size_t length);
-  /// One for each parameter: the bits of its norm where `full` has to go by that, or else 0.
-  std::vector<uint64_t> norms_on_gpu() const;
+  void add_norms_on_gpu(std::vector<Marks>& marks) const;
+  void forget_reads() const;
 
   const std::vector<NamedParameter>* parameters_;
-  std::vector<Mark> marks_;
-  std::vector<uint64_t> norms_;
+  Depth depth_;
+  mutable std::vector<Marks> marks_;
+  mutable std::optional<Misuse> misuse_;
 };
 
 }  // namespace fulmen::detail

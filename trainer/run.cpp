@@ -182,7 +182,7 @@ void Run::wind_down_after(const std::exception& error) {
   checkpointer.note_failure(error);
   hooks.stop_checking_order();
   if (dynamic_cast<const Interrupted*>(&error) == nullptr) group.report(error);
-  if (step.errors.owner() != nullptr && dynamic_cast<const InputError*>(&error) == nullptr) {
+  if (!step.errors.function().empty() && dynamic_cast<const InputError*>(&error) == nullptr) {
     const std::string source = source_of_failed_batch();
     note(fmt::format("{} failed at step {} of epoch {}{}.", step.errors.text(),
                      progress.global_step, progress.epoch,

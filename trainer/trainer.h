@@ -60,6 +60,9 @@ struct RunOptions {
   bool return_predictions = true;
   /// The run folders in which "last" and "best" look, newest first. Unset, all under the root.
   std::optional<std::vector<std::filesystem::path>> run_dirs;
+  /// True lets a fit succeed though it ends with non-finite weights, or has skipped most steps for
+  /// non-finite values, as a search for the learning rate does.
+  bool may_diverge = false;
 };
 
 /// Runs a module's steps and hooks over its data.

@@ -161,7 +161,8 @@ TEST_P(Combination, ResumesBitForBitAndKeepsWeightsThatScoreAsLogged) {
   const bool by_limit = draw.one_in(2);
   SCOPED_TRACE("resumed at step " + step + (by_limit ? ", after a limit" : ""));
   if (by_limit) {
-    ASSERT_TRUE(succeeded(fit_in(broken, {"--trainer.max_steps", step})));
+    const Result stopped = fit_in(broken, {"--trainer.max_steps", step});
+    ASSERT_TRUE(has_made_no_step(stopped) || succeeded(stopped)) << stopped.err;
   }
   const fs::path start =
       by_limit ? last_of(broken) : whole / ("each/step=" + step + ".safetensors");

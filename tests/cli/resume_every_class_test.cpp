@@ -274,8 +274,10 @@ TEST_P(EveryClass, ResumesBitForBitHoweverItStopped) {
   }
 
   const TempDir limited;
-  for (const char* steps : {"4", "6", "8", "-1"})
-    ASSERT_TRUE(succeeded(fit_in(limited, {"--ckpt_path=last", "--trainer.max_steps", steps})));
+  for (const char* steps : {"4", "6", "8", "-1"}) {
+    const Result part = fit_in(limited, {"--ckpt_path=last", "--trainer.max_steps", steps});
+    ASSERT_TRUE(has_made_no_step(part) || succeeded(part)) << part.err;
+  }
   expect_same_end(limited, 3, "max_steps");
 
   const TempDir signalled;

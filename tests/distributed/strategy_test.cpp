@@ -3,6 +3,7 @@
 #include <fulmen/core/safetensors.h>
 #include <fulmen/distributed/ddp_strategy.h>
 #include <fulmen/optim/muon.h>
+#include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/lbfgs.h>
 
@@ -185,6 +186,26 @@ TEST_F(OwnStrategy, IsNamedWhenItLeavesTheRanksApart) {
     EXPECT_THAT(error_with(std::make_shared<Gappy>()),
                 HasSubstr("Gappy::shard does not give each of the 4 rows of 'w' to one rank"));
   }
+}
+
+TEST_F(OwnStrategy, MaySumScaledGradientsButNotClipThem) {
+  struct Clipping : DDPStrategy {
+    void reduce_gradients(ProcessGroup& group, const std::vector<at::Tensor>& parameters,
+                          GradientWeight& weight) override {
+      DDPStrategy::reduce_gradients(group, parameters, weight);
+      torch::nn::utils::clip_grad_norm_(parameters, 100);
+    }
+  };
+  if (!is_rank_of(2)) return;
+  Probe probe;
+  const auto fit_by = [&](std::shared_ptr<Strategy> strategy) {
+    fit(probe, gradients_of({1, -1, kNan, 1, 1, 3, 8}),
+        {.precision = "16-mixed", .strategy = {.custom = std::move(strategy)}});
+  };
+  fit_by(std::make_shared<PlainSum>());
+  EXPECT_EQ(probe.w.item<double>(), -10);
+  EXPECT_THAT(error_of([&] { fit_by(std::make_shared<Clipping>()); }),
+              HasSubstr("Clipping::reduce_gradients has left something other than"));
 }
 
 TEST_F(OwnStrategy, IsChosenInYaml) {

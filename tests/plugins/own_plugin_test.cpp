@@ -48,6 +48,24 @@ TEST(OwnScaler, ChoosesTheScaleAndResumes) {
   EXPECT_EQ(probe.w.item<double>(), -7);
 }
 
+TEST(OwnScaler, WithoutAStateIsNotResumedOnceItHasMoved) {
+  struct OnlyDown : LossScaler {
+    double scale() const override { return value; }
+    void update(bool overflowed, double /*grad_norm*/) override { value /= overflowed ? 2 : 1; }
+    double value = 8;
+  };
+  const TempDir root;
+  Probe probe;
+  const auto fit_until = [&](int64_t steps) {
+    Trainer(with_plugin<AmpWith<OnlyDown>>(saving_in(root.path(), {.max_steps = steps})))
+        .fit(probe, gradients_of({1, kNan, 1}), {}, {.ckpt_path = "last"});
+  };
+  fit_until(1);
+  fit_until(2);
+  EXPECT_THAT(error_of<InputError>([&] { fit_until(3); }),
+              HasSubstr("OnlyDown had brought the loss scale to 4, but has no state_dict"));
+}
+
 TEST(OwnScaler, ServesAnOwnLoop) {
   Probe probe;
   SGD optimizer(probe.parameters(), {.lr = 1});

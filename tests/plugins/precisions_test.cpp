@@ -86,9 +86,8 @@ TEST(Precisions, LeaveTargetsUnrounded) {
 
 TEST(Precisions, NameAWeightThatOutgrewFloat16) {
   Probe probe;
-  EXPECT_THAT(
-      stderr_of([&] { fit(probe, gradients_of({60000, 60000}), {.precision = "16-true"}); }),
-      HasSubstr("The weight 'w' is not finite; float16 ends at 65504"));
+  EXPECT_THAT(error_of([&] { fit(probe, gradients_of({60000, 60000}), {.precision = "16-true"}); }),
+              HasSubstr("The weight 'w' is not finite; float16 ends at 65504"));
 }
 
 TEST(Precisions, AreShownAtStartUp) {

@@ -82,7 +82,8 @@ TEST(Float8, NoticesAnOverflowThatTheCastWouldHide) {
   Float8Layer module({5, 24});
   module.x.detach()[0][0] = std::numeric_limits<float>::infinity();
   const auto spy = std::make_shared<Spy>();
-  fit(module, gradients_of({1}), {.precision = "fp8-mixed"}, spy);
+  EXPECT_THAT(error_of([&] { fit(module, gradients_of({1}), {.precision = "fp8-mixed"}, spy); }),
+              HasSubstr("1 of 1 steps were skipped"));
   EXPECT_EQ(spy->outcomes.at(0).kind, StepOutcome::Kind::non_finite);
   EXPECT_TRUE(module.y.isnan().all().item<bool>());
   EXPECT_TRUE(module.layer->weight.equal(module.weight));

@@ -15,6 +15,11 @@ struct Result {
   std::string err;
 };
 
+/// A fit that a limit has stopped while its loss scale was still too high fails, but has saved.
+inline bool has_made_no_step(const Result& result) {
+  return result.status == 1 && result.err.find("lower amp.init_scale") != std::string::npos;
+}
+
 inline Result run(const std::vector<std::string>& arguments, const App& app = App()) {
   Result result{};
   testing::internal::CaptureStdout();

@@ -101,7 +101,7 @@ TEST_P(Several, GradientsThatWaitSurviveAChangeOfScale) {
     optimization.step(0);
     if (index == 2) optimization.step(1);
   };
-  fit(twins, gradients_of({kNan, kNan, 1}), tuned());
+  Trainer(quiet(tuned())).fit(twins, gradients_of({kNan, kNan, 1}), {}, {.may_diverge = true});
   EXPECT_THAT(twins.weights(), ElementsAre(-1, -3));
 }
 

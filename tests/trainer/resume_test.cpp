@@ -229,8 +229,8 @@ TEST(BusyModule, ResumesAsIfTheHooksThatEndARunHadNotBeenCalled) {
 
 TEST(MidWindow, ASaveKeepsTheGradientsAndTheBuffersToGoBackTo) {
   const auto saver = std::make_shared<SaveEverywhere>();
-  const auto train = [](const std::vector<double>& values, TrainerOptions options,
-                        const RunOptions& run) {
+  const auto train = [](const std::vector<double>& values, TrainerOptions options, RunOptions run) {
+    run.may_diverge = true;
     Probe probe;
     const at::Tensor sum = probe.register_buffer("sum", at::zeros({1}));
     probe.step = [&](const Batch& batch, int64_t /*index*/) {

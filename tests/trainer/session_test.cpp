@@ -1,5 +1,6 @@
 #include <fulmen/callbacks/ema_weight_averaging.h>
 #include <fulmen/core/safetensors.h>
+#include <torch/optim/lbfgs.h>
 
 #include "support/regression.h"
 
@@ -57,8 +58,53 @@ TEST(Session, GoesOnFromACheckpointEvenInsideAWindow) {
     return module.flat_weights();
   };
   const TempDir broken;
-  EXPECT_THAT(stderr_of([&] { train(broken, 0, 3); }), HasSubstr("their window was not full"));
+  Regression whole(0.3);
+  fit(whole, DataLoader(regression_rows(0, 3), {.batch_size = 1}), {.accumulate_grad_batches = 2});
+  EXPECT_TRUE(train(broken, 0, 3).equal(whole.flat_weights()));
   EXPECT_TRUE(train(broken, 3, 8).equal(train(TempDir(), 0, 8)));
+}
+
+TEST(Session, SavesTheTrainingsStateWhateverTheHostHasDoneSince) {
+  const TempDir root;
+  const fs::path path = root / "between.safetensors";
+  const auto train = [&](int64_t begin, bool is_host_busy, const RunOptions& run) {
+    Regression module(0.3);
+    FitSession session = Trainer(quiet({.max_steps = 6})).start_fit(module, run);
+    for (int64_t row = begin; row < 6; ++row) {
+      session.train(regression_rows(row, row + 1));
+      if (!is_host_busy) continue;
+      EXPECT_EQ(module.is_training(), row == 0);
+      module.eval();
+      at::rand({3});
+      if (row == 2) session.context().save_checkpoint(path, /*weights_only=*/false);
+    }
+    session.finish();
+    return module.flat_weights();
+  };
+  const at::Tensor undisturbed = train(0, false, {});
+  EXPECT_TRUE(train(0, true, {}).equal(undisturbed));
+  EXPECT_TRUE(train(3, false, {.ckpt_path = path}).equal(undisturbed));
+}
+
+TEST(Session, KeepsItsBatchesThoughTheHostRefillsThemInInferenceMode) {
+  const auto train = [](bool refills) {
+    Regression module;
+    module.optimizers = [&]() -> Optimizers {
+      return std::make_unique<torch::optim::LBFGS>(module.parameters(),
+                                                   torch::optim::LBFGSOptions(0.1).max_iter(3));
+    };
+    FitSession session = Trainer(quiet({.accumulate_grad_batches = 2})).start_fit(module);
+    const c10::InferenceMode inference(refills);
+    const Batch buffer = regression_rows(0, 2);
+    for (int64_t row = 0; row < 8; row += 2) {
+      const Batch fresh = regression_rows(row, row + 2);
+      for (const char* name : {"x", "y"}) buffer[name].copy_(fresh[name]);
+      session.train(refills ? buffer : fresh);
+    }
+    session.finish();
+    return module.flat_weights();
+  };
+  EXPECT_TRUE(train(true).equal(train(false)));
 }
 
 TEST(Session, SaysWhenItTakesNoMoreBatches) {

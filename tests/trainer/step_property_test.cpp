@@ -128,12 +128,12 @@ void check_run(const RandomRun& run) {
         at::allclose(probe.w.grad().to(at::kDouble), expected.gradients.at(seen++), tolerance));
   };
   stderr_of([&] {
-    fit(probe, DataLoader({{"g", run.gradients().to(at::kFloat)}}),
-        {.precision = run.precision,
-         .amp = {.init_scale = 1024, .growth_interval = 3},
-         .accumulate_grad_batches = run.window,
-         .gradient_clip_val = run.clip},
-        spy);
+    Trainer(quiet({.precision = run.precision,
+                   .amp = {.init_scale = 1024, .growth_interval = 3},
+                   .accumulate_grad_batches = run.window,
+                   .gradient_clip_val = run.clip,
+                   .callbacks = {spy}}))
+        .fit(probe, DataLoader({{"g", run.gradients().to(at::kFloat)}}), {}, {.may_diverge = true});
   });
 
   std::vector<bool> applied;

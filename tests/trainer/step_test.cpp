@@ -76,9 +76,49 @@ TEST_P(Step, HoldsTheScheduleWhileStepsAreSkipped) {
     EXPECT_EQ(context.global_step(), 3);
   };
   const double huge = std::numeric_limits<double>::infinity();
-  EXPECT_THAT(stderr_of([&] { fit_on(gradients_of({huge, huge, huge})); }),
-              HasSubstr("warning: 3 of 3 steps were skipped"));
+  EXPECT_THAT(error_of([&] { fit_on(gradients_of({huge, huge, huge})); }),
+              HasSubstr("3 of 3 steps were skipped: the gradient of 'w' is not finite"));
   EXPECT_EQ(probe.moved(), 0);
+}
+
+TEST(SkippedSteps, FailTheFitIfTheyAreMostEvenAcrossAResume) {
+  for (const char* precision : {"32-true", "16-mixed"}) {
+    const TempDir root;
+    Probe probe;
+    const auto fit_until = [&](int64_t steps) {
+      TrainerOptions options = quiet({.precision = precision, .max_steps = steps});
+      options.enable_checkpointing = true;
+      options.default_root_dir = root.path();
+      Trainer(options).fit(probe, gradients_of({1, kNan, 1, kNan, kNan}), {},
+                           {.ckpt_path = "last"});
+    };
+    fit_until(4);
+    EXPECT_THAT(error_of([&] { fit_until(5); }), HasSubstr("3 of 5 steps were skipped"));
+  }
+}
+
+TEST(SkippedSteps, DoNotFailAFitWhileTheScaleIsFoundOrIfTheyAreAskedFor) {
+  Probe probe;
+  const DataLoader eights = gradients_of({8, 8, 8, 8, 8});
+  fit(probe, eights, {.precision = "O2"});
+  EXPECT_EQ(probe.moved(), 8);
+  fit(probe, eights, {.precision = "O2", .fast_dev_run = 1});
+  const auto spy = std::make_shared<Spy>();
+  spy->before_step = [](Gradients& gradients) { gradients.skip_step("not now"); };
+  fit(probe, eights, {}, spy);
+  EXPECT_EQ(probe.moved(), 8);
+  EXPECT_THAT(error_of([&] { fit(probe, gradients_of({8, 8}), {.precision = "O2"}); }),
+              HasSubstr("lower amp.init_scale"));
+}
+
+TEST(LastWeights, FailTheFitIfTrainingHasMadeThemInfinite) {
+  Probe masked(2);
+  masked.w.data()[1] = -std::numeric_limits<double>::infinity();
+  fit(masked, gradients_of({1}), {});
+  EXPECT_EQ(masked.w[0].item<double>(), -1);
+  Probe probe;
+  EXPECT_THAT(error_of([&] { fit(probe, gradients_of({3e38, 3e38}), {}); }),
+              HasSubstr("The weight 'w' is not finite"));
 }
 
 TEST_P(Step, SkipsAndReportsANanGradient) {
@@ -115,8 +155,8 @@ TEST_P(Step, StopsAtTheFiftiethSkipInARowWithADiagnosis) {
 }
 
 TEST_P(Step, CountsOnlySkipsInARow) {
-  fit_on(gradients_of({kNan, kNan, 1, kNan, kNan, 1}), {.amp = {.max_consecutive_skips = 3}});
-  EXPECT_EQ(probe.moved(), 2);
+  fit_on(gradients_of({kNan, kNan, 1, kNan, kNan, 1, 1, 1}), {.amp = {.max_consecutive_skips = 3}});
+  EXPECT_EQ(probe.moved(), 4);
 }
 
 TEST_P(Step, KeepsBatchNormStatisticsFinite) {
@@ -128,7 +168,7 @@ TEST_P(Step, KeepsBatchNormStatisticsFinite) {
         .mean();
   };
   // 1e6 overflows float16; 1e30 overflows the variance in every type.
-  fit_on(gradients_of({1, 1e6, 1e30, kNan, 1}), {.amp = {.init_scale = 256}});
+  fit_on(gradients_of({1, 1e6, 1e30, kNan, 1, 1}), {.amp = {.init_scale = 256}});
   EXPECT_TRUE(norm->running_mean.isfinite().all().item<bool>());
   EXPECT_TRUE(norm->running_var.isfinite().all().item<bool>());
   EXPECT_NE(norm->running_mean.norm().item<double>(), 0);

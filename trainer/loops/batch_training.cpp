@@ -11,6 +11,7 @@ namespace fulmen {
 void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer,
                                          const BackwardOptions& options) {
   training_->from_manual_step([&] {
+    training_->refuse_plain_backward();
     training_->last_loss_ = loss;
     training_->backward(loss, [&] {
       training_->step_.manual_backward(loss, optimizer, training_->share_, options);
@@ -21,6 +22,7 @@ void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<s
 StepOutcome ManualOptimization::step(size_t optimizer) {
   StepOutcome outcome;
   training_->from_manual_step([&] {
+    training_->refuse_plain_backward();
     outcome = training_->step_.manual_step(optimizer, training_->before_step_);
     training_->after_step(outcome, training_->run_.progress.global_step);
     if (!outcome.applied()) training_->step_.zero_grad(optimizer);
@@ -89,6 +91,15 @@ void BatchTraining::from_manual_step(const std::function<void()>& call) {
   call();
 }
 
+void BatchTraining::refuse_plain_backward(std::string_view suspect) {
+  if (manual_ == nullptr) {
+    step_.guard.refuse_plain_backward(suspect,
+                                      "Add that loss to the one that training_step returns.");
+  } else if (step_.scaling().is_active() || run_.group.is_job()) {
+    step_.guard.refuse_plain_backward(suspect, "Pass that loss to manual_backward.");
+  }
+}
+
 bool BatchTraining::ends_window(const BatchItem& item) const {
   return item.is_last || (item.index + 1) % plan_.window_size(run_.progress.epoch) == 0;
 }
@@ -129,9 +140,17 @@ void BatchTraining::open_window() {
 }
 
 Loss BatchTraining::forward_and_backward(const Replayed& part, bool ends_window) {
+  // What is left between two windows is dropped, as an analysis in a hook would want.
+  if (!step_.window_is_open()) step_.guard.allow_plain_backward();
+  refuse_plain_backward("code that ran between two batches of one step");
   if (!run_.module.reads_last_gradients() && !run_.hooks.is_heard(kBeforeZeroGrad)) open_window();
   Loss loss;
-  run_.forward("training_step", [&] { loss = run_.module.training_step(part.batch, part.index); });
+  run_.forward("training_step", [&] {
+    loss = run_.module.training_step(part.batch, part.index);
+    // A stray step is the worse of the two.
+    step_.guard.refuse_stray_step();
+    refuse_plain_backward();
+  });
   open_window();
   if (loss.is_passed_over()) return loss;
   // Under a loss scale, that would end the run.
@@ -146,10 +165,13 @@ Loss BatchTraining::forward_and_backward(const Replayed& part, bool ends_window)
 
 void BatchTraining::backward(const Loss& loss, const std::function<void()>& pass) {
   run_.hooks.call(kBeforeBackward, loss);
+  refuse_plain_backward("on_before_backward");
   step_.guard.refusing_steps(Step::kBackwardHook, pass);
   if (!run_.hooks.is_heard(kAfterBackward)) return;
   step_.watch_gradients(/*for_hook=*/true);
   run_.hooks.call(kAfterBackward);
+  // That hook may change gradients as it likes, where they are not scaled.
+  step_.guard.allow_plain_backward();
   step_.watch_gradients(/*for_hook=*/false);
 }
 

@@ -49,6 +49,8 @@ class BatchTraining {
   Loss forward_and_backward(const Replayed& part, bool ends_window);
   void backward(const Loss& loss, const std::function<void()>& pass);
   void open_window();
+  /// Throws if a plain `backward()` has left a gradient that would be lost or wrongly weighted.
+  void refuse_plain_backward(std::string_view suspect = "");
   void note_rates();
   void after_step(const StepOutcome& outcome, int64_t step);
   Metrics columns_of(const std::vector<StepOutcome>& outcomes) const;

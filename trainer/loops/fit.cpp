@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
+#include <fulmen/plugins/skip_limit.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/unused_options.h>
@@ -46,6 +47,7 @@ void Fit::start() {
   if (!resumes) run_.step.strategy.setup();
   run_.step.strategy.shard(run_.step.updates());
   if (resumes) load_state_dict(*std::exchange(checkpoint, std::nullopt));
+  run_.step.model.allow_present_infinities();
   loop.training.set_up_clipping();
   loop.batch_end_needs_metrics =
       run_.group.any("the hooks of a batch",
@@ -86,8 +88,10 @@ void Fit::start() {
 
 void Fit::finish() {
   if (!is_done_) {
-    if (loop.training.is_inside_window())
-      warn("the last batches made no step, since their window was not full. End the epoch there.");
+    if (loop.training.is_inside_window()) {
+      note("The last batches make a step of their own, since their window was not full.");
+      loop.step_open_window();
+    }
     loop.cut_epoch_short();
   }
   run_.step.strategy.unshard();
@@ -95,8 +99,8 @@ void Fit::finish() {
     run_.checkpointer.mark_resume_point();
     run_.log.loop = nullptr;
     run_.hooks.call(kTrainEnd);
-    if (const std::string weight = run_.step.model.non_finite_weight(); !weight.empty())
-      warn(weight);
+    run_.backlog.flush();
+    if (!run_.run_options.may_diverge) check_result(run_.step, run_.options.fast_dev_run > 0);
     if (const int64_t skipped = run_.step.skipped_windows();
         2 * skipped > run_.progress.global_step)
       warn(fmt::format("{} of {} steps were skipped.", skipped, run_.progress.global_step));

@@ -119,6 +119,16 @@ void FitLoop::cut_epoch_short() {
   end_epoch_in_hooks();
 }
 
+void FitLoop::step_open_window() {
+  // A resumed run goes on filling the window.
+  run_.checkpointer.mark_resume_point();
+  training.step_if_due({.is_last = true});
+  ++progress_.global_step;
+  training.report_step();
+  const int64_t every = run_.options.log_every_n_steps;
+  training.log_window(every > 0 && progress_.global_step % every == 0);
+}
+
 void FitLoop::end_epoch_in_hooks() {
   run_.log.publish_epoch(metrics);
   run_.hooks.call(kTrainEpochEnd);

@@ -23,6 +23,8 @@ class FitLoop {
   bool run();
   /// Calls the hooks that end the epoch, where the batches have stopped short of that.
   void cut_epoch_short();
+  /// Steps on the batches so far, as at an epoch's end, where a host program has no more.
+  void step_open_window();
 
   /// Goes on from a checkpoint's progress.
   void resume(const State& checkpoint);
