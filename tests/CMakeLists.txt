@@ -64,6 +64,7 @@ add_executable(fulmen_tests
   data/stream_test.cpp
   distributed/strategy_test.cpp
   optim/muon_test.cpp
+  plugins/backward_code_test.cpp
   plugins/own_plugin_test.cpp
   precision/cuda_rules_test.cpp
   precision/float8_test.cpp
@@ -131,7 +132,7 @@ foreach(capability IN LISTS capabilities)
     ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;CUDA_VISIBLE_DEVICES=-1;ATEN_CPU_CAPABILITY=${capability}")
 endforeach()
 
-string(JOIN ".*:*" step_suites Automatic Averaging Backbone Closure Hooks Logging Loops Manual Masters
+string(JOIN ".*:*" step_suites Automatic Averaging Backbone BackwardCode Closure Hooks Logging Loops Manual Masters
   Monitors RandomRuns Several Step "Validation.*")
 foreach(kernels aten cuda)
   add_test(NAME Step.WithKernels.${kernels} COMMAND fulmen_tests
