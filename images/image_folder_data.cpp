@@ -9,12 +9,12 @@
 #include <fulmen/core/text.h>
 #include <fulmen/data/fingerprint.h>
 #include <fulmen/data/names_state.h>
+#include <fulmen/data/positive_class.h>
 #include <fulmen/images/image_files.h>
 #include <fulmen/images/image_folder_data.h>
 #include <fulmen/images/transform.h>
 
 #include <numeric>
-#include <set>
 
 namespace fulmen {
 namespace {
@@ -172,9 +172,9 @@ void ImageFolderData::find_classes() {
                       "is required, unless ckpt_path tells the classes. Set it to a folder with a "
                       "folder of pictures for each class.");
   }
-  std::set<std::string> names;
+  std::map<std::string, double> names;
   for (const std::string& name : files_in(*options_.train, "data.train")->names)
-    names.insert(class_of(name));
+    ++names[class_of(name)];
   names.erase("");
   const bool holds_splits =
       names.contains("train") && (names.contains("val") || names.contains("test"));
@@ -196,7 +196,12 @@ void ImageFolderData::find_classes() {
                             "remove the folder, or set data.skip_unlabelled to true."));
     }
   }
-  classes_.assign(names.begin(), names.end());
+  std::vector<double> counts;
+  for (const auto& [name, count] : names) {
+    classes_.push_back(name);
+    counts.push_back(count);
+  }
+  positive_class_ = detail::positive_class_of(classes_, counts);
 }
 
 std::optional<DataLoader> ImageFolderData::loader_of(Split split) {
@@ -236,7 +241,7 @@ DataInfo ImageFolderData::data_info() {
   // Pretrained weights can predict without the names of their classes.
   if (options_.train || !options_.predict) find_classes();
   const int64_t side = options_.transform.size;
-  return {.input_shape = {3, side, side}, .classes = classes_};
+  return {.input_shape = {3, side, side}, .classes = classes_, .positive_class = positive_class_};
 }
 
 std::string ImageFolderData::name_of_sample(int64_t index) const {
@@ -245,7 +250,9 @@ std::string ImageFolderData::name_of_sample(int64_t index) const {
 
 State ImageFolderData::state_dict() const {
   State state = holdout_.state_dict();
-  if (!classes_.empty()) state.set_text("classes", detail::text_of_names(classes_));
+  if (classes_.empty()) return state;
+  state.set_text("classes", detail::text_of_names(classes_));
+  state.set_integer("positive_class", positive_class_);
   return state;
 }
 
@@ -258,7 +265,9 @@ void ImageFolderData::load_state_dict(const State& state) {
   load_split(state);
   // The state of another class of data has none.
   is_restored_ = state.contains("classes");
-  if (is_restored_) classes_ = detail::names_of_text(state.text("classes"));
+  if (!is_restored_) return;
+  classes_ = detail::names_of_text(state.text("classes"));
+  positive_class_ = state.contains("positive_class") ? state.integer("positive_class") : 1;
 }
 
 std::vector<detail::FixedOption> ImageFolderData::fixed_options() const {

@@ -61,6 +61,7 @@ class ImageFolderData : public detail::BuiltInData {
 
   Options options_;
   std::vector<std::string> classes_;
+  int64_t positive_class_ = 1;
   detail::Holdout holdout_;
   /// Of the training folder.
   std::optional<detail::SplitRows> rows_;

@@ -1,3 +1,5 @@
+#include <fulmen/images/image_folder_data.h>
+
 #include "support/archives.h"
 #include "support/pictures.h"
 #include "support/tables.h"
@@ -106,6 +108,17 @@ data: {class_path: ImageFolderData, init_args: {train: train, size: 4}}
   write_pictures(folder / "train", 1, 0);
   EXPECT_TRUE(refused(run_in(folder, "fit", config), "such as 0.png"));
   EXPECT_TRUE(succeeded(run_in(folder, "fit", config, {"--data.skip_unlabelled=true"})));
+}
+
+TEST(TrainedWith, TheRareClassOfPicturesIsThePositiveOne) {
+  const TempDir folder;
+  write_pictures(folder / "cracked", 2, 150);
+  write_pictures(folder / "whole", 6, 0);
+  ImageFolderData data({.train = folder.path()});
+  EXPECT_EQ(data.data_info().positive_class, 0);
+  ImageFolderData restored({});
+  restored.load_state_dict(data.state_dict());
+  EXPECT_EQ(restored.data_info().positive_class, 0);
 }
 
 TEST_F(OnTable, LastIsTheNewestRunOfThisConfig) {
