@@ -40,6 +40,7 @@ Options, of which later ones win:
   --model.sizes '[49, 10]'    Short for --model.init_args.sizes
   --trainer.callbacks+=CLASS  Add a callback; --trainer.callbacks.NAME then sets its options
   --ckpt_path FILE            Resume, or evaluate; with no --config, use the config it holds
+  --allow_untrained true      Let validate, test or predict use random weights
   --print_config              Print the config with every option filled in, and exit
   --traceback                 Show LibTorch's stack trace with its errors
   --help TOPIC                List the options of config, trainer, strategy, amp, a command or a class

@@ -214,6 +214,12 @@ void load_own_state(stock::Optimizer& optimizer, const std::vector<NamedParamete
   } else if (const State archive = state.part("archive"); !archive.empty()) {
     load_archived_state(optimizer,
                         with_changed_options(archive, state.part("first_options"), options));
+  } else if (state.contains("unsaved_entries")) {
+    throw InputError(fmt::format(
+        "{} had state for {} parameter(s), but has no save() or state_dict(), so it cannot go on "
+        "from there. Derive it from PerParameterState or Stateful; or pass the checkpoint as "
+        "weights_path, to start it afresh.",
+        name, state.integer("unsaved_entries")));
   } else {
     warn(fmt::format("{} has no save() or state_dict(), so any state of its own starts afresh.",
                      name));
@@ -257,6 +263,8 @@ State save_optimizer(stock::Optimizer& optimizer, const std::vector<NamedParamet
   } else {
     state.set_part("archive", archived_state(optimizer));
     state.set_part("first_options", first_options);
+    if (state.part("archive").empty() && !optimizer.state().empty())
+      state.set_integer("unsaved_entries", std::ssize(optimizer.state()));
   }
   return state;
 }

@@ -59,6 +59,27 @@ TEST_F(SavedState, OfTheDataIsThereWhenItsLoadersAreBuilt) {
   EXPECT_EQ(echo.moved(), 14);
 }
 
+TEST_F(SavedState, OfAnOptimizerThatDoesNotSaveItIsMissed) {
+  struct Counting : torch::optim::Optimizer {
+    explicit Counting(const std::vector<at::Tensor>& weights)
+        : Optimizer(weights, std::make_unique<torch::optim::SGDOptions>(1)) {}
+    at::Tensor step(LossClosure /*closure*/) override {
+      state_[param_groups_[0].params()[0].unsafeGetTensorImpl()] =
+          std::make_unique<torch::optim::SGDParamState>();
+      return {};
+    }
+  };
+  struct Counted : Probe {
+    Optimizers configure_optimizers() override { return std::make_unique<Counting>(parameters()); }
+  } probe;
+  const auto fit_until = [&](int64_t steps) {
+    Trainer(saving({.max_steps = steps})).fit(probe, gradients_of({1, 1}), {}, from_last);
+  };
+  fit_until(1);
+  EXPECT_THAT(error_of<InputError>([&] { fit_until(2); }),
+              testing::HasSubstr("Counting had state for 1 parameter(s), but has no save()"));
+}
+
 TEST_F(SavedState, OfTheStepIsKeptThoughAPluginOverridesStateDict) {
   struct Forgetful : NativeAmp {
     Forgetful() : NativeAmp({.init_scale = 8, .growth_interval = 1}) {}
