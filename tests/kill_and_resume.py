@@ -110,7 +110,7 @@ def main() -> None:
             run_to_end(whole_run)
             return time.monotonic() - start
 
-        start_up = seconds_for(command(folder / "short", steps=1))
+        start_up = seconds_for(command(folder / "short", steps=4))
         per_kill = abs(seconds_for(command(folder / "unbroken")) - start_up) / arguments.kills
         root = folder / "killed"
         reached = set()

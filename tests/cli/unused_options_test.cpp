@@ -20,8 +20,8 @@ class UnusedOption : public testing::Test {
   }
 
   TempDir root;
-  const std::string validating =
-      "--data.val " + (mlp_config().parent_path() / "data.safetensors").string();
+  const std::string validating = "--data.allow_overlap true --data.val " +
+                                 (mlp_config().parent_path() / "data.safetensors").string();
 };
 
 TEST_F(UnusedOption, IsNamed) {
@@ -89,7 +89,8 @@ TEST_F(UnusedOption, IsNotClaimedOfWhatACommandHasSetAsideItself) {
     const Result result =
         run_in(root, command[0], mlp_config(),
                {command[1], "--data.val", mlp_config().parent_path() / "data.safetensors",
-                "--trainer.val_check_interval=2", "--trainer.callbacks=LearningRateMonitor"});
+                "--data.allow_overlap=true", "--trainer.val_check_interval=2",
+                "--trainer.callbacks=LearningRateMonitor"});
     EXPECT_TRUE(succeeded(result));
     EXPECT_THAT(result.err, Not(HasSubstr("warning"))) << command[0];
   }
@@ -133,11 +134,13 @@ TEST(TextFolder, FollowsLinksOnceAndNamesWhatItLeavesOut) {
   fs::create_directory_symlink("../elsewhere", root / "corpus/twice");
   fs::create_directory_symlink("../corpus", root / "elsewhere/back");
   fs::create_symlink("gone", root / "corpus/broken");
-  TextData data({.path = root / "corpus", .block_size = 1, .val_fraction = 0.01});
+  EXPECT_THAT(error_of<InputError>([&] { TextData({.path = root / "corpus"}).setup(Stage::fit); }),
+              AllOf(HasSubstr("corpus/broken: cannot be read"), HasSubstr("data.exclude")));
+  TextData data(
+      {.path = root / "corpus", .exclude = {"broken"}, .block_size = 1, .val_fraction = 0.01});
   EXPECT_THAT(stderr_of([&] { data.setup(Stage::fit); }),
               AllOf(HasSubstr("corpus/twice is left out"), HasSubstr("more/back is left out"),
-                    HasSubstr("corpus/broken is left out"), HasSubstr("picture.png"),
-                    HasSubstr("data.val_fraction has no effect")));
+                    HasSubstr("picture.png"), HasSubstr("data.val_fraction has no effect")));
   EXPECT_EQ(data.train_dataloader().value().dataset()->size(), 8);
 }
 

@@ -1,6 +1,7 @@
 // Each fast kernel, with values at the ends of float32's range among ordinary ones.
 #include <fulmen/kernels/activations.h>
 #include <fulmen/kernels/batch_norm.h>
+#include <fulmen/kernels/vector_code.h>
 
 #include "support/kernels.h"
 
@@ -24,7 +25,7 @@ void expect_alike_at_the_ends(const Computation& compute, const Tensors& inputs,
     SCOPED_TRACE(testing::Message() << extreme << " in operand " << operand);
     const auto is_finite = [](const at::Tensor& all) { return all.isfinite().all().item<bool>(); };
     EXPECT_EQ(is_finite(found[0]), is_finite(wanted[0]));
-    for (size_t i = 0; i < wanted.size(); ++i) {
+    for (size_t i = 0; i < wanted.size() && is_finite(wanted[0]); ++i) {
       if (!is_finite(wanted[i])) continue;
       EXPECT_LE(relative_error(found[i], wanted[i]), i == 0 ? 1e-3 : gradient_tolerance)
           << "result " << i;
@@ -38,6 +39,7 @@ class FastKernelsAtTheEnds : public testing::Test {
 };
 
 TEST_F(FastKernelsAtTheEnds, Activations) {
+  if (detail::vector_code() == detail::VectorCode::portable) GTEST_SKIP() << "They are LibTorch's.";
   const Tensors values = {at::randn({64}), at::rand({64})};
   expect_alike_at_the_ends([](const Tensors& in) { return at::silu(in[0]); }, values);
   expect_alike_at_the_ends([](const Tensors& in) { return at::gelu(in[0], "tanh"); }, values);

@@ -94,7 +94,7 @@ TEST_F(Pretrained, IsExportedAsItWasTrainedWhateverTheConfigFileSays) {
                                {"--ckpt_path=last", "--output", runs / "out"})));
   EXPECT_THAT(read_text(runs / "out/config.json"), HasSubstr(R"("n_head": 8)"));
   EXPECT_THAT(run({"validate", "--ckpt_path", last_of(runs), "--model.n_head=2"}).err,
-              AllOf(HasSubstr("(step 3)"), HasSubstr("n_head: 8 -> 2")));
+              HasSubstr("'model.n_head' is 2, but the checkpoint was trained with 8"));
 
   const Result sampled = run({"predict", "--model=Gpt", "--model.pretrained", runs / "out",
                               "--model.max_new_tokens=2", "--data=TextData", "--data.tokenizer",

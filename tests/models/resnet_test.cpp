@@ -53,6 +53,7 @@ TEST_F(ImageFolder, IsCroppedAndFlippedInTrainingOnly) {
   IdxData data({.path = folder.path(),
                 .val_fraction = 0.25,
                 .crop_padding = 1,
+                .flip = true,
                 .loader = {.batch_size = 128}});
   const at::Tensor plain = first_batch(data.test_dataloader())["x"];
   EXPECT_TRUE(first_batch(data.val_dataloader())["x"].equal(plain.slice(0, 96)));

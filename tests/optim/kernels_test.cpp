@@ -143,7 +143,7 @@ TEST_P(KernelsUnderATrainer, FindANanInTheLastElementOfAnyTensor) {
     const auto make = [&](const auto& groups) { return std::make_unique<AdamW>(groups); };
     EXPECT_THAT(stderr_of([&] {
                   Trainer(quiet(tuned(clipping("norm"))))
-                      .fit(module, gradients_of({1}), {}, {.optimizer = make});
+                      .fit(module, gradients_of({1}), {}, {.optimizer = make, .may_diverge = true});
                 }),
                 HasSubstr("the gradient of '" + std::to_string(index) + "' is not finite"));
     EXPECT_TRUE(at::allclose(module.parameters().back().to(at::kFloat), awkward_tensors(0).back(),

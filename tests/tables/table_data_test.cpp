@@ -64,7 +64,7 @@ TEST(TableData, FillsInTheTrainingMeanAndGivesAnUnseenCategoryZeros) {
                                 "val.csv", "y,extra,c,n\nyes,0,new,NA\nno,0,,9\nno,0,B,0\n")}});
   at::Tensor x;
   EXPECT_THAT(stderr_of([&] { x = all_of(data.val_dataloader(), "x"); }),
-              AllOf(HasSubstr("train.csv, row 5: the target 'y' has no value in 1 of the 4 rows"),
+              AllOf(HasSubstr("train.csv, row 5: 1 of 4 rows, from this one on, have no value"),
                     HasSubstr("val.csv, row 2: the column 'c' holds 'new'")));
   EXPECT_TRUE(x.equal(at::tensor({2, 0, 0, 0, 9, 0, 0, 1, 0, 0, 1, 0}).view({3, 4}).to(at::kFloat)))
       << x;

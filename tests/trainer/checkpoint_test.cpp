@@ -118,7 +118,7 @@ TEST_F(Checkpoint, OfANewerFormatIsRefusedByNameAndNotPassedOver) {
   write_safetensors(last_of(root, 1), file);
   const Result result = fit_to(3);
   EXPECT_EQ(result.status, 2);
-  EXPECT_THAT(result.err, HasSubstr("has format version 12, and this fulmen reads up to 2"));
+  EXPECT_THAT(result.err, HasSubstr("has format version 12, and this fulmen reads up to 3"));
 }
 
 TEST_F(Checkpoint, OutlastsAFullDisk) {

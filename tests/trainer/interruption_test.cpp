@@ -106,12 +106,16 @@ TEST_F(Ending, ByASecondSigintIsAtOnce) {
 }
 
 TEST_F(Ending, BySignalExitsTheProgramWith128MoreThanIt) {
+  const TempDir folder;
+  std::string numbers;
+  for (int number = 0; number < 300'000; ++number) numbers += std::to_string(number) + "\n";
+  const fs::path text = folder.write("numbers.txt", numbers);
   int version = 0;
   int64_t steps = 0;
   for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
     // No epoch ends, so only the signal can have saved.
     Process process({"fit", "--model=Lstm", "--model.hidden_size=8", "--data=TextData",
-                     "--data.path", FULMEN_PROGRAM, "--data.batch_size=1", "--data.block_size=2",
+                     "--data.path", text, "--data.batch_size=1", "--data.block_size=2",
                      "--trainer.max_epochs=1", "--trainer.log_every_n_steps=1",
                      "--trainer.default_root_dir", root.path(), "--ckpt_path=last"});
     const fs::path log = root / ("version_" + std::to_string(version)) / "metrics.csv";

@@ -1,5 +1,6 @@
 // Saved state comes back whole, and before anything uses it.
 #include <fulmen/plugins/native_amp.h>
+#include <torch/optim/sgd.h>
 
 #include "support/data_files.h"
 #include "support/training.h"
