@@ -68,6 +68,18 @@ bool may_hold_edits(const SplitRecord& record, const Samples& samples,
          (record.source == source_of(samples) || 10 * found > sorted.size());
 }
 
+Fractions fractions_in(const ReleasedOptions& released, const Fractions& present) {
+  Fractions fractions{};
+  for (const size_t part : {1, 2}) {
+    if (released.is_set(part == 1 ? "val" : "test")) continue;
+    // Only a table's val_fraction could be unset.
+    fractions[part] = released.are_known()
+                          ? released.number(kFractionNames[part]).value_or(part == 1 ? 0.1 : 0)
+                          : present[part];
+  }
+  return fractions;
+}
+
 }  // namespace
 
 bool had_samples(const State& state, size_t count) {
@@ -80,15 +92,7 @@ std::optional<SplitRows> Holdout::resume_split_by_position(const Samples& sample
                                                            const FitsCheckpoint& fits) {
   if (const std::optional<State> saved = std::exchange(released_, std::nullopt)) {
     const ReleasedOptions released(*saved);
-    Fractions fractions{};
-    for (const size_t part : {1, 2}) {
-      const char* file = part == 1 ? "val" : "test";
-      // Only a table's val_fraction could be unset.
-      fractions[part] = released.is_set(file) ? 0
-                        : !released.are_known()
-                            ? options_.fractions[part]
-                            : released.number(kFractionNames[part]).value_or(part == 1 ? 0.1 : 0);
-    }
+    const Fractions fractions = fractions_in(released, options_.fractions);
     const SplitRows rows = split_by_position(samples.strata, fractions, seed_);
     if (fits ? fits(rows[0], *saved) : had_samples(*saved, rows[0].size())) {
       record_.add(sorted, sides_in(rows, sorted));

@@ -33,10 +33,10 @@ std::unordered_set<std::type_index>& linear_nodes() {
 }
 
 // An operation in place on a view has its node inside one of LibTorch's.
-const autograd::Node& innermost(const autograd::Node& node) {
-  if (typeid(node) != typeid(autograd::CopySlices)) return node;
-  const auto& inner = static_cast<const autograd::CopySlices&>(node).fn;
-  return inner ? *inner : node;
+const std::type_info& innermost_type(const autograd::Node& node) {
+  if (typeid(node) != typeid(autograd::CopySlices)) return typeid(node);
+  const autograd::Node* inner = static_cast<const autograd::CopySlices&>(node).fn.get();
+  return inner != nullptr ? typeid(*inner) : typeid(node);
 }
 
 std::string nonlinear_message(const std::type_info& node) {
@@ -151,7 +151,7 @@ class AfterNode final : public Interposed<autograd::FunctionPostHook> {
       differs = differs.logical_or(error.to(zero.device()).gt(allowed));
     }
     pass->checks.fail_if(differs,
-                         [type = &typeid(innermost(*node_))] { return nonlinear_message(*type); });
+                         [type = &innermost_type(*node_)] { return nonlinear_message(*type); });
   }
 
   // With the same random numbers. Empty if the node cannot run twice, as when it has used up a
@@ -180,7 +180,7 @@ void assume_linear(const std::type_info& node) {
 }
 
 bool needs_linearity_check(const autograd::Node& node) {
-  const std::type_info& type = typeid(innermost(node));
+  const std::type_info& type = innermost_type(node);
   // By mangled names, which cost nothing to get: LibTorch's nodes and fulmen's are linear.
   std::string_view name = type.name();
   if (constexpr std::string_view kWrap = "N5torch8autograd7CppNodeI"; name.starts_with(kWrap))

@@ -98,9 +98,9 @@ void refuse_slips(const Table& table, size_t column, const std::vector<std::stri
     const bool is_misspelt =
         is_rare && name.size() > 2 &&
         (!did_you_mean(name, common).empty() || std::ranges::any_of(common, is_inside));
-    if (!(is_alone && classes.size() == 3) && !is_misspelt && name != "?" &&
-        !(rows[label] == 1 && name == own.name))
-      continue;
+    const bool is_suspect = (is_alone && classes.size() == 3) || is_misspelt || name == "?" ||
+                            (rows[label] == 1 && name == own.name);
+    if (!is_suspect) continue;
     int64_t row = 0;
     while (table.text(row, column) != name) ++row;
     throw InputError(printable(fmt::format(
