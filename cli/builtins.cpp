@@ -26,7 +26,9 @@
 #include <fulmen/models/lstm.h>
 #include <fulmen/models/mlp.h>
 #include <fulmen/models/resnet.h>
+#include <fulmen/optim/adagrad.h>
 #include <fulmen/optim/muon.h>
+#include <fulmen/optim/table_schedule.h>
 #include <fulmen/plugins/float8_precision.h>
 #include <fulmen/tables/prompt_answer_data.h>
 #include <fulmen/tables/table_data.h>
@@ -56,6 +58,7 @@ App::App() {
   add<Adam>("Adam", "Adam");
   add<AdamW>("AdamW", "Adam with decoupled weight decay");
   add<RMSprop>("RMSprop", "RMSprop");
+  add<Adagrad>("Adagrad", "Adagrad");
   add<Muon>("Muon", "Orthogonalized momentum for matrices, and AdamW for the rest");
 
   add<StepLR>("StepLR", "Decays at fixed intervals");
@@ -67,6 +70,8 @@ App::App() {
   add<CosineAnnealingLR>("CosineAnnealingLR", "Follows a cosine");
   add<CosineAnnealingWarmRestarts>("CosineAnnealingWarmRestarts", "Follows a cosine, and restarts");
   add<OneCycleLR>("OneCycleLR", "Rises once, then falls far");
+  add<CyclicLR>("CyclicLR", "Rises and falls, again and again");
+  add<TableLR>("TableLR", "Follows a table, such as an export writes of any schedule");
   add<WarmupCosineLR>("WarmupCosineLR", "Warms up, then decays along a cosine");
   add<ReduceLROnPlateau>("ReduceLROnPlateau", "Decays when a metric stops improving");
 

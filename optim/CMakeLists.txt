@@ -1,7 +1,7 @@
 fulmen_add_room(optim
-  SOURCES adam.cpp any_optimizer.cpp archive_state.cpp aten_step.cpp cuda_step.cpp lr_scheduler.cpp
+  SOURCES adagrad.cpp adam.cpp any_optimizer.cpp archive_state.cpp aten_step.cpp cuda_step.cpp lr_scheduler.cpp
           muon.cpp optimizer.cpp optimizer_state.cpp optimizer_step.cpp plateau.cpp rmsprop.cpp schedules.cpp
-          schedules_cyclic.cpp sgd.cpp step_guard.cpp step_trap.cpp update_kernel.cpp
+          schedules_cyclic.cpp sgd.cpp step_guard.cpp step_trap.cpp table_schedule.cpp update_kernel.cpp
   USES precision
   PRIVATE ${FULMEN_CUDA_LIBRARIES})
 fulmen_has_kernels(fulmen_optim off)

@@ -1,3 +1,4 @@
+#include <fulmen/core/error.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/custom_optimizer.h>
 #include <torch/optim/adagrad.h>
@@ -63,13 +64,18 @@ std::vector<GroupSettings> group_settings(stock::Optimizer& optimizer) {
   return all;
 }
 
-bool set_momentum(stock::Optimizer& optimizer, size_t group, double momentum) {
+void set_momentum(stock::Optimizer& optimizer, size_t group, double momentum) {
   stock::OptimizerOptions& options = optimizer.param_groups().at(group).options();
-  if (visit_as<GroupOptions>(options, [&](auto& own) { own.set_momentum(momentum); })) return true;
+  if (visit_as<GroupOptions>(options, [&](auto& own) { own.set_momentum(momentum); })) return;
   double* target = nullptr;
   visit_stock_options(options, [&](auto& typed) { target = momentum_in(typed); });
-  if (target != nullptr) *target = momentum;
-  return target != nullptr;
+  if (target == nullptr) refuse_momentum();
+  *target = momentum;
+}
+
+void refuse_momentum() {
+  throw OptionError("lr_scheduler.cycle_momentum",
+                    "needs a momentum, which this optimizer lacks. Set it to false.");
 }
 
 }  // namespace fulmen::detail

@@ -15,8 +15,9 @@ bool is_lbfgs(torch::optim::Optimizer& optimizer);
 
 std::vector<GroupSettings> group_settings(torch::optim::Optimizer& optimizer);
 
-/// Returns false when the optimizer has no momentum.
-bool set_momentum(torch::optim::Optimizer& optimizer, size_t group, double momentum);
+/// Throws OptionError if the optimizer has no momentum, as the second always does.
+void set_momentum(torch::optim::Optimizer& optimizer, size_t group, double momentum);
+[[noreturn]] void refuse_momentum();
 
 /// Calls `visit` with `object` as whichever of the types it is. Returns false if it is none.
 template <class... Types>

@@ -8,22 +8,6 @@
 namespace fulmen {
 namespace {
 
-struct MuonGroup final : GroupOptions {
-  explicit MuonGroup(const MuonOptions& options) : values(checked(options, "optimizer")) {}
-
-  std::unique_ptr<OptimizerOptions> clone() const override {
-    return std::make_unique<MuonGroup>(values);
-  }
-  double get_lr() const override { return values.lr; }
-  void set_lr(double lr) override { values.lr = lr; }
-  void set_momentum(double momentum) override { values.momentum = momentum; }
-  GroupSettings settings() const override {
-    return {values.lr, values.momentum, values.weight_decay};
-  }
-
-  MuonOptions values;
-};
-
 at::Tensor running_average(State& state, const std::string& name, const at::Tensor& parameter) {
   if (!state.contains(name)) state.set_tensor(name, at::zeros_like(parameter));
   return state.tensor(name);
@@ -58,8 +42,7 @@ void step_matrix(const at::Tensor& weight, const at::Tensor& gradient, State& st
 
 void step_by_adamw(const at::Tensor& weight, const at::Tensor& gradient, State& state,
                    const MuonOptions& options) {
-  const int64_t step = state.contains("step") ? state.integer("step") + 1 : 1;
-  state.set_integer("step", step);
+  const int64_t step = detail::count_step(state);
   const auto [beta1, beta2] = options.adamw_betas;
   const at::Tensor mean = running_average(state, "exp_avg", weight);
   const at::Tensor square = running_average(state, "exp_avg_sq", weight);
@@ -87,48 +70,12 @@ void MuonOptions::describe(Schema& schema) {
   schema.field("adamw_eps", adamw_eps, "AdamW's eps, for those").min(0);
 }
 
-Muon::Muon(const std::vector<ParameterGroup>& groups, const Options& options)
-    : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
-                std::make_unique<MuonGroup>(options)) {
-  for (const ParameterGroup& group : groups) {
-    Options own = options;
-    own.lr = group.lr.value_or(options.lr);
-    own.weight_decay = group.weight_decay.value_or(options.weight_decay);
-    param_groups_.emplace_back(group.parameters, std::make_unique<MuonGroup>(own));
-  }
-}
-
-at::Tensor Muon::step(LossClosure closure) {
-  at::Tensor loss;
-  if (closure) {
-    const c10::AutoGradMode with_grad(true);
-    loss = closure();
-  }
-  const c10::AutoGradMode no_grad(false);
-  for (const auto& group : param_groups_) {
-    const Options& options = dynamic_cast<const MuonGroup&>(group.options()).values;
-    for (const at::Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined() || parameter.numel() == 0) continue;
-      if (parameter.is_complex()) throw InputError("Muon takes no complex parameters. Use AdamW.");
-      parameter.mul_(1 - options.lr * options.weight_decay);
-      const auto rule = parameter.dim() == 2 ? step_matrix : step_by_adamw;
-      rule(parameter, parameter.grad().to_dense(), states_[parameter.unsafeGetTensorImpl()],
-           options);
-    }
-  }
-  return loss;
-}
-
-State Muon::state_of(const at::Tensor& parameter) const {
-  const auto found = states_.find(parameter.unsafeGetTensorImpl());
-  return found != states_.end() ? found->second : State();
-}
-
-void Muon::load_state_of(const at::Tensor& parameter, const State& state) {
-  State& own = states_[parameter.unsafeGetTensorImpl()] = state;
-  for (const auto& [name, value] : state.tensors()) {
-    if (name != "step") own.set_tensor(name, at::zeros_like(parameter).copy_(value));
-  }
+void Muon::update(const at::Tensor& parameter, const at::Tensor& gradient, State& state,
+                  const Options& options) const {
+  if (parameter.is_complex()) throw InputError("Muon takes no complex parameters. Use AdamW.");
+  parameter.mul_(1 - options.lr * options.weight_decay);
+  const auto rule = parameter.dim() == 2 ? step_matrix : step_by_adamw;
+  rule(parameter, gradient, state, options);
 }
 
 }  // namespace fulmen

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <fulmen/core/schema.h>
-#include <fulmen/optim/custom_optimizer.h>
+#include <fulmen/optim/plain_optimizer.h>
 
 #include <array>
-#include <unordered_map>
 
 namespace fulmen {
 
@@ -27,20 +25,13 @@ struct MuonOptions {
 
 /// `torch.optim.Muon`: it steps each matrix along its momentum, made nearly orthogonal. PyTorch's
 /// refuses other parameters, such as biases. This one steps them by AdamW, at the same rate.
-class Muon final : public torch::optim::Optimizer, public PerParameterState {
+class Muon final : public detail::PlainOptimizer<MuonOptions> {
  public:
-  using Options = MuonOptions;
-  explicit Muon(const std::vector<ParameterGroup>& groups, const Options& options = {});
-  explicit Muon(const std::vector<at::Tensor>& parameters, const Options& options = {})
-      : Muon({ParameterGroup{parameters}}, options) {}
-
-  at::Tensor step(LossClosure closure = nullptr) override;
-
-  State state_of(const at::Tensor& parameter) const override;
-  void load_state_of(const at::Tensor& parameter, const State& state) override;
+  using PlainOptimizer::PlainOptimizer;
 
  private:
-  std::unordered_map<const void*, State> states_;
+  void update(const at::Tensor& parameter, const at::Tensor& gradient, State& state,
+              const Options& options) const override;
 };
 
 }  // namespace fulmen

@@ -145,4 +145,44 @@ std::optional<double> OneCycleLR::momentum(const SchedulePoint& point) const {
   return along_cycle(options(), point, high, low, high);
 }
 
+void CyclicLROptions::describe(Schema& schema) {
+  schema.field("base_lr", base_lr, "The lowest rate: one, or one for each group").required().min(0);
+  schema.field("max_lr", max_lr, "The first peak: one, or one for each group").required().min(0);
+  schema.field("step_size_up", step_size_up, "Steps in which the rate rises").min(1);
+  schema.field("step_size_down", step_size_down, "Steps in which it falls; by default as many")
+      .min(0);
+  schema.field("mode", mode, "The peaks stay, halve in each cycle, or shrink by gamma in each step")
+      .one_of({"triangular", "triangular2", "exp_range"});
+  schema.field("gamma", gamma, "The factor of exp_range").min(0);
+  schema.field("cycle_momentum", cycle_momentum, "Move momentum against the rate");
+  schema.field("base_momentum", base_momentum, "Momentum at the first peak").min(0).below(1);
+  schema.field("max_momentum", max_momentum, "Momentum at base_lr").min(0).below(1);
+  schema.unsupported("scale_fn", {}, "Use mode, or TableLR.");
+  schema.without_effect("scale_mode");
+  detail::describe_common_schedule_options(schema);
+}
+
+double CyclicLR::height(int64_t count) const {
+  const auto up = static_cast<double>(options().step_size_up);
+  const auto down = static_cast<double>(options().step_size_down.value_or(options().step_size_up));
+  const auto steps = static_cast<double>(count);
+  const double position = std::fmod(steps, up + down);
+  const double share = position <= up ? position / up : (up + down - position) / down;
+  if (options().mode == "exp_range") return share * std::pow(options().gamma, steps);
+  return options().mode == "triangular2" ? share * std::exp2(-std::floor(steps / (up + down)))
+                                         : share;
+}
+
+double CyclicLR::learning_rate(const SchedulePoint& point) const {
+  return std::lerp(detail::value_for_group(options().base_lr, point, "base_lr"),
+                   detail::value_for_group(options().max_lr, point, "max_lr"), height(point.count));
+}
+
+std::optional<double> CyclicLR::momentum(const SchedulePoint& point) const {
+  if (!options().cycle_momentum) return std::nullopt;
+  return std::lerp(detail::value_for_group(options().max_momentum, point, "max_momentum"),
+                   detail::value_for_group(options().base_momentum, point, "base_momentum"),
+                   height(point.count));
+}
+
 }  // namespace fulmen

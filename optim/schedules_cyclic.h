@@ -84,4 +84,31 @@ struct OneCycleLR final : detail::SchedulerWith<OneCycleLROptions> {
   std::optional<double> momentum(const SchedulePoint& point) const override;
 };
 
+struct CyclicLROptions {
+  std::vector<double> base_lr;
+  std::vector<double> max_lr;
+  int64_t step_size_up = 2000;
+  std::optional<int64_t> step_size_down;
+  std::string mode = "triangular";
+  double gamma = 1;
+  bool cycle_momentum = true;
+  std::vector<double> base_momentum = {0.8};
+  std::vector<double> max_momentum = {0.9};
+
+  void describe(Schema& schema);
+};
+
+/// PyTorch's: straight lines from `base_lr` up to `max_lr` and back, again and again.
+struct CyclicLR final : detail::SchedulerWith<CyclicLROptions> {
+  using SchedulerWith::SchedulerWith;
+  Interval default_interval() const override { return Interval::step; }
+  int64_t shortest_run(Interval /*interval*/) const override { return options().step_size_up / 2; }
+  double learning_rate(const SchedulePoint& point) const override;
+  std::optional<double> momentum(const SchedulePoint& point) const override;
+
+ private:
+  /// From 0 at the start of a cycle, to 1 at the first one's peak.
+  double height(int64_t count) const;
+};
+
 }  // namespace fulmen

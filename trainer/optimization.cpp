@@ -21,7 +21,8 @@ Optimizers chosen_optimizers(Run& run) {
   const auto& build = run.run_options.optimizer;
   Optimizers chosen;
   run.hooks.invoke(run.module, "configure_optimizers", [&] {
-    chosen = build ? Optimizers(build(run.module.parameter_groups()))
+    const auto& groups = run.run_options.parameter_groups;
+    chosen = build ? Optimizers(build(groups ? groups(run.module) : run.module.parameter_groups()))
                    : run.module.configure_optimizers();
   });
   return chosen;
@@ -143,11 +144,8 @@ void Optimization::Entry::apply_schedule() const {
     }
     config.optimizer->param_groups()[group].options().set_lr(
         groups[group].held_rate.value_or(rate));
-    const auto momentum = config.lr_scheduler->momentum(point);
-    if (momentum && !set_momentum(*config.optimizer, group, *momentum)) {
-      throw OptionError("lr_scheduler.cycle_momentum",
-                        "needs a momentum, which this optimizer lacks. Set it to false.");
-    }
+    if (const auto momentum = config.lr_scheduler->momentum(point))
+      set_momentum(*config.optimizer, group, *momentum);
   }
 }
 

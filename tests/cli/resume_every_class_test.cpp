@@ -64,7 +64,8 @@ const std::map<std::string, Words>& words_for_each_class() {
   static const Words kImages = {"--model=ResNet",        "--model.width=2", "--model.depth=8",
                                 "--model.in_channels=1", "--data=IdxData",  "--data.path={folder}",
                                 "--data.crop_padding=1"};
-  static const Words kExported = {"--model=Exported", "--model.path",
+  static const Words kExported = {"--model=Exported", "--model.allow_baked_mode=true",
+                                  "--model.path",
                                   source_path("tests/reference/archives/classifier.pt2")};
   const auto with = [](Words words, const std::string& more) {
     words.push_back(more);
@@ -103,6 +104,9 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"Adam", {"--optimizer=Adam", "--optimizer.amsgrad=true", "--trainer.precision=O2"}},
       {"AdamW", {"--trainer.precision=64-true"}},
       {"RMSprop", {"--optimizer=RMSprop", "--optimizer.momentum=0.5", "--optimizer.centered=true"}},
+      {"Adagrad",
+       {"--optimizer=Adagrad", "--optimizer.lr_decay=0.1",
+        "--optimizer.groups=[{parameters: '*.bias', eps: 0.1}, {}]"}},
       {"Muon", {"--optimizer=Muon", "--trainer.precision=O2"}},
       {"Float8Precision", plugin("Float8Precision", "fp8_exclude: [layers.1]")},
       {"StepLR", schedule("StepLR", "step_size: 1", "epoch")},
@@ -114,6 +118,8 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"CosineAnnealingLR", schedule("CosineAnnealingLR", "T_max: 20")},
       {"CosineAnnealingWarmRestarts", schedule("CosineAnnealingWarmRestarts", "T_0: 2, T_mult: 2")},
       {"OneCycleLR", schedule("OneCycleLR", "max_lr: 0.1, total_steps: 18")},
+      {"CyclicLR", schedule("CyclicLR", "base_lr: 0.01, max_lr: 0.1, step_size_up: 4")},
+      {"TableLR", {"--lr_scheduler=TableLR", "--lr_scheduler.path={folder}/rates.safetensors"}},
       {"WarmupCosineLR", schedule("WarmupCosineLR", "warmup_steps: 2, total_steps: 18")},
       {"ReduceLROnPlateau",
        schedule("ReduceLROnPlateau",
@@ -188,6 +194,7 @@ class EveryClass : public testing::TestWithParam<std::string> {
     seed_everything(0);
     write_tensors(inputs / "rows.safetensors",
                   {{"x", at::randn({47, 4})}, {"y", at::randint(3, {47})}});
+    write_tensors(inputs / "rates.safetensors", {{"factors", at::rand({40})}});
     inputs.write("train-images-idx3-ubyte", idx_bytes(at::randint(256, {47, 6, 6}, at::kByte)));
     inputs.write("train-labels-idx1-ubyte", idx_bytes(at::randint(3, {47}, at::kByte)));
     std::string lines;

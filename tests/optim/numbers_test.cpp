@@ -96,6 +96,30 @@ TEST(ParameterGroups, KeepTheirOwnOptionsUnderASchedule) {
   EXPECT_EQ(other.item<double>(), 6);
 }
 
+TEST(ParameterGroups, OfAConfigHaveTheirOwnOptionsAndLeaveNothingOut) {
+  const TempDir root;
+  const auto fit_with = [&](const std::string& groups,
+                            const std::string& more = "--trainer.max_steps=1") {
+    return run_in(
+        root, "fit", mlp_config(),
+        {"--optimizer=AdamW", "--optimizer.groups=" + groups, more, "--trainer.log_every_n_steps=1",
+         "--trainer.callbacks={class_path: LearningRateMonitor, init_args: {log_momentum: true}}"});
+  };
+  ASSERT_TRUE(succeeded(
+      fit_with("[{lr: 0.5}, {parameters: '*.bias', betas: [0.7, 0.9]}]", "--optimizer.lr=0.25")));
+  const Row row = rows_with(root / "version_0/metrics.csv", "lr-AdamW/pg1").front();
+  EXPECT_THAT((std::vector{row.at("lr-AdamW/pg1"), row.at("lr-AdamW/pg1-momentum"),
+                           row.at("lr-AdamW/pg2"), row.at("lr-AdamW/pg2-momentum")}),
+              ElementsAre(0.5, 0.9, 0.25, 0.7));
+  EXPECT_THAT(read_text(root / "version_0/config.yaml"), HasSubstr("*.bias"));
+  EXPECT_THAT(fit_with("[{parameters: '*.bias'}]").err,
+              HasSubstr("no group for 'layers.0.weight'"));
+  EXPECT_THAT(fit_with("[{parameters: '*.bais'}, {}]").err, HasSubstr("matches no parameter"));
+  EXPECT_THAT(fit_with("[{}, {}]").err, HasSubstr("a second group lacks 'parameters'"));
+  EXPECT_THAT(fit_with("[{beta: 1}]").err, HasSubstr("Did you mean 'betas'?"));
+  EXPECT_THAT(fit_with("[{lr: 1}]", "--optimizer.lr=2").err, HasSubstr("would have no effect"));
+}
+
 TEST(ParameterGroups, MayNotShareAParameter) {
   Probe probe;
   probe.optimizers = [&] {

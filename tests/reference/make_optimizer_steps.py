@@ -22,6 +22,9 @@ OPTIMIZERS: list[tuple[str, Options]] = [
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.5, "momentum": 0.7, "centered": True, "weight_decay": 0.2}),
     ("RMSprop", {"eps": 0.1, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr": 0.3, "lr_decay": 0.2, "weight_decay": 0.1, "initial_accumulator_value": 2}),
+    ("Adagrad", {"eps": 0.1, "maximize": True}),
 ]
 SCHEDULES: list[tuple[str, Options]] = [
     ("MultiStepLR", {"milestones": [0, 3, 3]}),
@@ -30,6 +33,21 @@ SCHEDULES: list[tuple[str, Options]] = [
     ("OneCycleLR", {"max_lr": 0.2, "epochs": 3, "steps_per_epoch": 4}),
     ("OneCycleLR", {"max_lr": 0.2, "total_steps": 12, "three_phase": True}),
     ("OneCycleLR", {"max_lr": 0.2, "total_steps": 14, "anneal_strategy": "linear"}),
+    ("CyclicLR", {"base_lr": 0.01, "max_lr": 0.2, "step_size_up": 2}),
+    (
+        "CyclicLR",
+        {
+            "base_lr": 0.1,
+            "max_lr": 0.2,
+            "step_size_up": 1,
+            "step_size_down": 3,
+            "mode": "triangular2",
+        },
+    ),
+    (
+        "CyclicLR",
+        {"base_lr": 0.0, "max_lr": 0.2, "step_size_up": 3, "mode": "exp_range", "gamma": 0.9},
+    ),
     ("ReduceLROnPlateau", {"patience": 1}),
     ("ReduceLROnPlateau", {"patience": 0, "cooldown": 2, "factor": 0.5, "min_lr": 0.02}),
     ("ReduceLROnPlateau", {"patience": 0, "mode": "max", "eps": 1e-4}),

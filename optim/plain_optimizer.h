@@ -1,0 +1,100 @@
+#pragma once
+
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/GradMode.h>
+#include <fulmen/core/schema.h>
+#include <fulmen/optim/any_optimizer.h>
+#include <fulmen/optim/custom_optimizer.h>
+
+#include <unordered_map>
+
+namespace fulmen::detail {
+
+/// An optimizer that steps one parameter at a time in LibTorch's operations, with no kernel of
+/// its own.
+template <class OptionsType>
+class PlainOptimizer : public torch::optim::Optimizer, public PerParameterState {
+ public:
+  using Options = OptionsType;
+  explicit PlainOptimizer(const std::vector<ParameterGroup>& groups, const Options& options = {})
+      : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
+                  std::make_unique<Group>(options)) {
+    for (const ParameterGroup& group : groups) {
+      Options own = options;
+      own.lr = group.lr.value_or(options.lr);
+      own.weight_decay = group.weight_decay.value_or(options.weight_decay);
+      param_groups_.emplace_back(group.parameters, std::make_unique<Group>(own));
+    }
+  }
+  explicit PlainOptimizer(const std::vector<at::Tensor>& parameters, const Options& options = {})
+      : PlainOptimizer({ParameterGroup{parameters}}, options) {}
+
+  at::Tensor step(LossClosure closure = nullptr) final {
+    at::Tensor loss;
+    if (closure) {
+      const c10::AutoGradMode with_grad(true);
+      loss = closure();
+    }
+    const c10::AutoGradMode no_grad(false);
+    for (const auto& group : param_groups_) {
+      for (const at::Tensor& parameter : group.params()) {
+        if (!parameter.grad().defined() || parameter.numel() == 0) continue;
+        update(parameter, parameter.grad().to_dense(), states_[parameter.unsafeGetTensorImpl()],
+               dynamic_cast<const Group&>(group.options()).values);
+      }
+    }
+    return loss;
+  }
+
+  State state_of(const at::Tensor& parameter) const final {
+    const auto found = states_.find(parameter.unsafeGetTensorImpl());
+    return found != states_.end() ? found->second : State();
+  }
+
+  void load_state_of(const at::Tensor& parameter, const State& state) final {
+    State& own = states_[parameter.unsafeGetTensorImpl()] = state;
+    for (const auto& [name, value] : state.tensors()) {
+      if (name != "step") own.set_tensor(name, at::zeros_like(parameter).copy_(value));
+    }
+  }
+
+ protected:
+  virtual void update(const at::Tensor& parameter, const at::Tensor& gradient, State& state,
+                      const Options& options) const = 0;
+
+ private:
+  struct Group final : GroupOptions {
+    explicit Group(const Options& options) : values(checked(options, "optimizer")) {}
+
+    std::unique_ptr<OptimizerOptions> clone() const override {
+      return std::make_unique<Group>(values);
+    }
+    double get_lr() const override { return values.lr; }
+    void set_lr(double lr) override { values.lr = lr; }
+    void set_momentum([[maybe_unused]] double momentum) override {
+      if constexpr (requires { values.momentum; }) {
+        values.momentum = momentum;
+      } else {
+        refuse_momentum();
+      }
+    }
+    GroupSettings settings() const override {
+      GroupSettings all{.lr = values.lr, .weight_decay = values.weight_decay};
+      if constexpr (requires { values.momentum; }) all.momentum = values.momentum;
+      return all;
+    }
+
+    Options values;
+  };
+
+  std::unordered_map<const void*, State> states_;
+};
+
+/// Counts an update in the state's "step", and returns the count.
+inline int64_t count_step(State& state) {
+  const int64_t step = state.contains("step") ? state.integer("step") + 1 : 1;
+  state.set_integer("step", step);
+  return step;
+}
+
+}  // namespace fulmen::detail
