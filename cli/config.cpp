@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/lightning_config.h>
+#include <fulmen/cli/optimizer_groups.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
@@ -68,6 +69,7 @@ bool names_class_in(const Registry<Strategy>& registry, const Node* object) {
 void check_object_keys(const Node& object, const std::string& section) {
   std::vector<std::string> keys = {"class_path", "init_args"};
   if (section == "lr_scheduler") keys.emplace_back("interval");
+  if (section == "optimizer") keys.emplace_back("groups");
   for (const Node& entry : object.children) {
     if (std::ranges::count(keys, entry.key) > 0) continue;
     const std::string guess = did_you_mean(entry.key, keys);
@@ -152,6 +154,29 @@ std::optional<std::string> read_interval(const Node& lr_scheduler) {
   return interval;
 }
 
+std::vector<GroupChoice> read_groups(const OptimizerChoice& optimizer, const Catalog& catalog) {
+  const Node* listed = optimizer.source.find("groups");
+  if (listed == nullptr || listed->is_null()) return {};
+  if (!listed->is_list() || !std::ranges::all_of(listed->children, &Node::is_map)) {
+    listed->where.fail(
+        "option 'optimizer.groups' must be a list, such as [{parameters: ['*.bias'], weight_decay: "
+        "0}, {}].");
+  }
+  std::vector<GroupChoice> groups;
+  for (const Node& entry : listed->children) {
+    GroupChoice& group = groups.emplace_back(GroupChoice{{}, optimizer, entry});
+    group.options.blueprint = catalog.optimizers.entries().at(optimizer.class_name).blueprint();
+    Schema schema = group.options.blueprint.schema;
+    schema.field("parameters", group.patterns, "");
+    Node values = write_options(optimizer.blueprint.schema);
+    for (const Node& own : entry.children) values.set(own.key, own).key_where = own.key_where;
+    read_options(schema, values, "optimizer.groups");
+    if (std::ranges::count_if(groups, &GroupChoice::has_the_rest) > 1)
+      entry.where.fail("a second group lacks 'parameters'. Only one can have all the rest.");
+  }
+  return groups;
+}
+
 // A folder's pattern may end in a slash.
 bool has_value(const Node& node, const std::string& text) {
   return node.text == text || node.text == text + "/" ||
@@ -203,7 +228,9 @@ void Sections::describe(Schema& schema) {
   schema.field("amp", amp, "Tunes the precision");
   schema.field("model", model, "The module: class_path and init_args");
   schema.field("data", data, "The data module");
-  schema.field("optimizer", optimizer, "Takes the place of the module's optimizer and schedule");
+  schema.field("optimizer", optimizer,
+               "Takes the place of the module's optimizer and schedule; 'groups' may stand beside "
+               "class_path");
   schema.field("lr_scheduler", lr_scheduler,
                "The schedule; beside class_path, 'interval' is epoch or step");
   schema
@@ -307,6 +334,7 @@ Config::Config(const Node& tree, const Catalog& catalog) : source(tree) {
   model = choose(catalog.models, sections.model, "model");
   data = choose(catalog.data, sections.data, "data");
   optimizer = choose(catalog.optimizers, sections.optimizer, "optimizer");
+  if (optimizer) groups = read_groups(*optimizer, catalog);
   lr_scheduler = choose(catalog.lr_schedulers, sections.lr_scheduler, "lr_scheduler");
   interval = read_interval(sections.lr_scheduler);
 }
@@ -336,11 +364,7 @@ RunOptions Config::run_options() const {
                      .weights_prefix = weights_prefix,
                      .run_dirs = run_dirs};
   options.settings[kConfigFilesSetting] = config_files;
-  if (const auto& choice = optimizer) {
-    options.optimizer = [choice](const std::vector<ParameterGroup>& groups) {
-      return choice->build(groups);
-    };
-  }
+  if (optimizer) use_optimizer(options, *optimizer, groups);
   if (lr_scheduler) options.lr_scheduler = lr_scheduler->build();
   if (interval) options.interval = interval == "step" ? Interval::step : Interval::epoch;
   return options;
@@ -353,6 +377,8 @@ std::string Config::to_text() const {
 }
 
 Node Config::to_tree() const {
+  Node with_groups = write_object(optimizer);
+  if (optimizer && !groups.empty()) with_groups.set("groups", *optimizer->source.find("groups"));
   Node schedule = write_object(lr_scheduler);
   if (lr_scheduler) schedule.set("interval", interval ? Node::string(*interval) : Node());
   const TrainerSection section{
@@ -362,7 +388,7 @@ Node Config::to_tree() const {
                                      .amp = write_section(trainer.amp, source.find("amp")),
                                      .model = write_object(model),
                                      .data = write_object(data),
-                                     .optimizer = write_object(optimizer),
+                                     .optimizer = with_groups,
                                      .lr_scheduler = schedule,
                                      .ckpt_path = ckpt_path,
                                      .weights_path = weights_path,

@@ -67,6 +67,19 @@ struct Choice {
   }
 };
 
+using OptimizerChoice = Choice<torch::optim::Optimizer, const std::vector<ParameterGroup>&>;
+
+/// An entry of `optimizer.groups`.
+struct GroupChoice {
+  /// Of its parameters' names. Unset for the group that has all the rest.
+  std::optional<std::vector<std::string>> patterns;
+  /// The optimizer's, with the group's own in their place.
+  OptimizerChoice options;
+  Node written;
+
+  bool has_the_rest() const { return !patterns; }
+};
+
 /// A whole config, read and checked, with nothing built yet.
 struct Config {
   /// Throws InputError, with the file and line.
@@ -94,7 +107,8 @@ struct Config {
   std::optional<Choice<Strategy>> strategy;
   std::optional<Choice<Module>> model;
   std::optional<Choice<DataModule>> data;
-  std::optional<Choice<torch::optim::Optimizer, const std::vector<ParameterGroup>&>> optimizer;
+  std::optional<OptimizerChoice> optimizer;
+  std::vector<GroupChoice> groups;
   std::optional<Choice<LrScheduler>> lr_scheduler;
   std::optional<std::string> interval;
   std::optional<std::filesystem::path> ckpt_path;

@@ -196,6 +196,7 @@ std::string json_schema(const Catalog& catalog) {
     OrderedJson object = object_of(registry);
     if (name == "lr_scheduler")
       object["properties"]["interval"]["enum"] = {"epoch", "step", nullptr};
+    if (name == "optimizer") object["properties"]["groups"]["type"] = {"array", "null"};
     if (name == section) {
       sections[name].update(object);
       return;

@@ -145,7 +145,7 @@ void set_option(Node& config, std::string name, Node value) {
     merge_config(config,
                  nested({path[0], path[1]},
                         nested(inside_object({path.begin() + 2, path.end()}), std::move(value))));
-  } else if (is_among(path[0], kObjects)) {
+  } else if (is_among(path[0], kObjects) && name != "optimizer.groups") {
     merge_config(config, nested({path[0]}, nested(inside_object({path.begin() + 1, path.end()}),
                                                   std::move(value))));
   } else {
