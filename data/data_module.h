@@ -30,6 +30,8 @@ struct DataInfo {
   /// Where the order of the numbers in "x" is arbitrary: each one's rank in an order that is not.
   /// A model that deals out its first weights by these does not depend on the order of columns.
   std::vector<int64_t> input_ranks;
+  /// "x" holds tokens, and "y" the token that follows each.
+  bool has_next_tokens = false;
 };
 
 /// The data for each stage. Override the loaders that you have.

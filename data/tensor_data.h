@@ -2,6 +2,7 @@
 
 #include <fulmen/data/built_in_data.h>
 #include <fulmen/data/holdout.h>
+#include <fulmen/data/tensor_file.h>
 
 namespace fulmen {
 
@@ -12,12 +13,19 @@ struct TensorDataOptions {
   std::optional<std::filesystem::path> predict;
   DataLoaderOptions loader = {.shuffle = true};
   bool allow_overlap = false;
+  /// By default, the loader's.
+  std::optional<int64_t> val_batch_size, test_batch_size, predict_batch_size;
+  /// What fills up the shorter rows of each tensor whose rows differ in length.
+  std::map<std::string, double> padding;
+  std::string padding_side = "right";
+  bool keep_float64 = false;
 
   void describe(Schema& schema);
 };
 
 /// Safetensors files whose tensors have a row for each sample. Batches hold all of them by name.
-/// Floating-point tensors become float32 and integer ones int64.
+/// Floating-point tensors become float32 and integer ones int64. Rows of different lengths are
+/// padded to the batch's longest.
 class TensorData : public detail::BuiltInData {
  public:
   using Options = TensorDataOptions;
@@ -29,16 +37,21 @@ class TensorData : public detail::BuiltInData {
   std::optional<DataLoader> test_dataloader() override;
   std::optional<DataLoader> predict_dataloader() override;
 
-  State state_dict() const override { return holdout_.state_dict(); }
+  State state_dict() const override;
   void load_state_dict(const State& state) override { load_split(state); }
-  void load_split(const State& state) override { holdout_.load_state_dict(state); }
+  void load_split(const State& state) override;
 
  private:
+  detail::TensorFile read(const std::filesystem::path& path, const std::string& option) const;
+  DataLoaderOptions for_evaluation(std::optional<int64_t> batch_size) const;
   std::optional<DataLoader> loader_to_score(const std::optional<std::filesystem::path>& path,
-                                            const std::string& option) const;
+                                            const std::string& option,
+                                            std::optional<int64_t> batch_size) const;
 
   Options options_;
   detail::Holdout holdout_;
+  /// The tensors by which the record knows a sample.
+  std::vector<std::string> inputs_;
 };
 
 }  // namespace fulmen

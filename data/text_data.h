@@ -42,6 +42,7 @@ class TextData : public detail::BuiltInData {
   std::optional<DataLoader> test_dataloader() override { return val_dataloader(); }
   std::optional<DataLoader> predict_dataloader() override;
   /// The text of a prediction's "tokens".
+  DataInfo data_info() override { return {.has_next_tokens = true}; }
   std::optional<std::string> render(const Batch& prediction) const override;
 
   State state_dict() const override { return holdout_.state_dict(); }

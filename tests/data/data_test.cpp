@@ -124,6 +124,42 @@ TEST(TensorData, NamesTheFileThatIsWrong) {
               HasSubstr("d.safetensors: 'y' has 4 rows, but 'x' has 3"));
 }
 
+TEST(TensorData, PadsRowsOfDifferentLengthsToTheBatchsLongest) {
+  const TempDir folder;
+  State file;
+  for (const std::string name : {"labels", "tokens"}) {
+    file.set_tensor(name, at::arange(1, 7).to(at::kUInt16));
+    file.set_tensor(name + ".lengths", at::tensor({2, 0, 1, 3}));
+  }
+  file.set_tensor("weight", at::arange(4));
+  write_safetensors(folder / "rows", file);
+  TensorDataOptions options{.train = folder / "rows", .loader = {.batch_size = 2}};
+  const auto rows_of = [&](const char* name) {
+    Values values;
+    DataLoader loader = TensorData(options).train_dataloader().value();
+    while (const auto batch = loader.next()) {
+      const at::Tensor own = (*batch)[name];
+      values.insert(values.end(), own.const_data_ptr<int64_t>(),
+                    own.const_data_ptr<int64_t>() + own.numel());
+    }
+    return values;
+  };
+  EXPECT_THAT(rows_of("tokens"), ElementsAre(1, 2, 0, 0, 3, 0, 0, 4, 5, 6));
+  EXPECT_THAT(rows_of("labels"), ElementsAre(1, 2, -100, -100, 3, -100, -100, 4, 5, 6));
+  EXPECT_THAT(rows_of("weight"), ElementsAre(0, 1, 2, 3));
+  options.padding = {{"tokens", 9}};
+  options.padding_side = "left";
+  EXPECT_THAT(rows_of("tokens"), ElementsAre(1, 2, 9, 9, 9, 9, 3, 4, 5, 6));
+
+  options.padding = {{"token", 9}};
+  EXPECT_THAT(error_of<InputError>([&] { TensorData(options).setup(Stage::fit); }),
+              HasSubstr("Did you mean 'tokens'?"));
+  file.set_tensor("tokens.lengths", at::tensor({2, 0, 1, 4}));
+  write_safetensors(folder / "rows", file);
+  EXPECT_THAT(error_of<InputError>([&] { rows_of("tokens"); }),
+              HasSubstr("add up to the 6 of 'tokens'"));
+}
+
 std::string as_text(const Values& tokens) {
   std::string text;
   for (const int64_t token : tokens)
