@@ -5,6 +5,6 @@ fulmen_add_room(callbacks
           lambda_callback.cpp learning_rate_monitor.cpp model_checkpoint.cpp print_prediction.cpp
           spike_detection.cpp stochastic_weight_averaging.cpp tensorboard_logger.cpp
           throughput_monitor.cpp timer.cpp weight_average.cpp freeze.cpp lora.cpp lora_weights.cpp
-          prediction_writer.cpp recompute.cpp
+          lora_targets.cpp prediction_writer.cpp recompute.cpp tensor_reads.cpp
   USES tables trainer)
 target_include_directories(fulmen_callbacks SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})

@@ -1,10 +1,12 @@
 #include <ATen/autocast_mode.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/lora.h>
+#include <fulmen/callbacks/lora_targets.h>
 #include <fulmen/callbacks/lora_weights.h>
+#include <fulmen/callbacks/tensor_reads.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/name_patterns.h>
+#include <fulmen/core/refusal.h>
 #include <fulmen/core/text.h>
 #include <fulmen/kernels/linear_layers.h>
 #include <fulmen/trainer/module.h>
@@ -43,7 +45,7 @@ at::Tensor adapted_layer(const detail::LinearCall& call) {
                                  adapter->name, adapter->is_transposed ? "[out, in]" : "[in, out]",
                                  !adapter->is_transposed));
   }
-  adapter->is_used = true;
+  ++adapter->uses;
   const at::Tensor result = call.usual();
   // As in peft, the adapters of a 16-bit base are float32.
   const bool autocasts = at::autocast::is_autocast_enabled(result.device().type());
@@ -68,19 +70,8 @@ struct LoraKernels {
   torch::Library embeddings{torch::Library::IMPL, "aten", detail::kLoraKey, __FILE__, __LINE__};
 };
 
-// As in peft, "q_proj" names every module whose name ends with it.
-bool names_module(detail::NamePatterns& patterns, const std::string& name) {
-  bool found = patterns.matches(name);
-  for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1))
-    found = patterns.matches(name.substr(dot + 1)) || found;
-  return found;
-}
-
-// A head starts from random weights, so it must not stay frozen.
-std::vector<std::string> head_names(const std::optional<std::string>& task_type) {
-  if (task_type == "SEQ_CLS" || task_type == "TOKEN_CLS") return {"classifier", "score"};
-  if (task_type == "QUESTION_ANS") return {"qa_outputs"};
-  return {};
+void count_read(const at::Tensor& tensor) {
+  if (LoraAdapter* adapter = tensor.defined() ? adapter_of(tensor) : nullptr) ++adapter->reads;
 }
 
 // The one that an earlier Trainer call has added, or else a new one.
@@ -115,7 +106,8 @@ void list_other_changing_modules(const torch::nn::Module& model, std::vector<std
 void LoraOptions::describe(Schema& schema) {
   schema
       .field("target_modules", target_modules,
-             "The linear layers to adapt: patterns of their names, or of the names' ends")
+             "The linear layers to adapt: patterns of their names' ends; one regular expression; "
+             "or all-linear")
       .required();
   schema.field("r", r, "The adapters' rank").min(1);
   schema.field("lora_alpha", lora_alpha, "An adapter's output is multiplied by lora_alpha / r")
@@ -153,20 +145,20 @@ void Lora::setup(Context& context, Stage stage) {
   static const LoraKernels kKernels;
   adapters_.clear();
   saved_modules_.clear();
-  is_checked_ = false;
+  is_checked_ = stage != Stage::fit;
   std::unordered_map<const void*, int> name_counts;
   for (const at::Tensor& parameter : context.module().parameters()) {
     parameter.set_requires_grad(false);
     ++name_counts[parameter.unsafeGetTensorImpl()];
   }
-  detail::NamePatterns targets(options_.target_modules);
+  detail::LoraTargets targets(options_.target_modules);
   detail::NamePatterns saved(options_.modules_to_save);
-  detail::NamePatterns heads(head_names(options_.task_type));
+  detail::NamePatterns heads(detail::head_names(options_.task_type));
   for (const auto& item : context.module().named_modules("", /*include_self=*/false)) {
     const std::string& name = item.key();
     if (name.ends_with(".lora_A") || name.ends_with(".lora_B")) continue;
     if (!saved_modules_.empty() && name.starts_with(saved_modules_.back() + ".")) continue;
-    if (names_module(saved, name) || names_module(heads, name)) {
+    if (detail::ends_with_pattern(saved, name) || detail::ends_with_pattern(heads, name)) {
       saved_modules_.push_back(name);
       for (const at::Tensor& parameter : item.value()->parameters())
         parameter.set_requires_grad(true);
@@ -175,19 +167,20 @@ void Lora::setup(Context& context, Stage stage) {
     // A pattern with a star also matches norms, and the modules that hold the layers.
     const auto own = item.value()->named_parameters(/*recurse=*/false);
     const at::Tensor* weight = own.find("weight");
-    if (weight == nullptr || weight->dim() != 2 || !names_module(targets, name)) continue;
-    if (name_counts[weight->unsafeGetTensorImpl()] > 1)
-      refuse_layer(name, "whose weight is tied to another layer's");
+    if (weight == nullptr || weight->dim() != 2) continue;
+    const bool is_tied = name_counts[weight->unsafeGetTensorImpl()] > 1;
+    if (!targets.matches(name, *item.value(), is_tied)) continue;
+    if (is_tied) refuse_layer(name, "whose weight is tied to another layer's");
     add_adapter(name, *item.value());
   }
   if (saved_modules_.empty() && options_.modules_to_save.empty() &&
-      !head_names(options_.task_type).empty()) {
+      !detail::head_names(options_.task_type).empty()) {
     throw InputError(
         "Lora.task_type asks for a head to be trained, but no module has one of "
         "transformers' names for it. Name it in modules_to_save.");
   }
   list_other_changing_modules(context.module(), saved_modules_);
-  targets.refuse_unmatched("Lora.target_modules", "no linear layer of the model");
+  targets.refuse_unmatched("no linear layer of the model");
   saved.refuse_unmatched("Lora.modules_to_save", "no module of the model");
   if (adapters_.empty())
     throw InputError("Lora has found no linear layer to adapt. Correct its target_modules.");
@@ -223,18 +216,28 @@ void Lora::enter_forward(ForwardScope& scope) {
   scope.enter<detail::Assignment<decltype(detail::has_adapter)>>(
       detail::has_adapter, [](const at::Tensor& weight) { return adapter_of(weight) != nullptr; });
   scope.enter<detail::DispatchKeyScope>(detail::kLoraKey);
+  if (!is_checked_) scope.enter<detail::TensorReads>(count_read);
 }
 
 void Lora::on_before_backward(Context& /*context*/, const Loss& /*loss*/) {
   if (std::exchange(is_checked_, true)) return;
   // One batch may miss some layers, as it does a mixture's experts, but not all that a name
   // matches.
-  detail::NamePatterns targets(options_.target_modules);
+  detail::LoraTargets targets(options_.target_modules);
   for (const LoraAdapter& adapter : adapters_) {
-    if (adapter.is_used) names_module(targets, adapter.name);
+    if (adapter.uses > 0) targets.matches(adapter.name, *adapter.layer, /*is_tied=*/false);
   }
-  targets.refuse_unmatched("Lora.target_modules",
-                           "nothing that the training step uses as a linear layer");
+  targets.refuse_unmatched("nothing that the training step uses as a linear layer");
+  for (const LoraAdapter& adapter : adapters_) {
+    if (adapter.reads <= adapter.uses) continue;
+    detail::refuse_unless_saved(
+        "Lora",
+        detail::printable(fmt::format(
+            "Lora.target_modules names '{}', whose weight the model also reads outside that layer. "
+            "To merge the adapter would change the model. Leave it out, or list it in "
+            "modules_to_save.",
+            adapter.name)));
+  }
 }
 
 State Lora::weights_to_save() const {

@@ -15,7 +15,8 @@ struct LoraAdapter {
   bool is_transposed;
   double scaling;
   double dropout;
-  bool is_used = false;
+  /// In the first step: how often the model has read `weight`, and how often as this layer.
+  int64_t reads = 0, uses = 0;
 };
 
 }  // namespace detail

@@ -1,8 +1,6 @@
 #include <fulmen/callbacks/lora_weights.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/files.h>
 #include <fulmen/formats/json_file.h>
-#include <fulmen/formats/safetensors.h>
 
 namespace fulmen::detail {
 namespace {
@@ -58,32 +56,6 @@ State without_adapters(State weights) {
   }
   weights.erase(kLayoutKey);
   return weights;
-}
-
-void write_peft_folder(const std::filesystem::path& folder, const State& weights,
-                       const LoraLayout& layout,
-                       const std::function<std::string(const std::string&)>& rename) {
-  Json config = {{"peft_type", "LORA"},
-                 {"lora_alpha", layout.alpha},
-                 {"lora_dropout", layout.dropout},
-                 {"bias", "none"}};
-  State file;
-  for (const auto& [name, is_transposed] : layout.layers) {
-    for (const char* part : {".lora_A.weight", ".lora_B.weight"})
-      file.set_tensor("base_model.model." + rename(name) + part, weights.tensor(name + part));
-    config["target_modules"].push_back(rename(name));
-    config["r"] = weights.tensor(name + ".lora_A.weight").size(0);
-    // peft corrects this for each layer by its class.
-    config["fan_in_fan_out"] = is_transposed;
-  }
-  for (const std::string& name : layout.saved_modules) {
-    file.set_part("base_model.model." + rename(name), weights.part(name));
-    config["modules_to_save"].push_back(rename(name));
-  }
-  file.set_text("format", "pt");
-  create_folder(folder);
-  write_safetensors(folder / "adapter_model.safetensors", file);
-  write_file_atomically(folder / "adapter_config.json", {config.dump(2), "\n"});
 }
 
 }  // namespace fulmen::detail

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <optional>
 
-// LoRA's adapters among a checkpoint's weights, and the two ways out of there.
+// LoRA's adapters among a checkpoint's weights.
 namespace fulmen::detail {
 
 /// Kept as text beside the weights, so that they can be exported without their config.
@@ -27,11 +27,5 @@ at::Tensor merged_weight(const at::Tensor& weight, const at::Tensor& a, const at
 State without_adapters(State weights);
 /// The weights of the model as it was before it had adapters, with those added in.
 State with_adapters_merged(State weights);
-
-/// Writes the folder that `PeftModel.from_pretrained` reads. `rename` gives the name of a module in
-/// the Python model.
-void write_peft_folder(const std::filesystem::path& folder, const State& weights,
-                       const LoraLayout& layout,
-                       const std::function<std::string(const std::string&)>& rename);
 
 }  // namespace fulmen::detail

@@ -2,7 +2,7 @@ fulmen_add_room(cli
   SOURCES app.cpp arguments.cpp builtins.cpp commands.cpp compare.cpp compare_options.cpp config.cpp
           export.cpp heap.cpp help.cpp init.cpp json_schema.cpp judgement.cpp lightning_config.cpp
           loss_chart.cpp lr_find.cpp memory_guard.cpp output_paths.cpp predict.cpp report.cpp
-          tensor_memory.cpp tensor_pool.cpp own_runs.cpp untrained.cpp
+          tensor_memory.cpp tensor_pool.cpp optimizer_groups.cpp own_runs.cpp peft_folder.cpp untrained.cpp
   USES callbacks exported images models report yaml)
 target_include_directories(fulmen_cli SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})
 add_library(fulmen::fulmen ALIAS fulmen_cli)

@@ -2,6 +2,7 @@
 #include <fulmen/callbacks/lora_weights.h>
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/output_paths.h>
+#include <fulmen/cli/peft_folder.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/random.h>
@@ -12,6 +13,7 @@
 #include <fulmen/formats/safetensors.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/data_metadata.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/checkpoint/trained_with.h>
 #include <fulmen/trainer/weights.h>
@@ -127,11 +129,11 @@ class TrainedModel {
                         {FixedOption::Kind::value, FixedOption::Kind::content});
   }
 
-  bool is_named_gpt() const {
+  bool is_named(std::string_view model) const {
     const State& saved = checkpoint.state;
     const std::string key = "settings.model.class_path";
     return (saved.contains(key) ? saved.text(key) : nearest_node(tree_, "model.class_path").text) ==
-           "Gpt";
+           model;
   }
 
   const FoundCheckpoint checkpoint;
@@ -166,8 +168,7 @@ void write_plain_weights(TrainedModel& trained, const ExportOptions& options) {
   State file = options.submodule.empty() ? weights : weights.part(options.submodule);
   if (file.empty() && !weights.empty()) refuse_submodule(options.submodule, weights);
   file.set_text("format", "pt");
-  if (const State& saved = trained.checkpoint.state; saved.contains("data.split_seed"))
-    file.set_text(kSplitSeedKey, std::to_string(saved.integer("data.split_seed")));
+  file.merge(metadata_of_data(trained.checkpoint.state));
   create_folder(options.output.parent_path());
   write_safetensors(options.output, file);
 }
@@ -184,17 +185,36 @@ void write_archive(TrainedModel& trained, const fs::path& output) {
                              output);
 }
 
+// The adapters can be written without it, so a base that is gone is no error.
+PretrainedBase base_of(TrainedModel& trained, const std::string& submodule) {
+  PretrainedBase base;
+  try {
+    if (trained.is_named("Exported"))
+      base = dynamic_cast<const Exported&>(*trained.module()).pretrained_base();
+    if (trained.is_named("Gpt")) {
+      base = {"", nearest_node(trained.config().to_tree(), "model.pretrained").text,
+              "GPT2LMHeadModel", "transformers"};
+    }
+  } catch (const InputError& error) {
+    note(
+        fmt::format("note: the folder will not name its base for AutoPeftModel: {}", error.what()));
+  }
+  return base.submodule == submodule ? base : PretrainedBase{submodule};
+}
+
 void write_adapters(TrainedModel& trained, const ExportOptions& options) {
   State weights = trained.checkpoint.state.part("model");
-  const std::optional<LoraLayout> layout = lora_layout_of(weights);
+  std::optional<LoraLayout> layout = lora_layout_of(weights);
   if (!layout)
     throw OptionError("adapters",
                       "is true, but the checkpoint was not trained with Lora. Leave it out.");
-  if (!layout->saved_modules.empty()) weights = trained.whole_weights();
+  const PretrainedBase base = base_of(trained, options.submodule);
+  if (!layout->saved_modules.empty() || base.has_task_head()) weights = trained.whole_weights();
+  add_modules_that_peft_loads(*layout, weights, base);
   const std::string prefix = options.submodule.empty() ? "" : options.submodule + ".";
-  write_peft_folder(options.output, weights, *layout, [&](const std::string& name) {
+  write_peft_folder(options.output, weights, *layout, base, [&](const std::string& name) {
     if (!name.starts_with(prefix)) refuse_submodule(options.submodule, weights);
-    return (trained.is_named_gpt() ? "transformer." : "") + name.substr(prefix.size());
+    return (trained.is_named("Gpt") ? "transformer." : "") + name.substr(prefix.size());
   });
 }
 

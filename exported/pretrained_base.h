@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+namespace fulmen::detail {
+
+/// The model of transformers that an archive was exported from. Empty if there was none.
+struct PretrainedBase {
+  /// Its place in what was exported.
+  std::string submodule;
+  /// What `from_pretrained` was given.
+  std::string name_or_path;
+  std::string class_name;
+  /// The Python module that has the class.
+  std::string library;
+
+  bool has_task_head() const {
+    return class_name.ends_with("Classification") || class_name.ends_with("QuestionAnswering");
+  }
+};
+
+}  // namespace fulmen::detail
