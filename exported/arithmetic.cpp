@@ -10,6 +10,13 @@ namespace {
 
 double as_number(bool truth) { return truth ? 1 : 0; }
 
+template <class Operation>
+double on_bits(std::span<const double> x) {
+  constexpr double kLargestExact = 0x1p53;
+  if (!(std::abs(x[0]) <= kLargestExact && std::abs(x[1]) <= kLargestExact)) return NAN;
+  return static_cast<double>(Operation()(static_cast<int64_t>(x[0]), static_cast<int64_t>(x[1])));
+}
+
 }  // namespace
 
 const Arithmetic* arithmetic_named(std::string_view name) {
@@ -33,8 +40,11 @@ const Arithmetic* arithmetic_named(std::string_view name) {
       {"le", {2, [](Numbers x) { return as_number(x[0] <= x[1]); }}},
       {"gt", {2, [](Numbers x) { return as_number(x[0] > x[1]); }}},
       {"ge", {2, [](Numbers x) { return as_number(x[0] >= x[1]); }}},
-      {"and_", {2, [](Numbers x) { return as_number(x[0] != 0 && x[1] != 0); }}},
-      {"or_", {2, [](Numbers x) { return as_number(x[0] != 0 || x[1] != 0); }}},
+      {"and", {2, [](Numbers x) { return x[0] != 0 ? x[1] : x[0]; }}},
+      {"or", {2, [](Numbers x) { return x[0] != 0 ? x[0] : x[1]; }}},
+      {"and_", {2, on_bits<std::bit_and<>>}},
+      {"or_", {2, on_bits<std::bit_or<>>}},
+      {"xor", {2, on_bits<std::bit_xor<>>}},
       {"ite", {3, [](Numbers x) { return x[0] != 0 ? x[1] : x[2]; }}},
       {"not", {1, [](Numbers x) { return as_number(x[0] == 0); }}},
       {"neg", {1, [](Numbers x) { return -x[0]; }}},
@@ -44,6 +54,7 @@ const Arithmetic* arithmetic_named(std::string_view name) {
       {"log2", {1, [](Numbers x) { return std::log2(x[0]); }}},
       {"floor", {1, [](Numbers x) { return std::floor(x[0]); }}},
       {"ceil", {1, [](Numbers x) { return std::ceil(x[0]); }}},
+      {"round", {1, [](Numbers x) { return std::nearbyint(x[0]); }}},
       {"trunc", {1, [](Numbers x) { return std::trunc(x[0]); }}}};
   // PyTorch's and SymPy's names for the same.
   static const std::map<std::string_view, std::string_view> kSynonyms = {

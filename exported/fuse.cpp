@@ -28,8 +28,7 @@ std::vector<std::vector<size_t>> readers_in(const Graph& graph) {
 }
 
 // Convolutional networks run faster channels-last. That is safe if nothing asks for strides, and no
-// memory is written under one name and read under another: `view` then may become `reshape`, which
-// copies where it must.
+// memory is written under one name and read under another.
 bool can_run_channels_last(const Graph& graph) {
   static const std::set<std::string> kNeedTracedLayout = {
       "as_strided", "as_strided_",     "sym_stride.int", "_unsafe_view", "view_as",
@@ -57,6 +56,17 @@ bool can_run_channels_last(const Graph& graph) {
     }
   }
   return has_batch_norm;
+}
+
+// A trace leaves out a `contiguous` that its example did not need. Other strides may need it.
+void copy_where_views_fail(Graph& graph) {
+  for (GraphNode& node : graph.nodes) {
+    if (const std::string name = operator_name(node); name == "view" || name == "view_as") {
+      node.op = c10::Dispatcher::singleton().findSchemaOrThrow(
+          name == "view" ? "aten::reshape" : "aten::reshape_as", "");
+    }
+    for (Graph& inner : node.graphs) copy_where_views_fail(inner);
+  }
 }
 
 // Finds the groups of nodes that may run as one, at the place of their last.
@@ -163,13 +173,8 @@ void fuse(Graph& graph) {
   std::vector<const Fusion*> wanted;
   for (const Fusion& fusion : fusions()) wanted.push_back(&fusion);
   graph.may_be_channels_last = can_run_channels_last(graph);
-  if (graph.may_be_channels_last) {
-    wanted.push_back(&channels_last_convolution());
-    for (GraphNode& node : graph.nodes) {
-      if (node.reads_activations && operator_name(node) == "view")
-        node.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
-    }
-  }
+  if (graph.may_be_channels_last) wanted.push_back(&channels_last_convolution());
+  copy_where_views_fail(graph);
   Fuser fuser(graph);
   std::vector<GraphNode> nodes;
   // Backwards, since a longer match ends later than a shorter one within it.

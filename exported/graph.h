@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <fulmen/exported/arithmetic.h>
+#include <fulmen/metrics/metric.h>
 
 // An exported graph, ready to run. Its values are numbered in the order in which they come about:
 // first the inputs, then each node's results.
@@ -55,6 +56,8 @@ struct GraphNode {
   std::optional<size_t> batch_norm_module;
   const Arithmetic* arithmetic = nullptr;
   Number number = Number::integer;
+  /// Set for a node that gives this metric's value for one batch.
+  std::shared_ptr<const Metric> metric;
   /// For an operator, all that its schema lists.
   std::vector<Operand> operands;
   std::vector<Graph> graphs;

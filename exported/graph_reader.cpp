@@ -4,6 +4,7 @@
 #include <fulmen/core/text.h>
 #include <fulmen/exported/fuse.h>
 #include <fulmen/exported/graph_reader.h>
+#include <fulmen/exported/metric_specs.h>
 
 namespace fulmen::detail {
 namespace {
@@ -52,6 +53,15 @@ void read_arithmetic(const Json& json, GraphNode& node, const ValueNames& values
   const std::string_view result = alternative_in(json.at("outputs").at(0)).first;
   if (result == "as_sym_float") node.number = GraphNode::Number::real;
   if (result == "as_sym_bool") node.number = GraphNode::Number::boolean;
+}
+
+void read_metric(const Json& inputs, GraphNode& node, const ValueNames& values) {
+  for (const size_t place : {0, 1})
+    std::ranges::move(values.flattened(inputs.at(place).at("arg")),
+                      std::back_inserter(node.operands));
+  if (node.operands.size() != 2) throw InputError("its graph is damaged");
+  node.metric =
+      metric_of_spec(Json::parse(inputs.at(2).at("arg").at("as_string").get<std::string>()));
 }
 
 }  // namespace
@@ -118,6 +128,8 @@ GraphNode GraphReader::read_node(const Json& json, const ValueNames& values, int
     mode.add(node);
   } else if (node.arithmetic != nullptr) {
     read_arithmetic(json, node, values);
+  } else if (target == "torch.ops.fulmen.metric.default") {
+    read_metric(json.at("inputs"), node, values);
   } else if (const auto kind = control_flow_named(target)) {
     node.kind = *kind;
     read_control_flow(json.at("inputs"), node, values, depth);

@@ -129,6 +129,8 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
       if (stack.empty()) run_nodes(node.parts, values);
     } else if (node.arithmetic != nullptr) {
       stack = {computed(node, stack)};
+    } else if (node.metric) {
+      stack = {(*node.metric)(stack[0].toTensor(), stack[1].toTensor()).to(device, at::kFloat)};
     } else {
       stack = run_control_flow(node, std::move(stack));
     }

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/data/fingerprint.h>
+#include <fulmen/exported/fuse.h>
 #include <fulmen/exported/graph_reader.h>
 #include <fulmen/exported/program.h>
 #include <fulmen/formats/safetensors.h>
@@ -116,12 +117,51 @@ Program::Program(Archive& archive, const std::string& name,
   python_modules = std::move(reader.modules);
   const std::vector<bool> are_read = values_read_in(graph);
   signature = Signature(json, renamed, are_read);
-  for (size_t index = 0; index < inputs.size(); ++index) {
-    if (inputs[index].kind == InputKind::argument && !are_read[index]) inputs[index] = {};
+  const std::vector<std::string> batch_names = signature.batch_names();
+  for (size_t index = 0, argument = 0; index < inputs.size(); ++index) {
+    if (inputs[index].kind != InputKind::argument) continue;
+    inputs[index] =
+        are_read[index] ? Input{InputKind::argument, batch_names.at(argument++)} : Input();
   }
 
   outputs = outputs_of(json, inputs);
   if (outputs.size() != graph.outputs.size()) throw InputError("its graph is damaged");
+  note_facts();
+}
+
+void Program::note_facts() {
+  const GraphFacts facts(graph);
+  std::vector<size_t> weights;
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    if (inputs[input].kind == InputKind::parameter) weights.push_back(input);
+    if (inputs[input].kind != InputKind::argument) continue;
+    const std::vector<bool> are_reached = facts.values_from({input});
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      graph.outputs[index].for_each_value([&](size_t value) {
+        if (are_reached[value]) outputs[index].needs.push_back(inputs[input].name);
+      });
+    }
+  }
+  for (size_t index = 0; index < outputs.size(); ++index)
+    outputs[index].is_probability = facts.is_probability(graph.outputs[index]);
+  for (const char* name : kLossNames) {
+    if (const Output* loss = output_named(name); loss != nullptr && !loss_terms)
+      loss_terms = facts.terms_of(graph.outputs[loss - outputs.data()], weights);
+  }
+  if (!loss_terms) return;
+  std::ranges::copy(loss_terms->operands, std::back_inserter(graph.outputs));
+  note_last_reads(graph);
+}
+
+std::optional<bool> Program::shifts_labels() const {
+  const bool is_known = loss_terms && loss_terms->labels_input &&
+                        inputs[*loss_terms->labels_input].kind == InputKind::argument;
+  return is_known ? std::optional(loss_terms->shifts_labels) : std::nullopt;
+}
+
+const Program::Output* Program::output_named(const std::string& name) const {
+  const auto found = std::ranges::find(outputs, name, &Output::name);
+  return found != outputs.end() ? &*found : nullptr;
 }
 
 }  // namespace fulmen::detail

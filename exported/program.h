@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/exported/archive.h>
+#include <fulmen/exported/graph_facts.h>
 #include <fulmen/exported/operators.h>
 #include <fulmen/exported/signature.h>
 #include <torch/nn/module.h>
@@ -15,6 +16,7 @@ struct Program {
     enum class Kind : uint8_t { parameter, buffer, unsaved_buffer, constant, argument, unused };
 
     Kind kind = Kind::unused;
+    /// Of an argument, the batch's.
     std::string name;
     at::Tensor tensor;
   };
@@ -22,13 +24,26 @@ struct Program {
   struct Output {
     std::string name;
     std::optional<size_t> updated;
+    bool is_probability = false;
+    /// The batch's tensors that go into it.
+    std::vector<std::string> needs;
   };
 
   /// Throws InputError with the bare cause. See Signature for `renamed`.
   Program(Archive& archive, const std::string& name,
           const std::map<std::string, std::string>& renamed);
 
+  /// Whether its loss scores each position on the next label. Nothing if that is not known.
+  std::optional<bool> shifts_labels() const;
+  /// The batch's name for those labels, if it is.
+  const std::string& labels_name() const {
+    return inputs[loss_terms.value().labels_input.value()].name;
+  }
+  const Output* output_named(const std::string& name) const;
+
+  /// After `outputs`, it returns the operands of `loss_terms`.
   Graph graph;
+  std::optional<LossTerms> loss_terms;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
   Signature signature;
@@ -42,6 +57,12 @@ struct Program {
   std::vector<std::shared_ptr<torch::nn::Module>> modules;
   /// The inputs that the graph may write to: its buffers and constants.
   std::unordered_set<const c10::TensorImpl*> state;
+
+ private:
+  void note_facts();
 };
+
+/// In this order. transformers puts the loss first when it returns a tuple.
+inline constexpr const char* kLossNames[] = {"loss", "output", "output.0"};
 
 }  // namespace fulmen::detail

@@ -18,10 +18,11 @@ struct InfixOperator {
 
 // A token comes before those that it starts with.
 constexpr InfixOperator kInfixOperators[] = {
-    {"or ", "or_", 1},     {"and ", "and_", 2}, {"==", "eq", 4},  {"!=", "ne", 4},
-    {"<=", "le", 4},       {">=", "ge", 4},     {"<", "lt", 4},   {">", "gt", 4},
-    {"+", "add", 5},       {"-", "sub", 5},     {"**", "pow", 8}, {"*", "mul", 6},
-    {"//", "floordiv", 6}, {"/", "truediv", 6}, {"%", "mod", 6}};
+    {"or ", "or", 1}, {"and ", "and", 2},     {"<<", "lshift", 8},  {">>", "rshift", 8},
+    {"==", "eq", 4},  {"!=", "ne", 4},        {"<=", "le", 4},      {">=", "ge", 4},
+    {"<", "lt", 4},   {">", "gt", 4},         {"|", "or_", 5},      {"^", "xor", 6},
+    {"&", "and_", 7}, {"+", "add", 9},        {"-", "sub", 9},      {"**", "pow", 12},
+    {"*", "mul", 10}, {"//", "floordiv", 10}, {"/", "truediv", 10}, {"%", "mod", 10}};
 
 class SizeEvaluator {
  public:
@@ -82,7 +83,9 @@ class SizeEvaluator {
 
   double operand(int depth) {
     if (take("not ")) return apply("not", {expression(3, depth + 1)});
-    if (take("-")) return -expression(7, depth + 1);
+    if (take("-")) return -expression(11, depth + 1);
+    if (take("True")) return 1;
+    if (take("False")) return 0;
     if (take("Symbol('")) {
       const std::string_view name = take_until(rest_.find('\''));
       take_until(rest_.find(')'));
