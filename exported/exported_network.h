@@ -17,8 +17,9 @@ class Network;
 ///     at::Tensor hidden = encoder->forward(batch)["last_hidden_state"];
 class ExportedNetwork : public torch::nn::Module {
  public:
-  /// Throws InputError if the file cannot be run.
-  explicit ExportedNetwork(const std::filesystem::path& path);
+  /// Throws InputError if the file cannot be run. An archive of plain `torch.export` has only the
+  /// mode that it was saved in, and `forward` refuses the other unless `allow_baked_mode`.
+  explicit ExportedNetwork(const std::filesystem::path& path, bool allow_baked_mode = false);
 
   /// Takes the graph's arguments from `inputs` by name. The results have the keys of Python's dict.
   /// A lone tensor is "output", and those of a tuple are "output.0", "output.1" and so on.
@@ -27,6 +28,7 @@ class ExportedNetwork : public torch::nn::Module {
 
  private:
   std::shared_ptr<detail::Network> network_;
+  bool allow_baked_mode_;
 };
 
 }  // namespace fulmen

@@ -24,7 +24,9 @@ class ModuleTree {
   void note_classes(const Program& program) {
     for (const PythonModule& module : program.python_modules)
       class_names_[module.name] = module.class_name;
-    for (const Program::Input& input : program.inputs) names_.insert(input.name);
+    for (const Program::Input& input : program.inputs) {
+      if (input.tensor.defined()) names_.insert(input.name);
+    }
     for (const GraphNode& node : program.graph.nodes) {
       if (!node.op) continue;
       const std::string& op = node.op->schema().name();

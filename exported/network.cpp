@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/exported/fuse.h>
 #include <fulmen/exported/interpreter.h>
@@ -8,6 +7,21 @@
 #include <fulmen/precision/recompute.h>
 
 namespace fulmen::detail {
+namespace {
+
+// A trace has turned `x.to(weight.dtype)` into the type that the weights had then.
+void replace_type(std::vector<GraphNode>& nodes, at::ScalarType traced, at::ScalarType type) {
+  for (GraphNode& node : nodes) {
+    if (const std::optional<size_t> place = argument_named(node, "dtype")) {
+      c10::IValue& constant = node.operands[*place].constant;
+      if (constant.isInt() && constant.toScalarType() == traced) constant = type;
+    }
+    replace_type(node.parts, traced, type);
+    for (Graph& inner : node.graphs) replace_type(inner.nodes, traced, type);
+  }
+}
+
+}  // namespace
 
 Network::Network(std::filesystem::path path, torch::nn::Module& owner,
                  const std::map<std::string, std::string>& renamed)
@@ -24,9 +38,17 @@ Network::Network(std::filesystem::path path, torch::nn::Module& owner,
         std::ranges::move(program->signature.argument_names(), std::back_inserter(arguments));
       }
       programs_[stage] = program;
+      for (const size_t dim : step.dims_above_one) program->signature.refuse_size_one(dim);
+      for (const Manifest::LoggedValue& logged : step.logs) {
+        if (const std::string& name = logged.metric_program; !name.empty())
+          metric_programs_[name] = std::make_shared<Program>(archive, name, renamed);
+      }
     }
     register_tensors(owner, programs);
     for (const auto& program : programs) fuse(program->graph);
+    for (const auto& [name, program] : metric_programs_) {
+      if (!program->python_modules.empty()) register_tensors(owner, {program});
+    }
   });
   for (const auto& [argument, batch_name] : renamed) {
     if (std::ranges::count(arguments, argument) > 0) continue;
@@ -57,19 +79,33 @@ void Network::check(Stage stage, const Batch& batch, std::string_view what) cons
   }
 }
 
-void Network::warn_of_baked_mode(const Program& program) {
-  const bool is_only_one = &program == programs_.at(Stage::fit).get() &&
-                           manifest_.steps.at(Stage::fit).program == "model";
-  const bool misfits = owner_.is_training() ? program.mode.evaluation && !program.mode.training
-                                            : program.mode.training;
-  if (!is_only_one || !misfits || std::exchange(has_warned_, true)) return;
-  warn(message(
-      owner_.is_training()
-          ? "it was exported in eval mode, which is baked in: dropout stays off, and batch norm "
-            "keeps its statistics. Call train() before exporting, or use fulmen.export in Python."
-          : "it was exported in train mode, which is baked in: dropout and batch norm act as in "
-            "training during validation, testing and prediction too. Use fulmen.export in Python, "
-            "which adds a graph for evaluation."));
+void Network::widen() {
+  const auto widen_one = [](const at::Tensor& tensor) {
+    if (c10::isReducedFloatingType(tensor.scalar_type())) tensor.set_data(tensor.to(at::kFloat));
+  };
+  const c10::NoGradGuard no_grad;
+  for (const at::Tensor& weight : owner_.parameters()) {
+    if (weight.requires_grad()) widen_one(weight);
+  }
+  if (!c10::isReducedFloatingType(exported_type_) || weight_type() != at::kFloat) return;
+  for (const at::Tensor& buffer : owner_.buffers()) widen_one(buffer);
+  for (const auto& [stage, program] : programs_)
+    replace_type(program->graph.nodes, exported_type_, at::kFloat);
+}
+
+std::optional<std::string> Network::baked_mode_problem(bool is_training) const {
+  const BakedMode& mode = program(Stage::fit).mode;
+  if (manifest_.steps.at(Stage::fit).program != "model" ||
+      !(is_training ? mode.evaluation && !mode.training : mode.training))
+    return std::nullopt;
+  return message(
+      is_training
+          ? "it was exported in eval mode, so it would train with no dropout, and with batch "
+            "norm's statistics frozen. Export it with Python's fulmen.export, or set "
+            "allow_baked_mode to mean that."
+          : "it was exported in train mode, so dropout and batch norm would act as in training "
+            "when it is evaluated. Export it with Python's fulmen.export, which adds a graph in "
+            "eval mode, or set allow_baked_mode to mean that.");
 }
 
 // Evaluation must not move the statistics that the graph for training keeps.
@@ -98,12 +134,42 @@ std::vector<c10::IValue> Network::inputs_for(const Program& program, const Batch
   return inputs;
 }
 
-Batch Network::run(Stage stage, const Batch& batch, bool needs_only_scalars) {
-  const std::shared_ptr<Program>& program = programs_.at(stage);
-  warn_of_baked_mode(*program);
+Network::Results Network::run(Stage stage, const Batch& batch, bool needs_only_scalars) {
   const c10::Device device = largest_weight_.defined() ? largest_weight_.device()
                              : batch.empty()           ? c10::Device(c10::kCPU)
                                                        : batch.begin()->second.device();
+  return run(programs_.at(stage), batch, device, needs_only_scalars);
+}
+
+Batch Network::predict(const Batch& batch) {
+  const Program& own = program(Stage::predict);
+  const auto is_computable = [&](const Program::Output& output) {
+    return !output.name.empty() && !output.needs.empty() &&
+           std::ranges::all_of(output.needs,
+                               [&](const std::string& name) { return batch.contains(name); });
+  };
+  if (std::ranges::none_of(own.outputs, is_computable)) return run(Stage::predict, batch).tensors;
+  Batch whole = batch;
+  for (const std::string& name : own.signature.batch_names()) {
+    if (!batch.contains(name)) whole.set(name, own.signature.stand_in_for(name, batch));
+  }
+  Batch results;
+  for (const Results all = run(Stage::predict, whole); const auto& [name, tensor] : all.tensors) {
+    if (const Program::Output& output = *own.output_named(name);
+        output.needs.empty() || is_computable(output))
+      results.set(name, tensor);
+  }
+  return results;
+}
+
+at::Tensor Network::compute_metric(const std::string& program, const at::Tensor& sums) {
+  const std::shared_ptr<Program>& own = metric_programs_.at(program);
+  const Batch batch = {{own->signature.batch_names().at(0), sums}};
+  return run(own, batch, sums.device(), /*needs_only_scalars=*/false).tensors["value"];
+}
+
+Network::Results Network::run(const std::shared_ptr<Program>& program, const Batch& batch,
+                              c10::Device device, bool needs_only_scalars) {
   const Interpreter interpreter{program,
                                 device,
                                 weight_type(),
@@ -117,15 +183,18 @@ Batch Network::run(Stage stage, const Batch& batch, bool needs_only_scalars) {
   } catch (const InputError& error) {
     throw InputError(message(error.what()));
   }
-  Batch results;
-  for (size_t index = 0; index < values.size(); ++index) {
+  Results results;
+  for (const c10::IValue& term : std::span(values).subspan(program->outputs.size())) {
+    if (term.isTensor()) results.loss_terms.push_back(term.toTensor().detach());
+  }
+  for (size_t index = 0; index < program->outputs.size(); ++index) {
     const Program::Output& output = program->outputs[index];
     const c10::IValue& value = values[index];
     if (output.updated && !protects_buffers(*program)) {
       program->inputs[*output.updated].tensor.detach().copy_(value.toTensor().detach());
     } else if (!output.name.empty() && (value.isTensor() || value.isScalar())) {
-      results.set(output.name,
-                  value.isTensor() ? value.toTensor() : c10::scalar_to_tensor(value.toScalar()));
+      results.tensors.set(output.name, value.isTensor() ? value.toTensor()
+                                                        : c10::scalar_to_tensor(value.toScalar()));
     }
   }
   return results;

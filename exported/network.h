@@ -17,9 +17,23 @@ class Network {
   /// The type that most weights have now.
   at::ScalarType weight_type() const;
 
-  /// The tensors that the stage's program returns for the batch. A caller that needs only
-  /// its numbers may be spared large ones, such as the logits.
-  Batch run(Stage stage, const Batch& batch, bool needs_only_scalars = false);
+  /// Makes float32 of the 16-bit weights that are to be trained.
+  void widen();
+
+  struct Results {
+    Batch tensors;
+    /// For `LossTerms::weight`. Empty if the program has no such terms.
+    std::vector<at::Tensor> loss_terms;
+  };
+  /// What the stage's program returns for the batch. A caller that needs only its numbers may be
+  /// spared large tensors, such as the logits.
+  Results run(Stage stage, const Batch& batch, bool needs_only_scalars = false);
+  /// The same for prediction, without the results that need a tensor which the batch lacks.
+  Batch predict(const Batch& batch);
+  /// The value of a metric that is a program of its sums.
+  at::Tensor compute_metric(const std::string& program, const at::Tensor& sums);
+  /// For an archive with one graph: how that differs from the model in this mode, if it does.
+  std::optional<std::string> baked_mode_problem(bool is_training) const;
   /// Throws InputError if it would refuse the batch. `what` says which batch that is.
   void check(Stage stage, const Batch& batch, std::string_view what) const;
 
@@ -29,16 +43,17 @@ class Network {
   std::vector<c10::IValue> inputs_for(const Program& program, const Batch& batch,
                                       c10::Device device) const;
   bool protects_buffers(const Program& program) const;
-  void warn_of_baked_mode(const Program& program);
+  Results run(const std::shared_ptr<Program>& program, const Batch& batch, c10::Device device,
+              bool needs_only_scalars);
 
   std::filesystem::path path_;
   const torch::nn::Module& owner_;
   Manifest manifest_;
   std::map<Stage, std::shared_ptr<Program>> programs_;
+  std::map<std::string, std::shared_ptr<Program>> metric_programs_;
   at::Tensor largest_weight_;
   at::ScalarType exported_type_ = at::kFloat;
   int64_t call_count_ = 0;
-  bool has_warned_ = false;
 };
 
 }  // namespace fulmen::detail

@@ -1,3 +1,4 @@
+#include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/error.h>
@@ -10,6 +11,9 @@
 
 namespace fulmen::detail {
 namespace {
+
+constexpr const char* kCure =
+    "Use such batches, or export the model again with dynamic_shapes that allow these.";
 
 struct PathStep {
   std::string key;
@@ -107,14 +111,15 @@ Signature::Signature(const Json& program, const std::map<std::string, std::strin
     if (!spec.contains("user_input") && !spec.contains("constant_input")) continue;
     if (leaf == paths.size()) throw InputError("its list of arguments is damaged");
     const TreePath& path = paths[leaf++];
-    if (!is_read || !spec.contains("user_input") ||
-        !spec.at("user_input").at("arg").contains("as_tensor"))
+    if (!spec.contains("user_input") || !spec.at("user_input").at("arg").contains("as_tensor")) {
+      unread_.push_back({.source = source_of(path)});
       continue;
+    }
     const auto own_name =
         spec.at("user_input").at("arg").at("as_tensor").at("name").get<std::string>();
     const Json& meta = module.at("graph").at("tensor_values").at(own_name);
     const bool is_taken = std::ranges::count(arguments_, path.back().key, &Argument::name) > 0;
-    Argument& argument = arguments_.emplace_back();
+    Argument& argument = (is_read ? arguments_ : unread_).emplace_back();
     argument.name = path.back().is_position || is_taken ? own_name : path.back().key;
     argument.batch_name =
         renamed.contains(argument.name) ? renamed.at(argument.name) : argument.name;
@@ -131,6 +136,11 @@ Signature::Signature(const Json& program, const std::map<std::string, std::strin
     ranges_[symbol] = {lowest == 2 ? 1 : lowest, bound("max_val", HUGE_VAL)};
   }
   if (program.contains("guards_code")) program.at("guards_code").get_to(guards_);
+  // Views copy where they must, so strides do not matter.
+  std::erase_if(guards_, [](const std::string& guard) {
+    return guard.find(".stride(") != std::string::npos ||
+           guard.find(".storage_offset(") != std::string::npos;
+  });
 }
 
 std::vector<std::string> Signature::argument_names() const {
@@ -138,6 +148,44 @@ std::vector<std::string> Signature::argument_names() const {
   names.reserve(arguments_.size());
   for (const Argument& argument : arguments_) names.push_back(argument.name);
   return names;
+}
+
+std::vector<std::string> Signature::batch_names() const {
+  std::vector<std::string> names;
+  names.reserve(arguments_.size());
+  for (const Argument& argument : arguments_) names.push_back(argument.batch_name);
+  return names;
+}
+
+bool Signature::takes(const std::string& batch_name) const {
+  return std::ranges::count(arguments_, batch_name, &Argument::batch_name) > 0;
+}
+
+void Signature::refuse_size_one(size_t dim) {
+  for (Argument& argument : arguments_) {
+    if (dim < argument.dimensions.size()) argument.dimensions[dim].is_above_one = true;
+  }
+}
+
+at::Tensor Signature::stand_in_for(const std::string& batch_name, const Batch& batch) const {
+  Sizes symbols;
+  for (const Argument& other : arguments_) {
+    if (!batch.contains(other.batch_name)) continue;
+    const at::IntArrayRef sizes = batch[other.batch_name].sizes();
+    for (size_t dim = 0; dim < std::min(sizes.size(), other.dimensions.size()); ++dim)
+      misfit(other.dimensions[dim], sizes[dim], symbols);
+  }
+  const Argument& argument = *std::ranges::find(arguments_, batch_name, &Argument::batch_name);
+  std::vector<int64_t> shape;
+  for (const Dimension& dimension : argument.dimensions) {
+    // Labels mostly have the sizes of the tokens, though only a guard may say so.
+    const at::Tensor& first = batch.begin()->second;
+    const auto usual =
+        static_cast<double>(std::ssize(shape) < first.dim() ? first.size(std::ssize(shape)) : 2);
+    const double free = value_of_expression(dimension.formula, symbols).value_or(usual);
+    shape.push_back(dimension.formula.empty() ? dimension.traced_size : std::llround(free));
+  }
+  return at::zeros(shape, at::dtype(argument.type).device(batch.begin()->second.device()));
 }
 
 bool Signature::needs_many_samples() const {
@@ -198,6 +246,8 @@ std::string Signature::misfit(const Dimension& dimension, int64_t size, Sizes& s
   const auto given = static_cast<double>(size);
   if (dimension.formula.empty())
     return size == dimension.traced_size ? "" : fmt::format("{}", dimension.traced_size);
+  if (dimension.is_above_one && size == 1)
+    return "at least 2, since Python takes another branch at 1";
   if (symbols.contains(dimension.symbol)) {
     const double wanted = value_of_expression(dimension.formula, symbols).value_or(given);
     return wanted == given ? "" : fmt::format("{}, to agree with the other sizes", wanted);
@@ -218,11 +268,7 @@ std::string Signature::misfit(const Dimension& dimension, int64_t size, Sizes& s
 }
 
 void Signature::check_shapes(const std::vector<at::Tensor>& tensors) const {
-  constexpr const char* kCure =
-      "Use such batches, or export the model again with dynamic_shapes that allow these.";
   Sizes symbols;
-  Sizes sizes;
-  Sizes sizes_above_one;
   for (size_t index = 0; index < tensors.size(); ++index) {
     const Argument& argument = arguments_[index];
     const at::IntArrayRef shape = tensors[index].sizes();
@@ -241,14 +287,39 @@ void Signature::check_shapes(const std::vector<at::Tensor>& tensors) const {
             fmt::format("{}, and the graph needs the size of dimension {} to be {}. {}", given, dim,
                         wanted, kCure));
       }
-      const std::string name = fmt::format("{}.size()[{}]", argument.source, dim);
-      sizes[name] = static_cast<double>(shape[dim]);
-      sizes_above_one[name] = std::max(sizes[name], 2.0);
     }
   }
+  check_guards(tensors, symbols);
+}
+
+void Signature::check_guards(const std::vector<at::Tensor>& tensors, const Sizes& symbols) const {
+  Sizes sizes;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    for (int64_t dim = 0; dim < tensors[index].dim(); ++dim)
+      sizes[fmt::format("{}.size()[{}]", arguments_[index].source, dim)] =
+          static_cast<double>(tensors[index].size(dim));
+  }
+  for (const Argument& argument : unread_) {
+    for (size_t dim = 0; dim < argument.dimensions.size(); ++dim) {
+      if (const auto size = value_of_expression(argument.dimensions[dim].formula, symbols))
+        sizes[fmt::format("{}.size()[{}]", argument.source, dim)] = *size;
+    }
+  }
+  Sizes sizes_above_one = sizes;
+  for (auto& [name, size] : sizes_above_one) size = std::max(size, 2.0);
   for (const std::string& guard : guards_) {
-    if (value_of_expression(guard, sizes) != 0 || value_of_expression(guard, sizes_above_one) != 0)
-      continue;
+    const auto names = [&](const Argument& argument) {
+      return guard.find(argument.source) != std::string::npos;
+    };
+    const std::optional<double> value = value_of_expression(guard, sizes);
+    if (!value && std::ranges::any_of(unread_, names)) continue;
+    if (!value) {
+      throw InputError(fmt::format(
+          "the graph holds only where {:.300}, which fulmen cannot evaluate. Export the model "
+          "without that branch, or with fixed sizes.",
+          guard));
+    }
+    if (value != 0 || value_of_expression(guard, sizes_above_one) != 0) continue;
     std::vector<std::string> shapes;
     shapes.reserve(tensors.size());
     for (size_t index = 0; index < tensors.size(); ++index)

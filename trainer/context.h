@@ -54,6 +54,8 @@ class Context {
   virtual std::optional<int64_t> planned_steps() const = 0;
   /// Batches in an epoch of the loop that is running, or -1 for a stream that does not know.
   virtual int64_t num_batches() const = 0;
+  /// The batches in a whole window of this epoch. 1 outside a fit's loop.
+  virtual int64_t accumulate_grad_batches() const = 0;
   /// From `on_train_batch_end` on: whether that batch was the epoch's last.
   virtual bool is_last_batch() const = 0;
   /// Which of the validation or test loaders the batch is from, counted from 0.

@@ -61,6 +61,10 @@ int64_t RunContext::num_batches() const {
   return run_.evaluation.num_batches().value_or(run_.outline().train_batches);
 }
 
+int64_t RunContext::accumulate_grad_batches() const {
+  return run_.fit != nullptr ? run_.fit->plan.window_size(run_.progress.epoch) : 1;
+}
+
 Run& RunContext::up_to_date() const {
   if (syncs_) run_.backlog.flush();
   return run_;

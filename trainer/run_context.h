@@ -27,6 +27,7 @@ class RunContext final : public Context {
   int64_t skipped_steps() const override;
   std::optional<int64_t> planned_steps() const override;
   int64_t num_batches() const override;
+  int64_t accumulate_grad_batches() const override;
   bool is_last_batch() const override;
   size_t dataloader_idx() const override;
   double loss_scale() const override;

@@ -63,6 +63,8 @@ struct RunOptions {
   /// True lets a fit succeed though it ends with non-finite weights, or has skipped most steps for
   /// non-finite values, as a search for the learning rate does.
   bool may_diverge = false;
+  /// The groups that `optimizer` is built on, in place of the module's `parameter_groups`.
+  std::function<std::vector<ParameterGroup>(const Module&)> parameter_groups;
 };
 
 /// Runs a module's steps and hooks over its data.
