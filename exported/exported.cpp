@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/refusal.h>
+#include <fulmen/exported/data_agreement.h>
 #include <fulmen/exported/exported.h>
 #include <fulmen/exported/network.h>
 
@@ -10,9 +11,8 @@
 namespace fulmen {
 namespace {
 
-// transformers puts the loss first when it returns a tuple.
 std::string loss_name(const Batch& results) {
-  for (const char* name : {"loss", "output", "output.0"}) {
+  for (const char* name : detail::kLossNames) {
     if (results.contains(name) && results[name].numel() == 1 && results[name].is_floating_point())
       return name;
   }
@@ -28,14 +28,33 @@ std::string described(const Batch& results) {
   return parts.empty() ? "nothing" : fmt::format("{}", fmt::join(parts, ", "));
 }
 
-at::Tensor scored_output(const Batch& results, const std::optional<std::string>& wanted) {
-  if (const std::string name = wanted.value_or("logits"); results.contains(name))
-    return results[name];
+// Empty if there is none.
+std::string scored_output(const Batch& results, const std::optional<std::string>& wanted) {
+  if (std::string name = wanted.value_or("logits"); results.contains(name)) return name;
   const auto first = std::ranges::find_if(results, [](const Batch::Entry& entry) {
     return entry.second.dim() > 0 && entry.second.is_floating_point();
   });
-  return wanted || first == results.end() ? at::Tensor() : first->second;
+  return wanted || first == results.end() ? "" : first->first;
 }
+
+// A metric of torchmetrics that fulmen lacks. Each batch gives its states as one vector of sums.
+class MetricOfSums : public Metric {
+ public:
+  MetricOfSums(std::shared_ptr<detail::Network> network, std::string program)
+      : network_(std::move(network)), program_(std::move(program)) {}
+
+  void update(MetricState& state, const at::Tensor& sums,
+              const at::Tensor& /*target*/) const override {
+    state.add("sums", sums);
+  }
+  at::Tensor compute(const MetricState& state) const override {
+    return network_->compute_metric(program_, state["sums"]).to(at::kDouble);
+  }
+
+ private:
+  std::shared_ptr<detail::Network> network_;
+  std::string program_;
+};
 
 // A causal language model of transformers gets its own input as labels, and shifts them itself.
 bool are_unshifted_tokens(const Batch& batch, const std::string& name) {
@@ -62,12 +81,19 @@ void ExportedOptions::describe(Schema& schema) {
                "The graph's result that the metrics score; by default logits, or else the first");
   schema.field("metric_target", metric_target,
                "The batch's tensor that they compare it with; by default y or labels");
+  schema.field("classes", classes,
+               "The data's name for each output of a classifier; by default its id2label");
+  schema.field("allow_baked_mode", allow_baked_mode,
+               "Train and evaluate a plain archive in the one mode that it was saved in");
+  schema.field("divide_by_full_window", divide_by_full_window,
+               "Divide an epoch's short last window by accumulate_grad_batches, as Lightning does");
 }
 
 Exported::Exported(const Options& options)
     : options_(checked(options, "model")),
       metrics_(options_.scores),
-      network_(std::make_shared<detail::Network>(options_.path, *this, options_.inputs)) {
+      network_(std::make_shared<detail::Network>(options_.path, *this, options_.inputs)),
+      agreement_(std::make_shared<detail::DataAgreement>(*network_, DataInfo(), options_.classes)) {
   detail::warn_if_unused((options_.metric_output || options_.metric_target) &&
                              !metrics_.has_any("train") && !metrics_.has_any("val"),
                          "model.metric_output or metric_target", "without metrics");
@@ -76,74 +102,131 @@ Exported::Exported(const Options& options)
 void Exported::configure_for_data(const DataInfo& info) {
   metrics_.configure_for_data(info);
   weighs_tokens_ = info.weighs_tokens && !network_->manifest().logs_itself;
-  const std::vector<std::string> names = network_->program(Stage::fit).signature.argument_names();
-  const bool takes_weights = std::ranges::any_of(names, [&](const std::string& name) {
-    return (options_.inputs.contains(name) ? options_.inputs.at(name) : name) == "sample_weight";
-  });
-  if (info.class_weights.empty() || takes_weights) return;
-  detail::refuse_unless_saved(
-      "Exported", network_->message(
-                      "its loss cannot apply data.class_weights, since the graph does not take the "
-                      "batch's sample_weight. Export a model that weighs its loss by that "
-                      "argument, or set data.class_weights to null."));
+  has_classes_ = !info.classes.empty();
+  agreement_ = std::make_shared<detail::DataAgreement>(*network_, info, options_.classes);
 }
 
-void Exported::log_metrics(const Batch& results, const Batch& batch, const std::string& split) {
+const detail::PretrainedBase& Exported::pretrained_base() const {
+  return network_->manifest().pretrained;
+}
+
+void Exported::setup(Context& context, Stage stage) {
+  has_trainer_ = true;
+  check_mode(context, stage == Stage::fit);
+  const std::string& precision = context.options().precision;
+  if (context.options().plugins.empty() && (precision == "32-true" || precision == "O0" ||
+                                            precision == "O1" || precision.ends_with("-mixed")))
+    network_->widen();
+}
+
+void Exported::check_mode(const Context& context, bool is_training) const {
+  const std::optional<std::string> problem = network_->baked_mode_problem(is_training);
+  if (!problem || options_.allow_baked_mode) return;
+  if (context.stage() != Stage::fit) throw InputError(*problem);
+  detail::refuse_unless_saved("Exported", *problem);
+}
+
+void Exported::log_metrics(Stage stage, Batch results, const Batch& batch,
+                           const std::string& split) {
   const c10::NoGradGuard no_grad;
-  at::Tensor output = scored_output(results, options_.metric_output);
+  const std::string returned = described(results);
   // A step that returns only its loss has a graph for prediction beside it.
-  if (!output.defined() && network_->manifest().steps.contains(Stage::predict))
-    output = scored_output(network_->run(Stage::predict, batch), options_.metric_output);
-  if (!output.defined()) {
+  if (scored_output(results, options_.metric_output).empty() &&
+      network_->manifest().steps.contains(Stage::predict)) {
+    stage = Stage::predict;
+    results = network_->run(stage, agreement_->for_graph(stage, batch)).tensors;
+  }
+  const std::string scored = scored_output(results, options_.metric_output);
+  if (scored.empty()) {
     throw OptionError(
         options_.metric_output ? "model.metric_output" : "model.metrics",
         fmt::format("needs {}, but the graph returns {}. Export a model that returns it too.",
                     options_.metric_output ? "'" + *options_.metric_output + "'" : "its output",
-                    described(results)));
+                    returned));
   }
   const std::string name =
       options_.metric_target.value_or(batch.contains("labels") ? "labels" : "y");
+  at::Tensor output = agreement_->in_order_of_data(results[scored]);
   at::Tensor target = batch[name];
   if (output.dim() == 3 && are_unshifted_tokens(batch, name)) {
     output = output.slice(1, 0, -1);
     target = target.slice(1, 1);
   }
-  metrics_.log(*this, split, output, target);
+  metrics_.log(*this, split, output, target,
+               network_->program(stage).output_named(scored)->is_probability);
 }
 
-at::Tensor Exported::run_step(Stage stage, const Batch& batch, const std::string& split) {
+void Exported::log_as_in_python(Stage stage, const Batch& results) {
+  for (const detail::Manifest::LoggedValue& logged : network_->manifest().steps.at(stage).logs) {
+    const at::Tensor& value = results[logged.output];
+    LogOptions options = logged.options;
+    if (!logged.weight.empty()) options.batch_size = results[logged.weight].item<int64_t>();
+    if (logged.metric) {
+      log(logged.name, logged.metric, value, results[logged.target], options);
+    } else if (!logged.metric_program.empty()) {
+      log(logged.name, MetricOfSums(network_, logged.metric_program), value, value, options);
+    } else {
+      log(logged.name, value, options);
+    }
+  }
+}
+
+double Exported::weight_of_loss(Stage stage, const Batch& batch,
+                                const std::vector<at::Tensor>& terms) const {
+  // To count waits for a GPU, and a batch that makes a step by itself needs no count.
+  const bool is_alone = stage == Stage::fit && has_trainer_ && context().world_size() == 1 &&
+                        context().accumulate_grad_batches() == 1;
+  if (!terms.empty() && (!is_alone || terms.front().is_cpu())) {
+    if (const auto weight = network_->program(stage).loss_terms.value().weight(terms))
+      return *weight;
+  }
+  return static_cast<double>(weighs_tokens_ ? labelled_tokens(batch) : batch.size());
+}
+
+Loss Exported::run_step(Stage stage, const Batch& given, const std::string& split) {
   const detail::Manifest& manifest = network_->manifest();
   if (!manifest.steps.contains(stage))
     throw detail::MissingStep(*this, stage == Stage::test ? "test_step" : "validation_step");
-  const Batch results =
-      network_->run(stage, batch, /*needs_only_scalars=*/!metrics_.has_any(split));
-  const std::string loss = loss_name(results);
-  if (loss.empty() && (stage == Stage::fit || !manifest.logs_itself)) {
+  const bool has_metrics =
+      metrics_.has_any(split) ||
+      std::ranges::any_of(manifest.steps.at(stage).logs,
+                          [](const auto& logged) { return logged.metric != nullptr; });
+  const auto [results, terms] = network_->run(stage, agreement_->for_graph(stage, given),
+                                              /*needs_only_scalars=*/!has_metrics);
+  const std::string name = loss_name(results);
+  if (name.empty() && (stage == Stage::fit || !manifest.logs_itself)) {
     throw InputError(network_->message(fmt::format(
         "the graph returns {}, and no loss. Export a model that returns one number, or a dict with "
         "'loss'. Python's fulmen.export can add a loss to it.",
         described(results))));
   }
+  // Lightning gives each batch of a window the same weight.
+  const Loss loss(name.empty() ? at::Tensor() : results[name],
+                  manifest.logs_itself ? 1 : weight_of_loss(stage, given, terms));
   if (manifest.logs_itself) {
-    for (const auto& [output, name, options] : manifest.steps.at(stage).logs)
-      log(name, results[output], options);
+    log_as_in_python(stage, results);
   } else {
-    LogOptions options{.prog_bar = stage != Stage::fit};
-    if (weighs_tokens_) options.batch_size = labelled_tokens(batch);
-    for (const auto& [name, value] : results) {
-      if (name == loss || (value.dim() == 0 && !name.starts_with("output")))
-        log(split + "_" + (name == loss ? "loss" : name), value, options);
+    // A batch_size is a whole number, and a sum of class weights is not.
+    constexpr double kParts = 1 << 24;
+    const LogOptions options{.prog_bar = stage != Stage::fit,
+                             .batch_size = std::llround(loss.weight * kParts)};
+    for (const auto& [key, value] : results) {
+      if (key == name || (value.dim() == 0 && !key.starts_with("output")))
+        log(split + "_" + (key == name ? "loss" : key), value, options);
     }
   }
-  if (metrics_.has_any(split)) log_metrics(results, batch, split);
-  return loss.empty() ? at::Tensor() : results[loss];
+  if (metrics_.has_any(split)) log_metrics(stage, results, given, split);
+  return loss;
 }
 
-Loss Exported::training_step(const Batch& batch, int64_t /*index*/) {
-  const at::Tensor loss = run_step(Stage::fit, batch, "train");
-  // Lightning gives each batch of a window the same weight.
-  if (network_->manifest().logs_itself) return loss;
-  return {loss, weighs_tokens_ ? labelled_tokens(batch) : batch.size()};
+Loss Exported::training_step(const Batch& batch, int64_t index) {
+  Loss loss = run_step(Stage::fit, batch, "train");
+  if (!options_.divide_by_full_window || !has_trainer_) return loss;
+  const int64_t window = context().accumulate_grad_batches();
+  if (const int64_t left = context().num_batches() - index + index % window;
+      left > 0 && left < window)
+    loss.value = loss.value.mul(static_cast<double>(left) / static_cast<double>(window));
+  return loss;
 }
 
 void Exported::validation_step(const Batch& batch, int64_t /*index*/) {
@@ -157,12 +240,19 @@ void Exported::test_step(const Batch& batch, int64_t /*index*/) {
 Batch Exported::predict_step(const Batch& batch, int64_t /*index*/) {
   if (!network_->manifest().steps.contains(Stage::predict))
     throw detail::MissingStep(*this, "predict_step");
-  const Batch results = network_->run(Stage::predict, batch);
+  const Batch results = network_->predict(agreement_->for_graph(Stage::predict, batch));
+  const std::string scores = has_classes_ ? scored_output(results, std::nullopt) : "";
   Batch rows;
-  for (const auto& [name, value] : results) {
-    if (value.dim() > 0)
-      rows.set(name,
-               c10::isReducedFloatingType(value.scalar_type()) ? value.to(at::kFloat) : value);
+  for (auto [name, value] : results) {
+    if (value.dim() == 0) continue;
+    if (c10::isReducedFloatingType(value.scalar_type())) value = value.to(at::kFloat);
+    if (name == scores) {
+      value = agreement_->in_order_of_data(value);
+      // The name tells the writer of predictions to take them as they are.
+      if (network_->program(Stage::predict).output_named(name)->is_probability)
+        name = "probabilities";
+    }
+    rows.set(name, value);
   }
   return rows.empty() ? results : rows;
 }
@@ -176,8 +266,8 @@ std::vector<detail::FixedOption> Exported::fixed_options() const {
 
 Optimizers Exported::configure_optimizers() {
   throw InputError(network_->message(
-      "a graph has no optimizer. Add an 'optimizer' section to the config. For a LightningModule, "
-      "fulmen.export has written one to a .yaml file beside the archive."));
+      "a graph has no optimizer. Add an 'optimizer' section to the config, or use the config "
+      "that the export has written beside the archive, if that has one."));
 }
 
 std::vector<ParameterGroup> Exported::parameter_groups() {
@@ -211,7 +301,7 @@ void Exported::check_last_batch(Stage stage, const DataLoader& loader,
   if (left == 0) return;
   std::vector<int64_t> rows(std::max<int64_t>(left / context.world_size(), 1));
   std::iota(rows.begin(), rows.end(), 0);
-  network_->check(stage, dataset->load(rows, 0),
+  network_->check(stage, agreement_->for_graph(stage, dataset->load(rows, 0)),
                   stage == Stage::fit
                       ? "an epoch's last batch, which the data's drop_last would leave out"
                       : "the last batch of the validation data");
@@ -220,13 +310,7 @@ void Exported::check_last_batch(Stage stage, const DataLoader& loader,
 void Exported::on_train_start(Context& context) {
   const auto& steps = network_->manifest().steps;
   const TrainerOptions& options = context.options();
-  if (c10::isReducedFloatingType(network_->weight_type()) &&
-      (options.precision == "32-true" || options.precision.ends_with("-mixed")) &&
-      options.plugins.empty()) {
-    warn(
-        network_->message("its weights have 16 bits, and are trained as such, which loses small "
-                          "updates. Export the model in float32."));
-  }
+  if (context.has_validation()) check_mode(context, /*is_training=*/false);
   // Otherwise a graph for one batch size would fail only at the end of an epoch.
   if (network_->program(Stage::fit).signature.needs_many_samples()) {
     const std::optional<DataLoader> loader = context.data().train_dataloader();

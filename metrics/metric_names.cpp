@@ -21,8 +21,12 @@ template <class T>
 std::shared_ptr<const Metric> make_metric(const ClassMetricOptions& options) {
   if constexpr (std::is_constructible_v<T, ClassMetricOptions>) {
     return std::make_shared<T>(options);
+  } else if (options.average || options.top_k != 1) {
+    return nullptr;
+  } else if constexpr (std::is_same_v<T, Perplexity>) {
+    return std::make_shared<T>(options.ignore_index);
   } else {
-    return options.average || options.top_k != 1 ? nullptr : std::make_shared<T>();
+    return std::make_shared<T>();
   }
 }
 
@@ -74,8 +78,18 @@ void register_metric(const std::string& name, std::shared_ptr<const Metric> metr
   users_metrics()[name] = std::move(metric);
 }
 
+std::shared_ptr<const Metric> built_in_metric(const std::string& name,
+                                              const ClassMetricOptions& options) {
+  const std::string letters = letters_of(name);
+  for (const BuiltInMetric& known : kBuiltInMetrics) {
+    if (letters == letters_of(known.name) || letters == letters_of(known.alias))
+      return known.make(options);
+  }
+  return nullptr;
+}
+
 std::shared_ptr<const Metric> metric_named(const std::string& name, const std::string& option,
-                                           int64_t pos_label) {
+                                           int64_t pos_label, bool from_logits) {
   std::string letters = letters_of(name);
   std::vector<std::string> names;
   for (const auto& [own_name, metric] : users_metrics()) {
@@ -84,16 +98,13 @@ std::shared_ptr<const Metric> metric_named(const std::string& name, const std::s
   }
   ClassMetricOptions options = take_options_of(letters);
   options.pos_label = pos_label;
-  options.from_logits = true;
-  for (const BuiltInMetric& known : kBuiltInMetrics) {
-    names.emplace_back(known.name);
-    if (letters != letters_of(known.name) && letters != letters_of(known.alias)) continue;
-    try {
-      if (auto metric = known.make(options)) return metric;
-    } catch (const InputError& error) {
-      throw OptionError(option, fmt::format("has '{}': {}", name, error.what()));
-    }
+  options.from_logits = from_logits;
+  try {
+    if (auto metric = built_in_metric(letters, options)) return metric;
+  } catch (const InputError& error) {
+    throw OptionError(option, fmt::format("has '{}': {}", name, error.what()));
   }
+  for (const BuiltInMetric& known : kBuiltInMetrics) names.emplace_back(known.name);
   throw OptionError(option,
                     fmt::format("has '{}', which is no metric. {}", name, suggest(name, names)));
 }

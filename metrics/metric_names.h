@@ -7,16 +7,21 @@
 namespace fulmen {
 
 class Metric;
+struct ClassMetricOptions;
 
 namespace detail {
 
 /// Lets configs name a metric of the user's, in this process.
 void register_metric(const std::string& name, std::shared_ptr<const Metric> metric);
 
-/// The metric for a name such as "auroc", "f1_weighted" or "top_5_accuracy". One for classes
-/// takes logits. Throws OptionError about `option`.
+/// By its name in a config or in torchmetrics. Null for any other, or if it lacks these options.
+std::shared_ptr<const Metric> built_in_metric(const std::string& name,
+                                              const ClassMetricOptions& options);
+
+/// The metric for a name such as "auroc", "f1_weighted" or "top_5_accuracy". Throws OptionError
+/// about `option`.
 std::shared_ptr<const Metric> metric_named(const std::string& name, const std::string& option,
-                                           int64_t pos_label);
+                                           int64_t pos_label, bool from_logits);
 
 }  // namespace detail
 }  // namespace fulmen

@@ -18,8 +18,10 @@ void MetricSet::configure_for_data(const DataInfo& info) {
   const auto named = [&](const std::vector<std::string>& names, const char* option) {
     Named all;
     for (const std::string& name : names) {
-      all.emplace_back(detail::lowercase(name),
-                       detail::metric_named(name, option, info.positive_class));
+      all.push_back(
+          {detail::lowercase(name),
+           detail::metric_named(name, option, info.positive_class, /*from_logits=*/true),
+           detail::metric_named(name, option, info.positive_class, /*from_logits=*/false)});
     }
     return all;
   };
@@ -29,8 +31,8 @@ void MetricSet::configure_for_data(const DataInfo& info) {
   target_std_ = info.target_std;
 }
 
-void MetricSet::log(Module& module, const std::string& split, at::Tensor output,
-                    at::Tensor target) const {
+void MetricSet::log(Module& module, const std::string& split, at::Tensor output, at::Tensor target,
+                    bool is_probability) const {
   if (!has_any(split)) return;
   output = output.detach().to(c10::promoteTypes(output.scalar_type(), at::kFloat));
   if (target_mean_ != 0 || target_std_ != 1) {
@@ -42,9 +44,10 @@ void MetricSet::log(Module& module, const std::string& split, at::Tensor output,
     output = output.flatten(0, 1);
     target = target.flatten();
   }
-  for (const auto& [name, metric] : of(split)) {
+  for (const auto& [name, of_logits, of_probabilities] : of(split)) {
     try {
-      module.log(split + "_" + name, metric, output, target, {.prog_bar = split != "train"});
+      module.log(split + "_" + name, is_probability ? of_probabilities : of_logits, output, target,
+                 {.prog_bar = split != "train"});
     } catch (const InputError& error) {
       throw OptionError(split == "train" ? "model.train_metrics" : "model.metrics",
                         "has '" + name + "', but " + error.what());

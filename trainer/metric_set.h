@@ -25,10 +25,15 @@ class MetricSet {
   /// Whether `log` has any use for the predictions of "train", "val" or "test".
   bool has_any(std::string_view split) const { return !of(split).empty(); }
   /// Logs each as `<split>_<name>`. `output` holds a classifier's logits, or real predictions.
-  void log(Module& module, const std::string& split, at::Tensor output, at::Tensor target) const;
+  void log(Module& module, const std::string& split, at::Tensor output, at::Tensor target,
+           bool is_probability = false) const;
 
  private:
-  using Named = std::vector<std::pair<std::string, std::shared_ptr<const Metric>>>;
+  struct Entry {
+    std::string name;
+    std::shared_ptr<const Metric> of_logits, of_probabilities;
+  };
+  using Named = std::vector<Entry>;
   const Named& of(std::string_view split) const {
     return split == "train" ? training_ : evaluation_;
   }

@@ -91,8 +91,7 @@ TEST(BadArchive, TellsDamagedAndOtherFilesApart) {
 TEST(BadBatch, IsRefusedWithTheTensorAndWhatTheGraphNeeds) {
   const TempDir folder;
   ExportedNetwork network(edited_archive(folder, "classifier", [](json& program) {
-    program["guards_code"] = {"(L['x'].size()[0] % 3) != 0 and max(1, L['x'].size()[1] // 2) == 2",
-                              "unknown(1)"};
+    program["guards_code"] = {"(L['x'].size()[0] % 3) != 0 and max(1, L['x'].size()[1] // 2) == 2"};
     for (json& range : program["range_constraints"]) range["max_val"] = 8;
   }));
   const auto refusal = [&](at::IntArrayRef shape, int64_t labels,
@@ -122,9 +121,25 @@ TEST(BadBatch, AShortLastOneIsRefusedBeforeTheFirstStep) {
                                 HasSubstr("dynamic_shapes")));
   EXPECT_THAT(run_in(folder, "fit", config, {"--data.drop_last=true"}).err,
               HasSubstr("last batch of the validation data"));
-  const Result whole = run_in(folder, "fit", config, {"--data.drop_last=true", "--data.val=null"});
-  EXPECT_TRUE(succeeded(whole));
-  EXPECT_THAT(whole.err, HasSubstr("exported in eval mode"));
+  EXPECT_THAT(run_in(folder, "fit", config, {"--model.allow_baked_mode=false"}).err,
+              HasSubstr("exported in eval mode"));
+  EXPECT_TRUE(
+      succeeded(run_in(folder, "fit", config, {"--data.drop_last=true", "--data.val=null"})));
+}
+
+TEST(BadBatch, IsAnyWhoseGuardIsFalseOrCannotBeEvaluated) {
+  const TempDir folder;
+  const auto run_where = [&](const std::string& guard) {
+    ExportedNetwork(edited_archive(folder, "classifier", [&](json& program) {
+      program["guards_code"] = {guard};
+    })).forward(archive_batch());
+  };
+  // The batch has 5 rows.
+  run_where("-L['x'].size()[0] & 7 == 3 and L['x'].size()[0] << 1 | 1 == 11");
+  EXPECT_THAT(error_of<InputError>([&] { run_where("L['x'].size()[0] & 2"); }),
+              HasSubstr("and the batch has x [5, 4]"));
+  EXPECT_THAT(error_of<InputError>([&] { run_where("unknown(L['x'].size()[0])"); }),
+              HasSubstr("which fulmen cannot evaluate"));
 }
 
 }  // namespace

@@ -63,12 +63,19 @@ TEST_P(ExportedOnDevice, TrainsFromFloat32sFirstLossThoughItsTypesAreBakedIn) {
   }
 }
 
-TEST(Exported, SaysThatTrainModeIsBakedInAndKeepsValidationOutOfTheStatistics) {
+TEST(Exported, IsNotEvaluatedInTrainModeUnlessAllowedAndThenKeepsItsStatistics) {
   const TempDir folder;
-  const Result result =
-      run_in(folder, "fit", config_for_archive(folder, archive_path("classifier")));
-  EXPECT_THAT(result.err,
-              HasSubstr("classifier.pt2: it was exported in train mode, which is baked in"));
+  const fs::path config = config_for_archive(folder, archive_path("classifier"));
+  for (const char* command : {"fit", "validate"}) {
+    const Result result = run_in(folder, command, config, {"--model.allow_baked_mode=false"});
+    EXPECT_EQ(result.status, 2);
+    EXPECT_THAT(result.err, HasSubstr("classifier.pt2: it was exported in train mode"));
+  }
+  ExportedNetwork network(archive_path("classifier"));
+  network.eval();
+  EXPECT_THAT(error_of<InputError>([&] { network.forward(archive_batch()); }),
+              HasSubstr("allow_baked_mode"));
+  ASSERT_TRUE(succeeded(run_in(folder, "fit", config)));
   EXPECT_EQ(read_weights(last_checkpoint(folder)).integer("blocks.0.norm.num_batches_tracked"), 12);
 }
 
@@ -91,6 +98,26 @@ TEST(Exported, RunsALightningModulesGraphsWithItsLogsAndGroups) {
       trained.tensor("net.first.weight").equal(module.named_parameters()["net.first.weight"]));
   EXPECT_FALSE(
       trained.tensor("net.head.weight").equal(module.named_parameters()["net.head.weight"]));
+}
+
+TEST(Exported, LogsTorchmetricsValuesFromAnArchiveOfFormat2) {
+  Exported module({archive_path("metrics")});
+  const Metrics metrics =
+      Trainer(quiet()).validate(module, DataLoader(archive_batch(), {.batch_size = 3}));
+  const State expected = expected_of_archives().part("metrics");
+  ASSERT_EQ(expected.tensors().size(), 3);
+  for (const auto& [name, value] : expected.tensors())
+    EXPECT_NEAR(metrics.at(name), value.item<double>(), 1e-5) << name;
+}
+
+TEST(Exported, WeighsABatchByItsLabelsAndPredictsWithoutThem) {
+  Exported module({archive_path("classifier")});
+  const Batch batch = archive_batch();
+  const at::Tensor labels = batch["y"].index_fill(0, at::tensor({1L, 3L}), -100);
+  EXPECT_EQ(module.training_step({{"x", batch["x"]}, {"y", labels}}, 0).weight, 3);
+  EXPECT_EQ(module.predict_step({{"x", batch["x"]}}, 0)["logits"].sizes(), at::IntArrayRef({5, 3}));
+  EXPECT_THAT(error_of<InputError>([&] { module.predict_step({{"y", labels}}, 0); }),
+              HasSubstr("the batch has no 'x'"));
 }
 
 TEST(Exported, HasBatchNormsThatCallbacksCanFreeze) {

@@ -1,4 +1,7 @@
-"""Writes the files in `archives`, with the losses and gradients that PyTorch gets from them."""
+"""Writes the files in `archives`, with the losses and gradients that PyTorch gets from them.
+
+lightning.pt2 is kept as the first release wrote it, in format 1. It wraps the same classifier.
+"""
 
 import io
 import json
@@ -8,6 +11,7 @@ from pathlib import Path
 
 import lightning
 import torch
+import torchmetrics
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -63,25 +67,26 @@ class Oddities(nn.Module):
         return (left * right).mean() + picked.pow(power).sum() / x.shape[0] ** 0.5 + spread
 
 
-class Lit(lightning.LightningModule):
-    def __init__(self) -> None:
+class Scored(lightning.LightningModule):
+    """One metric that fulmen has, one that it lacks, and one for each batch."""
+
+    def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net = Classifier()
+        self.net = net
+        self.auroc = torchmetrics.AUROC("multiclass", num_classes=3)
+        self.mean = torchmetrics.MeanMetric()
 
     def training_step(self, batch: list[torch.Tensor], _index: int) -> torch.Tensor:
-        loss = self.net(*batch)["loss"]
-        self.log("own/loss", loss, on_epoch=True)
-        return loss
+        return self.net(*batch)["loss"]
 
     def validation_step(self, batch: list[torch.Tensor], _index: int) -> None:
-        results = self.net(*batch)
-        self.log("own/val", results["loss"])
-        self.log("own/rows", len(batch) * batch[0].shape[0] // 2, reduce_fx="sum")
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [{"params": self.net.first.parameters(), "lr": 0.0}]
-        rest = [*self.net.blocks.parameters(), *self.net.head.parameters()]
-        return torch.optim.SGD([*groups, {"params": rest}], lr=0.1)
+        logits, labels = self.net(*batch)["logits"], batch[1]
+        self.auroc.update(logits, labels)
+        self.mean.update(logits)
+        f1 = torchmetrics.functional.f1_score(
+            logits, labels, "multiclass", num_classes=3, average="macro"
+        )
+        self.log_dict({"auroc": self.auroc, "mean": self.mean, "f1": f1})
 
 
 def without_stack_traces(path: Path) -> None:
@@ -116,13 +121,18 @@ def main() -> None:
     }
     for name, program in programs.items():
         torch.export.save(program, folder / f"{name}.pt2")
-    lit = Lit()
-    lit.net = classifier.train()
-    fulmen.export(lit, example, folder / "lightning.pt2")
+    scored = Scored(classifier.train())
+    fulmen.export(scored, example, folder / "metrics.pt2")
+    (folder / "metrics.pt2.yaml").unlink()
     for path in folder.glob("*.pt2"):
         without_stack_traces(path)
 
     expected = {"x": x, "y": y, "classifier.val_loss": classifier.eval()(x, y)["loss"]}
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    (logged,) = trainer.validate(
+        scored, torch.utils.data.DataLoader(list(zip(x, y, strict=True)), 3)
+    )
+    expected |= {f"metrics.{name}": torch.tensor(value) for name, value in logged.items()}
     torch.manual_seed(1)
     losses = {"classifier": classifier.train()(x, y)["loss"], "oddities": oddities(x, {"y": y}, 2)}
     models: list[nn.Module] = [classifier, oddities]

@@ -61,7 +61,7 @@ data:
   init_args: {train: rows.safetensors, val: rows.safetensors, batch_size: 6}
 optimizer: {class_path: AdamW, init_args: {lr: 0.03}}
 model: {class_path: Exported, init_args: {path: )" +
-                                      archive.string() + "}}\n");
+                                      archive.string() + ", allow_baked_mode: true}}\n");
 }
 
 inline fs::path last_checkpoint(const TempDir& folder, int version = 0) {
