@@ -7,7 +7,7 @@ fulmen_add_room(trainer
           checkpoint/checkpoint_search.cpp checkpoint/checkpointer.cpp checkpoint/module_flags.cpp
           checkpoint/rank_state.cpp checkpoint/relocation.cpp checkpoint/settings.cpp
           checkpoint/frozen_weights.cpp checkpoint/state_difference.cpp
-          checkpoint/trained_with.cpp logging/epoch_metrics.cpp
+          checkpoint/data_metadata.cpp checkpoint/trained_with.cpp logging/epoch_metrics.cpp
           logging/loop_metrics.cpp logging/metric_log.cpp logging/metric_store.cpp
           logging/pending_logs.cpp logging/run_output.cpp loops/batch_training.cpp
           loops/boundary.cpp loops/evaluation.cpp loops/fit.cpp loops/fit_loop.cpp

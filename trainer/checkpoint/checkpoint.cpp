@@ -99,9 +99,9 @@ bool is_among(Contents contents, std::string_view name) {
                                 [&](std::string_view start) { return name.starts_with(start); });
   }
   if (contents == Contents::data) return name.starts_with("data.") || name == "progress.samples";
-  // The step is for messages, and the seed goes along with exported weights.
+  // The step is for messages, and the data's state goes along with exported weights.
   const bool goes_with_weights =
-      name.starts_with("model.") || name == "progress.global_step" || name == "data.split_seed";
+      name.starts_with("model.") || name == "progress.global_step" || name.starts_with("data.");
   return contents == Contents::all || (contents == Contents::weights && goes_with_weights);
 }
 

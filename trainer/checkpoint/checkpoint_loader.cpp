@@ -4,6 +4,7 @@
 #include <fulmen/core/version_folders.h>
 #include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
+#include <fulmen/trainer/checkpoint/data_metadata.h>
 #include <fulmen/trainer/checkpoint/rank_state.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
 #include <fulmen/trainer/checkpoint/state_difference.h>
@@ -171,16 +172,14 @@ void CheckpointLoader::restore_data_from_weights(const fs::path& path) const {
   const RunOptions& options = run_.run_options;
   auto& data = dynamic_cast<BuiltInData&>(run_.data);
   const SafetensorsFile file(path);
-  if (!is_checkpoint(file)) {
-    const State header = file.metadata();
-    if (!header.contains(kSplitSeedKey)) return;
-    State state;
-    state.set_integer("split_seed",
-                      Node::scalar(header.text(kSplitSeedKey)).as_integer().value_or(0));
-    data.load_split(state);
-    return;
+  State checkpoint;
+  try {
+    checkpoint = is_checkpoint(file) ? State() : data_of_metadata(file.metadata());
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}: {}", path.string(), error.what()));
   }
-  const State checkpoint = detail::read_checkpoint(file, Contents::data);
+  if (is_checkpoint(file)) checkpoint = detail::read_checkpoint(file, Contents::data);
+  if (checkpoint.empty()) return;
   const State state = state_of_built_in_data(checkpoint, options.settings, /*is_ckpt_path=*/false);
   using enum FixedOption::Kind;
   if (!options.weights_strict || !options.weights_prefix.empty()) {

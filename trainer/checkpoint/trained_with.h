@@ -17,7 +17,4 @@ void check_fixed_options(const State& checkpoint, const Stateful& owner, const s
 /// what it tells of them instead. `settings` are the present run's.
 State state_of_built_in_data(const State& checkpoint, const Settings& settings, bool is_ckpt_path);
 
-/// The text entry by which exported weights tell the seed of their split.
-constexpr const char* kSplitSeedKey = "fulmen_split_seed";
-
 }  // namespace fulmen::detail
