@@ -68,6 +68,30 @@ bool may_hold_edits(const SplitRecord& record, const Samples& samples,
          (record.source == source_of(samples) || 10 * found > sorted.size());
 }
 
+// A score says nothing of a class that it has no sample of.
+std::vector<std::array<int64_t, 3>> with_every_class(std::vector<std::array<int64_t, 3>> shares) {
+  for (const size_t part : {1, 2}) {
+    int64_t total = 0;
+    for (const auto& own : shares) total += own[part];
+    for (auto& own : shares) {
+      if (own[part] > 0 || own[0] < 3 || total < 2 * std::ssize(shares)) continue;
+      ++own[part];
+      --own[0];
+    }
+  }
+  return shares;
+}
+
+// Another version of the file that was split, from which training samples have gone.
+bool is_edited_version(const SplitRecord& record, std::span<const Split> sides) {
+  const auto trained = std::ssize(record.members(Split::train));
+  const auto held_out =
+      std::ssize(record.members(Split::val)) + std::ssize(record.members(Split::test));
+  const int64_t found = std::ranges::count(sides, Split::train);
+  const int64_t found_held_out = std::ssize(sides) - found - std::ranges::count(sides, kOpen);
+  return found < trained && 4 * found > trained && 4 * found_held_out > held_out;
+}
+
 Fractions fractions_in(const ReleasedOptions& released, const Fractions& present) {
   Fractions fractions{};
   for (const size_t part : {1, 2}) {
@@ -118,6 +142,9 @@ std::vector<Split> Holdout::deal(const Samples& samples,
   const SplitRecord& record = options_.allow_overlap ? SplitRecord() : record_;
   const Fractions& fractions = options_.fractions;
   std::vector<Split> sides = record.sides_of(sorted, kOpen);
+  // Exported weights know only what was held out. The rest of the same data was trained on.
+  if (record.members(Split::train).empty() && std::ranges::count(sides, kOpen) < std::ssize(sides))
+    std::ranges::replace(sides, kOpen, Split::train);
   const bool has_edits = may_hold_edits(record, samples, sorted, sides);
   const int64_t unknown = std::ranges::count(sides, kOpen);
   if (has_edits) std::ranges::replace(sides, kOpen, Split::train);
@@ -130,7 +157,7 @@ std::vector<Split> Holdout::deal(const Samples& samples,
     added[sorted[index].stratum] += sides[index] == kOpen;
   }
   // A split keeps its samples and takes its share of new ones, unless its fraction has changed.
-  const auto whole = shares_of(all, fractions);
+  const auto whole = with_every_class(shares_of(all, fractions));
   auto wanted = shares_of(added, fractions);
   for (const size_t part : {1, 2}) {
     if (fractions[part] == record.fractions[part]) continue;
@@ -158,7 +185,8 @@ std::vector<Split> Holdout::deal(const Samples& samples,
     if (has_edits && got == 0 && share > 0 && !record.members(static_cast<Split>(part)).empty()) {
       throw InputError(printable(fmt::format(
           "{}: has none of the samples that the checkpoint held out, and its {} new ones may be "
-          "edited training samples. Put it back as it was, or give new data another name. {}",
+          "edited training samples. Put it back as it was. Only if none of it was trained on, give "
+          "it another name. {}",
           path, unknown, kOverlapAdvice)));
     }
     warn_if_unused(fractions[part] > 0 && got == 0, option,
@@ -202,7 +230,13 @@ std::vector<int64_t> Holdout::rows_to_score(const Samples& samples,
   const bool filters = trained > 0 && !options_.allow_overlap && !record_.repeat_by_chance;
   // Whoever names the training data, or a copy with a few corrections, asks for its score.
   const bool is_training_data = trained + unknown == std::ssize(sorted) && 50 * unknown <= trained;
-  if (filters && is_training_data) {
+  if (filters && unknown > 0 && is_edited_version(record_, sides)) {
+    std::ranges::replace(sides, kOpen, Split::train);
+    note(
+        printable(fmt::format("note: {}: is a version of the file that was trained on, so only the "
+                              "samples that were held out are scored. {}",
+                              samples.source.string(), kOverlapAdvice)));
+  } else if (filters && is_training_data) {
     warn(
         printable(fmt::format("{} names the samples that are trained on, in {}. Its scores say "
                               "nothing about new samples.",

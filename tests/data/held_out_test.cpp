@@ -1,3 +1,5 @@
+#include <fulmen/data/tensor_data.h>
+
 #include <numeric>
 #include <set>
 
@@ -211,6 +213,14 @@ TEST_P(HeldOutFile, IsScoredWithoutItsTrainingSamples) {
   EXPECT_EQ(leaks(), 0);
 }
 
+TEST_P(HeldOutFile, ThatIsAnEditedVersionOfTheSplitOneHasOnlyItsHeldOutSamplesScored) {
+  if (GetParam() == tensors) GTEST_SKIP() << "It splits no file.";
+  ASSERT_TRUE(succeeded(on(all, "fit", {})));
+  const std::string edited = GetParam()(inputs, "edited", ids_from(15, 75)).back();
+  ASSERT_TRUE(succeeded(on(all, "test", {"--ckpt_path=last", "--data.test", edited})));
+  EXPECT_THAT(seen.scored.size(), AllOf(testing::Gt(3), testing::Le(12)));
+}
+
 TEST_P(HeldOutFile, MayBeTheTrainingDataItself) {
   const Result result = on(all, "fit", {"--data.val", GetParam()(inputs, "all", all).back()});
   EXPECT_EQ(seen.scored, seen.trained);
@@ -241,13 +251,34 @@ TEST_F(OnTable, ManyRowsWithoutATargetNeedAnOption) {
   EXPECT_THAT(fit_on(text, {"--data.skip_unlabelled=true"}).err, HasSubstr("45 of 80 rows"));
 }
 
-TEST_F(OnTable, ExportedWeightsKeepTheSeedOfTheirSplit) {
+TEST_F(OnTable, ExportedWeightsKeepTheirSplitAndTheirColumns) {
   ASSERT_TRUE(succeeded(fit_on(pets_csv())));
   ASSERT_TRUE(succeeded(from_last("export", {"--output", inputs / "w.safetensors"})));
-  ASSERT_TRUE(succeeded(fit_on(pets_csv(),
-                               {"--weights_path", inputs / "w.safetensors", "--seed_everything=2"},
-                               "validate")));
+  const auto validate = [&](const std::string& option) {
+    return fit_on(pets_csv() + "900.5,mauve,yes\n",
+                  {"--weights_path", inputs / "w.safetensors", option}, "validate");
+  };
+  ASSERT_TRUE(succeeded(validate("--data.split_seed=2")));
   EXPECT_EQ(last_scores(1).at("val_loss"), last_scores(0).at("val_loss"));
+  EXPECT_THAT(validate("--data.val_fraction=0.7").err, HasSubstr("Set it back"));
+  EXPECT_EQ(read_safetensors(inputs / "w.safetensors").text("fulmen_tensor.data.split.trained"),
+            "int64 0 x");
+}
+
+TEST_F(OnTable, ARareClassHasARowInTheScore) {
+  std::string text = "weight,adopted\n";
+  for (int row = 0; row < 100; ++row)
+    text += std::to_string(row * 37 % 101) + (row % 40 == 7 ? ".5,fraud\n" : ".5,ok\n");
+  EXPECT_THAT(fit_on(text, {"--data.val_fraction=0.1"}).err, HasSubstr("89 of 100 rows"));
+}
+
+TEST(HeldOutTensors, AreKnownBesideATensorThatTrainingLacks) {
+  const TempDir folder;
+  const at::Tensor x = at::arange(12).view({6, 2});
+  TensorData data({.train = write_tensors(folder / "train", {{"x", x.slice(0, 0, 4)}}),
+                   .val = write_tensors(folder / "val", {{"index", at::arange(6)}, {"x", x}})});
+  data.train_dataloader();
+  EXPECT_EQ(data.val_dataloader().value().dataset()->size(), 2);
 }
 
 // The scores are those that the program which wrote each file printed for it.
