@@ -289,6 +289,14 @@ FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
   for (const auto& [name, categories, mean, deviation] : features.all()) {
     const size_t column = table.find(name).value();
     if (categories.empty()) {
+      const auto is_empty = [&](int64_t row) { return std::isnan(table.row(row)[column]); };
+      if (!allows_unseen && !features.is_from_first_release() && std::ssize(rows) == table.size() &&
+          rows.size() >= kLeastRowsAllUnseen && std::ranges::all_of(rows, is_empty)) {
+        throw InputError(fmt::format(
+            "{}: the column {} has no value in any row. Fill it in, or set data.allow_unseen to "
+            "true to use its mean in training.",
+            table.path.string(), quoted_cell(name)));
+      }
       numbers_.push_back(
           {column, width_++, mean, standardizes ? mean : 0, standardizes ? deviation : 1});
       continue;
@@ -301,6 +309,9 @@ FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
     Category& category = categories_.emplace_back(column);
     const auto add = [&](const std::string& value) {
       int32_t index = index_of(value);
+      if (const std::optional<double> bit = parse_number(value);
+          index < 0 && (bit == 0 || bit == 1))
+        index = index_of(bit == 1 ? "true" : "false");
       if (is_missing_marker(value) && !index_of.has_exactly(value) &&
           (index < 0 || features.is_from_first_release()))
         index = index_of("");

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_set>
 
 namespace fulmen::detail {
 namespace {
@@ -59,6 +60,7 @@ TableBuilder::TableBuilder(const std::filesystem::path& path, const TableFormatO
 
 // "Species" serves for "species", unless the file has that too.
 void TableBuilder::respell(std::vector<std::string>& names) const {
+  const std::unordered_set<std::string> given(names.begin(), names.end());
   for (size_t place = 0; place < names.size(); ++place) {
     // Zeros are the other half of UTF-16 that has no byte-order mark.
     if (!is_utf8_text(names[place]) || names[place].find('\0') != std::string::npos) {
@@ -67,7 +69,11 @@ void TableBuilder::respell(std::vector<std::string>& names) const {
                                    kEncodingAdvice));
     }
     names[place] = composed(trimmed(names[place]));
-    if (names[place].empty()) names[place] = fmt::format("Unnamed: {}", place);
+    if (!names[place].empty()) continue;
+    // Each time that pandas reads and saves a table, it gets another index.
+    std::string name = fmt::format("Unnamed: {}", place);
+    while (given.contains(name)) name += ".1";
+    names[place] = name;
   }
   const ValueIndex index_of(names);
   std::vector<bool> is_named(names.size());

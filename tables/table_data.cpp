@@ -56,8 +56,9 @@ void TableDataOptions::describe(Schema& schema) {
   schema.field("numeric", numeric, "Columns to use as numbers, whatever they look like");
   schema.field("id_column", id_column, "A column that is no feature, and names the predictions");
   schema.field("standardize", standardize, "Give each number mean 0 and deviation 1");
-  schema.field("allow_unseen", allow_unseen,
-               "Accept a file in which a column has none of the categories of training");
+  schema.field(
+      "allow_unseen", allow_unseen,
+      "Accept a file in which a column is empty, or has none of the categories of training");
   labels.describe(schema);
   split.describe(schema);
   format.describe(schema);

@@ -319,6 +319,25 @@ TEST_F(ColumnTypes, AFileWithNoneOfAColumnsCategoriesIsRefusedUntilThatIsAllowed
 }
 
 // It split by position, so one row more or less would move the others to the wrong side.
+TEST_F(ColumnTypes, AnotherFileMayHaveBitsForTruthsButNoEmptyColumn) {
+  const std::string twice_saved = rows_of(",Unnamed: 0,flag,n,y", 20, [](int row) {
+    return to_string(row) + "," + to_string(row) + (row % 2 == 0 ? ",False," : ",True,") +
+           to_string(row % 7) + ".5," + (row % 3 == 0 ? "a" : "b");
+  });
+  const auto inputs_for = [&](const std::string& row) {
+    TableData data(
+        {.path = folder.write("train.csv", twice_saved),
+         .target = "y",
+         .split = {.predict = folder.write(
+                       "new.csv", rows_of("flag,n", 12, [&](int /*row*/) { return row; }))}});
+    return all_of(data.predict_dataloader(), "x");
+  };
+  EXPECT_EQ(inputs_for("True,2").size(1), 3);
+  EXPECT_TRUE(inputs_for("1,2").equal(inputs_for("True,2")));
+  EXPECT_THAT(error_of<InputError>([&] { inputs_for("True,"); }),
+              HasSubstr("'n' has no value in any row"));
+}
+
 TEST_F(ColumnTypes, AreReadForACheckpointOfTheFirstReleaseAsThatReadThem) {
   State state;
   for (const auto& [name, text] :
