@@ -96,6 +96,15 @@ BackwardGuard::~BackwardGuard() {
   }
 }
 
+void drop_overflows_of_other_leaves(const at::Tensor& loss) {
+  for_each_node(loss, [](const autograd::Node& node) {
+    const at::Tensor* leaf = leaf_of(node);
+    if (leaf != nullptr && !Claim::is_held(*leaf) && leaf->grad().defined() &&
+        nan_unless_finite(leaf->grad()).item<float>() != 0)
+      leaf->mutable_grad().reset();
+  });
+}
+
 bool was_computed_without_autocast(const at::Tensor& loss) {
   bool has_product = false;
   bool has_16_bits = false;

@@ -39,6 +39,10 @@ class BackwardGuard {
   std::vector<torch::autograd::Node*> nodes_;
 };
 
+/// For the pass after a skipped step. The hook that would have cleared the gradients of tensors
+/// that are no parameters has not been called, and an overflow would stay in them for good.
+void drop_overflows_of_other_leaves(const at::Tensor& loss);
+
 /// Whether the loss comes from products that autocast would have run in 16 bits, and none was.
 bool was_computed_without_autocast(const at::Tensor& loss);
 

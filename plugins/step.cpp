@@ -191,6 +191,7 @@ void Step::manual_backward(const at::Tensor& loss, std::optional<size_t> only_fo
 }
 
 BackwardGuard Step::guard_backward(const at::Tensor& loss) {
+  if (std::exchange(follows_overflow_, false)) drop_overflows_of_other_leaves(loss);
   return {loss, scaling(), model.parameters(), checks_, {backward_passes_++, strategy.has_hooks()}};
 }
 
@@ -284,6 +285,7 @@ std::vector<StepOutcome> Step::take_outcomes() {
     overflowed = overflowed || outcome.kind == StepOutcome::Kind::non_finite;
     norm = std::hypot(norm, outcome.grad_norm);
   }
+  follows_overflow_ = overflowed;
   const double old_scale = scaling().scale();
   if (ended_with_gradients_) scaling().update(overflowed, norm);
   for (const StepOutcome& outcome : outcomes_)

@@ -128,6 +128,7 @@ class Step {
   std::vector<StepOutcome> outcomes_;
   bool ended_with_gradients_ = false;
   int64_t backward_passes_ = 0;
+  bool follows_overflow_ = false;
   int64_t windows_ = 0;
   int64_t skipped_windows_ = 0;
 };

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/text.h>
 #include <fulmen/plugins/true_gradient_hooks.h>
 #include <fulmen/precision/scaled_gradient_guard.h>
 
@@ -37,7 +38,16 @@ void call_users_hook(ScaledPass& pass, const HookPlace& place, const std::functi
   if (has_turn && pass.may_read_gradients(place.device))
     others.emplace(pass.parameters, ScaledGradientGuard::Depth::sampled);
   exchange_own(pass.unscaled(before));
-  call();
+  try {
+    call();
+  } catch (const c10::Error& error) {
+    const std::string cause = message_of(error);
+    if (cause.find("Half") == std::string::npos) throw;
+    throw Error(fmt::format(
+        "a tensor's hook failed: {}. It gets its true gradient in float32, so convert the other "
+        "tensors that it uses to that type.",
+        cause));
+  }
   const at::Tensor after = exchange_own({});
   if (const auto misuse = others ? others->first_misuse() : std::nullopt) {
     throw Error(

@@ -259,6 +259,16 @@ TEST_P(BackwardCode, APlainBackwardAheadOfFulmensEndsTheRun) {
   EXPECT_THAT(error_of([&] { train("32-true", plain); }), HasSubstr("by a plain backward()"));
 }
 
+TEST(OtherLeaves, LoseTheOverflowOfASkippedStep) {
+  Probe probe;
+  const at::Tensor outside = at::zeros({1}).requires_grad_();
+  probe.step = [&](const Batch& batch, int64_t /*index*/) {
+    return ((probe.w + outside) * batch["g"]).sum();
+  };
+  fit(probe, gradients_of({kNan, 2, 3}), {.precision = "16-mixed"});
+  EXPECT_EQ(outside.grad().item<double>(), 5);
+}
+
 TEST(PlainBackward, ThatIsClearedAwayOrMadeBetweenStepsDoesNoHarm) {
   Probe probe;
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
