@@ -210,6 +210,14 @@ void ModelCheckpoint::on_train_end(Context& context) {
                : "ModelCheckpoint has kept no file: the fit has ended before a save was due.");
 }
 
+void ModelCheckpoint::on_fit_end(Context& /*context*/) {
+  if (!options_.monitor || !std::isinf(best_model_score().value_or(0))) return;
+  throw Error(detail::printable(fmt::format(
+      "'{}' was never finite, so no checkpoint is the best. Look for NaN or infinity in the data "
+      "that it is measured on.",
+      *options_.monitor)));
+}
+
 void ModelCheckpoint::on_exception(Context& context, const std::exception& error) {
   if (dynamic_cast<const Interrupted*>(&error) != nullptr && !folder_.empty()) save_last(context);
   if (options_.save_on_exception && is_active(context) && context.global_step() != last_step_saved_)

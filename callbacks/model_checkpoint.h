@@ -47,6 +47,7 @@ class ModelCheckpoint : public Callback {
   void on_validation_end(Context& context) override;
   void on_train_epoch_end(Context& context) override;
   void on_train_end(Context& context) override;
+  void on_fit_end(Context& context) override;
   void on_exception(Context& context, const std::exception& error) override;
 
   State state_dict() const override;

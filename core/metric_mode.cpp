@@ -66,9 +66,10 @@ std::string mode_of(const std::string& metric, const std::optional<std::string>&
     if (has(kLossWords)) return "min";
     if (has(kLowerWords) != has(kHigherWords)) return has(kLowerWords) ? "min" : "max";
   }
-  throw OptionError("mode", fmt::format("is needed, since the name '{}' does not say whether lower "
-                                        "or higher is better. Set it to min or max.",
-                                        metric));
+  throw OptionError(
+      "mode", fmt::format("is needed, since the name '{}' does not say whether lower "
+                          "or higher is better. Check its spelling, or set this to min or max.",
+                          metric));
 }
 
 }  // namespace fulmen::detail

@@ -82,6 +82,18 @@ TEST_F(RightOrRefused, AMonitorWhoseNameDoesNotTellItsMode) {
   expect_refusal(callback("ModelCheckpoint", "mode max"), "Set its 'monitor'");
 }
 
+TEST(BestCheckpoint, IsNoneIfItsMetricWasNeverFinite) {
+  const TempDir root;
+  Probe probe;
+  probe.validate = [&](const Batch& /*batch*/) { probe.log("val_loss", kNan); };
+  TrainerOptions options = quiet({.callbacks = {made<ModelCheckpoint>({.monitor = "val_loss"})}});
+  options.enable_checkpointing = true;
+  options.default_root_dir = root.path();
+  EXPECT_THAT(error_of([&] { Trainer(options).fit(probe, gradients_of({1}), gradients_of({1})); }),
+              HasSubstr("'val_loss' was never finite"));
+  EXPECT_TRUE(fs::exists(last_of(root)));
+}
+
 TEST(MetricMode, ARisingAccuracyIsAnImprovement) {
   const TempDir root;
   Probe probe;
