@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from fulmen._error import ExportError, summary
+
 MAIN_PROGRAM = "model"
 
 
@@ -38,18 +40,30 @@ def _add_program(archive: zipfile.ZipFile, name: str, source: zipfile.ZipFile) -
     add(constants.format(name), json.dumps(config))
 
 
+def _save(program: ExportedProgram, path: Path, extra_files: dict[str, str]) -> None:
+    try:
+        torch.export.save(program, path, extra_files=extra_files)
+    except OSError:
+        raise
+    except Exception as error:
+        cause = summary(error.__cause__ or error)
+        raise ExportError(
+            f"torch.export cannot write the graph: {cause}. Compute that with tensors, or with "
+            "+, -, * and // on sizes."
+        ) from None
+
+
 def write_archive(
     path: Path, programs: dict[str, ExportedProgram], manifest: dict[str, Any]
 ) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         whole, part = Path(folder, "model.pt2"), Path(folder, "part.pt2")
         extra_files = {"fulmen.json": json.dumps(manifest)}
-        torch.export.save(programs[MAIN_PROGRAM], whole, extra_files=extra_files)
+        _save(programs[MAIN_PROGRAM], whole, extra_files)
         for name, program in programs.items():
             if name == MAIN_PROGRAM:
                 continue
-            torch.export.save(program, part)
+            _save(program, part, {})
             with zipfile.ZipFile(whole, "a") as archive, zipfile.ZipFile(part) as source:
                 _add_program(archive, name, source)
         whole.replace(path)

@@ -1,17 +1,19 @@
 """Turns a step into an ExportedProgram that fulmen can run."""
 
-import importlib
 import inspect
-import warnings
+import math
+import operator
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.overrides import TorchFunctionMode
 
-from fulmen._error import ExportError, warn
+from fulmen._error import ExportError, summary, warn
+from fulmen._packed import padded_for_packed
+from fulmen._patches import FREE_LENGTH, FREE_NUMBERS, WithoutImpossibleBranches, for_tracing
+from fulmen._spy import Read
 from fulmen._steps import Step
 
 _CONTROL_FLOW = ("cond", "while_loop", "wrap_with_autocast", "wrap_with_set_grad_enabled")
@@ -21,7 +23,7 @@ def _as_module(model: torch.nn.Module, step: Step) -> torch.nn.Module:
     """Runs the step, and has the model's own layers, so that the weights keep their names."""
 
     def forward(**tensors: torch.Tensor) -> dict[str, Any]:
-        with _WithoutImpossibleBranches():
+        with WithoutImpossibleBranches():
             return step.run(tensors)
 
     wrapper = torch.nn.Module()
@@ -49,7 +51,7 @@ def _shapes_to_try(step: Step, given: Mapping[str, Any] | None) -> Iterator[dict
 
 def _is_foreign(target: Any) -> bool:
     if hasattr(target, "namespace"):
-        return target.namespace != "aten" and target.name() not in _CONTROL_FLOW
+        return target.namespace not in ("aten", "fulmen") and target.name() not in _CONTROL_FLOW
     return target.__module__ not in ("_operator", "math", "torch")
 
 
@@ -65,63 +67,63 @@ def _foreign_operators(program: ExportedProgram) -> list[str]:
     return sorted(str(each) if hasattr(each, "namespace") else each.__name__ for each in foreign)
 
 
-def _warn_of_fixed_batch(program: ExportedProgram, step: Step) -> None:
+def _fixed_rows(program: ExportedProgram) -> int | None:
     first = program.graph_signature.user_inputs[0]
     shape = next(node for node in program.graph.nodes if node.name == first).meta["val"].shape
-    if shape and str(shape[0]).isdigit():
-        warn(
-            f"{step.description} fixes the batch size, so a batch needs {shape[0]} rows. "
-            "If it calls len(x), write x.size(0)."
-        )
+    return int(shape[0]) if shape and str(shape[0]).isdigit() else None
 
 
-@contextmanager
-def _recurrent_layers_of_any_length() -> Iterator[None]:
-    """To find their shapes, export would otherwise unroll them for the example's length."""
-    with ExitStack() as stack:
-        # PyTorch has these from 2.10 on.
-        for name in ("lstm", "gru"):
-            with suppress(ImportError):
-                patches = importlib.import_module("torch.export._patches")
-                stack.enter_context(getattr(patches, f"register_{name}_while_loop_decomposition")())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "The tensor attribute.*_flat_weights")
-        warnings.filterwarnings("ignore", "_check_is_size will be removed")
-        yield
+def _tidy(module: torch.fx.GraphModule) -> None:
+    """Drops unread metrics, and spells the rounding of sizes as an archive can hold it."""
+    graph = module.graph
+    for node in list(graph.nodes):
+        if getattr(node.target, "namespace", "") == "fulmen" and not node.users:
+            graph.erase_node(node)
+        if node.target not in (math.floor, math.ceil):
+            continue
+        number = node.args[0]
+        with graph.inserting_before(node):
 
-
-class _WithoutImpossibleBranches(TorchFunctionMode):
-    """Decides LayerDrop's `if torch.rand([]) < 0.0`, which export takes for a branch on data."""
-
-    draw: Any = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_below = getattr(func, "__name__", "") in ("lt", "__lt__") and args[0] is self.draw
-        if is_below and isinstance(args[1], int | float) and args[1] <= 0:
-            return False
-        result = func(*args, **(kwargs or {}))
-        self.draw = result if func is torch.rand and result.dim() == 0 else None
-        return result
-
-
-def trace(model: torch.nn.Module, step: Step, shapes: Mapping[str, Any] | None) -> ExportedProgram:
-    module = _as_module(model, step)
-    for dynamic_shapes in _shapes_to_try(step, shapes):
-        try:
-            with _recurrent_layers_of_any_length():
-                program = torch.export.export(
-                    module, (), step.arguments, dynamic_shapes=dynamic_shapes
+            def add(function: Any, *args: Any, like: torch.fx.Node = node) -> torch.fx.Node:
+                added = graph.call_function(function, args)
+                values = (
+                    each.meta["val"] if isinstance(each, torch.fx.Node) else each for each in args
                 )
-            break
+                added.meta = {**like.meta, "val": function(*values)}
+                return added
+
+            # Truncation is one off where it has moved the number the other way.
+            whole = add(math.trunc, number)
+            is_up = node.target is math.ceil
+            is_off = add(operator.lt if is_up else operator.gt, whole, number)
+            moved = add(operator.add, whole, 1 if is_up else -1)
+            node.target, node.args = torch.sym_ite, (is_off, moved, whole)
+    module.recompile()
+
+
+def _exported(model: torch.nn.Module, step: Step, builtins: Mapping[str, Any]) -> ExportedProgram:
+    module = _as_module(model, step)
+    for shapes in _shapes_to_try(step, step.dynamic_shapes):
+        try:
+            with for_tracing(model, builtins, step.trains), padded_for_packed(model):
+                return torch.export.export(module, (), step.arguments, dynamic_shapes=shapes)
+        except Read as read:
+            raise ExportError(f"{step.description} uses {read}, which no graph can hold.") from None
         except Exception as error:
-            failure = error
-    else:
-        cause = str(failure).strip().partition("\n")[0]
-        raise ExportError(
-            f"torch.export cannot trace {step.description}: {cause}\nA graph cannot branch on a "
-            "tensor's values, take gradients, or hand tensors to other libraries. The traceback "
-            "above shows the line."
-        ) from failure
+            failure = summary(error)
+    raise ExportError(
+        f"torch.export cannot trace {step.description}: {failure}. A graph cannot branch on a "
+        "tensor's values, take gradients, or hand tensors to other libraries. Use torch.where or "
+        "torch.cond."
+    )
+
+
+def trace(model: torch.nn.Module, step: Step) -> ExportedProgram:
+    program = _exported(model, step, FREE_LENGTH)
+    if (_fixed_rows(program) or 0) > 1:
+        with suppress(ExportError):
+            second = _exported(model, step, FREE_NUMBERS)
+            program = program if _fixed_rows(second) else second
     if _foreign_operators(program):
         # This turns `torch.vmap` and the like into plain operations.
         with suppress(Exception):
@@ -131,6 +133,12 @@ def trace(model: torch.nn.Module, step: Step, shapes: Mapping[str, Any] | None) 
             f"{step.description} calls operators that LibTorch lacks: {', '.join(foreign)}. "
             "Replace them with plain PyTorch operations."
         )
-    if shapes is None:
-        _warn_of_fixed_batch(program, step)
+    for part in program.graph_module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            _tidy(part)
+    if step.dynamic_shapes is None and (rows := _fixed_rows(program)):
+        warn(
+            f"{step.description} fixes the batch size, so a batch needs {rows} rows. Code that "
+            "loops over the rows, or has their number written into it, does that."
+        )
     return program
