@@ -1,152 +1,157 @@
-"""What a LightningModule's `configure_optimizers` builds, as a part of a config."""
+"""What a LightningModule's `configure_optimizers` builds, as sections of a config."""
 
-import inspect
-import json
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.optim import lr_scheduler
+from safetensors.torch import save_file
 
-from fulmen._error import warn
+from fulmen import _groups, _schedule
+from fulmen._error import ExportError, summary, warn
+from fulmen._host import Host, positions
+from fulmen._plan import Plan
+from fulmen._proof import Optimize
+from fulmen._schedule import Schedule
 
-_OPTIMIZERS = [getattr(torch.optim, name) for name in ("SGD", "Adam", "AdamW", "RMSprop")]
-_SCHEDULES = [
-    lr_scheduler.ConstantLR,
-    lr_scheduler.CosineAnnealingLR,
-    lr_scheduler.CosineAnnealingWarmRestarts,
-    lr_scheduler.ExponentialLR,
-    lr_scheduler.LinearLR,
-    lr_scheduler.MultiStepLR,
-    lr_scheduler.OneCycleLR,
-    lr_scheduler.PolynomialLR,
-    lr_scheduler.ReduceLROnPlateau,
-    lr_scheduler.StepLR,
-]
-_GROUP_OPTIONS = ("lr", "weight_decay")
-
-
-class _NotCaptured(Exception):
-    pass
-
-
-@dataclass
-class Optimization:
-    #: The config's sections `optimizer` and `lr_scheduler`.
-    sections: dict[str, Any] = field(default_factory=dict)
-    #: Empty for one group of all the parameters.
-    groups: list[dict[str, Any]] = field(default_factory=list)
-    #: What the sections lack, and why.
-    gap: str | None = None
-
-
-class _Constructions:
-    """Records the arguments of optimizers and schedules, which their attributes do not all keep."""
-
-    def __init__(self, patches: ExitStack) -> None:
-        self.arguments: dict[int, dict[str, Any]] = {}
-        self.groups: dict[int, list[dict[str, Any]]] = {}
-        for cls in _OPTIMIZERS + _SCHEDULES:
-            patches.enter_context(mock.patch.object(cls, "__init__", self._recording(cls.__init__)))
-
-    def _recording(self, construct: Any) -> Any:
-        def record(instance: Any, *args: Any, **kwargs: Any) -> None:
-            given = inspect.signature(construct).bind(instance, *args, **kwargs).arguments
-            self.arguments.setdefault(id(instance), dict(list(given.items())[2:]))
-            # Before the schedule changes them.
-            if optimizer := given.get("optimizer"):
-                self.groups.setdefault(id(optimizer), [*map(dict, optimizer.param_groups)])
-            construct(instance, *args, **kwargs)
-
-        return record
-
-    def section(self, instance: Any, classes: list[Any]) -> dict[str, Any]:
-        if type(instance) not in classes or id(instance) not in self.arguments:
-            raise _NotCaptured(f"fulmen has no {type(instance).__name__}")
-        return {"class_path": type(instance).__name__, "init_args": self.arguments[id(instance)]}
+_ADVANCES_COMPARED = 2000
 
 
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _optimizer_and_schedules(returned: Any) -> tuple[Any, list[Mapping[str, Any]]]:
+def _optimizer_and_schedules(returned: Any) -> tuple[Any, list[Schedule]]:
     parts = _listed(returned)
     shared: Mapping[str, Any] = {}
-    if len(parts) == 1 and isinstance(shared := parts[0], Mapping):
+    if len(parts) == 1 and isinstance(parts[0], Mapping):
+        shared = parts[0]
         parts = [[shared["optimizer"]], _listed(shared.get("lr_scheduler"))]
     elif not parts or not isinstance(parts[0], list | tuple):
-        parts, shared = [parts, []], {}
+        parts = [parts, []]
     optimizers, schedules = parts
     if len(optimizers) != 1:
-        raise _NotCaptured(f"configure_optimizers returns {len(optimizers)} optimizers")
-    monitor = shared.get("monitor") if isinstance(shared, Mapping) else None
+        raise ExportError(f"it returns {len(optimizers)} optimizers. Return one")
     return optimizers[0], [
-        each if isinstance(each, Mapping) else {"scheduler": each, "monitor": monitor}
-        for each in schedules
+        each if isinstance(each, Mapping) else {"scheduler": each, "monitor": shared.get("monitor")}
+        for each in _listed(schedules)
     ]
 
 
-def _groups(model: torch.nn.Module, groups: list[dict[str, Any]], defaults: Any) -> list[Any]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    listed = []
-    for group in groups:
-        own = {key: group[key] for key in defaults if group[key] != defaults[key]}
-        if others := set(own) - set(_GROUP_OPTIONS):
-            raise _NotCaptured(f"a group has its own {', '.join(sorted(others))}")
-        listed.append({"parameters": [names[each] for each in group["params"]], **own})
-    return [] if listed == [{"parameters": list(names.values())}] else listed
+class Optimization:
+    def __init__(self, host: Host, plan: Plan | None) -> None:
+        self.host, self.plan = host, plan
+        #: The config's `optimizer` and `lr_scheduler`, as far as they come across.
+        self.sections: dict[str, Any] = {}
+        #: For a config whose optimizer lists no groups. Empty for one of all the parameters.
+        self.groups: list[dict[str, Any]] = []
 
+    def _configured(self) -> tuple[Any, list[Schedule]]:
+        self.host.stage, self.host.positions = "train", positions(0)
+        with _schedule.recording_arguments():
+            optimizer, schedules = _optimizer_and_schedules(self.host.module.configure_optimizers())
+        leaves_out = self.host.refusals.leaves_out
+        if left := [each for each in schedules if leaves_out(type(each["scheduler"]).__name__)]:
+            for group in optimizer.param_groups:
+                group["lr"] = _groups.base_rate(group)
+        return optimizer, [each for each in schedules if each not in left]
 
-def _capture(model: Any, result: Optimization) -> None:
-    with ExitStack() as patches:
-        made = _Constructions(patches)
+    def original(self) -> tuple[torch.optim.Optimizer, Iterator[Any]]:
+        optimizer, schedules = self._configured()
+        return optimizer, _schedule.advances(
+            self.host, schedules, self.plan
+        ) if schedules else iter(())
+
+    def written(self, sections: Mapping[str, Any], folder: Path) -> Optimize:
+        def build() -> tuple[torch.optim.Optimizer, Iterator[Any]]:
+            optimizer = _groups.built_optimizer(self.host.module, sections["optimizer"])
+            return optimizer, _schedule.built_schedule(
+                optimizer, sections.get("lr_scheduler"), folder
+            )
+
+        return build
+
+    def _has_same_course(self, sections: Mapping[str, Any], folder: Path) -> bool:
+        ours = _schedule.course_of(*self.original(), _ADVANCES_COMPARED)
+        theirs = _schedule.course_of(*self.written(sections, folder)(), len(ours) - 1)
+        return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-9, atol=0)
+
+    def _sees_each_validation(self, plateau: Schedule) -> bool:
+        """fulmen's looks at each value once, and Lightning's every `frequency` epochs."""
+        every = getattr(self.host.trainer, "check_val_every_n_epoch", 1) or 1
+        return plateau.get("frequency", 1) == every
+
+    def _capture_schedule(self, schedules: list[Schedule], table: Path) -> None:
+        name = type(schedules[-1]["scheduler"]).__name__
+        section = _schedule.section_by_class(schedules)
+        if any(map(_schedule.watches_metric, schedules)):
+            section = section if self._sees_each_validation(schedules[0]) else None
+        sections = {**self.sections, "lr_scheduler": section}
+        if section and (
+            _schedule.watches_metric(schedules[0]) or self._has_same_course(sections, table.parent)
+        ):
+            self.sections["lr_scheduler"] = section
+            return
+        if any(map(_schedule.watches_metric, schedules)):
+            problem = (
+                "follows a metric. Only a lone ReduceLROnPlateau can, whose frequency is the "
+                "Trainer's check_val_every_n_epoch."
+            )
+        elif self.plan is None and not _schedule.is_regular(schedules):
+            problem = (
+                "depends on the length of an epoch. Call fulmen.export_job, which takes the data."
+            )
+        else:
+            optimizer, advancing = self.original()
+            save_file(
+                _schedule.table_of(optimizer, _schedule.course_of(optimizer, advancing)), table
+            )
+            interval = _schedule.interval_of(schedules)
+            section = {
+                "class_path": "TableLR",
+                "interval": interval,
+                "init_args": {"path": table.name},
+            }
+            self.sections["lr_scheduler"] = section
+            if self._has_same_course(self.sections, table.parent):
+                return
+            problem = "gives other rates each time, or the optimizer's own rate is 0."
+        self.host.refusals.add(name, f"The schedule {name} {problem}")
+
+    def capture(self, table: Path) -> None:
+        """`table` is the file for a schedule that fulmen has no class for."""
+        if not self.host.overrides("configure_optimizers"):
+            return
+        module, refusals = self.host.module, self.host.refusals
         try:
-            returned = model.configure_optimizers()
-        except Exception as error:
-            raise _NotCaptured(f"configure_optimizers failed ({error})") from error
-    optimizer, schedules = _optimizer_and_schedules(returned)
-    groups = made.groups.get(id(optimizer), optimizer.param_groups)
-    section = made.section(optimizer, _OPTIMIZERS)
-    result.groups = _groups(model, groups, optimizer.defaults)
-    result.sections["optimizer"] = section
-    if not schedules:
-        return
-    schedule = schedules[0]
-    if len(schedules) > 1 or schedule.get("frequency", 1) != 1:
-        raise _NotCaptured("fulmen takes one schedule, with a frequency of 1")
-    section = made.section(schedule["scheduler"], _SCHEDULES)
-    if isinstance(schedule["scheduler"], lr_scheduler.ReduceLROnPlateau):
-        section["init_args"]["monitor"] = schedule.get("monitor")
-    result.sections["lr_scheduler"] = {**section, "interval": schedule.get("interval", "epoch")}
-
-
-def optimization_of(model: torch.nn.Module) -> Optimization:
-    result = Optimization()
-    try:
-        _capture(model, result)
-    except _NotCaptured as cause:
-        lacking = "lr_scheduler" if result.sections else "optimizer or lr_scheduler"
-        result.gap = f"This config has no {lacking}, since {cause}. Add your own."
-        warn(result.gap.replace("This", "the", 1))
-    return result
-
-
-def config_text(archive_name: str, optimization: Optimization) -> str:
-    def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else list(value)
-
-    model = {"class_path": "Exported", "init_args": {"path": archive_name.replace("${", r"\${")}}
-    lines = ["# Written by fulmen.export, which replaces this file when it runs again."]
-    if optimization.gap:
-        lines.append(f"# {' '.join(optimization.gap.split())}")
-    for name, section in {"model": model, **optimization.sections}.items():
-        lines.append(f"{name}:")
-        lines += [
-            f"  {key}: {json.dumps(value, default=plain, ensure_ascii=False)}"
-            for key, value in section.items()
+            optimizer, schedules = self._configured()
+            members = _groups.names_of_groups(module, optimizer)
+            if section := _groups.optimizer_section(module, optimizer):
+                self.sections["optimizer"] = section
+                if schedules:
+                    self._capture_schedule(schedules, table)
+        except ExportError as error:
+            refusals.add("configure_optimizers", f"In configure_optimizers, {summary(error)}.")
+            return
+        if section is None:
+            name = type(optimizer).__name__
+            refusals.add(
+                name,
+                f"fulmen has no {name}. Use SGD, Adam, AdamW, RMSprop, Adagrad or Muon; if "
+                "you leave it behind, add one of those to the config.",
+            )
+            return
+        if any("name" in each for each in (*optimizer.param_groups, *schedules)):
+            warn("fulmen logs a rate under its optimizer's name and its group's number.")
+        entries = section.get("groups", [{}])
+        self.groups = [
+            {"parameters": names, **{key: own[key] for key in ("lr", "weight_decay") if key in own}}
+            for names, own in zip(members, entries, strict=True)
         ]
-    return "\n".join(lines) + "\n"
+
+    def freeze_the_rest(self) -> None:
+        """The config has one group for all that the others do not name, so this must not train."""
+        trained = {name for group in self.groups for name in group["parameters"]}
+        for name, parameter in self.host.module.named_parameters():
+            if self.groups and name not in trained:
+                parameter.requires_grad_(False)
