@@ -1,129 +1,139 @@
 """The steps of a LightningModule, as functions that return what they would log."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from fulmen._batch import ExampleBatch, Tensors, named_results
+from fulmen._classes import base_class
 from fulmen._error import ExportError, warn
-from fulmen._metrics import LEFT_OUT
-from fulmen._steps import Step, base_class, call
+from fulmen._hooks import Hook, hooks_of
+from fulmen._host import Host, positions
+from fulmen._logs import Logs
+from fulmen._steps import Step, call
 
-_STAGES = {
-    "training_step": "train",
-    "validation_step": "validation",
-    "test_step": "test",
-    "predict_step": "predict",
+METHODS = {
+    "train": "training_step",
+    "validation": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
 }
-_LOG_OPTIONS = ("on_step", "on_epoch", "prog_bar", "logger", "add_dataloader_idx")
-_HOOKS = (
-    "backward",
-    "configure_callbacks",
-    "configure_gradient_clipping",
-    "configure_model",
-    "lr_scheduler_step",
-    "optimizer_step",
-    "optimizer_zero_grad",
-    "setup",
-    "transfer_batch_to_device",
-)
+_INSTEAD = {
+    "configure_gradient_clipping": "Set the Trainer's gradient_clip_val.",
+    "optimizer_step": "For a warm-up, use a schedule such as LambdaLR.",
+    "_epoch_end": "To log a mean or a metric, call self.log in the step, with on_epoch=True.",
+}
 
 
-def _overrides(model: torch.nn.Module, name: str) -> bool:
-    base = base_class(model, "LightningModule")
-    return inspect.getattr_static(model, name, None) is not inspect.getattr_static(base, name, None)
+def _carries(hook: Hook, host: Host, logs: Logs) -> bool:
+    """True for a hook that only prints, or that logs and resets metrics between epochs."""
+    held = {**vars(host.module), **host.module._modules}
+    names = {
+        name
+        for name, value in held.items()
+        if isinstance(value, list)
+        or any(base_class(value, kind) for kind in ("Metric", "MetricCollection", "ModuleDict"))
+    }
+    if not hook.only_handles_metrics(names):
+        return False
+    if not hook.handles_metrics:
+        return hook.only_reports(frozenset({"clear", "compute", *names}))
+    when = re.fullmatch("on_(fit|train|validation|test)(_epoch)?_(start|end)", hook.name)
+    if when is None:
+        return False
+    stage, is_of_epoch = when[1], when[2] or when[1] in ("validation", "test")
+    host.logged = []
+    for metric in logs.metrics.values():
+        metric.may_compute, metric.resets = True, 0
+    try:
+        getattr(host.module, hook.name)()
+    except Exception:
+        return False
+    finally:
+        for metric in logs.metrics.values():
+            metric.may_compute = False
+            if metric.resets and is_of_epoch:
+                logs.reset[metric].add(stage)
+    if not is_of_epoch or when[3] == "start":
+        return not host.logged
+    return logs.take_from_hook(stage, host.logged)
 
 
-def _no_trainer(_self: Any) -> None:
-    raise ExportError(
-        "a step uses the Trainer or its optimizers, which a graph does not have. Take that line "
-        "out; to log the learning rate, use fulmen's LearningRateMonitor."
-    )
-
-
-def _stand_in(model: torch.nn.Module, **overrides: Any) -> Any:
-    """The very same model, as an object of a subclass."""
-    members = {"trainer": property(_no_trainer), **overrides}
-    twin: Any = object.__new__(type(type(model).__name__, (type(model),), members))
-    object.__setattr__(twin, "__dict__", vars(model))
-    return twin
-
-
-def _reduction(reduce_fx: Any, name: str) -> str:
-    word = getattr(reduce_fx, "__name__", reduce_fx).lower().replace("avg", "mean")
-    if word not in ("mean", "sum", "min", "max"):
-        raise ExportError(f"'{name}' is logged with reduce_fx={word}. Use mean, sum, min or max.")
-    return word
-
-
-def _run_step(model: Any, step: Step, batch: Any) -> dict[str, Any]:
-    method, position = step.description, step.position
-    signature = inspect.signature(model.log)
-    results: dict[str, Any] = {}
-    logs: dict[str, Any] = {}
-
-    def log(_self: Any, *args: Any, **kwargs: Any) -> None:
-        given = signature.bind(*args, **kwargs).arguments
-        name, value = given["name"], given["value"]
-        entry = {key: given[key] for key in _LOG_OPTIONS if given.get(key) is not None}
-        entry.update(name=name, output=f"log.{name}")
-        entry["reduce_fx"] = _reduction(given.get("reduce_fx", "mean"), name)
-        # A size that is traced stands for the batch's own, which is fulmen's default.
-        if type(given.get("batch_size")) is int:
-            entry["batch_size"] = given["batch_size"]
-        value = value.compute() if base_class(value, "Metric") else value
-        if value is LEFT_OUT:
-            return
-        if not isinstance(value, torch.Tensor):
-            value = torch.scalar_tensor(value, dtype=torch.float64)
-        results[entry["output"]] = value.detach()
-        logs[name] = entry
-
-    twin = _stand_in(model, log=log, current_epoch=position, global_step=position)
-    function = getattr(twin, method)
-    dataloader_idx = 0 if position == 1 else 1
-    count = len(inspect.signature(function).parameters)
-    result = function(*(batch, position, dataloader_idx)[: max(count, 1)])
-    step.logs = list(logs.values())
-    if method == "predict_step":
-        return named_results(result)
-    if method == "training_step":
-        results["loss"] = result.get("loss") if isinstance(result, Mapping) else result
-        if not isinstance(results["loss"], torch.Tensor):
-            raise ExportError("training_step returned no loss. Return it, or a dict with 'loss'.")
-    return results
-
-
-def steps_of_lightning_module(model: torch.nn.Module, batch: ExampleBatch) -> list[Step]:
-    if not model.automatic_optimization:
+def carry_hooks(host: Host, logs: Logs) -> None:
+    if not host.module.automatic_optimization:
         raise ExportError(
             "the module optimizes manually, which a graph cannot hold. Export its networks one by "
             "one, and write the step in C++ around them."
         )
-    base = base_class(model, "LightningModule")
-    hooks = [name for name in dir(base) if name.startswith("on_") or name in _HOOKS]
-    if overridden := [name for name in hooks if _overrides(model, name)]:
-        warn(f"only the steps are exported, so fulmen will not run {', '.join(overridden)}.")
+    for hook in hooks_of(host.module, base_class(host.module, "LightningModule")):
+        if hook.name == "setup" or host.refusals.leaves_out(hook.name):
+            continue
+        if not _carries(hook, host, logs):
+            instead = (text for end, text in _INSTEAD.items() if hook.name.endswith(end))
+            host.refusals.add(
+                hook.name,
+                f"The hook {hook.name} could change a result, and fulmen runs no Python. "
+                + next(instead, "Move its work into the step, or write it as a callback in C++."),
+            )
+        elif "print" in hook.names:
+            warn(f"what {hook.name} prints is left out.")
 
-    def step_of(method: str) -> Step:
-        def run(tensors: Tensors) -> dict[str, Any]:
-            return _run_step(model, step, batch.holding(tensors))
 
-        step = Step(method, [_STAGES[method]], batch.tensors, run, position=1)
-        return step
+def step_of(host: Host, logs: Logs, stage: str, batch: ExampleBatch) -> Step:
+    method = METHODS[stage]
 
-    steps = [
-        step_of(name) for name in _STAGES if name == "training_step" or _overrides(model, name)
+    def function(tensors: Tensors, constants: dict[str, Any]) -> dict[str, Any]:
+        host.stage, host.logged = stage, []
+        host.positions = {name: constants[name] for name in positions(0)}
+        logs.begin_step()
+        given = host.transformed(batch.holding(tensors, constants))
+        own = getattr(host.module, method)
+        count = max(len(inspect.signature(own).parameters), 1)
+        result = own(*(given, constants["batch_idx"], constants["dataloader_idx"])[:count])
+        if stage == "predict":
+            return named_results(result)
+        results, step.logs = logs.end_step(stage, host.logged, given)
+        if stage == "train":
+            results["loss"] = result.get("loss") if isinstance(result, Mapping) else result
+            if not isinstance(results["loss"], torch.Tensor):
+                raise ExportError(
+                    "training_step returned no loss. Return it, or a dict with 'loss'."
+                )
+        return results
+
+    # Many modules save pictures at 0.
+    constants = {**batch.others, **positions(1), "batch_idx": 1, "dataloader_idx": 0}
+    step = Step(method, [stage], batch.tensors, function, constants)
+    return step
+
+
+def forward_step(host: Host, batch: ExampleBatch) -> list[Step]:
+    """To predict with, for a module that has no predict_step."""
+    module = host.module
+    if not host.overrides("forward") or host.overrides("predict_step"):
+        return []
+    names = set(inspect.signature(module.forward).parameters) & set(batch.tensors)
+    takes_all = any(
+        each.kind == each.VAR_KEYWORD
+        for each in inspect.signature(module.forward).parameters.values()
+    )
+
+    def forward(tensors: Tensors, constants: dict[str, Any]) -> Tensors:
+        host.stage = "predict"
+        given = host.transformed(batch.holding(tensors, constants))
+        if isinstance(given, Mapping) and (names or takes_all):
+            inputs = {name: each for name, each in given.items() if takes_all or name in names}
+            return named_results(call(module, inputs))
+        found = list(named_results(given).values())
+        required = sum(
+            each.default is each.empty
+            for each in inspect.signature(module.forward).parameters.values()
+        )
+        return named_results(module(*found[: max(required, 1)]))
+
+    return [
+        Step("forward", ["predict"], batch.tensors, forward, dict(batch.others), is_optional=True)
     ]
-    if _overrides(model, "forward") and not _overrides(model, "predict_step"):
-        names = set(inspect.signature(model.forward).parameters) & set(batch.tensors)
-        first = next(iter(batch.tensors))
-        inputs = {name: batch.tensors[name] for name in sorted(names) or [first]}
-
-        def forward(tensors: Tensors) -> Tensors:
-            return named_results(call(model, tensors if names else tensors[first]))
-
-        steps.append(Step("forward", ["predict"], inputs, forward, is_optional=True))
-    return steps
