@@ -1,82 +1,59 @@
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fulmen._archive import MAIN_PROGRAM, write_archive
-from fulmen._batch import ExampleBatch
-from fulmen._check import check
-from fulmen._error import ExportError, warn
-from fulmen._lightning import steps_of_lightning_module
-from fulmen._metrics import metrics_by_batch
-from fulmen._optimizer import Optimization, config_text, optimization_of
-from fulmen._state import leaving_no_trace
-from fulmen._steps import Loss, Step, base_class, parameter_names, steps_of_module
-from fulmen._trace import trace
+from fulmen._batch import ExampleBatch, resized
+from fulmen._classes import base_class
+from fulmen._config import staged
+from fulmen._error import ExportError, Refusals, only_our_messages
+from fulmen._graphs import Graphs
+from fulmen._host import Host
+from fulmen._lightning import METHODS, forward_step, step_of
+from fulmen._logs import Logs
+from fulmen._module import export_module
+from fulmen._optimizer import Optimization
+from fulmen._snapshot import Snapshot, forked_random
+from fulmen._steps import Loss, Step, parameter_names, set_train_mode, steps_of_module
+from fulmen._trainer import callback_sections
 
 
-@contextmanager
-def _in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    # A part that is in eval mode within a model in train mode is meant to be, and stays so.
-    if not (training and model.training):
-        model.train(training)
-    # It runs a whole layer as one operator, which autocast and LoRA cannot see into.
-    torch.backends.mha.set_fastpath_enabled(False)
-    # Its checks branch on the data.
-    had_checks = torch.distributions.Distribution._validate_args
-    torch.distributions.Distribution.set_default_validate_args(False)
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
-        torch.distributions.Distribution.set_default_validate_args(had_checks)
-        for module, was_training in modes:
-            module.training = was_training
-
-
-def _is_worth_tracing(step: Step, results: dict[str, torch.Tensor]) -> bool:
-    if "train" not in step.stages:
-        if not results:
-            warn(f"{step.description} logs nothing, so fulmen will not run it.")
-        return bool(results)
-    if not results:
-        raise ExportError("the model returns no tensor. Have it return its loss.")
-    if not any(
-        name in results and results[name].numel() == 1 for name in ("loss", "output", "output.0")
-    ):
-        warn("the model returns no loss, so only C++ code can train it. Add labels, or pass loss=.")
-    return True
-
-
-def _traced(
-    model: torch.nn.Module, steps: list[Step], dynamic_shapes: Mapping[str, Any] | None
-) -> list[tuple[Step, torch.export.ExportedProgram]]:
-    traced = []
+def _with_shapes(steps: list[Step], dynamic_shapes: Mapping[str, Any] | None) -> list[Step]:
     for step in steps:
-        try:
-            with _in_mode(model, training="train" in step.stages):
-                # Run it once as it is, so that its own errors come as they are.
-                with leaving_no_trace(model), torch.no_grad():
-                    results = step.run({k: tensor.clone() for k, tensor in step.arguments.items()})
-                if not _is_worth_tracing(step, results):
-                    continue
-                with leaving_no_trace(model):
-                    program = trace(model, step, dynamic_shapes)
-                logs = list(step.logs)
-                check(model, step, program)
-        except Exception:
-            if step.is_optional:
-                continue
-            raise
-        step.logs = logs
-        traced.append((step, program))
-    return traced
+        step.dynamic_shapes = dynamic_shapes
+    return steps
+
+
+def _export_lightning_module(
+    host: Host,
+    original: Snapshot,
+    batch: ExampleBatch,
+    shapes: Mapping[str, Any] | None,
+    archive: Path,
+    config: Path,
+) -> None:
+    host.set_up()
+    if not host.module.training:
+        host.module.train()
+    optimization = Optimization(host, None)
+    optimization.capture(archive.with_name(f"{archive.name}.schedule.safetensors"))
+    optimization.freeze_the_rest()
+    own = host.module.configure_callbacks() if host.overrides("configure_callbacks") else []
+    callbacks = callback_sections(
+        list(own) if isinstance(own, list | tuple) else [own], host.refusals
+    )
+
+    def steps_for(logs: Logs) -> list[Step]:
+        stages = [
+            stage for stage, name in METHODS.items() if stage == "train" or host.overrides(name)
+        ]
+        steps = [step_of(host, logs, stage, batch) for stage in stages]
+        return _with_shapes(steps + forward_step(host, batch), shapes)
+
+    sections = {"trainer": {"callbacks": callbacks}} if callbacks else {}
+    export_module(host, original, optimization, steps_for, sections, archive, config)
 
 
 def export(
@@ -87,6 +64,7 @@ def export(
     loss: Loss | None = None,
     names: Sequence[str] | None = None,
     dynamic_shapes: Mapping[str, Any] | None = None,
+    without: Iterable[str] = (),
 ) -> None:
     """Writes an archive that fulmen trains with `model: Exported`, and leaves the model as it is.
 
@@ -103,9 +81,10 @@ def export(
             they are the arguments of `forward`, or "x" and "y" with a LightningModule or `loss`.
         dynamic_shapes: As for `torch.export.export`, by those names. By default every size is free
             that the model leaves free, but of a tensor with four dimensions or more only the first.
+        without: What you agree to leave behind, by the names that the error gives.
 
     Raises:
-        ExportError: The model cannot be traced, or its graph gives another loss or other gradients.
+        ExportError: fulmen would train the model otherwise than Python. It lists all the causes.
     """
     is_lightning = base_class(model, "LightningModule") is not None
     if is_lightning and loss is not None:
@@ -127,28 +106,26 @@ def export(
         raise ExportError(
             f"dynamic_shapes has {sorted(unknown)}. Use the batch's names: {list(batch.tensors)}."
         )
+    # Export would take a batch of one for the only size.
+    if all(tensor.shape[:1] == (1,) for tensor in batch.tensors.values()):
+        batch.tensors = resized(batch.tensors, [0, 0])
 
-    optimization = Optimization()
-    if is_lightning:
-        with metrics_by_batch(model):
-            traced = _traced(model, steps_of_lightning_module(model, batch), dynamic_shapes)
-        optimization = optimization_of(model)
-    else:
-        traced = _traced(model, steps_of_module(model, batch, loss), dynamic_shapes)
-
-    programs, steps = {}, {}
-    for step, program in traced:
-        # `torch.export.load` gives the main one, which should be the one for inference.
-        name = MAIN_PROGRAM if step is traced[-1][0] else step.stages[0]
-        programs[name] = program
-        steps.update(dict.fromkeys(step.stages, {"program": name, "logs": step.logs}))
-    manifest = {
-        "format": 1,
-        "logs_itself": is_lightning,
-        "steps": steps,
-        "groups": optimization.groups,
-    }
-    write_archive(Path(path), programs, manifest)
-    if is_lightning:
-        text = config_text(Path(path).name, optimization)
-        Path(f"{os.fspath(path)}.yaml").write_text(text, encoding="utf-8")
+    path, refusals = Path(path), Refusals(without)
+    with only_our_messages(), forked_random(), staged(path.parent) as work:
+        with Snapshot(model) as original:
+            if is_lightning:
+                host, config = Host(model, None, None, refusals), Path(f"{path}.yaml")
+                _export_lightning_module(
+                    host, original, batch, dynamic_shapes, work / path.name, config
+                )
+            else:
+                set_train_mode(model)
+                graphs = Graphs(model, original, refusals)
+                steps = _with_shapes(steps_of_module(model, batch, loss), dynamic_shapes)
+                graphs.trace(steps)
+                graphs.prove(steps, None)
+                omitted = [name for name in arguments if name not in batch.tensors]
+                graphs.write(
+                    work / path.name, {"logs_itself": False, "omitted_inputs": omitted}, {}
+                )
+        refusals.warn_of_unused()
