@@ -23,26 +23,30 @@ class Workspace:
         assert done.returncode == 0, done.stderr
         return done
 
-    def fit(self, data, *words, batch_size=None, **trainer):
-        """Returns the run's folder. Later words override the config."""
+    def inside(self, name):
+        (self.folder / name).mkdir()
+        return Workspace(self.folder / name)
+
+    def run(self, *words):
+        """Fits as the words say."""
         self.runs += 1
+        root = self.folder / f"run_{self.runs}"
+        usual = ("--trainer.accelerator=cpu", "--trainer.log_every_n_steps=1")
+        self.stderr = self.fulmen("fit", *words, *usual, "--trainer.default_root_dir", root).stderr
+        return Run(root / "version_0")
+
+    def fit(self, data, *words, batch_size=None, **trainer):
+        """Fits model.pt2 on these rows, in order. The words override the config."""
         save_file({k: v.clone().contiguous() for k, v in data.items()}, self.folder / "data")
         loader = {"train": "data", "batch_size": batch_size or len(next(iter(data.values())))}
-        root = self.folder / f"run_{self.runs}"
         config = {
-            "trainer": {
-                "log_every_n_steps": 1,
-                "default_root_dir": str(root),
-                "accelerator": "cpu",
-                **trainer,
-            },
+            "trainer": trainer,
             "model": {"class_path": "Exported", "init_args": {"path": "model.pt2"}},
-            "data": {"class_path": "TensorData", "init_args": loader},
+            "data": {"class_path": "TensorData", "init_args": {**loader, "shuffle": False}},
             "optimizer": {"class_path": "AdamW", "init_args": {"lr": 0.003}},
         }
         (self.folder / "run.yaml").write_text(json.dumps(config))
-        self.stderr = self.fulmen("fit", "--config", "run.yaml", *words).stderr
-        return Run(root / "version_0")
+        return self.run("--config", "run.yaml", *words)
 
     def record(self, command, data_class, data, *words, status=0):
         """Runs tests/data/write_batches.cpp. Returns the batches, as a list for each split."""
@@ -93,7 +97,12 @@ class Run:
         return [float(row[name]) for row in self.rows if row[name]]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=12, help="the random jobs to try")
+
+
 @pytest.fixture
-def work(tmp_path):
+def work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     return Workspace(tmp_path)
