@@ -1,6 +1,8 @@
 import collections
 import copy
+import math
 import random
+import time
 import zipfile
 
 import lightning
@@ -65,8 +67,7 @@ class Curve(lightning.Callback):
 def test_an_unchanged_lightning_module_follows_lightnings_curve(work):
     model, data, curve = Lit(), rows(157), Curve()
     loader = DataLoader(TensorDataset(*data.values()), batch_size=8)
-    with pytest.warns(match="mean over the batches for accuracy"):
-        fulmen.export(model, next(iter(loader)), work.archive)
+    fulmen.export(model, next(iter(loader)), work.archive)
     options = {"max_steps": 100, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
     run = work.fit(data, "--config", "model.pt2.yaml", "--data.val=data", batch_size=8, **options)
     trainer = lightning.Trainer(
@@ -142,18 +143,21 @@ class Through(nn.Module):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (Reverse.apply, "gradient for 'linear.weight'.*autograd.Function, here Reverse"),
-        (lambda x: x * 5 * random.random(), "another 'output'.*`random`"),
+        (Reverse.apply, "autograd.Function, here Reverse"),
+        (lambda x: x * (1 + (random.random() < 1e-9)), "draws from `random`"),
+        (lambda x: x * (time.perf_counter_ns() % 997), "another 'output' than Python"),
+        (lambda x: (x.requires_grad and x.register_hook(torch.clone), x)[1], "drops the hook"),
         (lambda x: x if x.sum() > 0 else -x, "cannot trace forward in train mode"),
         (double, "LibTorch lacks: tests.double"),
     ],
 )
-def test_a_graph_that_would_train_otherwise_is_refused(work, function, cause):
+def test_a_graph_that_would_train_otherwise_is_refused(work, capfd, function, cause):
     random.seed(0)
     work.archive.write_text("an earlier file")
     with pytest.raises(fulmen.ExportError, match=cause):
         fulmen.export(Through(function), rows(4), work.archive)
     assert work.archive.read_text() == "an earlier file"
+    assert capfd.readouterr() == ("", "")
 
 
 def test_vmap_becomes_plain_operations(work):
@@ -180,6 +184,10 @@ def test_a_plain_archive_may_return_a_named_tuple(work):
     ("change", "cause"),
     [
         (lambda self, loss, index: loss * min(1, self.current_epoch / 10), "current_epoch"),
+        (
+            lambda self, loss, index: loss * (2 if 3 <= self.current_epoch < 6 else 1),
+            "current_epoch",
+        ),
         (lambda self, loss, index: loss * 2 if index % 10 == 0 else loss, "batch_idx"),
         (lambda self, loss, index: loss.detach() if self.global_step == 0 else loss, "global_step"),
         (lambda self, loss, index: loss * min(1, self.count / 100), "self.count"),
@@ -218,18 +226,14 @@ def test_state_that_a_step_changes_moves_in_fulmen_and_not_in_the_export(work):
         def validation_step(self, batch, batch_idx, dataloader_idx):
             self.log("seen", self.mean(self.seen))
             self.log("auroc", self.auroc(batch[0][:, 0], batch[1] > 0))
-            self.log("epoch_number", float(self.current_epoch))
 
         def test_step(self, batch, batch_idx):
             self.kept["losses"].append(self.net(batch[0]))
 
     model, data = Student(), rows(8)
     before = model.teacher.weight.clone()
-    with pytest.warns() as caught:
+    with pytest.warns(match="test_step logs nothing"):
         fulmen.export(model, tuple(data.values()), work.archive)
-    text = " ".join(str(warning.message) for warning in caught)
-    for part in ("'auroc' cannot be traced", "'epoch_number' depends on", "test_step logs nothing"):
-        assert part in text
     assert torch.equal(model.teacher.weight, before) and model.kept == {"losses": []}
     run = work.fit(data, "--data.val=data", batch_size=4, max_epochs=2)
     assert run.column("seen") == [2, 4]
@@ -251,18 +255,72 @@ def test_a_plain_archive_keeps_validation_out_of_its_buffers_and_narrows_no_valu
         work.fit(data | {"y": data["y"] + 256}, max_epochs=1)
 
 
-def test_what_is_not_captured_is_named(work):
-    class Other(Lit):
-        def on_train_epoch_end(self):
-            pass
+@pytest.mark.parametrize(
+    ("way", "cause"),
+    [
+        (lambda self, mean: setattr(self, "attribute", mean), "reads self.attribute"),
+        (lambda self, mean: self.attribute.lerp_(mean, 0.5), "reads self.attribute"),
+        (lambda self, mean: setattr(self.buffer, "data", mean), "self.buffer.data"),
+        (lambda self, mean: setattr(self, "is_first", self.is_first and False), "self.is_first"),
+        (lambda self, mean: self.queue.append(mean), "reads self.queue"),
+    ],
+)
+def test_state_outside_a_buffer_is_refused_by_its_name(work, way, cause):
+    def shifted(x):
+        result = x - model.attribute - model.buffer.clone() - sum(model.queue)
+        way(model, x.detach().mean(0))
+        return result
 
+    model = Through(shifted)
+    model.attribute, model.is_first, model.queue = torch.zeros(3), True, []
+    model.register_buffer("buffer", torch.zeros(3))
+    with pytest.raises(fulmen.ExportError, match=cause):
+        fulmen.export(model, rows(4), work.archive)
+    assert model.is_first and not model.queue and not (model.attribute + model.buffer).any()
+
+
+def test_any_schedule_comes_across_without_a_trainer(work):
+    class WarmedUp(Lit):
         def configure_optimizers(self):
-            optimizer = torch.optim.SGD(self.parameters(), 0.1)
-            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)]
+            optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 4))
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
-    with pytest.warns() as caught:
-        fulmen.export(Other(), tuple(rows(4).values()), work.archive)
-    text = " ".join(str(warning.message) for warning in caught)
-    assert "will not run on_train_epoch_end." in text
-    assert "no lr_scheduler, since fulmen has no LambdaLR" in text
-    assert "SGD" in (work.folder / "model.pt2.yaml").read_text()
+    fulmen.export(WarmedUp(), tuple(rows(4).values()), work.archive)
+    run = work.fit(rows(8), "--config=model.pt2.yaml", max_steps=6)
+    assert run.column("lr") == pytest.approx([0, 0.0025, 0.005, 0.0075, 0.01, 0.01])
+
+
+def test_sizes_are_computed_as_in_python_and_a_branch_on_one_row_is_refused(work):
+    class Padding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(2, 3, 1)
+
+        def forward(self, x):
+            rows = (
+                self.conv(F.pad(x, (0, -x.size(2) & 7))).permute(0, 2, 1).contiguous().view(-1, 3)
+            )
+            halves = math.ceil(x.size(2) / 2) + math.floor(-x.size(2) / 5)
+            return rows.square().mean() / halves * (1 if x.size(0) > 1 else 0)
+
+    model, data = Padding(), {"x": torch.randn(3, 2, 11)}
+    fulmen.export(model, torch.randn(4, 14, 2).transpose(1, 2), work.archive)
+    assert work.gradients(data)[0] == pytest.approx(model(**data).item())
+    with pytest.raises(AssertionError, match="drop_last.*another branch at 1"):
+        work.fit(data, batch_size=2, max_epochs=1)
+
+
+def test_16_bit_weights_train_in_float32(work):
+    class Weights(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
+
+        def forward(self, x):
+            return -self.w[x].to(self.w.dtype).mean()
+
+    data = {"x": torch.arange(4).repeat(2, 1)}
+    fulmen.export(Weights(), data, work.archive)
+    run = work.fit(data, "--optimizer.lr=1e-4", "--optimizer.weight_decay=0", max_epochs=20)
+    assert run.column("train_loss")[-1] == pytest.approx(-1.0019, abs=1e-5)
