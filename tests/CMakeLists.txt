@@ -115,7 +115,11 @@ set(on_device ENVIRONMENT OMP_WAIT_POLICY=PASSIVE)
 # The others compare with a CPU's bits, so they are shown no GPU.
 set(environment ${on_device} ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:-1)
 set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
-gtest_discover_tests(fulmen_tests ${discovery} TEST_FILTER -*OnDevice* PROPERTIES ${environment})
+file(GENERATE OUTPUT suites.cmake CONTENT "set(program \"$<TARGET_FILE:fulmen_tests>\")
+set(properties \"${environment}\")
+include(\"${CMAKE_CURRENT_SOURCE_DIR}/add_suites.cmake\")
+")
+set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/suites.cmake)
 gtest_discover_tests(fulmen_tests ${discovery} TEST_FILTER *OnDevice* PROPERTIES ${on_device})
 
 # LibTorch obeys this variable even where the CPU lacks the instructions.
