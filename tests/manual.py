@@ -98,7 +98,7 @@ def check_links(page: Path) -> None:
 
 def main() -> None:
     counts = {True: 0, False: 0}
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]:
         check_links(page)
         blocks = BLOCK.findall(page.read_text())
         has_program = any(language == "cpp" for _, language, _ in blocks)
