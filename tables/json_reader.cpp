@@ -11,6 +11,20 @@ namespace {
 
 constexpr size_t kRecordsInABlock = 4096;
 
+// Python's json module writes a missing number as NaN, which JSON lacks.
+std::string with_null_for_nan(std::string_view text) {
+  std::string result;
+  bool is_in_string = false;
+  for (size_t at = 0; at < text.size();) {
+    const bool is_nan = !is_in_string && text.substr(at).starts_with("NaN");
+    const size_t length = is_nan ? 3 : text[at] == '\\' ? 2 : 1;
+    if (text[at] == '"') is_in_string = !is_in_string;
+    result += is_nan ? "null" : text.substr(at, length);
+    at += length;
+  }
+  return result;
+}
+
 // Takes the parser's events. The first block's keys are taken for the columns. If another turns up
 // later, the rest of that pass only collects keys, and a second pass reads the cells.
 class JsonReader final : public nlohmann::json::json_sax_t {
@@ -21,7 +35,11 @@ class JsonReader final : public nlohmann::json::json_sax_t {
   void parse(std::string_view text, int64_t line, bool is_list) {
     record_depth_ = is_list ? 1 : 0;
     line_ = line;
-    nlohmann::json::sax_parse(text, this);
+    if (text.find("NaN") == std::string_view::npos) {
+      nlohmann::json::sax_parse(text, this);
+    } else {
+      nlohmann::json::sax_parse(with_null_for_nan(text), this);
+    }
   }
 
   /// False if another pass is needed.

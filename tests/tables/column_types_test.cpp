@@ -283,6 +283,18 @@ TEST_F(ColumnTypes, JsonKeysMayFirstComeInAnyRow) {
   EXPECT_EQ(inputs_of(read_text(folder / "table.txt")), 2);
 }
 
+TEST_F(ColumnTypes, PythonsNanInJsonIsAMissingValue) {
+  const auto read_with = [&](const std::string& missing) {
+    return read(rows_of("", 60, [&](int row) {
+      return R"({"y": ")" + std::string(row % 2 == 0 ? R"(\"NaN)" : R"(NaN\\)") + R"(", "n": )" +
+             (row == 3 ? missing : to_string(row % 7) + ".5") + "}";
+    }));
+  };
+  const Reading reading = read_with("NaN");
+  EXPECT_THAT(reading.info.classes, ElementsAre("\"NaN", "NaN\\"));
+  EXPECT_TRUE(reading.x.equal(read_with("null").x));
+}
+
 TEST_F(ColumnTypes, JsonTextStaysText) {
   const auto records = [](const RowMaker& cell) {
     return rows_of("", 60, [&](int row) {
