@@ -2,7 +2,6 @@
 #include <fulmen/cli/optimizer_groups.h>
 #include <fulmen/core/name_patterns.h>
 #include <fulmen/core/text.h>
-#include <fulmen/yaml/overrides.h>
 
 #include <unordered_set>
 
@@ -41,7 +40,9 @@ std::vector<ParameterGroup> parameters_of_groups(const std::vector<GroupChoice>&
 // Someone who types an option means it to have an effect.
 void refuse_overridden(const OptimizerChoice& optimizer, const std::vector<GroupChoice>& choices,
                        const std::vector<ParameterGroup>& groups) {
-  for (const Node& option : nearest_node(optimizer.source, "init_args").children) {
+  const Node* arguments = optimizer.source.find("init_args");
+  if (arguments == nullptr) return;
+  for (const Node& option : arguments->children) {
     const auto in_config = [&](const GroupChoice& choice) {
       return choice.written.find(option.key) != nullptr;
     };
