@@ -113,6 +113,10 @@ const detail::PretrainedBase& Exported::pretrained_base() const {
 void Exported::setup(Context& context, Stage stage) {
   has_trainer_ = true;
   check_mode(context, stage == Stage::fit);
+  // The fit's plan will say so too, but only once the run has its folder.
+  if (stage == Stage::fit && network_->baked_mode_problem(/*is_training=*/false) &&
+      context.options().limit_val_batches.value() > 0 && !context.data().val_dataloaders().empty())
+    check_mode(context, /*is_training=*/false);
   const std::string& precision = context.options().precision;
   if (context.options().plugins.empty() && (precision == "32-true" || precision == "O0" ||
                                             precision == "O1" || precision.ends_with("-mixed")))
