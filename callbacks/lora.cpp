@@ -101,6 +101,13 @@ void list_other_changing_modules(const torch::nn::Module& model, std::vector<std
   }
 }
 
+void refuse_missing_head(const Lora::Options& options) {
+  if (!options.modules_to_save.empty() || detail::head_names(options.task_type).empty()) return;
+  throw InputError(
+      "Lora.task_type asks for a head to be trained, but no module has one of "
+      "transformers' names for it. Name it in modules_to_save.");
+}
+
 }  // namespace
 
 void LoraOptions::describe(Schema& schema) {
@@ -173,12 +180,7 @@ void Lora::setup(Context& context, Stage stage) {
     if (is_tied) refuse_layer(name, "whose weight is tied to another layer's");
     add_adapter(name, *item.value());
   }
-  if (saved_modules_.empty() && options_.modules_to_save.empty() &&
-      !detail::head_names(options_.task_type).empty()) {
-    throw InputError(
-        "Lora.task_type asks for a head to be trained, but no module has one of "
-        "transformers' names for it. Name it in modules_to_save.");
-  }
+  if (saved_modules_.empty()) refuse_missing_head(options_);
   list_other_changing_modules(context.module(), saved_modules_);
   targets.refuse_unmatched("no linear layer of the model");
   saved.refuse_unmatched("Lora.modules_to_save", "no module of the model");

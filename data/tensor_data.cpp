@@ -33,6 +33,7 @@ TensorData::TensorData(const Options& options)
 void TensorData::setup(Stage stage) {
   if (stage != Stage::fit) return;
   std::vector<std::string> names;
+  names.reserve(options_.padding.size());
   for (const auto& [name, value] : options_.padding) names.push_back(name);
   detail::NamePatterns padded(names);
   for (const auto& [path, option] :

@@ -13,7 +13,8 @@ double as_number(bool truth) { return truth ? 1 : 0; }
 template <class Operation>
 double on_bits(std::span<const double> x) {
   constexpr double kLargestExact = 0x1p53;
-  if (!(std::abs(x[0]) <= kLargestExact && std::abs(x[1]) <= kLargestExact)) return NAN;
+  const bool are_exact = std::abs(x[0]) <= kLargestExact && std::abs(x[1]) <= kLargestExact;
+  if (!are_exact) return NAN;
   return static_cast<double>(Operation()(static_cast<int64_t>(x[0]), static_cast<int64_t>(x[1])));
 }
 

@@ -21,6 +21,22 @@ void replace_type(std::vector<GraphNode>& nodes, at::ScalarType traced, at::Scal
   }
 }
 
+std::map<std::string, std::shared_ptr<Program>> read_metric_programs(
+    Archive& archive, const Manifest& manifest, torch::nn::Module& owner,
+    const std::map<std::string, std::string>& renamed) {
+  std::map<std::string, std::shared_ptr<Program>> programs;
+  for (const auto& [stage, step] : manifest.steps) {
+    for (const Manifest::LoggedValue& logged : step.logs) {
+      if (const std::string& name = logged.metric_program; !name.empty())
+        programs[name] = std::make_shared<Program>(archive, name, renamed);
+    }
+  }
+  for (const auto& [name, program] : programs) {
+    if (!program->python_modules.empty()) register_tensors(owner, {program});
+  }
+  return programs;
+}
+
 }  // namespace
 
 Network::Network(std::filesystem::path path, torch::nn::Module& owner,
@@ -39,16 +55,10 @@ Network::Network(std::filesystem::path path, torch::nn::Module& owner,
       }
       programs_[stage] = program;
       for (const size_t dim : step.dims_above_one) program->signature.refuse_size_one(dim);
-      for (const Manifest::LoggedValue& logged : step.logs) {
-        if (const std::string& name = logged.metric_program; !name.empty())
-          metric_programs_[name] = std::make_shared<Program>(archive, name, renamed);
-      }
     }
     register_tensors(owner, programs);
     for (const auto& program : programs) fuse(program->graph);
-    for (const auto& [name, program] : metric_programs_) {
-      if (!program->python_modules.empty()) register_tensors(owner, {program});
-    }
+    metric_programs_ = read_metric_programs(archive, manifest_, owner, renamed);
   });
   for (const auto& [argument, batch_name] : renamed) {
     if (std::ranges::count(arguments, argument) > 0) continue;

@@ -127,6 +127,10 @@ Signature::Signature(const Json& program, const std::map<std::string, std::strin
     argument.source = source_of(path);
     for (const Json& size : meta.at("sizes")) argument.dimensions.push_back(dimension_in(size));
   }
+  read_constraints(program);
+}
+
+void Signature::read_constraints(const Json& program) {
   for (const auto& [symbol, range] : program.at("range_constraints").items()) {
     const auto bound = [&](const char* key, double otherwise) {
       return range.at(key).is_null() ? otherwise : range.at(key).template get<double>();

@@ -51,6 +51,7 @@ class Signature {
   };
 
   static Dimension dimension_in(const Json& size);
+  void read_constraints(const Json& program);
   void check_shapes(const std::vector<at::Tensor>& tensors) const;
   void check_guards(const std::vector<at::Tensor>& tensors, const Sizes& symbols) const;
   /// Also solves for the dimension's symbol, if `symbols` lacks it. Empty if the size fits.

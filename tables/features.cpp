@@ -145,6 +145,26 @@ int64_t width_of(const Features::Feature& feature) {
   return std::max<int64_t>(std::ssize(feature.categories), 1);
 }
 
+void refuse_empty_column(const Table& table, std::span<const int64_t> rows,
+                         const std::string& name) {
+  const size_t column = table.find(name).value();
+  const auto is_empty = [&](int64_t row) { return std::isnan(table.row(row)[column]); };
+  if (std::ssize(rows) < table.size() || rows.size() < kLeastRowsAllUnseen ||
+      !std::ranges::all_of(rows, is_empty))
+    return;
+  throw InputError(fmt::format(
+      "{}: the column {} has no value in any row. Fill it in, or set data.allow_unseen to "
+      "true to use its mean in training.",
+      table.path.string(), quoted_cell(name)));
+}
+
+// Some programs save True and False as 1 and 0.
+int32_t index_or_truth(const ValueIndex& index_of, const std::string& value) {
+  const int32_t index = index_of(value);
+  const std::optional<double> bit = parse_number(value);
+  return index < 0 && (bit == 0 || bit == 1) ? index_of(bit == 1 ? "true" : "false") : index;
+}
+
 }  // namespace
 
 void Features::fit(const Table& table, std::span<const int64_t> rows, const Choice& choice) {
@@ -286,17 +306,11 @@ int64_t FeatureEncoder::Category::place_of(double cell) const {
 FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
                                std::span<const int64_t> rows, bool standardizes,
                                bool allows_unseen) {
+  allows_unseen = allows_unseen || features.is_from_first_release();
   for (const auto& [name, categories, mean, deviation] : features.all()) {
     const size_t column = table.find(name).value();
     if (categories.empty()) {
-      const auto is_empty = [&](int64_t row) { return std::isnan(table.row(row)[column]); };
-      if (!allows_unseen && !features.is_from_first_release() && std::ssize(rows) == table.size() &&
-          rows.size() >= kLeastRowsAllUnseen && std::ranges::all_of(rows, is_empty)) {
-        throw InputError(fmt::format(
-            "{}: the column {} has no value in any row. Fill it in, or set data.allow_unseen to "
-            "true to use its mean in training.",
-            table.path.string(), quoted_cell(name)));
-      }
+      if (!allows_unseen) refuse_empty_column(table, rows, name);
       numbers_.push_back(
           {column, width_++, mean, standardizes ? mean : 0, standardizes ? deviation : 1});
       continue;
@@ -308,10 +322,7 @@ FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
     const ValueIndex index_of(categories);
     Category& category = categories_.emplace_back(column);
     const auto add = [&](const std::string& value) {
-      int32_t index = index_of(value);
-      if (const std::optional<double> bit = parse_number(value);
-          index < 0 && (bit == 0 || bit == 1))
-        index = index_of(bit == 1 ? "true" : "false");
+      int32_t index = index_or_truth(index_of, value);
       if (is_missing_marker(value) && !index_of.has_exactly(value) &&
           (index < 0 || features.is_from_first_release()))
         index = index_of("");
@@ -321,8 +332,7 @@ FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
     const bool may_have_unseen = std::ranges::count(category.places, -1) > 0;
     add("");
     width_ += std::ssize(categories);
-    if (may_have_unseen)
-      report_unseen(category, table, rows, allows_unseen || features.is_from_first_release());
+    if (may_have_unseen) report_unseen(category, table, rows, allows_unseen);
   }
 }
 
