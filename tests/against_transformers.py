@@ -64,7 +64,7 @@ def predicted(folder: Path, prompts: list[str], *words: object) -> list[list[int
             for c in json.dumps(config, ensure_ascii=False)
         )
         (Path(root) / "run.yaml").write_text(text)
-        fulmen("predict", "--config", Path(root) / "run.yaml", *words)
+        fulmen("predict", "--config", Path(root) / "run.yaml", "--allow_untrained=true", *words)
         saved = load_file(Path(root) / "version_0/predictions.safetensors")
     return [saved[f"tokens.{number}"][0].tolist() for number in range(len(prompts))]
 

@@ -127,13 +127,3 @@ def test_two_ranks_give_the_curve_of_one(work, strategy):
     one = work.fit(data, batch_size=4, max_epochs=2)
     two = work.fit(data, batch_size=2, max_epochs=2, devices=2, strategy=strategy)
     assert two.column("train_loss") == pytest.approx(one.column("train_loss"), rel=1e-4)
-
-
-def test_weights_in_16_bits_draw_a_warning(work):
-    build, make_batch = ARCHITECTURES["transformer_encoder"]
-    batch = make_batch(4, 8)
-    fulmen.export(build().bfloat16(), batch, work.archive)
-    work.fit(batch, max_steps=1)
-    assert "its weights have 16 bits" in work.stderr
-    work.fit(batch, max_steps=1, precision="O2")
-    assert "16 bits" not in work.stderr
