@@ -16,4 +16,9 @@ std::unique_ptr<Decoder> Decoder::open(std::string_view /*bytes*/) {
   return nullptr;
 }
 
+int Decoder::orientation() const {
+  require_libraries();
+  return 1;
+}
+
 }  // namespace fulmen::detail
