@@ -1,6 +1,7 @@
 """A job's loaders, as the files and the options of fulmen's TensorData."""
 
 import hashlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -96,12 +97,15 @@ class Data:
             }
             self.options |= {"padding": known | padding, "padding_side": sides.pop()}
 
+    @cached_property
+    def _training_fingerprints(self) -> set[bytes]:
+        return set(_fingerprints(self.samples["train"]))
+
     def _allow_overlap(self, samples: Samples, stage: str) -> None:
         """fulmen would leave training samples out of a score, where Lightning has them in it."""
         if stage == "predict" or "train" not in self.samples:
             return
-        trained = set(_fingerprints(self.samples["train"]))
-        if shared := sum(each in trained for each in _fingerprints(samples)):
+        if shared := sum(each in self._training_fingerprints for each in _fingerprints(samples)):
             self.options["allow_overlap"] = True
             warn(
                 f"{shared} of the {len(samples)} samples of {samples.source} are training samples "

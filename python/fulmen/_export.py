@@ -17,7 +17,7 @@ from fulmen._module import export_module
 from fulmen._optimizer import Optimization
 from fulmen._snapshot import Snapshot, forked_random
 from fulmen._steps import Loss, Step, parameter_names, set_train_mode, steps_of_module
-from fulmen._trainer import callback_sections
+from fulmen._trainer import callback_sections, own_callbacks
 
 
 def _with_shapes(steps: list[Step], dynamic_shapes: Mapping[str, Any] | None) -> list[Step]:
@@ -40,10 +40,8 @@ def _export_lightning_module(
     optimization = Optimization(host, None)
     optimization.capture(archive.with_name(f"{archive.name}.schedule.safetensors"))
     optimization.freeze_the_rest()
-    own = host.module.configure_callbacks() if host.overrides("configure_callbacks") else []
-    callbacks = callback_sections(
-        list(own) if isinstance(own, list | tuple) else [own], host.refusals
-    )
+    own = own_callbacks(host.module) if host.overrides("configure_callbacks") else []
+    callbacks = callback_sections(own, host.refusals)
 
     def steps_for(logs: Logs) -> list[Step]:
         stages = [

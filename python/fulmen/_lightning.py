@@ -115,11 +115,10 @@ def forward_step(host: Host, batch: ExampleBatch) -> list[Step]:
     module = host.module
     if not host.overrides("forward") or host.overrides("predict_step"):
         return []
-    names = set(inspect.signature(module.forward).parameters) & set(batch.tensors)
-    takes_all = any(
-        each.kind == each.VAR_KEYWORD
-        for each in inspect.signature(module.forward).parameters.values()
-    )
+    parameters = inspect.signature(module.forward).parameters
+    names = set(parameters) & set(batch.tensors)
+    takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    required = sum(each.default is each.empty for each in parameters.values())
 
     def forward(tensors: Tensors, constants: dict[str, Any]) -> Tensors:
         host.stage = "predict"
@@ -128,10 +127,6 @@ def forward_step(host: Host, batch: ExampleBatch) -> list[Step]:
             inputs = {name: each for name, each in given.items() if takes_all or name in names}
             return named_results(call(module, inputs))
         found = list(named_results(given).values())
-        required = sum(
-            each.default is each.empty
-            for each in inspect.signature(module.forward).parameters.values()
-        )
         return named_results(module(*found[: max(required, 1)]))
 
     return [

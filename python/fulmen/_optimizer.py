@@ -84,15 +84,15 @@ class Optimization:
     def _capture_schedule(self, schedules: list[Schedule], table: Path) -> None:
         name = type(schedules[-1]["scheduler"]).__name__
         section = _schedule.section_by_class(schedules)
-        if any(map(_schedule.watches_metric, schedules)):
-            section = section if self._sees_each_validation(schedules[0]) else None
-        sections = {**self.sections, "lr_scheduler": section}
+        watches_metric = any(map(_schedule.watches_metric, schedules))
         if section and (
-            _schedule.watches_metric(schedules[0]) or self._has_same_course(sections, table.parent)
+            self._sees_each_validation(schedules[0])
+            if watches_metric
+            else self._has_same_course({**self.sections, "lr_scheduler": section}, table.parent)
         ):
             self.sections["lr_scheduler"] = section
             return
-        if any(map(_schedule.watches_metric, schedules)):
+        if watches_metric:
             problem = (
                 "follows a metric. Only a lone ReduceLROnPlateau can, whose frequency is the "
                 "Trainer's check_val_every_n_epoch."

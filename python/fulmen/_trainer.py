@@ -189,10 +189,14 @@ def _logger_sections(trainer: Any) -> list[dict[str, Any]]:
     return sections
 
 
+def own_callbacks(module: Any) -> list[Any]:
+    own = module.configure_callbacks() or []
+    return list(own) if isinstance(own, list | tuple) else [own]
+
+
 def callbacks_of(trainer: Any, module: Any) -> list[Any]:
     """The module's own take the place of the Trainer's of the same class."""
-    own = module.configure_callbacks() or []
-    own = list(own) if isinstance(own, list | tuple) else [own]
+    own = own_callbacks(module)
     return [each for each in trainer.callbacks if type(each) not in map(type, own)] + own
 
 
