@@ -63,7 +63,7 @@ void time_fulmen(const Problem& problem) {
   NativeAmp plugin;
   detail::Step step(plugin, nullptr, detail::Group::alone());
   step.model.attach(model);
-  step.set_optimizers({&optimizer}, detail::Step::Mode::automatic, detail::Kernels::usual);
+  step.set_optimizers({&optimizer}, detail::Step::Mode::automatic, detail::Kernels::aten);
   step.update(0).clip_options = {.threshold = 1};
   const auto put_gradients_in_place = [&] {
     step.backward(problem.weights.front()[0], /*weight=*/1, {});

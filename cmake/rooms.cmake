@@ -47,6 +47,18 @@ function(fulmen_add_room room)
   endif()
 endfunction()
 
+# Adds the source that needs CUDA, or else the one that says that it is missing. It is an object file
+# of its own, so that the tests can link a simulated GPU in its place.
+function(fulmen_add_cuda_source room with without)
+  set(source ${without})
+  if(FULMEN_CUDA)
+    set(source ${with})
+  endif()
+  target_sources(fulmen_${room} PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_libraries(fulmen_${room} PRIVATE ${FULMEN_CUDA_LIBRARIES})
+endfunction()
+
 function(fulmen_install_header file include_path)
   cmake_path(GET include_path PARENT_PATH folder)
   install(FILES "${file}" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/fulmen/${folder}")

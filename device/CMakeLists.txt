@@ -1,9 +1,4 @@
-if(FULMEN_CUDA)
-  set(gpu_source gpu_cuda.cpp)
-else()
-  set(gpu_source gpu_absent.cpp)
-endif()
 fulmen_add_room(device
-  SOURCES ${gpu_source} stats.cpp transfer.cpp
-  USES core
-  PRIVATE ${FULMEN_CUDA_LIBRARIES})
+  SOURCES stats.cpp transfer.cpp
+  USES core)
+fulmen_add_cuda_source(device gpu_cuda.cpp gpu_absent.cpp)

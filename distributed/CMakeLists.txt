@@ -1,8 +1,9 @@
 fulmen_add_room(distributed
-  SOURCES backends.cpp ddp_strategy.cpp gradient_weight.cpp group.cpp job.cpp launcher.cpp
+  SOURCES ddp_strategy.cpp gloo.cpp gradient_weight.cpp group.cpp job.cpp launcher.cpp
           message.cpp reduction.cpp store.cpp strategy_options.cpp watchdog.cpp
   USES device precision
-  PRIVATE Threads::Threads ${FULMEN_CUDA_LIBRARIES})
+  PRIVATE Threads::Threads)
+fulmen_add_cuda_source(distributed nccl.cpp nccl_absent.cpp)
 
 # LibTorch holds Gloo, but ships none of the headers that ProcessGroupGloo.hpp asks for.
 set(stand_ins "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")

@@ -16,7 +16,7 @@ struct Table {
   Table(const std::vector<Job>& jobs, c10::Device device) : row_count(jobs.size()) {
     const size_t size = row_count * sizeof(cuda::Row<Job>);
     const at::Tensor staged = at::empty({static_cast<int64_t>(size + sizeof(unsigned))},
-                                        at::dtype(at::kByte).pinned_memory(device.is_cuda()));
+                                        at::dtype(at::kByte).pinned_memory(true));
     auto* row = static_cast<cuda::Row<Job>*>(staged.data_ptr());
     for (const Job& job : jobs) {
       std::construct_at(row++, cuda::Row<Job>{blocks, job});
@@ -36,34 +36,9 @@ struct Table {
   at::Tensor memory;
 };
 
-void run_on_host(const cuda::MeasureLaunch& work) {
-  double squares = 0;
-  size_t first_bad_block = work.blocks;
-  for (size_t block = 0; block < work.blocks; ++block) {
-    for (size_t thread = 0; thread < cuda::kThreads; ++thread)
-      squares += cuda::squares_of_thread(work, block, thread);
-    if (!cuda::is_finite_sum(squares)) first_bad_block = std::min(first_bad_block, block);
-  }
-  cuda::conclude(work, squares, first_bad_block);
-}
-
-void run_on_host(const cuda::UpdateLaunch& work) {
-  for (size_t block = 0; block < work.blocks; ++block) {
-    for (size_t thread = 0; thread < cuda::kThreads; ++thread)
-      cuda::update_of_thread(work, work.rows[cuda::row_of(work, block)], block, thread);
-  }
-}
-
-void run_on([[maybe_unused]] c10::Device device, const auto& work) {
-#ifdef FULMEN_CUDA
-  if (device.is_cuda()) {
-    const c10::DeviceGuard guard(device);
-    cuda::launch(work);
-    return;
-  }
-#endif
-  TORCH_CHECK(device.is_cpu(), "this fulmen was built without its CUDA kernels.");
-  run_on_host(work);
+void run_on(c10::Device device, const auto& work) {
+  const c10::DeviceGuard guard(device);
+  cuda::launch(work);
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <c10/util/Half.h>
 #include <fulmen/optim/update_job.h>
 
-// What one thread of our CUDA kernels does. It compiles for the host too, where loops stand in for
-// the threads, so that all but the sums across threads is tested without a GPU.
+// What one thread of our CUDA kernels does. It compiles for the host too, so that the simulated GPU
+// can run all but the sums across threads.
 namespace fulmen::detail::cuda {
 
 constexpr size_t kThreads = 256;

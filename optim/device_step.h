@@ -9,14 +9,12 @@
 #include <vector>
 
 // The unscale and the update as a GPU needs them: many tensors to a launch, and no value read by
-// the host. All of it runs on CPU tensors too.
+// the host.
 namespace fulmen::detail {
 
 enum class Kernels : uint8_t {
-  /// fulmen's on a CPU, and ATen's on a GPU.
-  usual,
   aten,
-  /// fulmen's CUDA kernels. On a CPU, plain loops stand in for the threads.
+  /// fulmen's own.
   cuda,
 };
 

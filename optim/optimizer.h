@@ -76,7 +76,7 @@ class BuiltinOptimizer : public torch::optim::Optimizer, public PerParameterStat
 
   SlotNames slot_names_;
   std::weak_ptr<StepGuard::Status> guard_;
-  Kernels kernels_ = Kernels::usual;
+  Kernels kernels_ = Kernels::aten;
   std::vector<const void*> last_updated_;
   std::unordered_map<const void*, ParameterState> states_;
 };

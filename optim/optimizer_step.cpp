@@ -108,7 +108,7 @@ std::optional<Kernels> BuiltinOptimizer::device_kernels(const MasterWeights* mas
       param_groups_, [](const auto& group) { return !group.params().empty(); });
   if (first == param_groups_.end()) return std::nullopt;
   const c10::Device device = first->params().front().device();
-  if (device.is_cpu() ? kernels_ == Kernels::usual : !device.is_cuda()) return std::nullopt;
+  if (!device.is_cuda()) return std::nullopt;
   const std::vector<const at::Tensor*> parameters = with_gradients();
   bool has_float64 = false;
   Stretches stretches;

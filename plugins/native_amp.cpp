@@ -40,7 +40,7 @@ NativeAmp::NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& op
     : NativeAmp(options) {
   own_step_ = std::make_unique<detail::Step>(*this, nullptr, detail::Group::alone());
   own_step_->model.attach(model);
-  own_step_->set_optimizers({&optimizer}, detail::Step::Mode::own_loop, detail::Kernels::usual);
+  own_step_->set_optimizers({&optimizer}, detail::Step::Mode::own_loop, detail::Kernels::aten);
 }
 
 NativeAmp::~NativeAmp() = default;

@@ -1,9 +1,9 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 find_package(Python3 REQUIRED)
-include(GoogleTest)
 
-add_executable(fulmen_tests
+# They are linked twice: here, and with the simulated GPU.
+add_library(test_objects OBJECT
   callbacks/averaging_test.cpp
   callbacks/callbacks_test.cpp
   callbacks/clipping_test.cpp
@@ -86,41 +86,46 @@ add_executable(fulmen_tests
   data/workers_test.cpp
   metrics/metrics_test.cpp)
 if(FULMEN_TABLES)
-  target_sources(fulmen_tests PRIVATE
+  target_sources(test_objects PRIVATE
     tables/column_types_test.cpp tables/predictions_test.cpp tables/table_data_test.cpp
     tables/table_files_test.cpp)
 endif()
 if(FULMEN_TABLES AND FULMEN_IMAGES)
-  target_sources(fulmen_tests PRIVATE cli/trained_with_test.cpp data/held_out_test.cpp)
+  target_sources(test_objects PRIVATE cli/trained_with_test.cpp data/held_out_test.cpp)
 endif()
 if(FULMEN_IMAGES)
-  target_sources(fulmen_tests PRIVATE images/image_folder_test.cpp)
-  target_compile_definitions(fulmen_tests PRIVATE FULMEN_IMAGES)
-  target_link_libraries(fulmen_tests PRIVATE PNG::PNG)
+  target_sources(test_objects PRIVATE images/image_folder_test.cpp)
+  target_compile_definitions(test_objects PRIVATE FULMEN_IMAGES)
+  target_link_libraries(test_objects PRIVATE PNG::PNG)
 endif()
-target_include_directories(fulmen_tests PRIVATE .)
-target_compile_definitions(fulmen_tests PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
-  FULMEN_PROGRAM="$<TARGET_FILE:fulmen_program>")
-add_dependencies(fulmen_tests fulmen_program)
+target_include_directories(test_objects PUBLIC .)
+target_compile_definitions(test_objects PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The time goes to compiling the tests, not to running their own code.
-target_compile_options(fulmen_tests PRIVATE -O0)
-target_link_libraries(fulmen_tests PRIVATE
+target_compile_options(test_objects PUBLIC -O0)
+target_link_libraries(test_objects PUBLIC
   fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json rapidcheck ZLIB::ZLIB
   ${FULMEN_CUDA_LIBRARIES})
-set_target_properties(fulmen_tests PROPERTIES
+set_target_properties(test_objects PROPERTIES
   UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 8)
+fulmen_enable_warnings(test_objects)
+
+add_executable(fulmen_tests support/gpu_waits.cpp)
+target_link_libraries(fulmen_tests PRIVATE test_objects)
+add_dependencies(fulmen_tests fulmen_program)
 fulmen_enable_warnings(fulmen_tests)
 # Tests run side by side, and OpenMP threads that spin while they wait would starve one another.
-set(on_device ENVIRONMENT OMP_WAIT_POLICY=PASSIVE)
-# The others compare with a CPU's bits, so they are shown no GPU.
-set(environment ${on_device} ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:-1)
-set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+# These compare with a CPU's bits, so they are shown no GPU.
+set(environment ENVIRONMENT OMP_WAIT_POLICY=PASSIVE
+  ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:-1)
 file(GENERATE OUTPUT suites.cmake CONTENT "set(program \"$<TARGET_FILE:fulmen_tests>\")
 set(properties \"${environment}\")
 include(\"${CMAKE_CURRENT_SOURCE_DIR}/add_suites.cmake\")
 ")
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/suites.cmake)
-gtest_discover_tests(fulmen_tests ${discovery} TEST_FILTER *OnDevice* PROPERTIES ${on_device})
+
+if(NOT FULMEN_CUDA)
+  add_subdirectory(simulated_gpu)
+endif()
 
 # LibTorch obeys this variable even where the CPU lacks the instructions.
 set(capabilities default)
@@ -134,15 +139,6 @@ foreach(capability IN LISTS capabilities)
   add_test(NAME Kernels.On.${capability} COMMAND fulmen_tests --gtest_filter=Kernels*:Fast*)
   set_tests_properties(Kernels.On.${capability} PROPERTIES
     ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;CUDA_VISIBLE_DEVICES=-1;ATEN_CPU_CAPABILITY=${capability}")
-endforeach()
-
-string(JOIN ".*:*" step_suites Automatic Averaging Backbone BackwardCode Closure Hooks Logging Loops Manual Masters
-  Monitors RandomRuns Several Step "Validation.*")
-foreach(kernels aten cuda)
-  add_test(NAME Step.WithKernels.${kernels} COMMAND fulmen_tests
-    --gtest_filter=*${step_suites})
-  set_tests_properties(Step.WithKernels.${kernels} PROPERTIES
-    ENVIRONMENT "OMP_WAIT_POLICY=PASSIVE;CUDA_VISIBLE_DEVICES=-1;FULMEN_TEST_KERNELS=${kernels}")
 endforeach()
 
 add_test(NAME KilledRun.ResumesToTheSameWeights COMMAND Python3::Interpreter
@@ -202,13 +198,6 @@ expect_output(Example.OwnPlugin "step 100/100[^\n]*scale (1024|2048|4096|8192) "
   own_plugin ${fit} ${PROJECT_SOURCE_DIR}/examples/own_plugin.yaml)
 expect_output(Example.OwnCallback "SkipSpikes: [1-9][0-9]* steps skipped"
   own_callback ${fit} ${PROJECT_SOURCE_DIR}/examples/own_callback.yaml)
-
-# The counter of `./dev gpu-check waits`. With a GPU's kernels, a CPU puts its reads off as a GPU does.
-set(counted fulmen_bench ${fit} ${CMAKE_CURRENT_SOURCE_DIR}/reference/cases/fp32_sgd/config.yaml
-  --trainer.precision O2 --trainer.update_kernels aten --trainer.max_epochs 1)
-expect_output(Waits.AreNoneInAPlainStep "\"waits\": 0," ${counted} --trainer.callbacks Stopwatch)
-expect_output(Waits.AreCountedWhereACallbackReadsTheOutcome "\"waits\": 1,"
-  ${counted} --trainer.callbacks "[LearningRateMonitor, Stopwatch]")
 
 # Each page's C++, cut out of it as it stands, is a program for manual.py to run.
 add_custom_target(manual_programs)

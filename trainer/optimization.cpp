@@ -67,7 +67,7 @@ Optimization::Optimization(Run& run, std::optional<int64_t> planned_epochs,
   }
   const bool manual = dynamic_cast<ManualModule*>(&run.module) != nullptr;
   step_.set_optimizers(optimizers, manual ? Step::Mode::manual : Step::Mode::automatic,
-                       kernels_of(run.options));
+                       run.options.update_kernels == "cuda" ? Kernels::cuda : Kernels::aten);
 }
 
 Optimization::~Optimization() { step_.clear_optimizers(); }

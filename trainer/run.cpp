@@ -52,11 +52,6 @@ Module& unless_in_use(Module& module, const Context* context) {
 
 }  // namespace
 
-Kernels kernels_of(const TrainerOptions& options) {
-  if (options.update_kernels == "auto") return Kernels::usual;
-  return options.update_kernels == "aten" ? Kernels::aten : Kernels::cuda;
-}
-
 Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage which, RunOptions given)
     : progress_(which == Stage::fit ? Progress() : parts.last_fit),
       trainer(parts),

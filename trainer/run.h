@@ -26,8 +26,6 @@ struct TrainerParts {
   std::optional<std::filesystem::path> last_fit_folder;
 };
 
-Kernels kernels_of(const TrainerOptions& options);
-
 /// One Trainer call. It owns the parts that the loops work with, sets them up and winds them down.
 class Run {
  public:
@@ -84,7 +82,7 @@ class Run {
   const Progress& progress = progress_;
   RunContext context{*this};
   Step step{*trainer.precision, trainer.strategy, group};
-  Backlog backlog{!device.is_cpu() || kernels_of(options) != Kernels::usual};
+  Backlog backlog{!device.is_cpu()};
   MetricLog log{trainer.output, group, device, backlog, progress, step};
   Boundary boundary{group, log, backlog, options.handle_signals};
   Dispatcher hooks{context, module, trainer.callbacks, step, boundary};

@@ -20,7 +20,7 @@ void describe_hardware(Schema& schema, TrainerOptions& options) {
                "How several ranks train together; see --help strategy");
   schema
       .field("update_kernels", options.update_kernels,
-             "What unscales, clips and steps; auto is fulmen's own on a CPU, and aten on a GPU")
+             "What unscales, clips and steps on a GPU: ATen's operations, or fulmen's kernels")
       .one_of({"auto", "aten", "cuda"});
   schema.field("benchmark", options.benchmark,
                "Have cuDNN time its algorithms, and keep the fastest");

@@ -61,6 +61,8 @@ void note_what_this_machine_lacks(const Context& context) {
   const TrainerOptions& options = context.options();
   if (options.benchmark == true && context.device().is_cpu())
     note("note: the run is on the CPU, so trainer.benchmark is not used.");
+  if (options.update_kernels != "auto" && context.device().is_cpu())
+    note("note: the run is on the CPU, so trainer.update_kernels is not used.");
   if (context.world_size() == 1 && options.strategy != StrategyOptions() &&
       !options.strategy.process_group_backend)
     note("note: the run has one rank, so trainer.strategy and its options are not used.");

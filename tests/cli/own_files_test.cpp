@@ -164,7 +164,7 @@ TEST_F(OwnFiles, ARunFolderThatIsRenamedStaysUnderItsRoot) {
 TEST_F(OwnFiles, ResultsThatCannotBeWrittenExit1) {
   for (const char* words : {"fit --print_config", "validate --ckpt_path last", "--help"}) {
     const std::string line = std::string(R"("$0" )") + words + R"( --config "$1" >/dev/full)";
-    const Result result = Process({"-c", line, FULMEN_PROGRAM, config}, "true", "sh").wait();
+    const Result result = Process({"-c", line, program_path(), config}, "true", "sh").wait();
     EXPECT_EQ(result.status, 1) << words;
     EXPECT_THAT(result.err, HasSubstr("could not be written to stdout")) << words;
   }

@@ -1,5 +1,7 @@
 #include "support/files.h"
 
+#include <fulmen/device/gpu.h>
+
 #include <fstream>
 #include <sstream>
 #include <unistd.h>
@@ -18,10 +20,9 @@ std::vector<std::string> cells_of(const std::string& line) {
 
 fs::path source_path(const std::string& relative) { return fs::path(FULMEN_SOURCE_DIR) / relative; }
 
-std::string test_accelerator() {
-  const char* chosen = std::getenv("FULMEN_TEST_ACCELERATOR");
-  return chosen != nullptr ? chosen : "cpu";
-}
+fs::path program_path() { return fs::read_symlink("/proc/self/exe").parent_path() / "../fulmen"; }
+
+std::string test_accelerator() { return detail::gpu_count() > 0 ? "cuda" : "cpu"; }
 
 std::string read_text(const fs::path& path) {
   const std::ifstream file(path, std::ios::binary);

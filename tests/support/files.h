@@ -12,7 +12,10 @@ namespace fs = std::filesystem;
 /// A path in the checkout.
 fs::path source_path(const std::string& relative);
 
-/// "cuda" under `./dev gpu-check`, for the tests that can run there; or else "cpu".
+/// The fulmen that was linked as these tests were.
+fs::path program_path();
+
+/// "cuda" if the test is shown a GPU, simulated or real; or else "cpu".
 std::string test_accelerator();
 
 std::string read_text(const fs::path& path);

@@ -15,7 +15,7 @@ class Process {
  public:
   /// `limits` are shell commands to run first, such as "ulimit -f 8".
   explicit Process(std::vector<std::string> arguments, const std::string& limits = "true",
-                   const fs::path& program = FULMEN_PROGRAM) {
+                   const fs::path& program = program_path()) {
     const std::string script = limits + R"( && exec "$@" >"$0/out" 2>"$0/err")";
     arguments.insert(arguments.begin(), {"sh", "-c", script, output_.path(), program});
     std::vector<char*> words;

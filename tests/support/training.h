@@ -14,8 +14,8 @@ inline TrainerOptions quiet(TrainerOptions options = {}) {
   if (!options.max_epochs && options.max_steps < 0) options.max_epochs = 1;
   options.enable_checkpointing = options.enable_progress_bar = false;
   options.enable_model_summary = options.logger = false;
-  options.accelerator = "cpu";
-  // CMake runs the tests of the step once more on each of a GPU's kinds of kernels.
+  options.accelerator = test_accelerator();
+  // CMake runs the tests of the step once more on fulmen's CUDA kernels.
   if (const char* kernels = std::getenv("FULMEN_TEST_KERNELS")) options.update_kernels = kernels;
   return options;
 }

@@ -1,7 +1,5 @@
 #include <c10/util/ScopeExit.h>
-#include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
-#include <fulmen/device/gpu.h>
 #include <fulmen/distributed/backends.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -9,10 +7,6 @@
 #include <cstdlib>
 #include <iostream>
 #include <sched.h>
-
-#ifdef FULMEN_CUDA
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#endif
 
 namespace fulmen::detail {
 namespace {
@@ -51,24 +45,5 @@ BackendPointer connect_gloo(const Job& job, const StorePointer& store, bool on_l
   return c10::make_intrusive<Gloo>(c10::make_intrusive<c10d::PrefixStore>("gloo", store),
                                    static_cast<int>(job.rank), static_cast<int>(job.size), options);
 }
-
-#ifdef FULMEN_CUDA
-BackendPointer connect_nccl(const Job& job, const StorePointer& store, bool on_loopback,
-                            Duration timeout) {
-  if (on_loopback) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
-  const auto options = c10d::ProcessGroupNCCL::Options::create();
-  // After our own watchdog, which can name the rank.
-  options->timeout =
-      std::chrono::duration_cast<std::chrono::milliseconds>(timeout + 2 * kTimeToWindDown);
-  return c10::make_intrusive<c10d::ProcessGroupNCCL>(
-      c10::make_intrusive<c10d::PrefixStore>("nccl", store), static_cast<int>(job.rank),
-      static_cast<int>(job.size), options);
-}
-#else
-BackendPointer connect_nccl(const Job& /*job*/, const StorePointer& /*store*/, bool /*on_loopback*/,
-                            Duration /*timeout*/) {
-  throw Error(why_no_gpu());
-}
-#endif
 
 }  // namespace fulmen::detail
