@@ -18,6 +18,12 @@ thread_local std::function<SavedHooks()> make_saved_hooks;
 // Autograd asks its engine for the hooks of each tensor that it saves, and C++ has no other way in.
 // Outside a recomputed segment this one answers as LibTorch's own does.
 struct EngineWithHooks final : autograd::Engine {
+  // LibTorch starts the GPUs' threads once in a process, for whichever engine runs first.
+  EngineWithHooks() {
+    get_base_engine().initialize_device_threads_pool();
+    start_device_threads();
+  }
+
   SavedHooks get_default_saved_variable_hooks() override {
     return make_saved_hooks ? make_saved_hooks() : nullptr;
   }
