@@ -1,6 +1,4 @@
-#include <ATen/autocast_mode.h>
 #include <fulmen/models/lstm.h>
-#include <fulmen/precision/autocast.h>
 
 namespace fulmen {
 
@@ -30,12 +28,7 @@ Lstm::Lstm(const Options& options)
           register_module("output", torch::nn::Linear(options.hidden_size, options.vocab_size))) {}
 
 Lstm::OutputLayer Lstm::output_layer(const at::Tensor& tokens) {
-  // Autocast runs cuDNN's LSTM in float16 whatever it is set to, and bfloat16 has no loss scale.
-  std::optional<AutocastGuard> in_float32;
-  if (tokens.is_cuda() && at::autocast::get_autocast_dtype(c10::kCUDA) == at::kBFloat16)
-    in_float32.emplace(c10::kCUDA, std::nullopt);
   const at::Tensor states = std::get<0>(lstm_->forward(embedding_->forward(tokens)));
-  in_float32.reset();
   return {at::dropout(states, options_.dropout, is_training()), output_->weight, output_->bias};
 }
 

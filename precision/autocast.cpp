@@ -1,5 +1,6 @@
 #include <ATen/autocast_mode.h>
 #include <fulmen/precision/autocast.h>
+#include <fulmen/precision/recurrent_layers.h>
 
 namespace fulmen {
 
@@ -12,6 +13,7 @@ AutocastGuard::AutocastGuard(c10::DeviceType device, std::optional<c10::ScalarTy
       previous_dtype_(autocast::get_autocast_dtype(device)) {
   if (dtype) {
     if (device == c10::kCPU) detail::install_widening();
+    if (device == c10::kCUDA) detail::install_recurrent_rule();
     autocast::set_autocast_dtype(device, *dtype);
   }
   autocast::set_autocast_enabled(device, dtype.has_value());

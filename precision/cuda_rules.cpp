@@ -2,6 +2,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/kernels/interception.h>
 #include <fulmen/precision/cuda_rules.h>
+#include <fulmen/precision/recurrent_layers.h>
 #include <torch/library.h>
 
 namespace fulmen::detail {
@@ -13,6 +14,7 @@ enum class Rule : uint8_t {
   /// The operation is asked for a float32 result, unless its caller has chosen a type.
   float32_result,
   widest,
+  recurrent,
   refused,
   /// Only the CPU's autocast has a rule for it.
   none,
@@ -83,6 +85,9 @@ void follow(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   if (is_on && rule == Rule::float32) cast_operands(op, *stack, at::kFloat);
   if (is_on && rule == Rule::float32_result) ask_for_float32(op, *stack);
   if (is_on && rule == Rule::widest) cast_operands(op, *stack, widest_type(op, *stack));
+  if (is_on && rule == Rule::recurrent)
+    cast_operands(op, *stack,
+                  type_of_recurrent_layers(at::autocast::get_autocast_dtype(c10::kCPU)));
   op.callBoxed(stack);
 }
 
@@ -101,8 +106,8 @@ struct CudaRuleKernels {
     add<Rule::widest>({AT_FORALL_PROMOTE(FULMEN_OPERATION)});
     // NOLINTEND(bugprone-suspicious-missing-comma)
     add<Rule::refused>({"binary_cross_entropy"});
-    // It stands where a GPU has cuDNN's.
-    add<Rule::lower_precision>({"mkldnn_rnn_layer"});
+    for (const char* name : kRecurrentLayers) add<Rule::recurrent>({name});
+
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       const c10::OperatorHandle op = dispatcher.findOp(name).value();

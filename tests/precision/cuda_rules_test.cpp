@@ -14,6 +14,7 @@ Types types_under(const std::string& rules, const std::string& accelerator = "cp
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
     const at::Tensor wide = at::ones({2, 2}, probe.w.device());
     const at::Tensor x = wide.mm(wide);
+    const at::Tensor gates = wide.repeat({3, 1});
     types = {{"mm", x.scalar_type()},
              {"exp", x.exp().scalar_type()},
              {"pow", x.pow(2).scalar_type()},
@@ -25,6 +26,9 @@ Types types_under(const std::string& rules, const std::string& accelerator = "cp
              {"addcmul", at::addcmul(x, x, wide).scalar_type()},
              {"trace", x.trace().scalar_type()},
              {"avg_pool3d", at::avg_pool3d(x.view({1, 1, 2, 2}), 1).scalar_type()},
+             {"gru", std::get<0>(at::gru(wide.unsqueeze(0), wide.unsqueeze(0), {gates, gates},
+                                         false, 1, 0, true, false, false))
+                         .scalar_type()},
              {"relu", x.relu().scalar_type()}};
     const AutocastGuard off(probe.w.device().type(), std::nullopt);
     types["exp without autocast"] = x.exp().scalar_type();
@@ -46,14 +50,13 @@ TEST(CudaRules, CastWhatCudasAutocastWould) {
   }
   for (const char* name : {"trace", "avg_pool3d"}) EXPECT_EQ(native.at(name), at::kFloat) << name;
   for (const char* name :
-       {"mm", "typed sum", "trace", "avg_pool3d", "relu", "exp without autocast"})
+       {"mm", "gru", "typed sum", "trace", "avg_pool3d", "relu", "exp without autocast"})
     EXPECT_EQ(cuda.at(name), at::kHalf) << name;
   EXPECT_EQ(cuda.at("addcmul"), at::kFloat);
   EXPECT_EQ(types_under("native"), native);
 }
 
 TEST(CudaRulesOnDevice, GiveTheTypesThatTheDeviceGives) {
-  if (test_accelerator() != "cuda") GTEST_SKIP() << "It compares the CPU with a GPU.";
   EXPECT_EQ(types_under("cuda"), types_under("native", "cuda"));
 }
 
