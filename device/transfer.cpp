@@ -59,17 +59,21 @@ void upload(std::vector<at::Tensor>& tensors, c10::Device device) {
 
 Readback::Readback(const at::Tensor& tensor) {
   const bool on_gpu = !tensor.is_cpu();
-  values_ = at::empty({tensor.numel()}, at::dtype(at::kDouble).pinned_memory(on_gpu));
-  values_.copy_(tensor.detach().to(at::kDouble).flatten(), /*non_blocking=*/true);
+  values_ = at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(on_gpu));
+  values_.copy_(tensor.detach(), /*non_blocking=*/true);
   if (!on_gpu) return;
   copied_ = std::make_shared<c10::Event>(tensor.device().type());
   copied_->record(current_stream(tensor.device()));
 }
 
+const at::Tensor& Readback::wait() const {
+  if (copied_) copied_->synchronize();
+  return values_;
+}
+
 std::span<const double> Readback::values() const {
   if (is_empty()) return {};
-  if (copied_) copied_->synchronize();
-  return {values_.const_data_ptr<double>(), static_cast<size_t>(values_.numel())};
+  return {wait().const_data_ptr<double>(), static_cast<size_t>(values_.numel())};
 }
 
 }  // namespace fulmen::detail

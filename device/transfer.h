@@ -29,6 +29,8 @@ class Readback {
 
   bool is_empty() const { return !values_.defined(); }
   /// Waits for that copy, and for nothing that was queued after it.
+  const at::Tensor& wait() const;
+  /// The same for float64.
   std::span<const double> values() const;
 
  private:

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/schema.h>
+#include <fulmen/device/index_check.h>
 #include <fulmen/metrics/class_inputs.h>
 
 namespace fulmen {
@@ -20,15 +21,13 @@ void ClassMetricOptions::describe(Schema& schema) {
 namespace detail {
 namespace {
 
-void check_labels(const at::Tensor& given, const at::Tensor& counts, int64_t classes) {
-  if (!given.is_cpu()) return;
-  const at::Tensor is_wrong =
-      given.ne(given.to(at::kLong).clamp(0, classes - 1)).logical_and(counts);
-  if (!is_wrong.any().item<bool>()) return;
-  throw InputError(fmt::format(
-      "a metric got the label {}, and its classes are 0 to {}. Pass a score for each class, or set "
-      "num_classes.",
-      given.masked_select(is_wrong)[0].item<double>(), classes - 1));
+at::Tensor labels_among(const at::Tensor& given, const at::Tensor& counts, int64_t classes) {
+  return checked_indices(given, classes, counts.logical_not(), [classes](double label) {
+    throw InputError(fmt::format(
+        "a metric got the label {}, and its classes are 0 to {}. Pass a score for each class, or "
+        "set num_classes.",
+        label, classes - 1));
+  });
 }
 
 }  // namespace
@@ -66,9 +65,8 @@ ClassInputs::ClassInputs(const at::Tensor& given_preds, const at::Tensor& target
   }
   counts = given.ne(options.ignore_index);
   predicts = counts.logical_and(has_classes ? preds.eq(preds).all(1) : preds.eq(preds));
-  check_labels(given, counts, classes);
-  if (!preds.is_floating_point()) check_labels(preds, counts, classes);
-  labels = given.to(at::kLong) * counts;
+  labels = labels_among(given, counts, classes) * counts;
+  if (!preds.is_floating_point()) preds = labels_among(preds, counts, classes);
 }
 
 ClassMetricOptions checked_class_options(const ClassMetricOptions& options) {

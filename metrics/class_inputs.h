@@ -6,7 +6,7 @@ namespace fulmen::detail {
 
 /// The arguments of a classification metric, with a row for each sample.
 struct ClassInputs {
-  /// Throws InputError if the shapes disagree, or on the CPU if a label is out of range.
+  /// Throws InputError if the shapes disagree, or a label is out of range: see `checked_indices`.
   ClassInputs(const at::Tensor& given_preds, const at::Tensor& target,
               const ClassMetricOptions& options);
 

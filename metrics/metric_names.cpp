@@ -78,6 +78,12 @@ void register_metric(const std::string& name, std::shared_ptr<const Metric> metr
   users_metrics()[name] = std::move(metric);
 }
 
+std::vector<std::string> built_in_metric_names() {
+  std::vector<std::string> names;
+  for (const BuiltInMetric& known : kBuiltInMetrics) names.emplace_back(known.name);
+  return names;
+}
+
 std::shared_ptr<const Metric> built_in_metric(const std::string& name,
                                               const ClassMetricOptions& options) {
   const std::string letters = letters_of(name);
@@ -104,7 +110,7 @@ std::shared_ptr<const Metric> metric_named(const std::string& name, const std::s
   } catch (const InputError& error) {
     throw OptionError(option, fmt::format("has '{}': {}", name, error.what()));
   }
-  for (const BuiltInMetric& known : kBuiltInMetrics) names.emplace_back(known.name);
+  std::ranges::copy(built_in_metric_names(), std::back_inserter(names));
   throw OptionError(option,
                     fmt::format("has '{}', which is no metric. {}", name, suggest(name, names)));
 }

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/error.h>
+#include <fulmen/device/index_check.h>
 #include <fulmen/metrics/regression.h>
 
 #include <cmath>
@@ -75,7 +76,8 @@ void Perplexity::update(MetricState& state, const at::Tensor& preds,
                         const at::Tensor& target) const {
   if (preds.dim() < 2 || preds.numel() != target.numel() * preds.size(-1))
     refuse_shapes(preds, target, "Perplexity needs a row of logits for each token.");
-  const at::Tensor tokens = target.flatten().to(at::kLong);
+  const at::Tensor tokens =
+      detail::checked_targets(target.flatten().to(at::kLong), preds.size(-1), ignore_index_);
   const at::Tensor logits =
       preds.flatten(0, -2).to(c10::promoteTypes(preds.scalar_type(), at::kFloat));
   state.add("total", at::cross_entropy_loss(logits, tokens, {}, at::Reduction::None, ignore_index_)

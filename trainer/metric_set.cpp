@@ -1,5 +1,6 @@
 #include <ATen/TensorOperators.h>
 #include <fulmen/core/text.h>
+#include <fulmen/device/backlog.h>
 #include <fulmen/trainer/metric_set.h>
 
 namespace fulmen {
@@ -45,13 +46,18 @@ void MetricSet::log(Module& module, const std::string& split, at::Tensor output,
     target = target.flatten();
   }
   for (const auto& [name, of_logits, of_probabilities] : of(split)) {
-    try {
+    const auto naming_option = [is_training = split == "train", name](const auto& work) {
+      try {
+        work();
+      } catch (const InputError& error) {
+        throw OptionError(is_training ? "model.train_metrics" : "model.metrics",
+                          "has '" + name + "', but " + error.what());
+      }
+    };
+    detail::Backlog::within(naming_option, [&] {
       module.log(split + "_" + name, is_probability ? of_probabilities : of_logits, output, target,
                  {.prog_bar = split != "train"});
-    } catch (const InputError& error) {
-      throw OptionError(split == "train" ? "model.train_metrics" : "model.metrics",
-                        "has '" + name + "', but " + error.what());
-    }
+    });
   }
 }
 

@@ -107,8 +107,7 @@ void ProgressBar::show_training(const Context& context) {
     return;
   }
   const at::Tensor newest = loss_;
-  if (!coming_loss_.is_empty())
-    loss_ = at::scalar_tensor(std::exchange(coming_loss_, {}).values().front(), at::kDouble);
+  if (!coming_loss_.is_empty()) loss_ = std::exchange(coming_loss_, {}).wait();
   context.without_sync([&] { show(training_line(context), /*to_keep=*/false); });
   loss_ = newest;
 }

@@ -49,14 +49,17 @@ class Dispatcher {
   /// has broken the order of the step.
   void invoke(const auto& owner, std::string_view function, const auto& code) {
     const Span span(function, typeid(owner));
-    step_.errors.run(owner, function, [&] {
-      if (!checks_order_) {
-        code();
-        return;
-      }
-      step_.guard.refusing_steps("", code);
-      step_.guard.refuse_altered_gradient();
-    });
+    const auto as_owner = [this, &owner, function](const auto& work) {
+      step_.errors.run(owner, function, [&] {
+        if (!checks_order_) {
+          work();
+          return;
+        }
+        step_.guard.refusing_steps("", work);
+        step_.guard.refuse_altered_gradient();
+      });
+    };
+    Backlog::within(as_owner, code);
   }
   /// For the code that cleans up after a failure, which is not to be blamed for it.
   void stop_checking_order() { checks_order_ = false; }

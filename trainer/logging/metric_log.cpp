@@ -94,14 +94,17 @@ void MetricLog::receive(const std::vector<std::string>& messages) {
 
 void MetricLog::log_row(Metrics row, int64_t step) {
   std::erase_if(row, [this](const auto& entry) { return refuses_name(entry.first); });
-  if (takes_logs) write_row(std::move(row), step);
+  if (takes_logs) backlog_.add([this, row = std::move(row), step] { write_row(row, step); });
 }
 
 void MetricLog::log_histogram(const std::string& name, const at::Tensor& values) {
   if (!values.defined())
     throw Error(fmt::format("log_histogram(\"{}\") was given an undefined tensor.", name));
-  const Span span("writing logs");
-  if (writes_rows && takes_logs) output_.write_histogram(name, values, row_step());
+  if (!writes_rows || !takes_logs) return;
+  backlog_.add([this, name, copy = Readback(values.to_dense()), step = row_step()] {
+    const Span span("writing logs");
+    output_.write_histogram(name, copy.wait(), step);
+  });
 }
 
 const Metrics& MetricLog::metrics(bool with_pending) {

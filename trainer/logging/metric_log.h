@@ -1,9 +1,9 @@
 #pragma once
 
+#include <fulmen/device/backlog.h>
 #include <fulmen/plugins/step.h>
 #include <fulmen/trainer/logging/pending_logs.h>
 #include <fulmen/trainer/logging/run_output.h>
-#include <fulmen/trainer/loops/backlog.h>
 #include <fulmen/trainer/loops/progress.h>
 
 #include <set>
