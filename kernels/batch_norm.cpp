@@ -2,6 +2,7 @@
 #include <fulmen/kernels/batch_norm.h>
 #include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/kernels/flat_values.h>
+#include <fulmen/kernels/interception.h>
 #include <fulmen/kernels/vector_code.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -247,8 +248,8 @@ struct FusedBatchNorm : torch::autograd::Function<FusedBatchNorm> {
 
 at::Tensor fast_batch_norm(const at::Tensor& input, const BatchNormOperands& norm,
                            const at::Tensor& shortcut, bool with_relu) {
-  if (!uses_fast_kernels() || !is_plain(input) ||
-      !input.is_contiguous(at::MemoryFormat::ChannelsLast) ||
+  if (!uses_fast_kernels() || c10::impl::tls_is_dispatch_key_included(kSyncBatchNormKey) ||
+      !is_plain(input) || !input.is_contiguous(at::MemoryFormat::ChannelsLast) ||
       std::cmp_greater(input.size(1), Float32Block::kSize) || input.numel() == input.size(1))
     return {};
   for (const at::Tensor& tensor : {norm.weight, norm.bias, norm.running_mean, norm.running_var}) {

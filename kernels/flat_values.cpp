@@ -70,8 +70,12 @@ bool is_flat(const at::Tensor& tensor) {
 }
 
 bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_cpu() && is_plain_on_any_device(tensor);
+}
+
+bool is_plain_on_any_device(const at::Tensor& tensor) {
   const at::ScalarType type = tensor.scalar_type();
-  return (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) && tensor.is_cpu() &&
+  return (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) &&
          tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_neg() &&
          !tensor._is_zerotensor() && tensor.numel() > 0 && !tensor._fw_grad(0).defined();
 }

@@ -17,6 +17,7 @@ bool is_flat(const at::Tensor& tensor);
 /// Whether a kernel of ours can read the tensor through its strides: it is on the CPU, no wider
 /// than float32, not empty, and carries no forward-mode derivative.
 bool is_plain(const at::Tensor& tensor);
+bool is_plain_on_any_device(const at::Tensor& tensor);
 bool is_plain_float32(const at::Tensor& tensor);
 /// Whether the same place in both stretches holds the same element.
 bool same_layout(const at::Tensor& a, const at::Tensor& b);

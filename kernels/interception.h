@@ -6,8 +6,10 @@
 // What the kernels have in common that change an operation's operands before autograd sees them.
 namespace fulmen::detail {
 
-// LibTorch has no spare keys above autograd. These belong to parts that it does not ship, so
-// nothing else is registered under them. They are in the order in which an operation meets them.
+// LibTorch has no spare keys above autograd. These belong to its tests, or to parts that it does
+// not ship, so nothing else is registered under them. They are in the order in which an operation
+// meets them.
+constexpr c10::DispatchKey kSyncBatchNormKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr c10::DispatchKey kLoraKey = c10::DispatchKey::DeferredInit;
 constexpr c10::DispatchKey kFloat8Key = c10::DispatchKey::AutocastPrivateUse1;
 constexpr c10::DispatchKey kWeightCastKey = c10::DispatchKey::AutocastXLA;

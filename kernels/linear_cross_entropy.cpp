@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
+#include <fulmen/device/index_check.h>
 #include <fulmen/kernels/exponential.h>
 #include <fulmen/kernels/fast_kernels.h>
 #include <fulmen/kernels/flat_values.h>
@@ -83,8 +84,38 @@ double loss_of_chunk(const at::Tensor& logits, const at::Tensor& targets, at::Sc
   return std::accumulate(losses.begin(), losses.end(), 0.0);
 }
 
+// Gradients of logits are at most 1, and most are far smaller. A GPU multiplies them in float16 at
+// this many times their size, since the loss scale is not known yet.
+double headroom_in(at::ScalarType type) { return type == at::kHalf ? 0x1p15 : 1; }
+
+// The same on a GPU, which cannot drop rows without a wait: those with a target of -1 count as 0.
+at::Tensor loss_of_chunk_on_gpu(const at::Tensor& logits, const at::Tensor& targets,
+                                double smoothing) {
+  const at::Tensor is_ignored = targets.lt(0).unsqueeze(1);
+  const at::Tensor places = targets.clamp_min(0).unsqueeze(1);
+  const at::Tensor rows = logits.to(at::kFloat);
+  const double spread = smoothing / static_cast<double>(rows.size(1));
+  rows.sub_(rows.amax(1, /*keepdim=*/true));
+  const at::Tensor losses = rows.gather(1, places).mul_(smoothing - 1);
+  if (smoothing > 0) losses.sub_(rows.sum(1, /*keepdim=*/true), spread);
+  const at::Tensor sums = rows.exp_().sum(1, /*keepdim=*/true);
+  rows.div_(sums).sub_(spread);
+  rows.scatter_(1, places, rows.gather(1, places).sub_(1 - smoothing)).masked_fill_(is_ignored, 0);
+  if (!rows.is_same(logits)) logits.copy_(rows.mul_(headroom_in(logits.scalar_type())));
+  return losses.add_(sums.log()).masked_fill_(is_ignored, 0).sum(at::kDouble);
+}
+
 void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
                  bool is_first) {
+  if (!sum.is_cpu()) {
+    if (is_first) sum.zero_();
+    if (left.scalar_type() == at::kFloat) {
+      sum.addmm_(left, right);
+    } else {
+      sum.add_(at::mm(left, right, at::kFloat), 1 / headroom_in(left.scalar_type()));
+    }
+    return;
+  }
   if (gemm_takes(left.scalar_type())) return multiply_into(sum, left, right, is_first ? 0 : 1);
   is_first ? sum.copy_(at::mm(left, right)) : sum.add_(at::mm(left, right));
 }
@@ -96,39 +127,47 @@ struct ChunkedCrossEntropy : torch::autograd::Function<ChunkedCrossEntropy> {
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                             const at::Tensor& target, double smoothing, bool with_gradients) {
     const at::ScalarType type = input.scalar_type();
-    // Never float16: the loss scale is not known yet, and small gradients would vanish.
+    const bool on_gpu = !input.is_cpu();
+    // On a CPU never float16: the loss scale is not known yet, and small gradients would vanish.
     const at::ScalarType working =
-        type == at::kBFloat16 && has_native_products(type) ? type : at::kFloat;
+        on_gpu || (type == at::kBFloat16 && has_native_products(type)) ? type : at::kFloat;
     const std::vector<at::Tensor> operands = {input, weight, bias.value_or(at::Tensor())};
     std::vector<at::Tensor> gradients;
     gradients.reserve(operands.size());
     for (const at::Tensor& operand : operands) {
       gradients.push_back(with_gradients && operand.requires_grad()
-                              ? at::empty(operand.sizes(), at::kFloat)
+                              ? operand.new_empty(operand.sizes(), at::kFloat)
                               : at::Tensor());
     }
     if (gradients[2].defined()) gradients[2].zero_();
 
     const at::Tensor matrix = converted(weight, working);
     const auto added = bias ? std::optional(bias->to(working)) : std::nullopt;
-    const int64_t most_rows = std::max(kLogitsInChunk / weight.size(0), kFewestRowsInChunk);
+    // A GPU holds 16-bit logits in float32 too.
+    const int64_t most_logits = kLogitsInChunk / (on_gpu && type != at::kFloat ? 2 : 1);
+    const int64_t most_rows = std::max(most_logits / weight.size(0), kFewestRowsInChunk);
     const int64_t chunks = (input.size(0) - 1) / most_rows + 1;
-    double loss = 0;
+    at::Tensor loss = input.new_zeros({}, at::kDouble);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const auto part = [&](const at::Tensor& all) {
         return all.slice(0, all.size(0) * chunk / chunks, all.size(0) * (chunk + 1) / chunks);
       };
       const at::Tensor rows = part(input).to(working);
       const at::Tensor logits = at::linear(rows, matrix, added);
-      loss += loss_of_chunk(logits, part(target), type, smoothing);
+      if (on_gpu) {
+        loss += loss_of_chunk_on_gpu(logits, part(target), smoothing);
+      } else {
+        loss += loss_of_chunk(logits, part(target), type, smoothing);
+      }
       if (gradients[0].defined()) add_product(part(gradients[0]), logits, matrix, true);
       if (gradients[1].defined()) add_product(gradients[1], logits.t(), rows, chunk == 0);
-      if (gradients[2].defined()) gradients[2].add_(logits.sum(0, false, at::kFloat));
+      if (gradients[2].defined())
+        gradients[2].add_(logits.sum(0, false, at::kFloat), 1 / headroom_in(working));
     }
     context->save_for_backward(
         {input, weight, operands[2], target, gradients[0], gradients[1], gradients[2]});
     context->saved_data["smoothing"] = smoothing;
-    return at::scalar_tensor(loss, at::kDouble).to(at::kFloat);
+    return loss.to(at::kFloat);
   }
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
@@ -159,10 +198,13 @@ struct ChunkedCrossEntropy : torch::autograd::Function<ChunkedCrossEntropy> {
 bool suits_chunks(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
                   const LinearCrossEntropyOptions& options) {
   const at::Tensor& bias = options.bias;
-  return uses_fast_kernels() && is_plain(input) && is_plain(weight) && !is_intercepted(weight) &&
-         (!bias.defined() || (is_plain(bias) && bias.sizes().equals({weight.size(0)}))) &&
+  const auto suits = [&](const at::Tensor& tensor) {
+    return tensor.device() == input.device() && is_plain_on_any_device(tensor);
+  };
+  return uses_fast_kernels() && suits(input) && suits(weight) && !is_intercepted(weight) &&
+         (!bias.defined() || (suits(bias) && bias.sizes().equals({weight.size(0)}))) &&
          weight.dim() == 2 && input.dim() > 1 && input.size(-1) == weight.size(1) &&
-         target.is_cpu() && target.scalar_type() == at::kLong &&
+         target.device() == input.device() && target.scalar_type() == at::kLong &&
          target.sizes().equals({input.numel() / input.size(-1)}) &&
          target.numel() * weight.size(0) >= kFewestChunkedLogits &&
          (options.reduction == at::Reduction::Mean || options.reduction == at::Reduction::Sum) &&
@@ -175,27 +217,39 @@ at::Tensor chunked_cross_entropy(const at::Tensor& input, const at::Tensor& weig
                                  const at::Tensor& target,
                                  const LinearCrossEntropyOptions& options) {
   if (!suits_chunks(input, weight, target, options)) return {};
-  const bool autocasts = at::autocast::is_autocast_enabled(c10::kCPU);
+  const c10::DeviceType device = input.device().type();
+  const bool autocasts = at::autocast::is_autocast_enabled(device);
   const at::ScalarType type =
-      autocasts ? at::autocast::get_autocast_dtype(c10::kCPU) : input.scalar_type();
+      autocasts ? at::autocast::get_autocast_dtype(device) : input.scalar_type();
   const at::Tensor& bias = options.bias;
   if (!autocasts &&
       (weight.scalar_type() != type || (bias.defined() && bias.scalar_type() != type)))
     return {};
   const c10::impl::ExcludeDispatchKeyGuard in_own_types(c10::autocast_dispatch_keyset);
+  const auto sum_over = [&](const at::Tensor& rows, const at::Tensor& classes) {
+    return ChunkedCrossEntropy::apply(rows.to(type), with_late_gradient(weight).to(type),
+                                      bias.defined() ? std::optional(bias.to(type)) : std::nullopt,
+                                      classes, options.label_smoothing,
+                                      c10::GradMode::is_enabled());
+  };
+  const at::Tensor counts = target.ne(options.ignore_index);
+  const bool is_mean = options.reduction == at::Reduction::Mean;
+  if (device != c10::kCPU) {
+    const at::Tensor classes = checked_targets(target, weight.size(0), options.ignore_index);
+    const at::Tensor sum = sum_over(input.flatten(0, -2), classes.where(counts, -1));
+    // As LibTorch's, the mean of no rows is NaN, and its gradient 0.
+    const at::Tensor count = counts.sum();
+    return is_mean ? (sum / count.clamp_min(1)).masked_fill(count.eq(0), NAN) : sum;
+  }
   // Ignored rows, such as padding or a prompt, are not even multiplied.
-  const at::Tensor kept = target.ne(options.ignore_index).nonzero().squeeze(1);
+  const at::Tensor kept = counts.nonzero().squeeze(1);
   const at::Tensor classes = target.index_select(0, kept);
   if (kept.numel() == 0 || classes.min().item<int64_t>() < 0 ||
       classes.max().item<int64_t>() >= weight.size(0))
     return {};
-  const at::Tensor rows = input.flatten(0, -2).index_select(0, kept);
-  const at::Tensor sum =
-      ChunkedCrossEntropy::apply(rows.to(type), with_late_gradient(weight).to(type),
-                                 bias.defined() ? std::optional(bias.to(type)) : std::nullopt,
-                                 classes, options.label_smoothing, c10::GradMode::is_enabled());
+  const at::Tensor sum = sum_over(input.flatten(0, -2).index_select(0, kept), classes);
   note_dense_gradient(weight, sum);
-  return options.reduction == at::Reduction::Mean ? sum / kept.numel() : sum;
+  return is_mean ? sum / kept.numel() : sum;
 }
 
 }  // namespace detail
@@ -206,9 +260,10 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
   const at::Tensor classes = target.flatten();
   at::Tensor loss = detail::chunked_cross_entropy(input, weight, classes, options);
   if (loss.defined()) return loss;
-  loss = at::cross_entropy_loss(
-      at::linear(input, weight, options.bias).reshape({-1, weight.size(0)}), classes, {},
-      options.reduction, options.ignore_index, options.label_smoothing);
+  loss =
+      at::cross_entropy_loss(at::linear(input, weight, options.bias).reshape({-1, weight.size(0)}),
+                             detail::checked_targets(classes, weight.size(0), options.ignore_index),
+                             {}, options.reduction, options.ignore_index, options.label_smoothing);
   return options.reduction == at::Reduction::None ? loss.view(target.sizes()) : loss;
 }
 

@@ -16,7 +16,7 @@ struct LinearCrossEntropyOptions {
 /// The cross entropy of the logits `at::linear(input, weight, bias)`. `input` is [..., features],
 /// and `target` has one class for each of its rows.
 ///
-/// In a step on a CPU, a mean or a sum is computed a few hundred rows at a time, so the logits of a
+/// In a step, a mean or a sum is computed a few hundred rows at a time, so the logits of a
 /// large vocabulary are never held whole.
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
                                 const at::Tensor& target,

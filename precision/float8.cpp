@@ -1,6 +1,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/aminmax.h>
+#include <ATen/ops/mm.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
 #include <fulmen/kernels/linear_layers.h>
@@ -25,32 +26,37 @@ struct Quantized {
   Quantized as(at::ScalarType type) const { return {values.to(type), scale}; }
 
   at::Tensor values;
-  double scale;
+  /// float64, on the same device.
+  at::Tensor scale;
 };
 
 template <class Float8>
 Quantized quantized(const at::Tensor& tensor) {
   constexpr double kSmallestMaximum = 1e-12;
   const auto limit = static_cast<double>(std::numeric_limits<Float8>::max());
-  double largest = 0;
+  at::Tensor largest = tensor.new_zeros({}, at::kDouble);
   if (tensor.numel() > 0) {
     const auto [low, high] = at::aminmax(tensor);
-    largest = low.neg().maximum(high).template item<double>();
+    largest = low.neg().maximum(high).to(at::kDouble);
   }
   // The cast would turn an infinity into 448. A NaN scale spreads to every result instead.
-  const double scale = std::isfinite(largest)
-                           ? static_cast<float>(limit / std::max(largest, kSmallestMaximum))
-                           : std::numeric_limits<double>::quiet_NaN();
+  const at::Tensor scale =
+      largest.mul(0).add_(limit).div_(largest.clamp_min(kSmallestMaximum)).to(at::kFloat);
   const at::Tensor scaled = tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   return {scaled.mul_(scale).clamp_(-limit, limit).to(c10::CppTypeToScalarType<Float8>::value),
-          scale};
+          scale.to(at::kDouble)};
 }
 
 // LibTorch's own fp8 product is seven times slower on a CPU. This one also sums in float32, and
 // rounds once, after the scales.
 at::Tensor product(const Quantized& left, const Quantized& right) {
-  return at::addmm(left.values.new_zeros({}), left.values, right.values, /*beta=*/0,
-                   /*alpha=*/1 / (left.scale * right.scale));
+  const at::Tensor factor = left.scale.mul(right.scale).reciprocal_();
+  if (factor.is_cpu()) {
+    return at::addmm(left.values.new_zeros({}), left.values, right.values, /*beta=*/0,
+                     /*alpha=*/factor.item<double>());
+  }
+  // To read the factor would be a wait.
+  return at::mm(left.values, right.values, at::kFloat).mul_(factor).to(left.values.scalar_type());
 }
 
 struct Float8Linear : torch::autograd::Function<Float8Linear> {
@@ -74,8 +80,8 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
     const at::ScalarType type = results.front().scalar_type();
     const AutocastGuard no_autocast(results.front().device().type(), std::nullopt);
     const torch::autograd::variable_list saved = context->get_saved_variables();
-    const Quantized x{saved[0], context->saved_data["input_scale"].toDouble()};
-    const Quantized w{saved[1], context->saved_data["weight_scale"].toDouble()};
+    const Quantized x{saved[0], context->saved_data["input_scale"].toTensor()};
+    const Quantized w{saved[1], context->saved_data["weight_scale"].toTensor()};
     const Quantized gradient = quantized<c10::Float8_e5m2>(results.front()).as(type);
     return {
         context->needs_input_grad(0) ? product(gradient, w.as(type)) : at::Tensor(),
