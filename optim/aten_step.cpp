@@ -46,7 +46,7 @@ void prepare_gradients(FusedUpdate& update, const GradientTreatment& treatment,
   const at::Tensor& first = update.gradients.front();
   if (verdict != nullptr) update.non_finite = verdict->non_finite;
   const double factor = treatment.unscale * treatment.clip;
-  if (verdict != nullptr) {
+  if (verdict != nullptr && verdict->clip.defined()) {
     update.divisor = verdict->clip.mul(factor).reciprocal_();
   } else if (factor != 1) {
     update.divisor = at::full({}, 1 / factor, first.options().dtype(at::kDouble));
@@ -60,34 +60,71 @@ void prepare_gradients(FusedUpdate& update, const GradientTreatment& treatment,
   at::_foreach_clamp_max_(update.gradients, treatment.limit);
 }
 
-void update_alike(const std::vector<const UpdateTensors*>& alike,
-                  const GradientTreatment& treatment, const Verdict* verdict,
-                  c10::function_ref<void(size_t, FusedUpdate&)> rule) {
-  const UpdateTensors& first = *alike.front();
-  FusedUpdate update{.step = first.step, .slots_are_new = first.slots_are_new};
-  Tensors parameters;
-  for (const UpdateTensors* tensors : alike) {
-    parameters.push_back(tensors->parameter);
-    update.weights.push_back(first.master.defined() ? tensors->master : tensors->parameter);
-    update.gradients.push_back(tensors->gradient);
+// Tensors that one launch can take, or stretches of them.
+struct Launch {
+  void add(const UpdateTensors& tensors, int64_t start, int64_t count) {
+    // All of them have one dense layout.
+    const auto stretch = [&](const at::Tensor& tensor) {
+      if (count == tensor.numel()) return tensor;
+      return tensor.detach().as_strided({count}, {1}, tensor.storage_offset() + start);
+    };
+    parameters.push_back(stretch(tensors.parameter));
+    update.weights.push_back(tensors.master.defined() ? stretch(tensors.master)
+                                                      : parameters.back());
+    update.gradients.push_back(stretch(tensors.gradient));
     for (size_t slot = 0; slot < update.slots.size(); ++slot) {
-      if (tensors->slots[slot].defined()) update.slots[slot].push_back(tensors->slots[slot]);
+      if (tensors.slots[slot].defined()) update.slots[slot].push_back(stretch(tensors.slots[slot]));
+    }
+    values += count;
+  }
+
+  FusedUpdate update;
+  Tensors parameters;
+  int64_t values = 0;
+};
+
+// 16-bit weights pass through float32 copies, which are made for a sixteenth of them at a time.
+std::vector<Launch> launches_for(const std::vector<UpdateTensors>& alike, bool widens) {
+  constexpr int64_t kFewestValues = 1 << 16;
+  int64_t most = 0;
+  for (const UpdateTensors& tensors : alike) most += tensors.parameter.numel();
+  if (widens) most = (most / 16 / kFewestValues + 1) * kFewestValues;
+  std::vector<Launch> launches;
+  for (const UpdateTensors& tensors : alike) {
+    const int64_t size = tensors.parameter.numel();
+    for (int64_t start = 0; start < size; start += most) {
+      const int64_t count = std::min(most, size - start);
+      if (launches.empty() || launches.back().values + count > most)
+        launches.push_back({{.step = tensors.step, .slots_are_new = tensors.slots_are_new}});
+      launches.back().add(tensors, start, count);
     }
   }
+  return launches;
+}
+
+void widen_gradients(std::vector<UpdateTensors>& alike) {
+  Tensors gradients;
+  for (const UpdateTensors& tensors : alike) gradients.push_back(tensors.gradient);
+  gradients = copies_as(gradients, alike.front().type);
+  for (size_t index = 0; index < alike.size(); ++index)
+    alike[index].parameter.mutable_grad() = alike[index].gradient = gradients[index];
+}
+
+void update_alike(std::vector<UpdateTensors>& alike, const GradientTreatment& treatment,
+                  const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule) {
+  const UpdateTensors& first = alike.front();
   const bool widens = first.parameter.scalar_type() != first.type;
-  if (first.master.defined()) {
-    adopt_all_changes(parameters, update.weights);
-  } else if (widens) {
-    update.weights = copies_as(parameters, first.type);
+  if (first.gradient.scalar_type() != first.type) widen_gradients(alike);
+  for (auto& [update, parameters, values] : launches_for(alike, widens)) {
+    if (first.master.defined()) {
+      adopt_all_changes(parameters, update.weights);
+    } else if (widens) {
+      update.weights = copies_as(parameters, first.type);
+    }
+    prepare_gradients(update, treatment, verdict);
+    rule(first.group, update);
+    if (widens) at::_foreach_copy_(parameters, std::exchange(update.weights, {}));
   }
-  if (first.gradient.scalar_type() != first.type) {
-    update.gradients = copies_as(update.gradients, first.type);
-    for (size_t index = 0; index < parameters.size(); ++index)
-      parameters[index].mutable_grad() = update.gradients[index];
-  }
-  prepare_gradients(update, treatment, verdict);
-  rule(first.group, update);
-  if (widens) at::_foreach_copy_(parameters, update.weights);
 }
 
 }  // namespace
@@ -100,7 +137,7 @@ Verdict judge_with_aten(const Tensors& gradients, double unscale, double max_nor
   return {.findings = at::stack({norm, is_finite.argmin().to(at::kDouble)}),
           .non_finite = norm.lt(HUGE_VAL).logical_not_().to(at::kFloat),
           .clip = max_norm == 0
-                      ? at::full({}, 1, norm.options())
+                      ? at::Tensor()
                       : norm.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1)};
 }
 
@@ -114,17 +151,17 @@ void FusedUpdate::subtract(at::TensorList targets, at::TensorList amounts, doubl
                   /*grad_scale=*/std::nullopt, non_finite);
 }
 
-void update_with_aten(const std::vector<UpdateTensors>& updates, const GradientTreatment& treatment,
+void update_with_aten(std::vector<UpdateTensors> updates, const GradientTreatment& treatment,
                       const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule) {
   using Likeness = std::tuple<size_t, int64_t, bool, bool, at::ScalarType, at::ScalarType>;
-  std::map<Likeness, std::vector<const UpdateTensors*>> lists;
-  for (const UpdateTensors& tensors : updates) {
+  std::map<Likeness, std::vector<UpdateTensors>> lists;
+  for (UpdateTensors& tensors : updates) {
     if (tensors.parameter.numel() == 0) continue;
     lists[{tensors.group, tensors.step, tensors.slots_are_new, tensors.master.defined(),
            tensors.parameter.scalar_type(), tensors.gradient.scalar_type()}]
-        .push_back(&tensors);
+        .push_back(std::move(tensors));
   }
-  for (const auto& [likeness, alike] : lists) update_alike(alike, treatment, verdict, rule);
+  for (auto& [likeness, alike] : lists) update_alike(alike, treatment, verdict, rule);
 }
 
 }  // namespace fulmen::detail

@@ -65,20 +65,23 @@ Verdict judge_with_cuda(const std::vector<at::Tensor>& gradients, double unscale
                                      .findings = verdict.findings.data_ptr<double>(),
                                      .non_finite = verdict.non_finite.data_ptr<float>(),
                                      .clip = verdict.clip.data_ptr<double>()});
+  if (max_norm == 0) verdict.clip.reset();
   return verdict;
 }
 
 void update_with_cuda(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
                       const Verdict* verdict, c10::Device device) {
   const Table table(jobs, device);
-  run_on(device,
-         cuda::UpdateLaunch{
-             .rows = table.rows(),
-             .row_count = table.row_count,
-             .blocks = table.blocks,
-             .treatment = treatment,
-             .non_finite = verdict != nullptr ? verdict->non_finite.data_ptr<float>() : nullptr,
-             .clip = verdict != nullptr ? verdict->clip.data_ptr<double>() : nullptr});
+  run_on(
+      device,
+      cuda::UpdateLaunch{
+          .rows = table.rows(),
+          .row_count = table.row_count,
+          .blocks = table.blocks,
+          .treatment = treatment,
+          .non_finite = verdict != nullptr ? verdict->non_finite.data_ptr<float>() : nullptr,
+          .clip = verdict != nullptr && verdict->clip.defined() ? verdict->clip.data_ptr<double>()
+                                                                : nullptr});
 }
 
 }  // namespace fulmen::detail

@@ -47,7 +47,7 @@ struct UpdateLaunch {
   size_t row_count;
   size_t blocks;
   GradientTreatment treatment;
-  // Both are null without a Verdict.
+  // Null where there is no Verdict, or it has no such part.
   const float* non_finite;
   const double* clip;
 };

@@ -24,8 +24,18 @@ struct Verdict {
   at::Tensor findings;
   /// float32; 1 or 0.
   at::Tensor non_finite;
-  /// float64.
+  /// float64, or undefined for no clip.
   at::Tensor clip;
+};
+
+/// An optimizer whose step a GPU can skip by itself.
+class SkippableStep {
+ public:
+  virtual ~SkippableStep() = default;
+  /// Steps by true gradients, unless the float32 flag is set.
+  virtual void step_unless(const at::Tensor& skips) = 0;
+  /// Takes back what the host has counted, once it has learned that the step was skipped.
+  virtual void uncount_update() = 0;
 };
 
 /// Checks dense tensors that are yet to be multiplied by `unscale`. It writes none of them.
@@ -67,7 +77,7 @@ struct FusedUpdate {
 
 /// The update. With a verdict, its clip applies too, and nothing changes if it found an overflow.
 /// `rule` is called for each list with its group's number. The true gradients are left in `grad()`.
-void update_with_aten(const std::vector<UpdateTensors>& updates, const GradientTreatment& treatment,
+void update_with_aten(std::vector<UpdateTensors> updates, const GradientTreatment& treatment,
                       const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule);
 
 struct UpdateJob;

@@ -28,7 +28,9 @@ struct ParameterState {
 };
 
 /// What fulmen's optimizers share: the loop over parameters, and state that is saved by name.
-class BuiltinOptimizer : public torch::optim::Optimizer, public PerParameterState {
+class BuiltinOptimizer : public torch::optim::Optimizer,
+                         public PerParameterState,
+                         public SkippableStep {
  public:
   at::Tensor step(LossClosure closure = nullptr) final;
 
@@ -43,8 +45,8 @@ class BuiltinOptimizer : public torch::optim::Optimizer, public PerParameterStat
   /// device kernels.
   void update_all(const MasterWeights* masters, const GradientTreatment& treatment,
                   const Verdict* verdict, bool keeps_gradients);
-  /// For an update that its verdict turns out to have skipped.
-  void uncount_update();
+  void step_unless(const at::Tensor& skips) final;
+  void uncount_update() final;
 
   State state_of(const at::Tensor& parameter) const final;
   void load_state_of(const at::Tensor& parameter, const State& state) final;
@@ -123,6 +125,7 @@ class OptimizerWith : public BuiltinOptimizer {
   using BuiltinOptimizer::load_state_of;
   using BuiltinOptimizer::report_to;
   using BuiltinOptimizer::state_of;
+  using BuiltinOptimizer::step_unless;
   using BuiltinOptimizer::uncount_update;
   using BuiltinOptimizer::update_all;
   using BuiltinOptimizer::use_kernels;

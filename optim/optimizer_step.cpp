@@ -171,7 +171,7 @@ void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTr
   if (on_device == Kernels::aten) {
     std::vector<UpdateTensors> updates;
     begin_update(masters, takes_all, [&](const UpdateTensors& next) { updates.push_back(next); });
-    update_with_aten(updates, treatment, verdict, [&](size_t group, FusedUpdate& fused) {
+    update_with_aten(std::move(updates), treatment, verdict, [&](size_t group, FusedUpdate& fused) {
       update_fused(param_groups_[group].options(), fused);
     });
     return;
@@ -202,6 +202,13 @@ void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTr
   } else {
     update_on_cpu(jobs, treatment, /*on_one_thread=*/overlap(written));
   }
+}
+
+void BuiltinOptimizer::step_unless(const at::Tensor& skips) {
+  const Verdict verdict{.non_finite = skips};
+  last_updated_.clear();
+  if (device_kernels(nullptr) || skips.item<float>() == 0)
+    update_all(nullptr, {}, &verdict, /*keeps_gradients=*/true);
 }
 
 void BuiltinOptimizer::uncount_update() {

@@ -10,6 +10,7 @@
 #include <fulmen/precision/kernels.h>
 
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <map>
@@ -142,6 +143,21 @@ void scale_all(const std::vector<at::Tensor>& tensors, double factor) {
   at::_foreach_mul_(tensors, factor);
 }
 
+void scale_all(const std::vector<at::Tensor>& tensors, const at::Tensor& factor) {
+  const c10::AutoGradMode no_grad(false);
+  // One launch takes tensors of the factor's type alone.
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
+  for (const at::Tensor& tensor : tensors) by_type[tensor.scalar_type()].push_back(tensor);
+  for (const auto& [type, alike] : by_type)
+    at::_foreach_mul_(alike, factor.to(c10::promoteTypes(type, at::kFloat)));
+}
+
+bool are_dense_on_one_gpu(const std::vector<at::Tensor>& tensors) {
+  return !tensors.empty() && std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
+    return is_dense_on_gpu(tensor) && tensor.device() == tensors.front().device();
+  });
+}
+
 void copy_all(const std::vector<at::Tensor>& targets, const std::vector<at::Tensor>& sources) {
   // On a GPU, LibTorch 2.10 takes every target to be of the first one's type.
   std::map<std::pair<at::ScalarType, at::ScalarType>, std::array<std::vector<at::Tensor>, 2>> lists;
@@ -153,7 +169,7 @@ void copy_all(const std::vector<at::Tensor>& targets, const std::vector<at::Tens
   for (const auto& [types, list] : lists) at::_foreach_copy_(list[0], list[1]);
 }
 
-at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors) {
+at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors, double p) {
   const c10::AutoGradMode no_grad(false);
   // A list of mixed types would be taken one launch at a time.
   std::map<at::ScalarType, std::vector<size_t>> by_type;
@@ -164,7 +180,7 @@ at::Tensor norms_on_device(const std::vector<at::Tensor>& tensors) {
     std::vector<at::Tensor> alike;
     for (const size_t index : indices) alike.push_back(tensors[index]);
     // In float32, the square of a finite gradient may overflow.
-    const std::vector<at::Tensor> found = at::_foreach_norm(alike, 2, at::kDouble);
+    const std::vector<at::Tensor> found = at::_foreach_norm(alike, p, at::kDouble);
     for (size_t place = 0; place < indices.size(); ++place) norms[indices[place]] = found[place];
   }
   return at::stack(norms);
@@ -197,6 +213,17 @@ double p_norm(const std::vector<at::Tensor>& tensors, double p) {
                  .item<double>();
   }
   return largest * std::pow(sum, 1 / p);
+}
+
+at::Tensor p_norm_on_device(std::vector<at::Tensor> tensors, double p) {
+  at::Tensor zero = tensors.front().new_zeros({}, at::kDouble);
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
+  if (tensors.empty()) return zero;
+  if (p <= 2 || std::isinf(p)) return norms_on_device(tensors, p).norm(p);
+  // Dividing by the largest keeps the powers in range.
+  const at::Tensor largest = p_norm_on_device(tensors, HUGE_VAL).clamp_min(DBL_MIN);
+  for (at::Tensor& tensor : tensors) tensor = tensor.detach().to(at::kDouble).div(largest).norm(p);
+  return at::stack(tensors).norm(p).mul(largest);
 }
 
 double combined_norm(const std::vector<double>& norms) {

@@ -1,4 +1,4 @@
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
@@ -181,14 +181,18 @@ Float32View::~Float32View() {
 
 void Float32View::round_stochastically(uint64_t seed) const {
   // A generator of its own, so that dropout draws the same numbers in every precision.
-  const at::Generator generator = at::detail::createCPUGenerator(seed);
+  if (swaps_.empty()) return;
+  at::Generator generator =
+      at::globalContext().defaultGenerator(swaps_.front().narrow.device()).clone();
+  generator.set_current_seed(seed);
   constexpr int32_t kDropped = 1 << 16;
   for (const auto& [tensor, narrow] : swaps_) {
     if (narrow.scalar_type() != at::kBFloat16 || narrow.layout() != at::kStrided) continue;
     // bfloat16 is float32's upper half: add noise to the lower half, then cut it off.
     const at::Tensor bits = tensor.variable_data().view(at::kInt);
     const at::Tensor noise =
-        at::randint(kDropped, bits.sizes(), generator, at::kInt).to(bits.device());
+        at::randint(kDropped, bits.sizes(), generator, bits.options().device(generator.device()))
+            .to(bits.device());
     bits.add_(noise).bitwise_and_(-kDropped);
   }
 }
