@@ -117,7 +117,9 @@ class AfterNode final : public Interposed<autograd::FunctionPostHook> {
     // The node must not hide an overflow. These are also copies, which its second run cannot reach.
     variable_list results = outputs;
     for (at::Tensor& result : results) result = times(result, zero.add(1));
-    if (!before_->has_reached_parameters()) compare(inputs, results, zero.to(at::kDouble));
+    const bool runs_once = before_->has_reached_parameters();
+    before_->parameters.reset();
+    if (!runs_once) compare(inputs, results, zero.to(at::kDouble));
     return results;
   }
 

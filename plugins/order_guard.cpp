@@ -46,8 +46,13 @@ void OrderGuard::watch_gradients(const Scaling& scaling,
   watch_others(std::move(others), depth);
 }
 
-void OrderGuard::watch_all_but(Updates stepping, const Scaling& scaling) {
+void OrderGuard::stop_watching() {
   for (const auto& update : updates_) update->gradient_guard.reset();
+  others_guard_.reset();
+}
+
+void OrderGuard::watch_all_but(Updates stepping, const Scaling& scaling) {
+  stop_watching();
   std::vector<NamedParameter> others;
   if (scaling.is_active() && stepping.size() < updates_.size()) {
     // Optimizers may share a parameter.

@@ -37,6 +37,8 @@ class OrderGuard {
   /// From here on, any change of a scaled gradient counts, and any update that is made from one.
   void watch_gradients(const Scaling& scaling, const std::vector<NamedParameter>& untrained,
                        ScaledGradientGuard::Depth depth);
+  /// Ahead of a backward pass.
+  void stop_watching();
   /// Watches only those that stay scaled while these optimizers step.
   void watch_all_but(Updates stepping, const Scaling& scaling);
   std::optional<ScaledGradientGuard::Misuse> misused_gradient() const;

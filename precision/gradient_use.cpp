@@ -1,4 +1,5 @@
 #include <fulmen/precision/gradient_use.h>
+#include <fulmen/precision/kernels.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
@@ -30,13 +31,20 @@ struct TrackedMeta final : AutogradMeta {
     allow_grad_dtype_mismatch_ = old.allow_grad_dtype_mismatch_;
   }
 
-  const at::Tensor& grad() const override {
+  void note_read() const {
     use.was_read.store(true, std::memory_order_relaxed);
+    if (use.watchers == 0 || !records_norms() || use.norms_before.defined() || !grad_.defined())
+      return;
+    use.norms_before =
+        gradient_and_weight_norms(at::Tensor(Owner::unsafe_reclaim_from_nonowning(owner)), grad_);
+  }
+  const at::Tensor& grad() const override {
+    note_read();
     return grad_;
   }
 
   at::Tensor& mutable_grad() override {
-    use.was_read.store(true, std::memory_order_relaxed);
+    note_read();
     if (torch::autograd::get_current_graph_task_id() != -1) {
       use.plain_number.store(own_backward_passes > 0 ? 0 : ++plain_gradient_count,
                              std::memory_order_relaxed);
@@ -44,15 +52,33 @@ struct TrackedMeta final : AutogradMeta {
     return grad_;
   }
 
+  using Owner = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  c10::TensorImpl* owner = nullptr;
   mutable GradientUse use;
 };
 
 }  // namespace
 
+at::Tensor gradient_and_weight_norms(const at::Tensor& parameter, const at::Tensor& gradient) {
+  std::vector<at::Tensor> both;
+  for (const at::Tensor& tensor : {gradient, parameter}) {
+    const at::Tensor values = tensor.is_sparse() ? tensor._values() : tensor.detach();
+    both.push_back(values.is_complex() ? values.abs() : values);
+  }
+  return norms_on_device(both);
+}
+
+bool& records_norms() {
+  thread_local bool records = true;
+  return records;
+}
+
 void track_gradient_use(const at::Tensor& parameter) {
   AutogradMeta* old = torch::autograd::impl::get_autograd_meta(parameter);
   if (old != nullptr && typeid(*old) != typeid(AutogradMeta)) return;
   auto tracked = std::make_unique<TrackedMeta>();
+  tracked->owner = parameter.unsafeGetTensorImpl();
   if (old != nullptr) tracked->take_over(*old);
   parameter.unsafeGetTensorImpl()->set_autograd_meta(std::move(tracked));
 }

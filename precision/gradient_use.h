@@ -14,7 +14,16 @@ struct GradientUse {
   /// `plain_gradients()` as it was when a plain `backward()` added to this one, or 0 if fulmen's
   /// backward pass has done so since.
   std::atomic<uint64_t> plain_number = 0;
+  /// While a guard watches a gradient on a GPU, its first reader leaves the two norms here.
+  std::atomic<int> watchers = 0;
+  at::Tensor norms_before;
 };
+
+/// Those of its gradient and of its values, without waiting for them.
+at::Tensor gradient_and_weight_norms(const at::Tensor& parameter, const at::Tensor& gradient);
+
+/// False while a guard reads the gradients itself.
+bool& records_norms();
 
 /// Keeps that record from now on. A parameter that is a view of another tensor cannot have one.
 void track_gradient_use(const at::Tensor& parameter);

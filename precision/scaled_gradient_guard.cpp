@@ -1,3 +1,5 @@
+#include <ATen/ops/stack.h>
+#include <fulmen/core/assignment.h>
 #include <fulmen/precision/gradient_use.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/scaled_gradient_guard.h>
@@ -49,44 +51,62 @@ std::string ScaledGradientGuard::Misuse::text() const {
 }
 
 ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth)
-    : parameters_(&parameters), depth_(depth), marks_(parameters.size()) {
+    : parameters_(&parameters), marks_(parameters.size()) {
+  const Assignment own_reads(records_norms(), false);
   for (size_t index = 0; index < parameters.size(); ++index) {
     const at::Tensor& weight = parameters[index].tensor;
     const at::Tensor& gradient = weight.grad();
     if (!gradient.defined()) continue;
+    if (GradientUse* use = gradient.is_cpu() ? nullptr : gradient_use(weight)) {
+      ++use->watchers;
+      on_gpu_.push_back(weight);
+    }
     const size_t start = first_nonzero(bytes_of(gradient));
     marks_[index] = {
         depth == Depth::full ? mark_of(gradient, 0, std::string_view::npos)
                              : mark_of(gradient, start, kSampleBytes),
         mark_of(weight, offset_in_weight(weight, gradient, start), kWeightSampleBytes)};
   }
-  add_norms_on_gpu(marks_);
   forget_reads();
 }
 
-void ScaledGradientGuard::add_norms_on_gpu(std::vector<Marks>& marks) const {
-  if (depth_ != Depth::full) return;
-  std::vector<at::Tensor> tensors;
-  std::vector<Mark*> places;
-  const auto add = [&](const at::Tensor& tensor, Mark& mark) {
-    tensors.push_back(tensor.is_sparse() ? tensor._values() : tensor.detach());
-    places.push_back(&mark);
-  };
-  for (size_t index = 0; index < marks.size(); ++index) {
-    const at::Tensor& weight = (*parameters_)[index].tensor;
-    if (!weight.grad().defined() || weight.is_cpu()) continue;
-    add(weight.grad(), marks[index].gradient);
-    add(weight, marks[index].weight);
+ScaledGradientGuard::~ScaledGradientGuard() {
+  for (const at::Tensor& weight : on_gpu_) {
+    if (GradientUse* use = gradient_use(weight)) --use->watchers;
   }
-  const std::vector<double> norms = scale_and_measure(tensors, 1);
-  for (size_t place = 0; place < norms.size(); ++place)
-    places[place]->norm = std::bit_cast<uint64_t>(norms[place]);
+}
+
+std::optional<ScaledGradientGuard::Misuse> ScaledGradientGuard::first_misuse_on_gpu() const {
+  if (on_gpu_.empty()) return std::nullopt;
+  std::vector<const std::string*> names;
+  std::vector<at::Tensor> changes;
+  for (size_t index = 0; index < marks_.size(); ++index) {
+    const auto& [name, tensor] = (*parameters_)[index];
+    const GradientUse* use = gradient_use(tensor);
+    if (use == nullptr || !use->norms_before.defined() ||
+        marks_[index].gradient.identity == nullptr || !tensor.grad().defined())
+      continue;
+    names.push_back(&name);
+    // By their bits, since they may be NaN.
+    const at::Tensor now = gradient_and_weight_norms(tensor, tensor.grad());
+    changes.push_back(now.view(at::kLong).ne(use->norms_before.view(at::kLong)));
+  }
+  if (changes.empty()) return std::nullopt;
+  const at::Tensor all = at::stack(changes).cpu();
+  const bool* has_changed = all.const_data_ptr<bool>();
+  for (const std::string* name : names) {
+    if (has_changed[0] || has_changed[1]) return Misuse{*name, /*is_update=*/!has_changed[0]};
+    has_changed += 2;
+  }
+  return std::nullopt;
 }
 
 void ScaledGradientGuard::forget_reads() const {
   for (const NamedParameter& parameter : *parameters_) {
-    if (GradientUse* use = gradient_use(parameter.tensor))
-      use->was_read.store(false, std::memory_order_relaxed);
+    GradientUse* use = gradient_use(parameter.tensor);
+    if (use == nullptr) continue;
+    use->was_read.store(false, std::memory_order_relaxed);
+    use->norms_before.reset();
   }
 }
 
@@ -101,6 +121,7 @@ ScaledGradientGuard::Mark ScaledGradientGuard::mark_of(const at::Tensor& tensor,
 
 std::optional<ScaledGradientGuard::Misuse> ScaledGradientGuard::first_misuse() const {
   if (misuse_) return misuse_;
+  const Assignment own_reads(records_norms(), false);
   std::vector<Marks> now(marks_.size());
   std::vector<bool> was_read(marks_.size());
   for (size_t index = 0; index < now.size(); ++index) {
@@ -112,7 +133,7 @@ std::optional<ScaledGradientGuard::Misuse> ScaledGradientGuard::first_misuse() c
     if (weight.identity != nullptr)
       now[index].weight = mark_of(tensor, weight.offset, weight.length);
   }
-  add_norms_on_gpu(now);
+  misuse_ = first_misuse_on_gpu();
   forget_reads();
   for (size_t index = 0; index < now.size() && !misuse_; ++index) {
     const bool is_altered = now[index].gradient != marks_[index].gradient;

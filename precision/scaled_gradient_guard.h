@@ -9,16 +9,15 @@ namespace fulmen::detail {
 /// Tells whether gradients have been altered since it was made, or used to change their weights.
 ///
 /// Version counters are not enough: LibTorch's `clip_grad_norm_` and its SGD write through
-/// `.data()`, which they do not see. So it also hashes values.
+/// `.data()`, which they do not see. So it also hashes values. On a GPU it compares the norms of
+/// those that user code has taken, and waits for them.
 class ScaledGradientGuard {
  public:
   enum class Depth : uint8_t {
     /// Hashes a few values of each tensor, from its first that is not zero. This costs next to
     /// nothing, and sees any tracked write and any rescaling or zeroing.
     sampled,
-    /// Hashes every value of a gradient, at the cost of a pass over memory for each check. On a GPU
-    /// it takes the norms instead, and waits for them; `sampled` has only the version counters
-    /// there.
+    /// Hashes every value of a gradient, at the cost of a pass over memory for each check.
     full,
   };
 
@@ -32,6 +31,9 @@ class ScaledGradientGuard {
   };
 
   ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth);
+  ScaledGradientGuard(const ScaledGradientGuard&) = delete;
+  ScaledGradientGuard& operator=(const ScaledGradientGuard&) = delete;
+  ~ScaledGradientGuard();
 
   /// Call it after each piece of user code. A weight may change in one, as by a clamp, and its
   /// gradient be read in another.
@@ -44,9 +46,6 @@ class ScaledGradientGuard {
     size_t offset = 0;
     size_t length = 0;
     size_t hash = 0;
-    /// The bits of the norm, where `full` has to go by that.
-    uint64_t norm = 0;
-
     bool operator==(const Mark&) const = default;
   };
   struct Marks {
@@ -56,11 +55,11 @@ class ScaledGradientGuard {
   };
 
   static Mark mark_of(const at::Tensor& tensor, size_t offset, size_t length);
-  void add_norms_on_gpu(std::vector<Marks>& marks) const;
+  std::optional<Misuse> first_misuse_on_gpu() const;
   void forget_reads() const;
 
   const std::vector<NamedParameter>* parameters_;
-  Depth depth_;
+  std::vector<at::Tensor> on_gpu_;
   mutable std::vector<Marks> marks_;
   mutable std::optional<Misuse> misuse_;
 };
