@@ -28,7 +28,12 @@ bool Batch::contains(std::string_view name) const {
 }
 
 void Batch::set(std::string name, at::Tensor tensor) {
+  // A tensor keeps its original under another name.
+  const auto original = std::ranges::find_if(
+      originals_, [&](const Entry& entry) { return (*this)[entry.first].is_same(tensor); });
+  const at::Tensor kept = original != originals_.end() ? original->second : at::Tensor();
   std::erase_if(originals_, [&](const Entry& entry) { return entry.first == name; });
+  if (kept.defined()) originals_.emplace_back(name, kept);
   const auto found = std::ranges::find(entries_, name, &Entry::first);
   if (found != entries_.end()) {
     found->second = std::move(tensor);
@@ -53,6 +58,13 @@ Batch detail::uploaded(const Batch& batch, c10::Device device) {
   upload(tensors, device);
   for (size_t index = 0; index < tensors.size(); ++index)
     result.entries_[index].second = tensors[index];
+  return result;
+}
+
+Batch detail::on_host(const Batch& batch) {
+  Batch result;
+  for (const auto& [name, tensor] : batch)
+    result.set(name, tensor.defined() ? batch.on_host(name) : tensor);
   return result;
 }
 

@@ -16,6 +16,8 @@ class Batch;
 namespace detail {
 /// The batch on the device, remembering where its tensors came from.
 Batch uploaded(const Batch& batch, c10::Device device);
+/// Each tensor as `Batch::on_host` gives it.
+Batch on_host(const Batch& batch);
 Batch on_cpu(const Batch& batch);
 /// For a checkpoint or a message. The order of the tensors is kept, since `size` goes by it.
 State state_of_batch(const Batch& batch);

@@ -1,6 +1,7 @@
 fulmen_add_room(distributed
   SOURCES ddp_strategy.cpp gloo.cpp gradient_weight.cpp group.cpp job.cpp launcher.cpp
-          message.cpp reduction.cpp store.cpp strategy_options.cpp watchdog.cpp
+          message.cpp reduction.cpp store.cpp strategy_options.cpp sync_batch_norm.cpp
+          watchdog.cpp
   USES device precision
   PRIVATE Threads::Threads)
 fulmen_add_cuda_source(distributed nccl.cpp nccl_absent.cpp)

@@ -9,7 +9,7 @@ namespace fulmen::detail {
 
 double Accumulator::add(double weight, double share,
                         const std::vector<NamedParameter>& parameters) {
-  if (!has_gradients()) {
+  if (estimate_ == 0) {
     estimate_ = weight / share;
   } else if (weight > estimate_) {
     // No batch may meet more than the whole scale, so raise the estimate and shrink what is there.
@@ -20,8 +20,13 @@ double Accumulator::add(double weight, double share,
   return weight / estimate_;
 }
 
+void Accumulator::raise_estimate(double estimate, const std::vector<NamedParameter>& parameters) {
+  if (estimate_ > 0) scale_all(gradient_values(parameters), estimate_ / estimate);
+  estimate_ = estimate;
+}
+
 double Accumulator::join(const LossTotals& all) {
-  const double factor = has_gradients() ? estimate_ / all.weight : 1;
+  const double factor = estimate_ > 0 ? estimate_ / all.weight : 1;
   estimate_ = total_weight_ = all.weight;
   weighted_loss_ = all.weighted_loss;
   return factor;
@@ -52,8 +57,8 @@ void Accumulator::load(const State& state, double scale,
 
 void Accumulator::absorb(const State& state, double scale,
                          const std::vector<NamedParameter>& parameters) {
-  if (state.number("total_weight") == 0) return;
-  if (!has_gradients()) estimate_ = state.number("estimate");
+  if (state.number("estimate") == 0) return;
+  if (estimate_ == 0) estimate_ = state.number("estimate");
   total_weight_ += state.number("total_weight");
   weighted_loss_ += state.number("weighted_loss");
   // The run may resume in a precision with another scale.

@@ -19,6 +19,13 @@ class Accumulator {
   /// estimate.
   double add(double weight, double share, const std::vector<NamedParameter>& parameters);
 
+  /// Ranks whose backward passes feed one another must weigh their losses against one estimate.
+  /// Each proposes one, and all take the highest before `add`.
+  double estimate_for(double weight, double share) const {
+    return weight > estimate_ ? weight / share : estimate_;
+  }
+  void raise_estimate(double estimate, const std::vector<NamedParameter>& parameters);
+
   LossTotals totals() const { return {total_weight_, weighted_loss_}; }
   /// Takes on the totals of all ranks. Returns what this rank's gradients count for in their sum.
   double join(const LossTotals& all);

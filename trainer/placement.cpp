@@ -46,11 +46,6 @@ c10::Device gpu_of(const TrainerOptions& options, int64_t local_rank, bool may_b
 }
 
 void refuse_what_needs_one_rank(const TrainerOptions& options) {
-  if (options.sync_batchnorm) {
-    throw OptionError("trainer.sync_batchnorm",
-                      "is not supported on several ranks. Set it to false: each rank then "
-                      "normalizes by its own batch.");
-  }
   if (!options.use_distributed_sampler) {
     throw OptionError("trainer.use_distributed_sampler",
                       "must be true on several ranks. Give every rank the whole data set, and "

@@ -72,7 +72,9 @@ Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage whic
     trainer.output.flush();
   });
   step.fast_kernels = options.fast_kernels;
+  if (options.sync_batchnorm && group.size() > 1) sync_batch_norm.emplace(group);
   step.extend_forward([this](ForwardScope& scope) {
+    if (sync_batch_norm) sync_batch_norm->enter(scope);
     for (const auto& callback : trainer.callbacks) callback->enter_forward(scope);
   });
   module.context_ = &context;
@@ -91,6 +93,7 @@ Run::~Run() {
 void Run::within(const std::function<void()>& code) {
   const auto algorithms = choose_algorithms(options);
   if (device.is_cuda()) use_gpu(device);
+  const Assignment with_backlog(Backlog::current, &backlog);
   group.set_armed(true);
   const auto disarm = c10::make_scope_exit([this] { group.set_armed(false); });
   std::optional<torch::autograd::DetectAnomalyGuard> anomaly_detection;

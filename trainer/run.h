@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/distributed/sync_batch_norm.h>
 #include <fulmen/trainer/checkpoint/checkpoint_loader.h>
 #include <fulmen/trainer/checkpoint/checkpointer.h>
 #include <fulmen/trainer/hooks/dispatcher.h>
@@ -89,6 +90,8 @@ class Run {
   Checkpointer checkpointer{*this};
   CheckpointLoader loader{*this};
   EvaluationLoop evaluation{*this};
+  /// Set if the ranks share batch norm's statistics.
+  std::optional<SyncBatchNorm> sync_batch_norm;
   /// Set while there is one.
   Fit* fit = nullptr;
   /// A FitSession sets it, so that its host's calls see the training's random numbers and modes.

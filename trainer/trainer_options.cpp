@@ -24,7 +24,8 @@ void describe_hardware(Schema& schema, TrainerOptions& options) {
       .one_of({"auto", "aten", "cuda"});
   schema.field("benchmark", options.benchmark,
                "Have cuDNN time its algorithms, and keep the fastest");
-  schema.field("sync_batchnorm", options.sync_batchnorm, "Must be false on several ranks");
+  schema.field("sync_batchnorm", options.sync_batchnorm,
+               "Batch norm takes its statistics over the samples of all ranks");
   schema.field("use_distributed_sampler", options.use_distributed_sampler,
                "Must be true on several ranks");
 }

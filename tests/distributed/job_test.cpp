@@ -205,7 +205,6 @@ TEST_F(LaunchedJob, RefusesWhatTheMachineOrTheJobDoesNotHave) {
       {"--trainer.strategy=fsdp", "true", "auto, ddp, zero, or a class such as DDPStrategy"},
       {"--trainer.strategy.time_out=0:01:00", "true", "Did you mean 'timeout'?"},
       {"--trainer.num_nodes=2", "true", "no launcher has started such a job"},
-      {"--trainer.sync_batchnorm=true", as_rank(0, 2, "1"), "not supported on several ranks"},
       {"--trainer.num_nodes=2", as_rank(0, 2, "1") + " LOCAL_WORLD_SIZE=2",
        "has started 1 node(s)"},
       {"--trainer.devices=2", "export RANK=0 WORLD_SIZE=2",

@@ -11,7 +11,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 std::vector<double> listed(const at::Tensor& tensor) {
-  const at::Tensor values = tensor.to(at::kDouble).contiguous();
+  const at::Tensor values = tensor.to(at::kCPU, at::kDouble).contiguous();
   return {values.const_data_ptr<double>(), values.const_data_ptr<double>() + values.numel()};
 }
 
@@ -85,8 +85,8 @@ TEST_F(LoopOnRanks, MetricsCountEachSampleOnceAndOnlyRankZeroWrites) {
       probe.log("sum", batch["g"].sum(), {.reduce = Reduce::sum});
       probe.log("max", batch["g"].max(), {.reduce = Reduce::max});
     };
-    for (const char* kernels : {"auto", "aten"}) {
-      Trainer trainer(writing({.update_kernels = kernels, .max_epochs = 1}));
+    for (int run = 0; run < 2; ++run) {
+      Trainer trainer(writing({.max_epochs = 1}));
       const Metrics metrics = trainer.fit(probe, gradients_of({1, 2, 3, 4, 5, 9, 1, 2, 3, 10}, 2),
                                           gradients_of({1, 2, 3, 4, 5, 20, 7}, 2));
       EXPECT_NEAR(metrics.at("mean"), 6, 1e-12);

@@ -77,17 +77,13 @@ TEST_F(StepOnRanks, ABatchPassedOverOnOneRankLeavesTheOthersGradient) {
 TEST_F(StepOnRanks, TheClipUsesTheNormOfTheReducedGradientInEveryPrecision) {
   if (!is_rank_of(2)) return;
   for (const std::string& precision : precisions()) {
-    for (const char* kernels : {"auto", "aten"}) {
-      Probe fresh;
-      // Clipped apart, 9 and -1 would cancel.
-      const Metrics metrics = fit(fresh, gradients_of({9, -1}),
-                                  {.precision = precision,
-                                   .amp = {.init_scale = 256},
-                                   .update_kernels = kernels,
-                                   .gradient_clip_val = 0.5});
-      EXPECT_NEAR(metrics.at("grad_norm"), 4, 1e-6) << precision;
-      EXPECT_NEAR(fresh.w.item<double>(), -0.5, 1e-6) << precision;
-    }
+    Probe fresh;
+    // Clipped apart, 9 and -1 would cancel.
+    const Metrics metrics =
+        fit(fresh, gradients_of({9, -1}),
+            {.precision = precision, .amp = {.init_scale = 256}, .gradient_clip_val = 0.5});
+    EXPECT_NEAR(metrics.at("grad_norm"), 4, 1e-6) << precision;
+    EXPECT_NEAR(fresh.w.item<double>(), -0.5, 1e-6) << precision;
   }
 }
 

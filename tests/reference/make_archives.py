@@ -67,6 +67,34 @@ class Oddities(nn.Module):
         return (left * right).mean() + picked.pow(power).sum() / x.shape[0] ** 0.5 + spread
 
 
+class Recurrent(nn.Module):
+    """Tokens, a GRU, a view of attention's result, and a mean over the labelled next tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(7, 6), nn.Linear(6, 7)
+        self.gru = nn.GRU(6, 6, batch_first=True)
+
+    def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        heads = self.gru(self.embedding(x))[0].unflatten(2, (2, 3)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        logits = self.head(mixed.transpose(1, 2).contiguous().view(*x.shape, 6))
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), y[:, 1:].flatten())
+
+
+class Norms(nn.Module):
+    """Batch norms with and without weights and statistics, and an instance norm."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        plain = nn.BatchNorm2d(3, affine=False, track_running_stats=False)
+        self.first = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.ReLU())
+        self.second = nn.Sequential(nn.InstanceNorm2d(3), nn.Conv2d(3, 3, 3), plain, nn.ReLU())
+
+    def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(self.second(self.first(x)).mean((2, 3)), y)
+
+
 class Scored(lightning.LightningModule):
     """One metric that fulmen has, one that it lacks, and one for each batch."""
 
@@ -119,6 +147,14 @@ def main() -> None:
         ),
         "fixed_batch": export(classifier.eval(), example),
     }
+    with torch.random.fork_rng():
+        tokens, images = torch.ones(6, 5, dtype=torch.long), torch.randn(6, 1, 12, 12)
+        both = (rows, rows)
+        programs["recurrent"] = export(
+            Recurrent().eval(), (tokens, tokens + 1), dynamic_shapes=both
+        )
+        programs["norms"] = export(Norms(), (images, example[1]), dynamic_shapes=both)
+        programs["norms_decomposed"] = programs["norms"].run_decompositions()
     for name, program in programs.items():
         torch.export.save(program, folder / f"{name}.pt2")
     scored = Scored(classifier.train())
