@@ -101,7 +101,7 @@ OwnShards::OwnShards(const Sharding& sharding, const std::vector<NamedParameter>
   for (const auto& [name, parameter] : parameters) {
     const Rows rows = sharding.own_rows(parameter);
     if (!rows.empty()) parameters_.push_back(parameter);
-    if (rows == Rows::all_of(parameter)) continue;
+    if (rows == Rows::all_of(parameter) && parameter.is_cpu()) continue;
     const Whole& whole = wholes_.emplace_back(
         Whole{parameter, parameter.variable_data(), std::exchange(parameter.mutable_grad(), {})});
     if (rows.empty()) continue;

@@ -60,6 +60,7 @@ void Step::run(Updates updates, const Hook& hook, Goal goal, const std::function
   // A user's own loop comes here once for each clip, and once more to step.
   if (updates.front()->phase == Phase::scaled) {
     const bool is_manual = mode_ == Mode::manual;
+    guard.watch_all_but(updates, scaling());
     strategy.reduce_gradients(is_manual ? updates.front()->parameters : model.parameters(),
                               is_manual ? nullptr : &accumulator_, scaling().is_active());
     // All before any hook, so that whichever gradient a hook reads is true.
@@ -85,14 +86,10 @@ void Step::unscale(Updates updates, bool for_hook) {
   const bool is_manual = mode_ == Mode::manual;
   const bool is_empty = !is_manual && !accumulator_.has_gradients();
   const double factor = is_manual ? 1 / scale : is_empty ? 1 : accumulator_.unscale_factor(scale);
-  const bool on_device = !is_manual && !is_empty && scaling().can_run_ahead() &&
+  const bool on_device = runs_ahead && !is_manual && !is_empty && scaling().can_run_ahead() &&
                          std::ranges::all_of(updates, &Update::can_decide_on_device);
-  const Update::Reader reader = for_hook    ? Update::Reader::hook
-                                : on_device ? Update::Reader::device
-                                            : Update::Reader::host;
-  guard.watch_all_but(updates, scaling());
   for (const auto& update : updates) {
-    update->unscale(factor, scale, reader);
+    update->unscale(factor, scale, {for_hook, on_device});
     if (is_empty) update->veto("every batch in the window was passed over");
   }
   if (is_manual) drop_gradients(model.untrained());
@@ -153,16 +150,27 @@ void Step::backward(const at::Tensor& loss, double weight, const Part& part) {
   const bool passed_over = !loss.defined() || weight == 0;
   if (!passed_over) check_loss(loss);
   open_window();
-  if (passed_over) return;
-  if (std::ranges::any_of(updates_, &Update::may_use_closure))
+  const bool feeds_others =
+      part.is_shared &&
+      strategy.agree_on_estimate(accumulator_, passed_over ? 0 : weight, part.share);
+  if (passed_over && !(feeds_others && loss.defined() && loss.requires_grad())) {
+    if (feeds_others) watch_gradients(/*for_hook=*/false);
+    return;
+  }
+  if (!passed_over && std::ranges::any_of(updates_, &Update::may_use_closure))
     accumulator_.add_loss(loss.item<double>(), weight);
+  guard.stop_watching();
   model.gradients_to_float32();
   const double factor = accumulator_.add(weight, part.share, model.parameters());
   const auto pass = [&] { run_backward(loss, factor, {}, part.graph); };
   // Ahead of the strategy, whose own hooks are to see the scaled gradients.
   const BackwardGuard users_code = guard_backward(loss);
-  part.may_be_sent ? strategy.overlap(accumulator_, scaling().is_active(), std::cref(pass))
-                   : pass();
+  // Gradients that left early would overtake a shared pass's messages on some ranks only.
+  if (part.may_be_sent && !part.is_shared) {
+    strategy.overlap(accumulator_, scaling().is_active(), std::cref(pass));
+  } else {
+    pass();
+  }
   watch_gradients(/*for_hook=*/false);
 }
 
@@ -184,6 +192,7 @@ void Step::manual_backward(const at::Tensor& loss, std::optional<size_t> only_fo
     accumulator_.add_loss(loss.item<double>(), 1);
   // No targets would mean all of them, so an optimizer that is frozen whole gets no pass.
   if (only_for && targets.empty()) return;
+  guard.stop_watching();
   model.gradients_to_float32();
   const BackwardGuard users_code = guard_backward(loss);
   run_backward(loss, accumulator_.add(1, 1, model.parameters()) * share, targets, options);
@@ -217,11 +226,9 @@ void Step::run_backward(const at::Tensor& loss, double factor,
 void Step::watch_gradients(bool for_hook) {
   // A hook that divides a float16 gradient by the scale would round small values to 0.
   if (for_hook) model.gradients_to_float32();
-  // No sample can be had from a GPU without waiting, which only the automatic loop avoids.
-  const bool may_wait = mode_ != Mode::automatic && !model.parameters().front().tensor.is_cpu();
-  guard.watch_gradients(scaling(), model.untrained(),
-                        for_hook || may_wait ? ScaledGradientGuard::Depth::full
-                                             : ScaledGradientGuard::Depth::sampled);
+  guard.watch_gradients(
+      scaling(), model.untrained(),
+      for_hook ? ScaledGradientGuard::Depth::full : ScaledGradientGuard::Depth::sampled);
 }
 
 void Step::with_gradients(std::string_view call, const Hook& hook) {
@@ -261,9 +268,8 @@ bool Step::end_window() {
   window_is_open_ = false;
   ended_with_gradients_ = accumulator_.has_gradients();
   if (!is_queued()) return true;
-  at::Tensor overflowed = updates_.front()->verdict->non_finite;
-  for (const auto& update : updates().subspan(1))
-    overflowed = overflowed + update->verdict->non_finite;
+  at::Tensor overflowed = updates_.front()->overflowed;
+  for (const auto& update : updates().subspan(1)) overflowed = overflowed + update->overflowed;
   scaling().run_ahead(overflowed);
   return true;
 }

@@ -34,6 +34,8 @@ class Step {
     /// once.
     bool may_be_sent = false;
     BackwardOptions graph;
+    /// The ranks' passes feed one another, so each must run its own, even at a weight of 0.
+    bool is_shared = false;
   };
 
   /// The plugin serves this step alone while it lives, and starts afresh.
@@ -104,6 +106,8 @@ class Step {
   ManagedModel model;
   StrategyConnector strategy;
   bool fast_kernels = true;
+  /// Whether the hooks can do without knowing how a GPU's step went.
+  bool runs_ahead = false;
 
  private:
   enum class Goal : uint8_t { true_gradients, new_weights };

@@ -52,6 +52,12 @@ void require_same_forms(Group& group, const std::vector<at::Tensor>& tensors) {
                   other - all.begin()));
 }
 
+// Without waiting for the GPU. A norm that is not finite skips the step in any case.
+at::Tensor differs_among_ranks(Group& group, const at::Tensor& norm) {
+  const at::Tensor all = group.all_gather(norm.nan_to_num(-1, -1)).wait();
+  return all.ne(all[0]).any();
+}
+
 double gradient_norm(const std::vector<NamedParameter>& parameters) {
   return combined_norm(scale_and_measure(gradient_values(parameters), 1));
 }
@@ -219,6 +225,22 @@ void StrategyConnector::weigh(Accumulator* accumulator) {
                   });
 }
 
+bool StrategyConnector::agree_on_estimate(Accumulator& accumulator, double weight, double share) {
+  MessageWriter own;
+  own.number(weight).number(accumulator.estimate_for(weight, share));
+  bool has_weight = false;
+  double highest = 0;
+  for (const std::string& message : group_.exchange("the start of backward", own.bytes())) {
+    MessageReader reader(message);
+    has_weight = reader.number<double>() > 0 || has_weight;
+    highest = std::max(highest, reader.number<double>());
+  }
+  if (!has_weight) return false;
+  model_.gradients_to_float32();
+  accumulator.raise_estimate(highest, model_.parameters());
+  return true;
+}
+
 void StrategyConnector::overlap(Accumulator& accumulator, bool is_scaled,
                                 const std::function<void()>& backward) {
   if (!group_.is_job()) {
@@ -241,8 +263,18 @@ void StrategyConnector::reduce_gradients(const std::vector<NamedParameter>& para
   if (!weight_) weigh(accumulator);
   if (is_scaled && !sum_check_) start_sum_check(parameters);
   sum(parameters, in_order_of_backward(parameters, model_.module()));
-  // Ever more rarely, since it waits for a GPU.
+  // Ever more rarely, since it takes a pass over the gradients.
   if (!std::has_single_bit(++reductions_)) return;
+  if (const auto gradients = gradient_values(parameters); are_dense_on_one_gpu(gradients)) {
+    const Strategy& strategy = *strategy_;
+    checks_.fail_if(differs_among_ranks(group_, norms_on_device(gradients).norm()),
+                    [type = &typeid(strategy)] {
+                      return class_name(*type) +
+                             "::reduce_gradients has left a rank with other gradients than rank "
+                             "0. They must be the same on every rank.";
+                    });
+    return;
+  }
   const double norm = gradient_norm(parameters);
   require_same("reduce_gradients", "gradients", std::isfinite(norm) ? fmt::to_string(norm) : "");
 }
@@ -280,7 +312,7 @@ void StrategyConnector::sum(const std::vector<NamedParameter>& parameters,
 
 void StrategyConnector::after_hook(Update& update) {
   if (!group_.is_job()) return;
-  const double norm = gradient_norm(update.parameters);
+  const double norm = update.verdict ? 0 : gradient_norm(update.parameters);
   MessageWriter own;
   own.number(!update.outcome.applied()).text(update.outcome.reason).number(norm);
   const std::vector<std::string> all = group_.exchange("on_before_optimizer_step", own.bytes());
@@ -293,6 +325,13 @@ void StrategyConnector::after_hook(Update& update) {
     if (!vetoes) continue;
     update.veto(rank == 0 ? reason : fmt::format("{} (on rank {})", reason, rank));
     return;
+  }
+  if (update.verdict) {
+    checks_.fail_if(differs_among_ranks(group_, update.verdict->findings[0]), [] {
+      return "a hook has changed each rank's gradients in another way, which only the host can "
+             "even "
+             "out. Have its class return false from runs_ahead.";
+    });
   }
   if (!differ) return;
   // A hook has treated the ranks' gradients differently, as by adding noise. Their mean keeps the

@@ -31,6 +31,8 @@ class StrategyConnector {
 
   /// Runs the window's last backward pass, during which gradients may leave already.
   void overlap(Accumulator& accumulator, bool is_scaled, const std::function<void()>& backward);
+  /// Gives all ranks' accumulators one estimate. Returns whether any rank's batch has a weight.
+  bool agree_on_estimate(Accumulator& accumulator, double weight, double share);
   /// Sums the gradients over the ranks, weighted as the accumulator says. Null weighs each as 1.
   void reduce_gradients(const std::vector<NamedParameter>& parameters, Accumulator* accumulator,
                         bool is_scaled);

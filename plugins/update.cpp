@@ -4,6 +4,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/core/random.h>
+#include <fulmen/kernels/flat_values.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer.h>
 #include <fulmen/plugins/update.h>
@@ -38,20 +39,35 @@ Update::Update(const torch::nn::Module& model, const MasterWeights& masters,
       may_use_closure(!is_first_order(owner)),
       parameters(trained_parameters(model, owner, number)),
       step_guard(owner, in_own_loop),
+      skippable_(dynamic_cast<SkippableStep*>(&owner)),
       masters_(masters),
       sharding_(sharding) {}
 
 bool Update::can_fuse() const {
-  return builtin != nullptr && !masters_.settings().stochastic_rounding &&
-         builtin->can_treat_gradients(masters_);
+  if (builtin == nullptr || masters_.settings().stochastic_rounding) return false;
+  // A master that holds only this rank's rows fits once its parameter is narrowed to them.
+  return builtin->can_treat_gradients(masters_) ||
+         (!sharding_.empty() && builtin->device_kernels(nullptr));
 }
 
 bool Update::can_decide_on_device() const {
-  return builtin != nullptr && !masters_.settings().stochastic_rounding && sharding_.empty() &&
-         builtin->device_kernels(&masters_);
+  if (skippable_ == nullptr) return false;
+  std::vector<at::Tensor> gradients;
+  for (const auto& [name, tensor] : parameters) {
+    if (tensor.grad().defined()) gradients.push_back(tensor.grad());
+  }
+  return are_dense_on_one_gpu(gradients);
 }
 
-void Update::unscale(double factor, double loss_scale, Reader reader) {
+Verdict Update::judge(double unscale) const {
+  const double max_norm = clip_options.by_value ? 0 : clip_options.threshold;
+  const bool has_own_kernels =
+      builtin != nullptr && builtin->device_kernels(&masters_) == Kernels::cuda;
+  return (has_own_kernels ? judge_with_cuda : judge_with_aten)(gradient_values(parameters), unscale,
+                                                               max_norm);
+}
+
+void Update::unscale(double factor, double loss_scale, Way way) {
   const Span span("unscale and check");
   phase = Phase::unscaled;
   gradient_guard.reset();
@@ -63,23 +79,26 @@ void Update::unscale(double factor, double loss_scale, Reader reader) {
       if (parameters[number].tensor.grad().defined()) with_gradient_.push_back(number);
     }
   };
-  if (reader == Reader::device) {
+  if (way.on_device) {
     list_gradients();
-    const auto judge =
-        builtin->device_kernels(&masters_) == Kernels::cuda ? judge_with_cuda : judge_with_aten;
-    verdict = judge(gradient_values(parameters), factor,
-                    clip_options.by_value ? 0 : clip_options.threshold);
+    verdict = judge(factor);
+    overflowed = verdict->non_finite;
     findings_ = Readback(verdict->findings);
+    spoiled_by_hook_ = {};
     pending_.unscale = factor;
+    if (!way.for_hook) return;
+    verdict->clip.reset();
+    show_masters();
+    apply_pending();
     return;
   }
   // bfloat16 gradients that stay so are rounded by the unscale, which must not depend on who looks.
   const bool rounds = factor != 1 && masters_.settings().weights == at::kBFloat16;
   // A kernel would reach only this rank's shards, and a later hook may read the others.
-  const bool is_fused = reader != Reader::hook && !rounds && sharding_.empty() && can_fuse();
+  const bool is_fused = !way.for_hook && !rounds && sharding_.empty() && can_fuse();
   if (is_fused) {
     pending_.unscale = factor;
-  } else if (reader == Reader::hook || sharding_.empty()) {
+  } else if (way.for_hook || sharding_.empty()) {
     show_masters();
   }
   const std::vector<double> norms = is_fused
@@ -119,9 +138,13 @@ void Update::show_masters() {
 void Update::show_gradients(const std::function<void(Gradients&)>& hook) {
   const AutocastGuard no_autocast = without_autocast(parameters);
   was_shown_ = true;
-  Gradients gradients(parameters, index);
+  Gradients gradients(parameters, index, verdict ? overflowed : at::Tensor());
   hook(gradients);
   if (gradients.veto_) veto(*gradients.veto_);
+  if (!verdict || !outcome.applied() || gradient_values(parameters).empty()) return;
+  verdict = judge(/*unscale=*/1);
+  spoiled_by_hook_ = Readback(verdict->non_finite);
+  verdict->non_finite = verdict->non_finite.maximum(overflowed);
 }
 
 void Update::veto(std::string reason) {
@@ -131,9 +154,7 @@ void Update::veto(std::string reason) {
 
 void Update::clip(bool at_once) {
   if (clip_options.threshold > 0 && outcome.applied()) plan_clip();
-  // A GPU's kernels may clip in place, which would reach only this rank's shards.
-  const bool kernel_clips =
-      sharding_.empty() ? !view_ || can_fuse() : can_fuse() && !builtin->device_kernels(&masters_);
+  const bool kernel_clips = (sharding_.empty() && !view_ && !verdict) || can_fuse();
   // After a skipped step, hooks may read the true gradients.
   if (at_once || !outcome.applied() || !kernel_clips) apply_pending();
 }
@@ -156,11 +177,13 @@ void Update::plan_clip() {
 
 void Update::apply_pending() {
   if (sharding_.empty()) show_masters();
+  if (!has_pending()) return;
   const GradientTreatment treatment = std::exchange(pending_, {});
-  if (treatment.is_none()) return;
+  const at::Tensor clip = verdict ? std::exchange(verdict->clip, {}) : at::Tensor();
   const c10::AutoGradMode no_grad(false);
   const std::vector<at::Tensor> gradients = gradient_values(parameters);
   for (const double factor : {treatment.unscale, treatment.clip}) scale_all(gradients, factor);
+  if (clip.defined() && outcome.applied()) scale_all(gradients, clip);
   if (treatment.limit == GradientTreatment::kNoLimit) return;
   for (const at::Tensor& gradient : gradients) gradient.clamp_(-treatment.limit, treatment.limit);
 }
@@ -177,7 +200,12 @@ void Update::step(const Closure& closure, bool keeps_gradients) {
     own.emplace(sharding_, parameters);
     if (!can_fuse()) view_.emplace(masters_, own->parameters());
   }
-  if (view_ && pending_.is_none()) {
+  // A GPU's kernels treat gradients in place, and the whole of them is treated below.
+  for (const at::Tensor& shard :
+       own&& has_pending() ? own->parameters() : std::vector<at::Tensor>()) {
+    if (shard.grad().defined() && !shard.is_cpu()) shard.mutable_grad() = shard.grad().clone();
+  }
+  if (view_ && !has_pending()) {
     step_optimizer(closure);
   } else {
     builtin->update_all(&masters_, pending_, verdict ? &*verdict : nullptr,
@@ -192,6 +220,10 @@ void Update::step(const Closure& closure, bool keeps_gradients) {
 }
 
 void Update::step_optimizer(const Closure& closure) {
+  if (verdict) {
+    skippable_->step_unless(verdict->non_finite);
+    return;
+  }
   if (!may_use_closure) {
     optimizer->step();
     return;
@@ -222,9 +254,13 @@ void Update::read_verdict() {
   verdict.reset();
   const std::span<const double> found = findings_.values();
   outcome.grad_norm = found[0];
-  if (std::isfinite(outcome.grad_norm)) return;
-  note_non_finite(static_cast<size_t>(found[1]));
-  builtin->uncount_update();
+  const bool has_stepped = outcome.applied();
+  if (!std::isfinite(outcome.grad_norm)) {
+    note_non_finite(static_cast<size_t>(found[1]));
+  } else if (!spoiled_by_hook_.is_empty() && spoiled_by_hook_.wait().item<float>() != 0) {
+    veto(kSpoiledByHook);
+  }
+  if (has_stepped && !outcome.applied()) skippable_->uncount_update();
 }
 
 void Update::drop_gradients() {
@@ -249,11 +285,11 @@ void Update::record(int64_t global_step) {
   ++consecutive_skips;
   // Ever more rarely: a dynamic scale overflows now and then by design.
   if (!std::has_single_bit(static_cast<uint64_t>(++skipped_steps))) return;
-  const bool overflowed = outcome.kind == StepOutcome::Kind::non_finite && outcome.loss_scale != 1;
+  const bool was_scaled = outcome.kind == StepOutcome::Kind::non_finite && outcome.loss_scale != 1;
   warn(fmt::format("step {}{} was skipped ({} so far): {}{}.", global_step,
                    index > 0 ? fmt::format(" of optimizer {}", index) : "", skipped_steps,
                    outcome.reason,
-                   overflowed ? fmt::format(" at the loss scale {:g}", outcome.loss_scale) : ""));
+                   was_scaled ? fmt::format(" at the loss scale {:g}", outcome.loss_scale) : ""));
 }
 
 void Update::record_failure(const StepOutcome& skipped, bool scale_has_fallen) {

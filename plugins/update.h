@@ -27,15 +27,12 @@ struct Clip {
 class Update {
  public:
   enum class Phase : uint8_t { empty, scaled, unscaled };
-  /// Who is going to read the true gradients before the optimizer does.
-  enum class Reader : uint8_t {
-    hook,
-    /// The host reads their norm.
-    host,
-    /// Not even that, until `read_verdict`.
-    device,
+  struct Way {
+    /// A hook is going to read the true gradients before the optimizer does.
+    bool for_hook;
+    /// The GPU decides whether to skip the step, and the host learns of it in `read_verdict`.
+    bool on_device;
   };
-
   /// For an optimizer that evaluates the loss inside its step, as LBFGS does.
   struct Closure {
     std::function<double()> loss;
@@ -48,7 +45,7 @@ class Update {
 
   /// Multiplies the gradients by `factor`, and skips the step if they are not finite. For a hook,
   /// 16-bit parameters also show their masters, until the step.
-  void unscale(double factor, double loss_scale, Reader reader);
+  void unscale(double factor, double loss_scale, Way way);
   void show_gradients(const std::function<void(Gradients&)>& hook);
   void veto(std::string reason);
   /// With `at_once`, it is done in memory even if the kernel could do it.
@@ -79,8 +76,10 @@ class Update {
   std::optional<ScaledGradientGuard> gradient_guard;
 
   Phase phase = Phase::empty;
-  /// From an unscale for `Reader::device` to `read_verdict`.
+  /// From an unscale on the device to `read_verdict`. After a hook, it is of the gradients as that
+  /// has left them, while `overflowed` stays as it was.
   std::optional<Verdict> verdict;
+  at::Tensor overflowed;
   StepOutcome outcome;
   int64_t applied_steps = 0;
   int64_t skipped_steps = 0;
@@ -93,6 +92,8 @@ class Update {
 
  private:
   bool can_fuse() const;
+  Verdict judge(double unscale) const;
+  bool has_pending() const { return !pending_.is_none() || (verdict && verdict->clip.defined()); }
   void show_masters();
   void plan_clip();
   void apply_pending();
@@ -100,6 +101,8 @@ class Update {
   void note_non_finite(size_t gradient);
   void close();
 
+  /// The optimizer, if a GPU can skip its step.
+  SkippableStep* skippable_;
   const MasterWeights& masters_;
   const Sharding& sharding_;
   GradientTreatment pending_;
@@ -109,6 +112,7 @@ class Update {
   /// The parameters that had a gradient at the unscale.
   std::vector<size_t> with_gradient_;
   Readback findings_;
+  Readback spoiled_by_hook_;
 };
 
 using Updates = std::span<const std::unique_ptr<Update>>;

@@ -56,6 +56,10 @@ at::Tensor Gradients::norm(double p) const {
   if (std::isnan(p) || p <= 0)
     throw Error(fmt::format("Gradients: a norm's p must be above 0, not {}.", p));
   const std::vector<at::Tensor> values = detail::gradient_values(*parameters_);
+  if (detail::are_dense_on_one_gpu(values)) {
+    const at::Tensor norm = detail::p_norm_on_device(values, p);
+    return overflowed_.defined() ? norm.masked_fill(overflowed_.ne(0), NAN) : norm.cpu();
+  }
   return at::scalar_tensor(p == 2 ? detail::combined_norm(detail::scale_and_measure(values, 1))
                                   : detail::p_norm(values, p),
                            at::kDouble);
@@ -63,13 +67,29 @@ at::Tensor Gradients::norm(double p) const {
 
 at::Tensor Gradients::clip_by_norm(double max_norm, double p) {
   check_threshold("clip_by_norm", max_norm);
+  return clip_by_norm(at::scalar_tensor(max_norm, at::kDouble), p);
+}
+
+at::Tensor Gradients::clip_by_norm(const at::Tensor& max_norm, double p) {
+  if (!max_norm.defined() || max_norm.numel() != 1)
+    throw Error("clip_by_norm: the threshold must be one number.");
   at::Tensor before = norm(p);
+  if (!before.is_cpu()) {
+    // A threshold below 0 gives NaN, which skips the step. After an overflow, nothing changes.
+    const at::Tensor limit = max_norm.detach().reshape({}).to(at::kDouble);
+    const at::Tensor factor =
+        limit.masked_fill(limit.lt(0), NAN).div(before.add(detail::kClipEpsilon));
+    detail::scale_all(detail::gradient_values(*parameters_),
+                      factor.clamp_max(1).masked_fill(overflowed_.ne(0), 1));
+    return before;
+  }
   const auto size = before.item<double>();
   if (!std::isfinite(size)) {
     skip_step("a hook made the gradients non-finite");
     return before;
   }
-  const double factor = detail::clip_factor(size, max_norm);
+  check_threshold("clip_by_norm", max_norm.item<double>());
+  const double factor = detail::clip_factor(size, max_norm.item<double>());
   if (factor < 1) detail::scale_all(detail::gradient_values(*parameters_), factor);
   return before;
 }

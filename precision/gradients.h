@@ -40,10 +40,14 @@ class Gradients {
   size_t optimizer_index() const { return optimizer_index_; }
 
   /// The p-norm of all gradients as they are now, as a float64 scalar. `p` may be infinity.
+  /// For a hook that `runs_ahead` it may be on a GPU, and is NaN if the step has overflowed.
   at::Tensor norm(double p = 2) const;
 
   /// Scales all gradients down to a p-norm of at most `max_norm`. Returns the norm before that.
   at::Tensor clip_by_norm(double max_norm, double p = 2);
+  /// The same with a threshold that you have computed from `norm`, and need not wait for.
+  at::Tensor clip_by_norm(const at::Tensor& max_norm, double p = 2);
+
   /// Limits each value to between `-max_value` and `max_value`.
   void clip_by_value(double max_value);
 
@@ -53,11 +57,16 @@ class Gradients {
 
  private:
   friend class detail::Update;
-  Gradients(const std::vector<detail::NamedParameter>& parameters, size_t optimizer_index)
-      : parameters_(&parameters), optimizer_index_(optimizer_index) {}
+  Gradients(const std::vector<detail::NamedParameter>& parameters, size_t optimizer_index,
+            at::Tensor overflowed)
+      : parameters_(&parameters),
+        optimizer_index_(optimizer_index),
+        overflowed_(std::move(overflowed)) {}
 
   const std::vector<detail::NamedParameter>* parameters_;
   size_t optimizer_index_;
+  /// Defined while the host runs ahead of a GPU. The step then checks what the hooks leave.
+  at::Tensor overflowed_;
   std::optional<std::string> veto_;
 };
 

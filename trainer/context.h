@@ -119,6 +119,12 @@ class Context {
   /// While `look` runs, the metrics, the loss scale and the counts of steps are those that are
   /// known already. Reading them does not wait for a GPU, so they may be a step behind.
   virtual void without_sync(const std::function<void()>& look) const = 0;
+  /// Calls `work` once the steps so far are known, and without making a GPU wait: on a CPU at once,
+  /// and on a GPU when the next backward pass is queued. That is always before the next step, a
+  /// validation or a checkpoint. The ranks may reach it at different times.
+  virtual void later(std::function<void()> work) = 0;
+  /// The same, with a copy on the CPU of the values as they are now.
+  void read_later(const at::Tensor& values, std::function<void(const at::Tensor&)> use);
 
   /// Ends the fit once the window is complete and `min_epochs` and `min_steps` are met.
   virtual void request_stop() = 0;

@@ -33,6 +33,13 @@ class Hooks : public Stateful {
   /// off. It is asked once for each run. The step is faster if no hook reads its gradients.
   virtual bool uses_hook(std::string_view /*name*/) const { return true; }
 
+  /// True lets a GPU go on to the next batch before the host knows how the step went, though this
+  /// class has hooks in the step. There `on_before_optimizer_step` and the module's clip are then
+  /// called for a step that has overflowed too, which changes no weight whatever they do; and
+  /// `on_after_optimizer_step` is called as by `Context::later`. Treat every rank's gradients
+  /// alike.
+  virtual bool runs_ahead() const { return false; }
+
   virtual void setup(Context& /*context*/, Stage /*stage*/) {}
   virtual void teardown(Context& /*context*/, Stage /*stage*/) {}
   /// The run is failing, or a signal has Interrupted it; `teardown` follows.

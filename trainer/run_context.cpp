@@ -2,6 +2,7 @@
 #include <ATen/ops/stack.h>
 #include <fmt/format.h>
 #include <fulmen/core/assignment.h>
+#include <fulmen/device/transfer.h>
 #include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/weights.h>
@@ -19,13 +20,26 @@ void Context::log(const std::string& name, const at::Tensor& value, const LogOpt
   record(name, 0, value, options);
 }
 
+void Context::read_later(const at::Tensor& values, std::function<void(const at::Tensor&)> use) {
+  if (!values.defined()) throw Error("read_later was given an undefined tensor.");
+  later([copy = detail::Readback(values.to_dense()), use = std::move(use)] { use(copy.wait()); });
+}
+
 namespace detail {
 namespace {
 
-std::vector<at::Tensor> tensors_of_ranks(Group& group, std::string_view call,
+std::vector<at::Tensor> tensors_of_ranks(const Run& run, std::string_view call,
                                          const at::Tensor& own) {
   if (!own.defined()) throw Error(fmt::format("{} was given an undefined tensor.", call));
+  Group& group = run.group;
   if (!group.is_job()) return {own.detach()};
+  if (!run.device.is_cpu()) {
+    // Tensors of one form go from GPU to GPU, and the host does not wait.
+    const bool is_there = own.device() == run.device && own.layout() == at::kStrided;
+    const std::string form = is_there ? c10::str(own.dtype(), own.sizes()) : "";
+    if (std::ranges::count(group.exchange(call, form), form) == group.size() && is_there)
+      return group.all_gather(own).wait().unbind();
+  }
   State state;
   state.set_tensor("value", own);
   std::vector<at::Tensor> all;
@@ -74,6 +88,8 @@ void RunContext::without_sync(const std::function<void()>& look) const {
   const Assignment no_sync(syncs_, false);
   look();
 }
+
+void RunContext::later(std::function<void()> work) { run_.backlog.add(std::move(work)); }
 
 int64_t RunContext::skipped_steps() const { return up_to_date().step.skipped_windows(); }
 double RunContext::loss_scale() const { return up_to_date().step.plugin.loss_scale(); }
@@ -148,7 +164,7 @@ State RunContext::weights() const {
 }
 
 void RunContext::set_weights(const State& weights) {
-  const State own = weights_of(run_.module);
+  const State own = weights_of(up_to_date().module);
   for (const auto& [name, tensor] : weights.tensors()) {
     if (!own.contains(name) || own.tensor(name).sizes() != tensor.sizes()) {
       throw Error(fmt::format(
@@ -175,14 +191,14 @@ Batch RunContext::predict(const Batch& batch) {
 }
 
 at::Tensor RunContext::all_reduce(const at::Tensor& value, Reduce reduce) {
-  const at::Tensor all = at::stack(tensors_of_ranks(run_.group, "all_reduce", value));
+  const at::Tensor all = at::stack(tensors_of_ranks(run_, "all_reduce", value));
   if (reduce == Reduce::sum) return all.sum(0);
   if (reduce != Reduce::mean) return reduce == Reduce::min ? all.amin(0) : all.amax(0);
   return (all.is_floating_point() || all.is_complex() ? all : all.to(at::kDouble)).mean(0);
 }
 
 at::Tensor RunContext::all_gather(const at::Tensor& rows) {
-  std::vector<at::Tensor> all = tensors_of_ranks(run_.group, "all_gather", rows);
+  std::vector<at::Tensor> all = tensors_of_ranks(run_, "all_gather", rows);
   for (at::Tensor& part : all) part = part.dim() == 0 ? part.unsqueeze(0) : part;
   return at::cat(all);
 }
@@ -205,7 +221,9 @@ void RunContext::log_histogram(const std::string& name, const at::Tensor& values
   run_.log.log_histogram(name, values);
 }
 
-const Metrics& RunContext::metrics() const { return up_to_date().log.metrics(syncs_); }
+const Metrics& RunContext::metrics() const {
+  return up_to_date().log.metrics(syncs_ && !run_.backlog.is_working());
+}
 
 std::optional<Measurement> RunContext::measurement(const std::string& name) const {
   return metrics().contains(name) ? run_.log.store.find(name) : std::nullopt;

@@ -51,6 +51,7 @@ class RunContext final : public Context {
   Metrics progress_bar_metrics() const override;
   std::optional<Measurement> measurement(const std::string& name) const override;
   void without_sync(const std::function<void()>& look) const override;
+  void later(std::function<void()> work) override;
   void request_stop() override;
   const std::filesystem::path& run_dir() override;
   const std::optional<std::filesystem::path>& ckpt_path() const override;

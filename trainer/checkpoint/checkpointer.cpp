@@ -138,6 +138,7 @@ void Checkpointer::save(const fs::path& path, bool weights_only) {
   } else if (weights_only) {
     // So that rank 0 writes only once the others have seen which names are free.
     if (is_sound()) run_.group.exchange("save_checkpoint");
+    if (is_sound()) run_.backlog.flush();
     // All that an evaluation needs.
     State state = weights(/*for_resuming=*/false);
     // After a signal only rank 0 is here, and a `state_dict` may need the others.

@@ -1,3 +1,4 @@
+#include <ATen/ops/cat.h>
 #include <fmt/format.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/formats/tensor_encoding.h>
@@ -23,6 +24,7 @@ StepOutcome ManualOptimization::step(size_t optimizer) {
   StepOutcome outcome;
   training_->from_manual_step([&] {
     training_->refuse_plain_backward();
+    training_->run_.backlog.flush();
     outcome = training_->step_.manual_step(optimizer, training_->before_step_);
     training_->after_step(outcome, training_->run_.progress.global_step);
     if (!outcome.applied()) training_->step_.zero_grad(optimizer);
@@ -73,10 +75,20 @@ void BatchTraining::set_up_clipping() {
                               optimizer, threshold));
     step_.update(optimizer).clip_options = {threshold, by_value};
   }
+  const auto all_run_ahead = [this](const auto& hook) {
+    return std::ranges::all_of(run_.hooks.listeners(hook),
+                               [](const auto& listener) { return listener.hooks->runs_ahead(); });
+  };
+  step_.runs_ahead =
+      !run_.group.any("the hooks that wait",
+                      !all_run_ahead(kBeforeOptimizerStep) || !all_run_ahead(kAfterOptimizerStep) ||
+                          (has_own_clipping(run_.module) && !run_.module.runs_ahead()));
   if (!run_.group.any("the hooks of the step",
                       module_clips || run_.hooks.is_heard(kBeforeOptimizerStep)))
     return;
   before_step_ = [this, module_clips](Gradients& gradients) {
+    // An optimizer with a closure comes here again within one step.
+    if (!step_.is_queued()) run_.backlog.flush();
     run_.hooks.call(kBeforeOptimizerStep, gradients);
     if (!module_clips || gradients.step_is_skipped()) return;
     run_.hooks.invoke(run_.module, "configure_gradient_clipping",
@@ -104,6 +116,23 @@ bool BatchTraining::ends_window(const BatchItem& item) const {
   return item.is_last || (item.index + 1) % plan_.window_size(run_.progress.epoch) == 0;
 }
 
+std::optional<Batch> BatchTraining::batch_to_run(const BatchItem& item) const {
+  if (item.has_samples) return item.batch;
+  if (!run_.sync_batch_norm) return manual_ != nullptr ? std::optional(item.batch) : std::nullopt;
+  if (item.batch.size() > 1) return item.batch;
+  // LibTorch's layers refuse a batch of one.
+  return run_.prepared(
+      transformed(on_host(item.batch), [](const auto& /*name*/, const at::Tensor& rows) {
+        return rows.defined() && rows.dim() > 0 ? at::cat({rows, rows}) : rows;
+      }));
+}
+
+std::optional<Assignment<std::optional<bool>>> BatchTraining::syncing(bool has_samples) const {
+  if (!run_.sync_batch_norm) return std::nullopt;
+  return std::make_optional<Assignment<std::optional<bool>>>(run_.sync_batch_norm->has_samples,
+                                                             has_samples);
+}
+
 void BatchTraining::note_rates() {
   for (size_t optimizer = 0; optimizer < rates_.size(); ++optimizer)
     rates_[optimizer] = run_.context.group_settings(optimizer).front().lr;
@@ -115,21 +144,25 @@ Loss BatchTraining::run_batch(const BatchItem& item) {
   share_ = plan_.train->share(start,
                               start + std::min(size, std::numeric_limits<int64_t>::max() - start));
   step_.model.save_buffers();
+  const std::optional<Batch> batch = batch_to_run(item);
   if (manual_ != nullptr) {
+    // Its steps wait for a GPU in any case.
+    run_.backlog.flush();
     note_rates();
+    const auto synchronized = syncing(item.has_samples);
     ManualOptimization optimization(*this);
     run_.forward("manual_step",
-                 [&] { manual_->manual_step(item.batch, item.index, optimization); });
+                 [&] { manual_->manual_step(batch.value(), item.index, optimization); });
     return std::exchange(last_loss_, {});
   }
   Loss loss;
-  if (item.has_samples) {
-    const Replayed part{item.index, item.batch, share_};
+  if (batch) {
+    const Replayed part{item.index, *batch, item.has_samples ? share_ : 0};
     if (step_.update(0).may_use_closure) window_batches_.push_back(part);
     loss = forward_and_backward(part, ends_window(item));
   }
   open_window();
-  run_.backlog.flush_behind();
+  run_.backlog.flush_behind(run_.backlog.added());
   return loss;
 }
 
@@ -144,6 +177,7 @@ Loss BatchTraining::forward_and_backward(const Replayed& part, bool ends_window)
   if (!step_.window_is_open()) step_.guard.allow_plain_backward();
   refuse_plain_backward("code that ran between two batches of one step");
   if (!run_.module.reads_last_gradients() && !run_.hooks.is_heard(kBeforeZeroGrad)) open_window();
+  const auto synchronized = syncing(part.share > 0);
   Loss loss;
   run_.forward("training_step", [&] {
     loss = run_.module.training_step(part.batch, part.index);
@@ -152,14 +186,22 @@ Loss BatchTraining::forward_and_backward(const Replayed& part, bool ends_window)
     refuse_plain_backward();
   });
   open_window();
-  if (loss.is_passed_over()) return loss;
+  if (part.share == 0) loss.weight = 0;
+  if (loss.is_passed_over() && !synchronized) return loss;
   // Under a loss scale, that would end the run.
   const bool hooks_may_alter_gradients =
       run_.hooks.is_heard(kAfterBackward) && !step_.scaling().is_active();
-  backward(loss, [&] {
+  const auto pass = [&] {
     step_.backward(loss.value, loss.weight,
-                   {part.share, ends_window && !hooks_may_alter_gradients});
-  });
+                   {.share = part.share,
+                    .may_be_sent = ends_window && !hooks_may_alter_gradients,
+                    .is_shared = synchronized.has_value()});
+  };
+  if (loss.is_passed_over()) {
+    step_.guard.refusing_steps(Step::kBackwardHook, pass);
+    return part.share > 0 ? loss : Loss();
+  }
+  backward(loss, pass);
   return loss;
 }
 
@@ -196,7 +238,7 @@ void BatchTraining::report_step() {
         if (manual_ != nullptr) return;
         for (const StepOutcome& outcome : outcomes) after_step(outcome, step);
       });
-  if (!step_.is_queued() || run_.hooks.is_heard(kAfterOptimizerStep)) run_.backlog.flush();
+  if (!step_.is_queued()) run_.backlog.flush();
 }
 
 void BatchTraining::after_step(const StepOutcome& outcome, int64_t step) {
@@ -235,12 +277,14 @@ bool BatchTraining::forward_epoch() {
   const Assignment no_logs(run_.log.takes_logs, false);
   reader->seek(run_.progress.epoch, 0, std::nullopt);
   while (const std::optional<BatchItem> item = run_.next_batch(*reader)) {
-    if (!item->has_samples) continue;
+    const std::optional<Batch> batch = batch_to_run(*item);
+    if (!batch) continue;
+    const auto synchronized = syncing(item->has_samples);
     std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
     for (const at::Tensor& buffer : buffers_of(run_.module)) {
       if (buffer.defined()) buffers.emplace_back(buffer, buffer.clone());
     }
-    run_.forward("training_step", [&] { run_.module.training_step(item->batch, item->index); });
+    run_.forward("training_step", [&] { run_.module.training_step(*batch, item->index); });
     if (!std::ranges::any_of(buffers,
                              [](const auto& pair) { return is_spoiled(pair.first, pair.second); }))
       continue;

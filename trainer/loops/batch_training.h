@@ -41,11 +41,15 @@ class BatchTraining {
   struct Replayed {
     int64_t index;
     Batch batch;
-    /// As BatchReader has it.
+    /// As BatchReader has it: 0 for a dummy batch.
     double share;
   };
 
   bool ends_window(const BatchItem& item) const;
+  /// The item's batch. Nothing for a dummy batch that no other rank needs this one to run.
+  std::optional<Batch> batch_to_run(const BatchItem& item) const;
+  /// While the result lives, batch norm is synchronized, if it is to be.
+  std::optional<Assignment<std::optional<bool>>> syncing(bool has_samples) const;
   Loss forward_and_backward(const Replayed& part, bool ends_window);
   void backward(const Loss& loss, const std::function<void()>& pass);
   void open_window();

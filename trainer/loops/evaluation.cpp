@@ -107,6 +107,7 @@ void EvaluationLoop::evaluate_batch(const BatchItem& item) {
   const Batch batch = item.for_hooks();
   const bool is_test = run_.stage == Stage::test;
   const std::string_view name = is_test ? "test_step" : "validation_step";
+  const size_t earlier_work = run_.backlog.added();
   run_.log.loop->set_batch(batch.size());
   run_.hooks.call(hooks().batch_start, batch, item.index);
   run_.forward(name, [&] {
@@ -119,7 +120,7 @@ void EvaluationLoop::evaluate_batch(const BatchItem& item) {
       has_step_ = false;
     }
   });
-  run_.backlog.flush_behind();
+  run_.backlog.flush_behind(earlier_work);
   if (item.index == 0) has_step_ = !run_.group.any(name, !has_step_);
   run_.hooks.call(hooks().batch_end, batch, item.index);
   run_.log.loop->set_batch(std::nullopt);
