@@ -1,4 +1,5 @@
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <fulmen/callbacks/adaptive_clipping.h>
 #include <fulmen/core/console.h>
@@ -62,17 +63,26 @@ void detail::LearnedClip::setup(Context& /*context*/, Stage stage) {
   if (stage == Stage::fit) memories_.clear();
 }
 
-void detail::LearnedClip::on_before_optimizer_step(Context& /*context*/, Gradients& gradients) {
+void detail::LearnedClip::on_before_optimizer_step(Context& context, Gradients& gradients) {
   if (gradients.step_is_skipped()) return;
-  const auto norm = gradients.norm().item<double>();
-  const double limit = threshold(memories_[gradients.optimizer_index()], norm);
-  if (limit < norm) gradients.clip_by_norm(limit);
+  std::vector<double>& memory = memories_[gradients.optimizer_index()];
+  const at::Tensor norm = gradients.norm();
+  const at::Tensor limit = threshold(memory, norm);
+  const at::Tensor clips = limit.lt(norm);
+  if (!clips.is_cpu() || clips.item<bool>())
+    gradients.clip_by_norm(limit.masked_fill(clips.logical_not(), HUGE_VAL));
+  context.read_later(at::stack({norm, limit}), [this, &memory](const at::Tensor& both) {
+    const double* values = both.const_data_ptr<double>();
+    if (std::isfinite(values[0])) remember(memory, values[0], values[1]);
+  });
 }
 
 State detail::LearnedClip::state_dict() const {
   State state;
-  for (const auto& [optimizer, memory] : memories_)
-    state.set_tensor(std::to_string(optimizer), at::tensor(memory, at::kDouble));
+  for (const auto& [optimizer, memory] : memories_) {
+    if (!memory.empty())
+      state.set_tensor(std::to_string(optimizer), at::tensor(memory, at::kDouble));
+  }
   return state;
 }
 
@@ -90,13 +100,21 @@ void AutoClipOptions::describe(Schema& schema) {
 AutoClip::AutoClip(const Options& options) : options_(checked(options, "AutoClip")) {}
 
 // The memory is every norm so far, sorted.
-double AutoClip::threshold(std::vector<double>& memory, double norm) const {
+void AutoClip::remember(std::vector<double>& memory, double norm, double /*threshold*/) const {
   memory.insert(std::ranges::upper_bound(memory, norm), norm);
+}
+
+at::Tensor AutoClip::threshold(const std::vector<double>& memory, const at::Tensor& norm) const {
+  // What would be at this place, were the norm among them.
+  const auto sorted_at = [&](size_t place) {
+    return norm.clamp(place > 0 ? memory[place - 1] : 0,
+                      place < memory.size() ? memory[place] : HUGE_VAL);
+  };
   // Between two norms it interpolates, as NumPy's percentile does.
-  const double rank = options_.percentile / 100 * static_cast<double>(memory.size() - 1);
+  const double rank = options_.percentile / 100 * static_cast<double>(memory.size());
   const auto below = static_cast<size_t>(rank);
-  return std::lerp(memory[below], memory[std::min(below + 1, memory.size() - 1)],
-                   rank - std::floor(rank));
+  return sorted_at(below).lerp(sorted_at(std::min(below + 1, memory.size())),
+                               rank - std::floor(rank));
 }
 
 void ZClipOptions::describe(Schema& schema) {
@@ -116,7 +134,7 @@ void ZClip::on_fit_start(Context& context) {
 }
 
 // The memory is the count, the mean and the variance.
-double ZClip::threshold(std::vector<double>& memory, double norm) const {
+void ZClip::remember(std::vector<double>& memory, double norm, double threshold) const {
   memory.resize(3);
   const double count = ++memory[0];
   double& mean = memory[1];
@@ -125,16 +143,21 @@ double ZClip::threshold(std::vector<double>& memory, double norm) const {
     // Welford's update of the plain mean and variance.
     const double old_mean = std::exchange(mean, mean + (norm - mean) / count);
     variance += ((norm - old_mean) * (norm - mean) - variance) / count;
-    return norm;
+    return;
   }
-  const double deviation = std::sqrt(variance);
-  const double z = (norm - mean) / (deviation + options_.eps);
-  const double limit =
-      z > options_.z_thresh ? mean + options_.z_thresh * options_.z_thresh / z * deviation : norm;
   // The clipped norm goes in, so that a spike does not hide the next one.
-  mean = std::lerp(limit, mean, options_.alpha);
-  variance = std::lerp((limit - mean) * (limit - mean), variance, options_.alpha);
-  return limit;
+  mean = std::lerp(threshold, mean, options_.alpha);
+  variance = std::lerp((threshold - mean) * (threshold - mean), variance, options_.alpha);
+}
+
+at::Tensor ZClip::threshold(const std::vector<double>& memory, const at::Tensor& norm) const {
+  if (memory.empty() || memory[0] < static_cast<double>(options_.warmup_steps)) return norm;
+  const double mean = memory[1];
+  const double deviation = std::sqrt(memory[2]);
+  const at::Tensor z = norm.sub(mean).div(deviation + options_.eps);
+  const at::Tensor limit =
+      z.reciprocal().mul(options_.z_thresh * options_.z_thresh * deviation).add(mean);
+  return limit.where(z.gt(options_.z_thresh), norm);
 }
 
 }  // namespace fulmen

@@ -20,6 +20,7 @@ class UnitwiseClip : public Callback {
   using Options = UnitwiseClipOptions;
   explicit UnitwiseClip(const Options& options = {});
 
+  bool runs_ahead() const override { return true; }
   void setup(Context& context, Stage stage) override;
   void on_before_optimizer_step(Context& context, Gradients& gradients) override;
 
@@ -32,6 +33,7 @@ namespace detail {
 /// A clip by norm that learns its threshold from a list of numbers kept for each optimizer.
 class LearnedClip : public Callback {
  public:
+  bool runs_ahead() const final { return true; }
   void setup(Context& context, Stage stage) final;
   void on_before_optimizer_step(Context& context, Gradients& gradients) final;
 
@@ -39,8 +41,9 @@ class LearnedClip : public Callback {
   void load_state_dict(const State& state) final;
 
  private:
-  /// Takes `norm` into `memory`, and returns the norm to clip it to.
-  virtual double threshold(std::vector<double>& memory, double norm) const = 0;
+  /// The norm to clip `norm` to. It is computed where that is, since the host may not know it yet.
+  virtual at::Tensor threshold(const std::vector<double>& memory, const at::Tensor& norm) const = 0;
+  virtual void remember(std::vector<double>& memory, double norm, double threshold) const = 0;
 
   std::map<size_t, std::vector<double>> memories_;
 };
@@ -60,7 +63,8 @@ class AutoClip final : public detail::LearnedClip {
   explicit AutoClip(const Options& options = {});
 
  private:
-  double threshold(std::vector<double>& memory, double norm) const override;
+  at::Tensor threshold(const std::vector<double>& memory, const at::Tensor& norm) const override;
+  void remember(std::vector<double>& memory, double norm, double threshold) const override;
 
   Options options_;
 };
@@ -84,7 +88,8 @@ class ZClip final : public detail::LearnedClip {
   void on_fit_start(Context& context) override;
 
  private:
-  double threshold(std::vector<double>& memory, double norm) const override;
+  at::Tensor threshold(const std::vector<double>& memory, const at::Tensor& norm) const override;
+  void remember(std::vector<double>& memory, double norm, double threshold) const override;
 
   Options options_;
 };

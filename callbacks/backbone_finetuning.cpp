@@ -107,10 +107,12 @@ void BackboneFinetuning::on_train_batch_start(Context& context, const Batch& /*b
                                               int64_t /*index*/) {
   if (!options_.should_align || context.current_epoch() <= options_.unfreeze_backbone_at_epoch)
     return;
-  for (const auto& [optimizer, rate] : rates_) {
-    if (optimizer < context.optimizer_count())
+  context.later([&] {
+    for (const auto& [optimizer, rate] : rates_) {
+      if (optimizer >= context.optimizer_count()) continue;
       hold_rate(context, optimizer, std::min(rate, context.group_settings(optimizer).front().lr));
-  }
+    }
+  });
 }
 
 void BackboneFinetuning::on_train_end(Context& /*context*/) {

@@ -33,12 +33,13 @@ void EMAWeightAveraging::setup(Context& /*context*/, Stage stage) {
   is_training_ = stage == Stage::fit;
 }
 
-void EMAWeightAveraging::update(const Context& context) {
-  average_.add(context, 1 - options_.decay, options_.use_buffers, options_.device == "cpu");
+std::function<void()> EMAWeightAveraging::prepare_update(const Context& context) {
+  return average_.prepare_to_add(context, 1 - options_.decay, options_.use_buffers,
+                                 options_.device == "cpu");
 }
 
 void EMAWeightAveraging::update_if_owed(const Context& context) {
-  if (std::exchange(owes_update_, false)) update(context);
+  if (std::exchange(owes_update_, false)) prepare_update(context)();
 }
 
 void EMAWeightAveraging::on_train_epoch_start(Context& context) { update_if_owed(context); }
@@ -46,16 +47,20 @@ void EMAWeightAveraging::on_train_epoch_start(Context& context) { update_if_owed
 void EMAWeightAveraging::on_train_batch_start(Context& context, const Batch& /*batch*/,
                                               int64_t /*index*/) {
   is_validated_ = false;
-  applied_before_batch_ = detail::applied_windows(context);
+  step_before_batch_ = context.global_step();
+  context.later([&] { skipped_before_batch_ = context.skipped_steps(); });
 }
 
 void EMAWeightAveraging::on_train_batch_end(Context& context, const Loss& /*loss*/,
                                             const Batch& /*batch*/, int64_t /*index*/) {
   const int64_t every = options_.update_every_n_steps;
-  if (detail::applied_windows(context) > applied_before_batch_ && every > 0 &&
-      applied_before_batch_ % every == 0 &&
-      context.global_step() > options_.update_starting_at_step.value_or(0))
-    update(context);
+  if (context.global_step() == step_before_batch_ || every == 0 ||
+      (step_before_batch_ - skipped_before_batch_) % every != 0 ||
+      context.global_step() <= options_.update_starting_at_step.value_or(0))
+    return;
+  context.later([&, add = prepare_update(context)] {
+    if (context.skipped_steps() == skipped_before_batch_) add();
+  });
 }
 
 void EMAWeightAveraging::on_train_epoch_end(Context& context) {

@@ -41,13 +41,14 @@ class EMAWeightAveraging : public Callback {
   void load_state_dict(const State& state) override;
 
  private:
-  void update(const Context& context);
+  std::function<void()> prepare_update(const Context& context);
   void update_if_owed(const Context& context);
 
   Options options_;
   detail::WeightAverage average_;
   bool is_training_ = false;
-  int64_t applied_before_batch_ = 0;
+  int64_t step_before_batch_ = 0;
+  int64_t skipped_before_batch_ = 0;
   int64_t applied_before_epoch_ = 0;
   /// Whether a validation has run since the last batch. A checkpoint is then ranked by its score,
   /// so the update at the epoch's end is owed until the checkpoints are written.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/device/transfer.h>
 #include <fulmen/trainer/callback.h>
 
 #include <atomic>
@@ -22,6 +23,7 @@ class GradientMonitor : public Callback {
   using Options = GradientMonitorOptions;
   explicit GradientMonitor(const Options& options = {});
 
+  bool runs_ahead() const override { return true; }
   void on_fit_start(Context& context) override;
   void on_train_start(Context& context) override;
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
@@ -38,10 +40,21 @@ class GradientMonitor : public Callback {
     int64_t arrival = 0;
   };
 
+  /// A step's parameters, in the order in which the backward pass reached them.
+  struct Suspects {
+    int64_t step;
+    std::vector<const Watched*> parameters;
+    detail::Readback norms;
+  };
+
+  Suspects present_suspects() const;
+
   Options options_;
   std::vector<Watched> watched_;
   std::atomic<int64_t> arrivals_ = 0;
   int64_t step_ = 0;
+  /// By optimizer. A GPU's gradients are gone by the time that the outcome is known.
+  std::map<size_t, Suspects> unjudged_;
   int64_t last_overflow_ = -1;
   std::map<std::string, int64_t> overflows_;
 };

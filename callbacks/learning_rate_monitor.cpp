@@ -28,7 +28,8 @@ void LearningRateMonitor::on_train_epoch_start(Context& context) {
 
 void LearningRateMonitor::on_train_batch_start(Context& context, const Batch& /*batch*/,
                                                int64_t /*index*/) {
-  if (options_.logging_interval == "step") log_settings(context);
+  // The rate depends on whether the last step was skipped.
+  if (options_.logging_interval == "step") context.later([&] { log_settings(context); });
 }
 
 void LearningRateMonitor::log_settings(Context& context) const {

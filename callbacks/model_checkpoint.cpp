@@ -145,6 +145,22 @@ size_t ModelCheckpoint::count_current_metrics(const Context& context) const {
   });
 }
 
+void ModelCheckpoint::note_if_logged_in_training(Context& context, const std::string& monitor) {
+  if (!metric_names_.contains(monitor) || has_noted_training_metric_) return;
+  // On a GPU, this batch's values arrive when the next has begun.
+  std::optional<Measurement> before;
+  context.without_sync([&] { before = context.measurement(monitor); });
+  context.later([this, &context, monitor, batches = before ? before->batches : -1] {
+    const std::optional<Measurement> now = context.measurement(monitor);
+    if (!now || (!now->is_current && now->batches == batches)) return;
+    has_noted_training_metric_ = true;
+    note(
+        fmt::format("note: ModelCheckpoint ranks by '{}', which a training batch logs. That is "
+                    "mostly measured before the step, while a file holds the weights after it.",
+                    monitor));
+  });
+}
+
 void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
                                          const Batch& /*batch*/, int64_t /*index*/) {
   const auto now = std::chrono::steady_clock::now();
@@ -155,15 +171,7 @@ void ModelCheckpoint::on_train_batch_end(Context& context, const Loss& /*loss*/,
     const bool is_time = now - last_timed_save_ >= *options_.train_time_interval;
     has_run_out = detail::on_any_rank(context, is_time);
   }
-  if (options_.monitor && metric_names_.contains(*options_.monitor) &&
-      !has_noted_training_metric_ &&
-      context.measurement(*options_.monitor).value_or(Measurement()).is_current) {
-    has_noted_training_metric_ = true;
-    note(
-        fmt::format("note: ModelCheckpoint ranks by '{}', which a training batch logs. That is "
-                    "mostly measured before the step, while a file holds the weights after it.",
-                    *options_.monitor));
-  }
+  if (options_.monitor) note_if_logged_in_training(context, *options_.monitor);
   const bool more_will_be_logged = context.validation_is_due() || context.is_last_batch();
   if (has_run_out && context.global_step() != last_step_saved_) {
     last_timed_save_ = now;

@@ -57,6 +57,7 @@ class ModelCheckpoint : public Callback {
   bool is_active(const Context& context) const;
   bool is_epoch_to_save(const Context& context) const;
   size_t count_current_metrics(const Context& context) const;
+  void note_if_logged_in_training(Context& context, const std::string& monitor);
   /// An interval has run out. The save is due until the monitored metric has measured the weights.
   void trigger(Context& context, bool more_will_be_logged);
   void save_if_measured(Context& context, bool more_will_be_logged);

@@ -1,3 +1,5 @@
+#include <ATen/ops/full.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fulmen/callbacks/ranks.h>
@@ -29,14 +31,15 @@ double SpikeDetection::mean() const {
   return std::accumulate(losses_.begin(), losses_.end(), 0.0) / static_cast<double>(losses_.size());
 }
 
-bool SpikeDetection::is_spike(double loss) const {
+at::Tensor SpikeDetection::is_spike(const at::Tensor& loss) const {
   // Such a step is skipped, and so does no harm by itself.
-  if (!std::isfinite(loss)) return options_.finite_only;
-  if (losses_.empty() || (options_.mode == "min" ? loss <= losses_.back() : loss >= losses_.back()))
-    return false;
-  const double distance = std::abs(loss - mean());
-  return distance >= std::abs(options_.atol.value_or(0)) &&
-         distance >= std::abs(options_.rtol.value_or(0) * mean());
+  at::Tensor spikes = loss.isfinite().logical_not().mul(options_.finite_only);
+  if (losses_.empty()) return spikes;
+  const at::Tensor is_worse =
+      options_.mode == "min" ? loss.gt(losses_.back()) : loss.lt(losses_.back());
+  const double least =
+      std::max(std::abs(options_.atol.value_or(0)), std::abs(options_.rtol.value_or(0) * mean()));
+  return loss.sub(mean()).abs().ge(least).logical_and(is_worse).where(loss.isfinite(), spikes);
 }
 
 void SpikeDetection::on_fit_start(Context& context) {
@@ -47,16 +50,22 @@ void SpikeDetection::on_fit_start(Context& context) {
 void SpikeDetection::on_train_batch_end(Context& context, const Loss& loss, const Batch& batch,
                                         int64_t index) {
   const bool counts = detail::loss_counts(context, loss, batch);
-  const double value = counts ? loss.value.item<double>() : NAN;
-  const bool spikes = counts && index >= options_.warmup && is_spike(value);
-  if (detail::on_any_rank(context, spikes)) {
-    end_run(context, index,
-            spikes ? fmt::format("the loss is {:.4g}, and its mean was {:.4g}", value, mean())
-                   : "another rank's loss is far from its mean");
-  }
-  if (!std::isfinite(value)) return;
-  losses_.push_back(value);
-  while (std::ssize(losses_) > options_.window) losses_.pop_front();
+  const at::TensorOptions form = at::device(context.device()).dtype(at::kDouble);
+  const at::Tensor own = counts ? loss.value.reshape({}).to(form) : at::full({}, NAN, form);
+  const at::Tensor spikes = is_spike(own).mul(counts && index >= options_.warmup).to(form);
+  const auto judge = [this, &context, index](const at::Tensor& findings) {
+    const auto value = findings[0].item<double>();
+    if (findings[2].item<bool>()) {
+      end_run(context, index,
+              findings[1].item<bool>()
+                  ? fmt::format("the loss is {:.4g}, and its mean was {:.4g}", value, mean())
+                  : "another rank's loss is far from its mean");
+    }
+    if (!std::isfinite(value)) return;
+    losses_.push_back(value);
+    while (std::ssize(losses_) > options_.window) losses_.pop_front();
+  };
+  context.read_later(at::stack({own, spikes, context.all_reduce(spikes, Reduce::max)}), judge);
 }
 
 void SpikeDetection::end_run(Context& context, int64_t index, const std::string& finding) const {

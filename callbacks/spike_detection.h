@@ -41,7 +41,8 @@ class SpikeDetection : public Callback {
 
  private:
   double mean() const;
-  bool is_spike(double loss) const;
+  /// A flag where the loss is, since the host may not know that yet.
+  at::Tensor is_spike(const at::Tensor& loss) const;
   [[noreturn]] void end_run(Context& context, int64_t index, const std::string& finding) const;
 
   Options options_;

@@ -1,5 +1,6 @@
 #include <ATen/ops/_foreach_lerp.h>
 #include <fulmen/callbacks/weight_average.h>
+#include <fulmen/device/transfer.h>
 #include <fulmen/trainer/module.h>
 
 namespace fulmen::detail {
@@ -24,14 +25,41 @@ void describe_average_device(Schema& schema, std::optional<std::string>& device)
       .alias("Unable to serialize instance cpu", "cpu");
 }
 
-void WeightAverage::add(const Context& context, double share, bool averages_buffers, bool on_cpu) {
+std::function<void()> WeightAverage::prepare_to_add(const Context& context, double share,
+                                                    bool averages_buffers, bool on_cpu) {
+  const Module& module = context.module();
   const State present = context.weights();
-  const auto buffers = context.module().named_buffers();
+  const auto buffers = module.named_buffers();
+  State values = present;
+  std::map<std::string, Readback> downloads;
+  for (const auto& [name, tensor] : present.tensors()) {
+    if (tensor.is_cpu()) continue;
+    if (on_cpu) {
+      downloads.emplace(name, Readback(tensor.to_dense()));
+    } else if (buffers.contains(name)) {
+      // The next forward pass may change it.
+      values.set_tensor(name, tensor.clone());
+    }
+  }
+  return [=, this, &module]() mutable {
+    for (const auto& [name, download] : downloads) values.set_tensor(name, download.wait());
+    move_towards(values, share, module, averages_buffers);
+    ++count_;
+    frozen_.clear();
+    for (const auto& item : module.named_parameters()) {
+      if (present.contains(item.key()) && !item->requires_grad())
+        frozen_[item.key()] = {item.value(), present.tensor(item.key())};
+    }
+  };
+}
+
+void WeightAverage::move_towards(const State& present, double share, const Module& module,
+                                 bool averages_buffers) {
+  const auto buffers = module.named_buffers();
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> targets;
   for (const auto& [name, tensor] : present.tensors()) {
-    const at::TensorOptions form = at::device(on_cpu ? c10::Device(c10::kCPU) : tensor.device())
-                                       .dtype(type_of_average(tensor));
+    const at::TensorOptions form = at::device(tensor.device()).dtype(type_of_average(tensor));
     const bool is_new = !weights_.contains(name) || weights_.tensor(name).sizes() != tensor.sizes();
     if (is_new || is_integer(tensor) || tensor.layout() != at::kStrided ||
         (!averages_buffers && buffers.contains(name))) {
@@ -51,12 +79,6 @@ void WeightAverage::add(const Context& context, double share, bool averages_buff
     targets.push_back(target);
   }
   if (!averages.empty()) at::_foreach_lerp_(averages, targets, share);
-  ++count_;
-  frozen_.clear();
-  for (const auto& item : context.module().named_parameters()) {
-    if (present.contains(item.key()) && !item->requires_grad())
-      frozen_[item.key()] = {item.value(), present.tensor(item.key())};
-  }
 }
 
 void WeightAverage::complete(const Context& context) {

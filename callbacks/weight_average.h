@@ -18,7 +18,13 @@ class WeightAverage : public Stateful {
  public:
   /// Moves the average by `share` of the way to the module's weights; the first call copies them.
   /// Integers are always copied, as are buffers unless `averages_buffers`.
-  void add(const Context& context, double share, bool averages_buffers, bool on_cpu);
+  void add(const Context& context, double share, bool averages_buffers, bool on_cpu) {
+    prepare_to_add(context, share, averages_buffers, on_cpu)();
+  }
+  /// The same in two parts, of which the first does not wait for a GPU. Call the result before the
+  /// next step, if at all.
+  std::function<void()> prepare_to_add(const Context& context, double share, bool averages_buffers,
+                                       bool on_cpu);
 
   const State& weights() const { return weights_; }
   int64_t count() const { return count_; }
@@ -35,6 +41,9 @@ class WeightAverage : public Stateful {
     /// Its master, if it has one.
     at::Tensor value;
   };
+
+  void move_towards(const State& present, double share, const Module& module,
+                    bool averages_buffers);
 
   State weights_;
   std::map<std::string, Frozen> frozen_;
