@@ -101,7 +101,8 @@ Batch DataAgreement::for_graph(Stage stage, Batch batch) const {
   for (const char* name : {"labels", "y"}) {
     if (!model_labels_.defined() || !batch.contains(name)) continue;
     const at::Tensor labels = batch[name];
-    const at::Tensor own = model_labels_.to(labels.device()).take(labels.clamp_min(0));
+    const at::Tensor own =
+        model_labels_.to(labels.device(), /*non_blocking=*/true).take(labels.clamp_min(0));
     batch.set(name, at::where(labels.lt(0), labels, own));
   }
   return batch;
@@ -110,7 +111,9 @@ Batch DataAgreement::for_graph(Stage stage, Batch batch) const {
 at::Tensor DataAgreement::in_order_of_data(const at::Tensor& scores) const {
   const bool has_classes = model_labels_.defined() && scores.is_floating_point() &&
                            scores.dim() == 2 && scores.size(1) == model_labels_.numel();
-  return has_classes ? scores.index_select(1, model_labels_.to(scores.device())) : scores;
+  return has_classes
+             ? scores.index_select(1, model_labels_.to(scores.device(), /*non_blocking=*/true))
+             : scores;
 }
 
 }  // namespace fulmen::detail

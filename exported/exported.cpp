@@ -176,8 +176,11 @@ void Exported::log_as_in_python(Stage stage, const Batch& results) {
 }
 
 double Exported::weight_of_loss(Stage stage, const Batch& batch,
-                                const std::vector<at::Tensor>& terms) const {
-  // To count waits for a GPU, and a batch that makes a step by itself needs no count.
+                                std::vector<at::Tensor> terms) const {
+  if (!terms.empty() && !terms.front().is_cpu() && network_->program(stage).graph_of_terms)
+    terms =
+        network_->loss_terms_on_host(stage, agreement_->for_graph(stage, detail::on_host(batch)));
+  // To count on a GPU is a wait, and a batch that makes a step by itself needs no count.
   const bool is_alone = stage == Stage::fit && has_trainer_ && context().world_size() == 1 &&
                         context().accumulate_grad_batches() == 1;
   if (!terms.empty() && (!is_alone || terms.front().is_cpu())) {

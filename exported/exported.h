@@ -54,8 +54,7 @@ class Exported : public Module, public detail::HasFixedOptions {
  private:
   /// Runs the stage's graph and logs its results. The loss is undefined if there is none.
   Loss run_step(Stage stage, const Batch& given, const std::string& split);
-  double weight_of_loss(Stage stage, const Batch& batch,
-                        const std::vector<at::Tensor>& terms) const;
+  double weight_of_loss(Stage stage, const Batch& batch, std::vector<at::Tensor> terms) const;
   void log_as_in_python(Stage stage, const Batch& results);
   void log_metrics(Stage stage, Batch results, const Batch& batch, const std::string& split);
   void check_mode(const Context& context, bool is_training) const;

@@ -152,7 +152,7 @@ Fusion output_layer() {
         {tensor_in(in[2]), in[10].toInt(), in[11].toInt(), in[12].toDouble()});
   };
   return {call({"cross_entropy_loss"}, with_captures({classes_second}, 8, 12)), run, 13,
-          /*may_skip_outputs=*/true};
+          /*may_skip_outputs=*/true, /*runs_on_gpu=*/true};
 }
 
 }  // namespace

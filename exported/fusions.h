@@ -13,6 +13,7 @@ struct Fusion {
   size_t place_count;
   /// Whether it still matches if the graph returns one of the values on its way.
   bool may_skip_outputs = false;
+  bool runs_on_gpu = false;
 };
 
 /// Of two that match at one node, the earlier is the better.

@@ -3,6 +3,7 @@
 #include <fulmen/exported/operators.h>
 
 #include <numeric>
+#include <ranges>
 
 namespace fulmen::detail {
 namespace {
@@ -42,9 +43,17 @@ std::optional<double> LossTerms::weight(const std::vector<at::Tensor>& values) c
   return values.back().index_select(0, labels).sum(at::kDouble).item<double>();
 }
 
-GraphFacts::GraphFacts(const Graph& graph) : graph_(graph), producers_(graph.value_count) {
+GraphFacts::GraphFacts(const Graph& graph)
+    : graph_(graph), producers_(graph.value_count), bases_(graph.value_count) {
+  std::iota(bases_.begin(), bases_.end(), 0);
   for (const GraphNode& node : graph.nodes) {
     if (node.result_count > 0) producers_[node.first_result] = &node;
+    const bool is_view = !plain_name(&node).empty() &&
+                         node.operands.front().kind == Operand::Kind::value &&
+                         node.op->schema().arguments().front().alias_info() != nullptr;
+    if (!is_view || (!node.op->schema().is_mutable() && is_one_of(&node, {"to"}))) continue;
+    std::fill_n(bases_.begin() + static_cast<ptrdiff_t>(node.first_result), node.result_count,
+                bases_[node.operands.front().value]);
   }
 }
 
@@ -110,29 +119,49 @@ std::optional<LossTerms> GraphFacts::terms_of(const Operand& loss,
 }
 
 std::vector<bool> GraphFacts::values_from(const std::vector<size_t>& inputs) const {
-  // A write through a view also changes its base, so all views of one tensor share a flag.
-  std::vector<size_t> bases(graph_.value_count);
-  std::iota(bases.begin(), bases.end(), 0);
   std::vector<bool> flags(graph_.value_count);
   for (const size_t input : inputs) flags[input] = true;
   for (const GraphNode& node : graph_.nodes) {
     if (is_one_of(&node, {"sym_size", "sym_numel"})) continue;
     bool reads = false;
     for (const Operand& operand : node.operands)
-      operand.for_each_value([&](size_t value) { reads = reads || flags[bases[value]]; });
-    const bool is_view = !plain_name(&node).empty() &&
-                         node.operands.front().kind == Operand::Kind::value &&
-                         node.op->schema().arguments().front().alias_info() != nullptr;
-    for (size_t result = node.first_result; result < node.first_result + node.result_count;
-         ++result) {
-      if (is_view && (node.op->schema().is_mutable() || !is_one_of(&node, {"to"})))
-        bases[result] = bases[node.operands.front().value];
-      if (reads) flags[bases[result]] = true;
-    }
+      operand.for_each_value([&](size_t value) { reads = reads || flags[bases_[value]]; });
+    for (size_t result = 0; reads && result < node.result_count; ++result)
+      flags[bases_[node.first_result + result]] = true;
   }
   std::vector<bool> found(graph_.value_count);
-  for (size_t value = 0; value < found.size(); ++value) found[value] = flags[bases[value]];
+  for (size_t value = 0; value < found.size(); ++value) found[value] = flags[bases_[value]];
   return found;
+}
+
+std::optional<Graph> GraphFacts::part_for(const std::vector<Operand>& results,
+                                          const std::vector<size_t>& inputs) const {
+  std::vector<bool> is_needed(graph_.value_count);
+  const auto need = [&](const std::vector<Operand>& operands) {
+    for (const Operand& operand : operands) {
+      operand.for_each_value(
+          [&](size_t value) { is_needed[value] = is_needed[bases_[value]] = true; });
+    }
+  };
+  need(results);
+  Graph part{
+      .input_count = graph_.input_count, .value_count = graph_.value_count, .outputs = results};
+  for (const GraphNode& node : std::views::reverse(graph_.nodes)) {
+    const auto first = is_needed.begin() + static_cast<ptrdiff_t>(node.first_result);
+    if (std::count(first, first + static_cast<ptrdiff_t>(node.result_count), true) == 0) continue;
+    if (node.op ? node.op->hasTag(at::Tag::nondeterministic_seeded) : node.arithmetic == nullptr)
+      return std::nullopt;
+    need(node.operands);
+    part.nodes.push_back(node);
+  }
+  std::ranges::reverse(part.nodes);
+  for (const GraphNode& node : graph_.nodes) {
+    if (node.op && node.op->schema().is_mutable() && is_needed[bases_[node.operands.front().value]])
+      return std::nullopt;
+  }
+  for (const size_t input : inputs) is_needed[input] = false;
+  const auto others = is_needed.begin() + static_cast<ptrdiff_t>(graph_.input_count);
+  return std::find(is_needed.begin(), others, true) == others ? std::optional(part) : std::nullopt;
 }
 
 }  // namespace fulmen::detail

@@ -38,6 +38,10 @@ class GraphFacts {
   bool is_probability(const Operand& result) const;
   /// For each of the graph's values, whether these inputs go into it by more than their sizes.
   std::vector<bool> values_from(const std::vector<size_t>& inputs) const;
+  /// The part of the graph that computes `results`, if it needs no other than these inputs, draws
+  /// no random numbers, and reads nothing that is written in place.
+  std::optional<Graph> part_for(const std::vector<Operand>& results,
+                                const std::vector<size_t>& inputs) const;
 
  private:
   /// Null for an input or a constant.
@@ -50,6 +54,8 @@ class GraphFacts {
 
   const Graph& graph_;
   std::vector<const GraphNode*> producers_;
+  /// For each value, the first of which it is a view. A write to one changes them all.
+  std::vector<size_t> bases_;
 };
 
 }  // namespace fulmen::detail

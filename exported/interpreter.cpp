@@ -1,11 +1,14 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
+#include <fulmen/device/backlog.h>
 #include <fulmen/exported/fusions.h>
 #include <fulmen/exported/graph_reader.h>
 #include <fulmen/exported/interpreter.h>
 #include <fulmen/exported/mixed_types.h>
+#include <fulmen/exported/on_gpu.h>
 #include <fulmen/kernels/fast_kernels.h>
+#include <fulmen/kernels/interception.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/recompute.h>
 #include <torch/nn/modules/batchnorm.h>
@@ -120,7 +123,21 @@ size_t Interpreter::run_recomputed(std::span<const GraphNode> nodes, Values& val
 }
 
 void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack) const {
-  try {
+  const auto naming_node = [&node, &modules = program->python_modules](const auto& work) {
+    try {
+      work();
+    } catch (const c10::OutOfMemoryError&) {
+      throw;
+    } catch (const c10::Error& error) {
+      const GraphNode& failed = node.parts.empty() ? node : node.parts.back();
+      throw InputError(fmt::format(
+          "{} failed{}: {}. Check that the batch suits the model, as the example batch did.",
+          failed.op ? failed.op->schema().name() : "the graph",
+          failed.modules.empty() ? "" : " in '" + modules[failed.modules.back()].name + "'",
+          message_of(error)));
+    }
+  };
+  Backlog::within(naming_node, [&] {
     push_operands(node, values, stack);
     if (node.op) {
       call_operator(node, values, stack);
@@ -135,18 +152,7 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
       stack = run_control_flow(node, std::move(stack));
     }
     store_results(node, stack, values);
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::Error& error) {
-    const GraphNode& failed = node.parts.empty() ? node : node.parts.back();
-    throw InputError(fmt::format(
-        "{} failed{}: {}. Check that the batch suits the model, as the example batch did.",
-        failed.op ? failed.op->schema().name() : "the graph",
-        failed.modules.empty()
-            ? ""
-            : " in '" + program->python_modules[failed.modules.back()].name + "'",
-        message_of(error)));
-  }
+  });
   for (const size_t value : node.last_reads) values[value] = {};
 }
 
@@ -157,8 +163,8 @@ void Interpreter::run_fusion(const GraphNode& node, Values& stack) const {
         part.modules | std::views::drop(node.modules.size()),
         [&](size_t own) { return recomputed_modules()->contains(program->modules[own].get()); });
   };
-  const bool may_run = uses_fast_kernels() && device.is_cpu() && node.reads_activations &&
-                       (needs_only_scalars || !node.skips_outputs) &&
+  const bool may_run = uses_fast_kernels() && (device.is_cpu() || node.fusion->runs_on_gpu) &&
+                       node.reads_activations && (needs_only_scalars || !node.skips_outputs) &&
                        !(may_recompute && std::ranges::any_of(node.parts, enters_recomputed));
   at::Tensor result = may_run ? node.fusion->run(stack) : at::Tensor();
   stack.clear();
@@ -170,6 +176,17 @@ void Interpreter::push_operands(const GraphNode& node, const Values& values, Val
   for (const Operand& operand : node.operands) stack.push_back(value_of(operand, values));
   if (is_training && node.batch_norm_module)
     follow_batch_norm(*program->modules[*node.batch_norm_module], stack);
+  if (node.op && !device.is_cpu()) adapt_to_gpu(node.op->schema(), stack);
+}
+
+// A decomposed graph has it as a batch norm of one sample, which the ranks must not synchronize.
+bool Interpreter::is_instance_norm(const GraphNode& node, const Values& stack) const {
+  if (!c10::impl::tls_is_dispatch_key_included(kSyncBatchNormKey) ||
+      node.op.value().schema().name().find("native_batch_norm") == std::string::npos)
+    return false;
+  return stack.front().toTensor().size(0) == 1 &&
+         (node.modules.empty() || program->python_modules[node.modules.back()].class_name.find(
+                                      "BatchNorm") == std::string::npos);
 }
 
 void Interpreter::call_operator(const GraphNode& node, const Values& values, Values& stack) const {
@@ -178,6 +195,9 @@ void Interpreter::call_operator(const GraphNode& node, const Values& values, Val
   // show.
   const c10::impl::ExcludeDispatchKeyGuard in_own_types(
       node.reads_activations ? c10::DispatchKeySet() : c10::autocast_dispatch_keyset);
+  const c10::impl::ExcludeDispatchKeyGuard of_own_rank(is_instance_norm(node, stack)
+                                                           ? c10::DispatchKeySet(kSyncBatchNormKey)
+                                                           : c10::DispatchKeySet());
   // Not from this very call on: recomputation must do just what the first pass did.
   if (node.has_mixed_types_since < call_number) {
     unify_types(op.schema(), stack, weight_type);

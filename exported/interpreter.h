@@ -32,6 +32,7 @@ struct Interpreter {
   /// Leaves the stack empty if the fusion cannot run.
   void run_fusion(const GraphNode& node, Values& stack) const;
   void push_operands(const GraphNode& node, const Values& values, Values& stack) const;
+  bool is_instance_norm(const GraphNode& node, const Values& stack) const;
   void call_operator(const GraphNode& node, const Values& values, Values& stack) const;
   Values run_control_flow(const GraphNode& node, Values operands) const;
   c10::IValue value_of(const Operand& operand, const Values& values) const;

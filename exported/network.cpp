@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/text.h>
+#include <fulmen/device/backlog.h>
 #include <fulmen/exported/fuse.h>
 #include <fulmen/exported/interpreter.h>
 #include <fulmen/exported/module_tree.h>
@@ -151,6 +152,21 @@ Network::Results Network::run(Stage stage, const Batch& batch, bool needs_only_s
   return run(programs_.at(stage), batch, device, needs_only_scalars);
 }
 
+std::vector<at::Tensor> Network::loss_terms_on_host(Stage stage, const Batch& batch) const {
+  const std::shared_ptr<Program>& own = programs_.at(stage);
+  const std::vector<at::Tensor> arguments = own->signature.arguments_from(batch, true);
+  std::vector<c10::IValue> inputs;
+  auto argument = arguments.begin();
+  for (const Program::Input& input : own->inputs)
+    inputs.push_back(input.kind == Program::Input::Kind::argument ? *argument++ : c10::IValue());
+  std::vector<at::Tensor> terms;
+  const Interpreter on_cpu{own, c10::kCPU, exported_type_};
+  for (const c10::IValue& term : on_cpu.run(own->graph_of_terms.value(), inputs)) {
+    if (term.isTensor()) terms.push_back(term.toTensor());
+  }
+  return terms;
+}
+
 Batch Network::predict(const Batch& batch) {
   const Program& own = program(Stage::predict);
   const auto is_computable = [&](const Program::Output& output) {
@@ -188,11 +204,17 @@ Network::Results Network::run(const std::shared_ptr<Program>& program, const Bat
                                 recomputed_modules() != nullptr,
                                 needs_only_scalars};
   std::vector<c10::IValue> values;
-  try {
+  const auto naming_file = [this](const auto& work) {
+    try {
+      work();
+    } catch (const InputError& error) {
+      throw InputError(message(error.what()));
+    }
+  };
+  Backlog::within(naming_file, [&] {
     values = interpreter.run(program->graph, inputs_for(*program, batch, device));
-  } catch (const InputError& error) {
-    throw InputError(message(error.what()));
-  }
+  });
+
   Results results;
   for (const c10::IValue& term : std::span(values).subspan(program->outputs.size())) {
     if (term.isTensor()) results.loss_terms.push_back(term.toTensor().detach());

@@ -28,7 +28,9 @@ class Network {
   /// What the stage's program returns for the batch. A caller that needs only its numbers may be
   /// spared large tensors, such as the logits.
   Results run(Stage stage, const Batch& batch, bool needs_only_scalars = false);
-  /// The same for prediction, without the results that need a tensor which the batch lacks.
+  /// The program's `graph_of_terms`, on the CPU.
+  std::vector<at::Tensor> loss_terms_on_host(Stage stage, const Batch& batch) const;
+  /// As `run`, for prediction, without the results that need a tensor which the batch lacks.
   Batch predict(const Batch& batch);
   /// The value of a metric that is a program of its sums.
   at::Tensor compute_metric(const std::string& program, const at::Tensor& sums);

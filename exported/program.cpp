@@ -132,9 +132,11 @@ Program::Program(Archive& archive, const std::string& name,
 void Program::note_facts() {
   const GraphFacts facts(graph);
   std::vector<size_t> weights;
+  std::vector<size_t> arguments;
   for (size_t input = 0; input < inputs.size(); ++input) {
     if (inputs[input].kind == InputKind::parameter) weights.push_back(input);
     if (inputs[input].kind != InputKind::argument) continue;
+    arguments.push_back(input);
     const std::vector<bool> are_reached = facts.values_from({input});
     for (size_t index = 0; index < outputs.size(); ++index) {
       graph.outputs[index].for_each_value([&](size_t value) {
@@ -149,6 +151,8 @@ void Program::note_facts() {
       loss_terms = facts.terms_of(graph.outputs[loss - outputs.data()], weights);
   }
   if (!loss_terms) return;
+  graph_of_terms = facts.part_for(loss_terms->operands, arguments);
+  if (graph_of_terms) note_last_reads(*graph_of_terms);
   std::ranges::copy(loss_terms->operands, std::back_inserter(graph.outputs));
   note_last_reads(graph);
 }

@@ -44,6 +44,8 @@ struct Program {
   /// After `outputs`, it returns the operands of `loss_terms`.
   Graph graph;
   std::optional<LossTerms> loss_terms;
+  /// Returns those operands alone, if the batch is enough to compute them.
+  std::optional<Graph> graph_of_terms;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
   Signature signature;
