@@ -43,6 +43,8 @@ void time_device_update(const std::string& accelerator, const std::string& kerne
   const double update = seconds_per_run(
       runs,
       [&] {
+        // A rehearsal has only the CPU's kernels.
+        if (there.device().is_cpu()) return optimizer.update_all(nullptr, {}, nullptr, true);
         const detail::Verdict verdict = judge(gradients, /*unscale=*/1, /*max_norm=*/1);
         optimizer.update_all(nullptr, {}, &verdict, /*keeps_gradients=*/true);
       },

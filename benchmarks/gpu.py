@@ -6,8 +6,6 @@ With cpu it rehearses: the same cases at the same sizes, for fewer steps, and ju
 import statistics
 import sys
 import tempfile
-import traceback
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,15 +15,12 @@ BUILD, ACCELERATOR, PART = sys.argv[1:]
 BENCH = str(Path(BUILD) / "benchmarks/fulmen_bench")
 ON_GPU = ACCELERATOR == "cuda"
 KERNELS = ("aten", "cuda")
-Check = Callable[[], bool]
-MakeCase = Callable[[str], Case]
 
 
-def judge(what: str, figure: float, target: str, is_met: bool, needs_gpu: bool = True) -> bool:
-    is_judged = ON_GPU or not needs_gpu
-    verdict = ("met" if is_met else "MISSED") if is_judged else "rehearsal"
+def judge(what: str, figure: float, target: str, is_met: bool) -> bool:
+    verdict = ("met" if is_met else "MISSED") if ON_GPU else "rehearsal"
     print(f"{what:64}{figure:8.3g}  target {target:14}{verdict}")
-    return is_met or not is_judged
+    return is_met or not ON_GPU
 
 
 def check_update() -> bool:
@@ -46,66 +41,34 @@ def on_device(case: Case, precision: str, **more: object) -> Json:
     return config
 
 
-def check_no_waits(case: Case) -> bool:
-    waits = max(
-        case.fulmen(on_device(case, precision, update_kernels=kernels))["waits"]
-        for precision in ("32-true", "16-mixed", "bf16-mixed", "O2")
-        for kernels in KERNELS
-    )
-    return judge(f"{case.name}, host waits per step", waits, "0", waits == 0, needs_gpu=False)
-
-
-def check_one_wait(case: Case, callback: str, precision: str, needs_gpu: bool) -> bool:
-    """A count of 0 means something only if the counter can count."""
-    config = on_device(case, precision, update_kernels="aten")
-    config["trainer"]["callbacks"].insert(0, callback)
-    waits = case.fulmen(config)["waits"]
-    what = f"{callback} in {precision}, host waits per step"
-    return judge(what, waits, "1", waits == 1, needs_gpu)
-
-
 def check_speed(case: Case, precision: str) -> bool:
     sides = {
         kernels: partial(case.fulmen, on_device(case, precision, update_kernels=kernels))
         for kernels in KERNELS
     }
     sides["Lightning"] = partial(case.lightning.ask, "fit", on_device(case, precision))
+    compiled = {**on_device(case, precision), "compile": True}
+    sides["torch.compile"] = partial(case.lightning.ask, "fit", compiled)
     results = take_turns(FEW_ROUNDS if ON_GPU else 1, sides)
     seconds = {side: statistics.median(r["seconds"] for r in rs) for side, rs in results.items()}
     print(", ".join(f"{side} {value * 1e3:.2f} ms" for side, value in seconds.items()))
     for kernels in KERNELS:
         require_same("loss", results[kernels][0], results["Lightning"][0], TOLERANCE["bf16-mixed"])
+    require_same("loss", results["aten"][0], results["torch.compile"][0], TOLERANCE["bf16-mixed"])
+    print(
+        f"Lightning with torch.compile over the default: {seconds['torch.compile'] / seconds['aten']:.3g}"
+    )
     ratio = seconds["Lightning"] / seconds["aten"]
     what = f"{case.name} step in {precision}, eager Lightning over the default"
     return judge(what, ratio, "1.5 or more", ratio >= 1.5)
 
 
-def checks_of(part: str, case_of: MakeCase) -> Iterator[Check]:
-    if part == "update":
-        yield check_update
-    elif part == "speed":
-        yield lambda: check_speed(case_of("gpt_gpu"), "16-mixed")
-    else:
-        for name in ("mlp", "resnet", "lstm", "gpt_gpu"):
-            yield partial(lambda model: check_no_waits(case_of(model)), name)
-        yield lambda: check_one_wait(case_of("mlp"), "ReadsLoss", "32-true", needs_gpu=True)
-        yield lambda: check_one_wait(case_of("mlp"), "LearningRateMonitor", "O2", needs_gpu=False)
-
-
-def passes(check: Check) -> bool:
-    try:
-        return check()
-    except (Exception, SystemExit):
-        traceback.print_exc()
-        return False
-
-
 def main() -> int:
+    if PART == "update":
+        return 0 if check_update() else 1
     lightning = Lightning(sys.executable)
     with lightning.process, tempfile.TemporaryDirectory() as folder:
-        case_of = partial(Case, folder=Path(folder), lightning=lightning, bench=BENCH)
-        met = [passes(check) for check in checks_of(PART, case_of)]
-    return 0 if all(met) else 1
+        return 0 if check_speed(Case("gpt_gpu", Path(folder), lightning, BENCH), "16-mixed") else 1
 
 
 if __name__ == "__main__":

@@ -1,38 +1,13 @@
 #include <fmt/format.h>
-#include <fulmen/core/profiler.h>
 #include <fulmen/fulmen.h>
 #include <fulmen/images/image_folder_data.h>
 #include <fulmen/kernels/products.h>
-
-#ifdef FULMEN_CUDA
-#include <c10/cuda/CUDAFunctions.h>
-#endif
 
 #include "cases.h"
 #include "user_gpt.h"
 
 namespace fulmen::bench {
 namespace {
-
-// Counts the times that the host waits for all that a device has queued: the calls of which
-// LibTorch can warn, and fulmen's own reads before their time.
-struct WaitCounter : c10::WarningHandler {
-  explicit WaitCounter([[maybe_unused]] c10::Device device) {
-    static constexpr detail::Span::Marker kMarker = {
-        [](std::string_view name) { waits += name == "waiting for the device" ? 1 : 0; }, [] {}};
-    detail::Span::set_marker(&kMarker);
-#ifdef FULMEN_CUDA
-    if (device.is_cuda())
-      c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN);
-#endif
-  }
-  void process(const c10::Warning& warning) override {
-    if (warning.msg().find("synchronizing") != std::string::npos) ++waits;
-  }
-
-  inline static int64_t waits = 0;
-  c10::WarningUtils::WarningHandlerGuard installed{this};
-};
 
 // Times all that happens after the first steps: loading, logging and the hooks too.
 struct Stopwatch : Callback {
@@ -46,31 +21,18 @@ struct Stopwatch : Callback {
                           int64_t /*index*/) override {
     const int64_t step = context.global_step();
     if (step != warm_up && step != context.planned_steps()) return;
-    const int64_t waits = WaitCounter::waits;
     // This also waits for a GPU to catch up.
     const auto last_loss = loss.value.item<double>();
-    if (step == warm_up) {
-      counter.emplace(context.device());
-      start = Clock::now();
-    }
+    if (step == warm_up) start = Clock::now();
     if (step != context.planned_steps()) return;
     const auto steps = static_cast<double>(std::max<int64_t>(1, step - warm_up));
-    print(fmt::format(R"({{"seconds": {}, "loss": {}, "waits": {}, "ended": {}}})",
-                      seconds_since(start) / steps, last_loss, static_cast<double>(waits) / steps,
+    print(fmt::format(R"({{"seconds": {}, "loss": {}, "ended": {}}})", seconds_since(start) / steps,
+                      last_loss,
                       Duration(std::chrono::system_clock::now().time_since_epoch()).count()));
   }
 
-  std::optional<WaitCounter> counter;
   int64_t warm_up;
   Clock::time_point start;
-};
-
-// Waits once in each step, to show that the counter counts.
-struct ReadsLoss : Callback {
-  void on_train_batch_end(Context& /*context*/, const Loss& loss, const Batch& /*batch*/,
-                          int64_t /*index*/) override {
-    loss.value.item();
-  }
 };
 
 // The shortest time for the product that real_size.py takes as the limit.
@@ -122,10 +84,6 @@ int main(int argc, char** argv) {
     const fulmen::ExportedNetwork network(words[1]);
     fulmen::print(fmt::format(R"({{"seconds": {}}})", seconds_since(start)));
   } else {
-    return fulmen::App()
-        .add<Stopwatch>("Stopwatch")
-        .add<ReadsLoss>("ReadsLoss")
-        .add<UserGpt>("UserGpt")
-        .run(words);
+    return fulmen::App().add<Stopwatch>("Stopwatch").add<UserGpt>("UserGpt").run(words);
   }
 }

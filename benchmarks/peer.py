@@ -53,6 +53,8 @@ class Timed(pl.LightningModule):
         self.config = config
         self.net = build_model(config)
         self.net.load_state_dict(load_file(config["weights_path"]))
+        if config.get("compile"):
+            self.net.compile()
         self.warm_up = config["trainer"]["callbacks"][0]["init_args"]["warm_up"]
 
     def training_step(self, batch: list[torch.Tensor], index: int) -> torch.Tensor:

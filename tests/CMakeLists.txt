@@ -84,7 +84,12 @@ add_library(test_objects OBJECT
   kernels/switch_test.cpp
   precision/weight_casts_test.cpp
   data/workers_test.cpp
-  metrics/metrics_test.cpp)
+  metrics/metrics_test.cpp
+  device/card_rules_test.cpp
+  device/input_checks_test.cpp
+  device/memory_test.cpp
+  device/waits_test.cpp
+  distributed/sync_batch_norm_test.cpp)
 if(FULMEN_TABLES)
   target_sources(test_objects PRIVATE
     tables/column_types_test.cpp tables/predictions_test.cpp tables/table_data_test.cpp
@@ -126,6 +131,7 @@ set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY
 if(NOT FULMEN_CUDA)
   add_subdirectory(simulated_gpu)
 endif()
+include(gpu_tests.cmake)
 
 # LibTorch obeys this variable even where the CPU lacks the instructions.
 set(capabilities default)

@@ -30,7 +30,7 @@ class Monitors : public testing::Test {
 TEST_F(Monitors, GradientMonitorPlacesEachLayerInFloat16sRange) {
   const at::Tensor gradient = at::tensor({2.0, 0.0, 0x1p-35, 0x1p-34}, at::kFloat);
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
-    return Loss((gradient * probe.w).sum());
+    return Loss((gradient.to(probe.w.device()) * probe.w).sum());
   };
   fit_logging(probe, gradients_of({1, 1, 1, 1}),
               {.precision = "16-mixed",

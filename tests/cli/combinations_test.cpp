@@ -93,7 +93,8 @@ std::string config_for(Draw& draw) {
   config += optimizer_and_schedule(draw);
   if (precision == "16-mixed" || precision == "O1" || precision == "O2")
     config += "amp: {growth_interval: 3, init_scale: " + draw.of({"256", "1.0e+6"}) + "}\n";
-  config += "trainer:\n  accelerator: cpu\n  max_epochs: 4\n  log_every_n_steps: 1\n";
+  config += "trainer:\n  devices: 1\n  max_epochs: 4\n  log_every_n_steps: 1\n";
+  if (test_accelerator() == "cuda") config += "  deterministic: true\n";
   config += "  precision: " + precision;
   config += "\n  accumulate_grad_batches: " + draw.of({"1", "2", "3"});
   config += draw.of({"", "\n  gradient_clip_val: 0.3",
@@ -116,8 +117,7 @@ class Combination : public testing::TestWithParam<int> {
     words.insert(words.begin(), {"fit", "--config", folder.write("run.yaml", config),
                                  "--trainer.default_root_dir", folder.path()});
     if (!on_two_ranks) return run(words);
-    words.insert(words.end(), {"--trainer.devices=2", "--trainer.strategy=" + strategy});
-    return Process(words, "export OMP_NUM_THREADS=1").wait();
+    return Process(two_ranks(words, strategy), "export OMP_NUM_THREADS=1").wait();
   }
 
   void expect_scores_as_logged(const TempDir& folder) const {

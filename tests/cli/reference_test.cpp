@@ -25,12 +25,12 @@ double distance(const State& from, const State& to) {
 
 class Reference : public testing::TestWithParam<std::string> {
  protected:
-  Result run_process(std::vector<std::string> words,
-                     const std::string& environment = "true") const {
-    words.insert(words.begin(),
-                 {"fit", "--config", source / "config.yaml", "--trainer.default_root_dir",
-                  folder.path(), "--trainer.accelerator", test_accelerator()});
-    return Process(words, environment).wait();
+  Result run_on_two_ranks(const std::string& strategy) const {
+    return Process(two_ranks({"fit", "--config", source / "config.yaml",
+                              "--trainer.default_root_dir", folder.path(), "--data.batch_size=8"},
+                             strategy),
+                   "export OMP_NUM_THREADS=1")
+        .wait();
   }
   void expect_lightnings_numbers(const std::string& version = "version_0") const;
 
@@ -70,15 +70,12 @@ TEST_P(Reference, AgreesWithLightning) {
 }
 
 TEST_P(Reference, AgreesOnTwoRanksWithHalfTheBatchEach) {
-  ASSERT_TRUE(succeeded(
-      run_process({"--trainer.accelerator=cpu", "--trainer.devices=2", "--data.batch_size=8"})));
+  ASSERT_TRUE(succeeded(run_on_two_ranks("ddp")));
   expect_lightnings_numbers();
 }
 
-TEST_P(Reference, AgreesOnDeviceUnderZero) {
-  ASSERT_TRUE(
-      succeeded(run_process({"--trainer.strategy={class_path: zero, process_group_backend: gloo}",
-                             "--trainer.devices=2", "--data.batch_size=8"})));
+TEST_P(Reference, AgreesUnderZero) {
+  ASSERT_TRUE(succeeded(run_on_two_ranks("zero")));
   expect_lightnings_numbers();
 }
 
@@ -89,21 +86,6 @@ TEST_P(Reference, AgreesOnDeviceWithEitherKindOfKernels) {
                                   "--trainer.devices=1", "--trainer.update_kernels", kernels})));
   }
   expect_lightnings_numbers("version_0");
-  expect_lightnings_numbers("version_1");
-}
-
-// Over Gloo, two ranks can share one card. NCCL needs one each, or else a job of one.
-TEST_P(Reference, AgreesOnDeviceInAJob) {
-  const std::string backend = "--trainer.strategy.process_group_backend=";
-  const std::vector<std::string> halves = {"--trainer.update_kernels=aten", "--trainer.devices=2",
-                                           "--data.batch_size=8", backend + "gloo"};
-  ASSERT_TRUE(succeeded(run_process(halves)));
-  expect_lightnings_numbers();
-  if (test_accelerator() != "cuda") return;
-  const Result on_two = run_process({"--trainer.devices=2", "--data.batch_size=8"});
-  const bool has_one_card = on_two.err.find("needs GPU 1") != std::string::npos;
-  ASSERT_TRUE(succeeded(has_one_card ? run_process({backend + "nccl"}, as_rank(0, 1, free_port()))
-                                     : on_two));
   expect_lightnings_numbers("version_1");
 }
 

@@ -2,6 +2,7 @@
 
 #include "support/data_files.h"
 #include "support/program.h"
+#include "support/step_waits.h"
 #include "support/tokenizers.h"
 #include "support/training.h"
 
@@ -226,8 +227,9 @@ class EveryClass : public testing::TestWithParam<std::string> {
     }
     words.insert(words.end(), always.begin(), always.end());
     words.insert(words.end(), more.begin(), more.end());
-    return run_in(root, "fit", config, words,
-                  App().add<Breaker>("Breaker").add<BagOfTokens>("BagOfTokens"));
+    return run_in(
+        root, "fit", config, words,
+        App().add<Breaker>("Breaker").add<BagOfTokens>("BagOfTokens").add<StepWaits>("StepWaits"));
   }
 
   void expect_same_end(const TempDir& root, int version, const std::string& way) const {
@@ -296,9 +298,14 @@ TEST_P(EveryClass, ResumesBitForBitHoweverItStopped) {
   expect_same_end(signalled, 1, "a signal");
 }
 
+TEST_P(EveryClass, NeverWaitsInAStepOnDevice) {
+  ASSERT_TRUE(
+      succeeded(fit_in(unbroken, {"--trainer.devices=1", "--trainer.callbacks+=StepWaits"})));
+  EXPECT_TRUE(waits_in_each_step(0));
+}
+
 TEST_P(EveryClass, ResumesBitForBitOnDeviceIfDeterministic) {
-  always = {"--trainer.accelerator", test_accelerator(), "--trainer.devices=1",
-            "--trainer.update_kernels=aten", "--trainer.deterministic=true"};
+  always = {"--trainer.devices=1", "--trainer.deterministic=true"};
   // cuDNN keeps the random state of the dropout between layers to itself.
   if (GetParam() == "Lstm") always.emplace_back("--model.num_layers=1");
   const TempDir periodic;

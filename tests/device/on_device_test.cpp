@@ -1,9 +1,13 @@
-// The step that a GPU takes. CI runs it on CPU tensors; `./dev gpu-check` runs it on a card.
-#include <ATen/record_function.h>
+// The step that a GPU takes, on the simulator or on a card.
+#include <fulmen/callbacks/adaptive_clipping.h>
+#include <fulmen/callbacks/ema_weight_averaging.h>
+#include <fulmen/callbacks/gradient_monitor.h>
+#include <fulmen/callbacks/learning_rate_monitor.h>
 #include <fulmen/core/safetensors.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/lstm.h>
-#include <fulmen/models/resnet.h>
+#include <fulmen/optim/adagrad.h>
+#include <fulmen/optim/muon.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/utils/clip_grad.h>
 
@@ -49,8 +53,6 @@ class OnDevice : public testing::TestWithParam<std::string> {
  protected:
   static TrainerOptions on_device(TrainerOptions options = {}) {
     options = quiet(std::move(options));
-    options.accelerator = test_accelerator();
-    options.devices = 1;
     options.update_kernels = GetParam();
     return options;
   }
@@ -72,14 +74,17 @@ class OnDevice : public testing::TestWithParam<std::string> {
     const DataLoader loader = gradients_of({kNan, 1, 0.5, -1, 0.25, kNan, 2, 1, -0.5});
     AwkwardSlopes wanted;
     AwkwardSlopes actual;
-    Trainer(keeping_rows(quiet(options))).fit(wanted, loader, std::nullopt, run);
+    TrainerOptions on_cpu = keeping_rows(quiet(options));
+    on_cpu.accelerator = "cpu";
+    Trainer(on_cpu).fit(wanted, loader, std::nullopt, run);
     const std::vector<Metrics> wanted_rows = std::exchange(keeper->rows, {});
     Trainer(keeping_rows(on_device(options))).fit(actual, loader, std::nullopt, run);
     const std::vector<Metrics> rows = std::exchange(keeper->rows, {});
     ASSERT_EQ(rows.size(), wanted_rows.size());
     for (size_t step = 0; step < rows.size(); ++step) {
       for (const auto& [name, value] : wanted_rows[step]) {
-        const double margin = name == "grad_norm" && std::isfinite(value) ? value * tolerance : 0;
+        const double margin =
+            name.starts_with("grad") && std::isfinite(value) ? std::abs(value) * tolerance : 0;
         EXPECT_THAT(rows[step].at(name), testing::NanSensitiveDoubleNear(value, margin))
             << name << step;
       }
@@ -122,6 +127,82 @@ TEST_P(OnDevice, EveryPrecisionAndClipGivesTheCpusResult) {
                        every_rule().at(3), tolerance);
     }
   }
+}
+
+TEST_P(OnDevice, AnOptimizerWithoutKernelsSkipsAStepAsOnTheCpu) {
+  for (const char* precision : {"16-mixed", "O2"}) {
+    const TrainerOptions options{
+        .precision = precision, .amp = {.init_scale = 256}, .gradient_clip_val = 100};
+    expect_as_on_cpu(options, maker<Adagrad>({.lr = 0.1, .lr_decay = 0.3}), 5e-5);
+    expect_as_on_cpu(options, maker<Muon>({.lr = 0.1}), 4e-3);
+  }
+}
+
+TEST_P(OnDevice, EveryNormOfAClipGivesTheCpusResult) {
+  for (const double norm : {0.5, 1.0, 30.0, HUGE_VAL}) {
+    expect_as_on_cpu(
+        {.precision = "16-mixed", .gradient_clip_val = 2, .gradient_clip_norm_type = norm},
+        every_rule().front(), 5e-5);
+  }
+}
+
+TEST_P(OnDevice, CallbacksThatReadLateGiveTheCpusWeightsAndRows) {
+  const std::vector<std::vector<std::shared_ptr<Callback>>> lists = {
+      {made<GradientMonitor>({}), made<AutoClip>({.percentile = 30}),
+       made<LearningRateMonitor>({})},
+      {made<UnitwiseClip>({}), made<EMAWeightAveraging>({.decay = 0.6, .update_every_n_steps = 2})},
+      {made<ZClip>({.z_thresh = 0.5, .warmup_steps = 2}),
+       made<EMAWeightAveraging>({.device = "cpu", .decay = 0.6})}};
+  for (const auto& callbacks : lists) {
+    for (const char* precision : {"16-mixed", "O2"}) {
+      expect_as_on_cpu({.precision = precision,
+                        .amp = {.init_scale = 256},
+                        .gradient_clip_val = 300,
+                        .callbacks = callbacks},
+                       every_rule().at(1), 5e-5);
+    }
+  }
+}
+
+TEST_P(OnDevice, AHookThatRunsAheadCanNeitherHideAnOverflowNorCauseAStepByOne) {
+  struct Ahead : Spy {
+    bool runs_ahead() const override { return true; }
+  };
+  const auto spy = std::make_shared<Ahead>();
+  int call = 0;
+  spy->before_step = [&](Gradients& gradients) {
+    gradients.entries().front().values.fill_(++call == 3 ? NAN : 1);
+    if (call == 4 || call == 5) gradients.skip_step("no");
+  };
+  probe.optimizers = [&] {
+    return std::make_unique<Adam>(probe.parameters(), AdamOptions{.lr = 1});
+  };
+  Trainer(on_device({.precision = "16-mixed", .callbacks = {spy}}))
+      .fit(probe, gradients_of({kNan, 5, 5, 5, kNan, 5, 5, 5}));
+  std::vector<StepOutcome::Kind> kinds;
+  for (const StepOutcome& outcome : spy->outcomes) kinds.push_back(outcome.kind);
+  using enum StepOutcome::Kind;
+  EXPECT_THAT(kinds, ElementsAre(non_finite, applied, vetoed, vetoed, non_finite, applied, applied,
+                                 applied));
+  EXPECT_EQ(spy->outcomes.back().loss_scale, 16384);
+  EXPECT_NEAR(probe.moved(), 4, 1e-5);
+}
+
+TEST_P(OnDevice, GradientsAreTrueAfterASkippedStep) {
+  struct Looking : Callback {
+    void on_after_optimizer_step(Context& context, const StepOutcome& /*outcome*/) override {
+      seen.push_back(context.module().parameters().front().grad()[0].item<double>());
+    }
+    std::vector<double> seen;
+  };
+  const auto looking = std::make_shared<Looking>();
+  Probe two(2);
+  two.step = [&](const Batch& batch, int64_t /*index*/) {
+    return 3 * two.w[0] + batch["g"] * two.w[1];
+  };
+  Trainer(on_device({.precision = "16-mixed", .callbacks = {looking}}))
+      .fit(two, gradients_of({kNan, 1}));
+  EXPECT_THAT(looking->seen, ElementsAre(3, 3));
 }
 
 TEST_P(OnDevice, ClipsAFiniteGradientWhoseSquareOverflows) {
@@ -176,40 +257,6 @@ TEST_P(OnDevice, AHookThatAsksSoonerGetsTheAnswer) {
   Trainer(on_device({.precision = "16-mixed", .callbacks = {ask}}))
       .fit(probe, gradients_of({3, kNan, 1}));
   EXPECT_THAT(seen, ElementsAre(3, 32768, 2));
-}
-
-// Counts the operations that hand a value to the host, other than inside another operation.
-struct HostReads {
-  static std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& call) {
-    const std::set<std::string_view> reads = {"aten::item", "aten::equal", "aten::is_nonzero",
-                                              "aten::_local_scalar_dense", "aten::nonzero"};
-    if (depth++ == 0 && reads.contains(call.name())) ++count;
-    return nullptr;
-  }
-  static void leave(const at::RecordFunction& /*call*/, at::ObserverContext* /*context*/) {
-    --depth;
-  }
-  inline static thread_local int depth = 0;
-  inline static int count = 0;
-};
-
-TEST_P(OnDevice, TheLoopReadsNoValueFromATensor) {
-  for (const char* precision : {"32-true", "16-mixed", "O2"}) {
-    ResNet model({.depth = 8, .width = 8, .in_channels = 1, .num_classes = 3});
-    std::vector<int> counts;
-    const auto note = std::make_shared<AfterBatch>(
-        [&](Context& /*context*/, int64_t /*index*/) { counts.push_back(HostReads::count); });
-    const auto handle =
-        at::addThreadLocalCallback(at::RecordFunctionCallback(HostReads::enter, HostReads::leave));
-    Trainer(keeping_rows(on_device({.precision = precision,
-                                    .accumulate_grad_batches = 2,
-                                    .gradient_clip_val = 1,
-                                    .callbacks = {note}})))
-        .fit(model, DataLoader({{"x", at::randn({24, 1, 8, 8})}, {"y", at::randint(3, {24})}},
-                               {.batch_size = 4}));
-    at::removeCallback(handle);
-    EXPECT_THAT(counts, testing::Each(counts.at(0))) << precision;
-  }
 }
 
 TEST_P(OnDevice, ASkippedStepLeavesNoNonFiniteBuffer) {
@@ -279,7 +326,7 @@ TEST_P(OnDevice, ResumesBitForBitWithItsRandomNumbers) {
     return read_safetensors(trainer.run_dir().value() / "checkpoints/last.safetensors");
   };
   const State unbroken = train(std::nullopt);
-  EXPECT_EQ(unbroken.contains("random.cuda"), test_accelerator() == "cuda");
+  EXPECT_TRUE(unbroken.contains("random.cuda"));
   for (const char* batch : {"1", "2", "5"})
     EXPECT_THAT(differences(unbroken, train(folder / batch)), testing::IsEmpty()) << batch;
 }

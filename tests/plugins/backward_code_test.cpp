@@ -187,7 +187,7 @@ TEST_P(BackwardCode, RetainedGradientsAndThoseOfOtherLeavesAreTrue) {
         return kept;
       };
     });
-    return at::cat({kept.grad().flatten(), outside.grad().flatten()});
+    return at::cat({kept.grad().cpu().flatten(), outside.grad().flatten()});
   };
   EXPECT_TRUE(seen_in(std::get<0>(GetParam())).allclose(seen_in("32-true"), 0.02, 1e-3));
 }
@@ -206,7 +206,7 @@ TEST_P(BackwardCode, LinearFunctionsWork) {
   expect_the_step_of_float32(function_with([](const at::Tensor& g) { return g * 1e-5; }));
   expect_the_step_of_float32(function_with([](const at::Tensor& g) { return g.neg_(); }));
   expect_the_step_of_float32(function_with(
-      [](const at::Tensor& g) { return g.masked_fill(at::rand(g.sizes()).lt(0.5), 0); }));
+      [](const at::Tensor& g) { return g.masked_fill(at::rand_like(g, at::kFloat).lt(0.5), 0); }));
 }
 
 TEST_P(BackwardCode, OtherFunctionsEndTheRunByName) {

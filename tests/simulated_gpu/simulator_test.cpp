@@ -56,7 +56,7 @@ TEST(Simulator, CountsAReadAsAWaitUnlessABackwardPassIsQueuedBehindIt) {
     const at::Tensor loss = weight.square().sum();
     if (has_backward) loss.backward();
     const int64_t before = gpu_waits();
-    EXPECT_EQ(read.values().front(), 2);
+    EXPECT_EQ(read.wait().item<float>(), 2);
     EXPECT_EQ(gpu_waits() - before, has_backward ? 0 : 1);
   }
   simulated::Timeline::instance().leave();

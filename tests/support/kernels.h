@@ -38,7 +38,7 @@ inline Tensors derivatives_of(const Computation& compute, Tensors inputs, int or
     // Eighths, which every type holds exactly.
     for (const at::Tensor& tensor : latest) {
       const at::Tensor factors = at::arange(tensor.numel()).mul(7).remainder(17).sub(8).div(8);
-      sum = sum + (tensor.to(at::kDouble) * factors.view(tensor.sizes())).sum();
+      sum = sum + (tensor.to(at::kDouble) * factors.view(tensor.sizes()).to(tensor.device())).sum();
     }
     latest = torch::autograd::grad({sum}, inputs, {}, {}, /*create_graph=*/taken < order,
                                    /*allow_unused=*/true);

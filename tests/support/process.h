@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fulmen/device/gpu.h>
+
 #include <csignal>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -48,6 +50,16 @@ class Process {
   TempDir output_;
   pid_t pid_ = 0;
 };
+
+/// The command for two ranks. If there is only one GPU, they share it, which takes Gloo.
+inline std::vector<std::string> two_ranks(std::vector<std::string> words,
+                                          const std::string& strategy = "ddp") {
+  const std::string backend = detail::gpu_count() == 1 ? "gloo" : "null";
+  words.insert(words.end(), {"--trainer.accelerator", test_accelerator(), "--trainer.devices=2",
+                             "--trainer.strategy={class_path: " + strategy +
+                                 ", process_group_backend: " + backend + "}"});
+  return words;
+}
 
 inline bool appears(const fs::path& path) {
   for (int tries = 0; tries < 12'000 && !fs::exists(path); ++tries)

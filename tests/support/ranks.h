@@ -45,6 +45,10 @@ class OnRanks : public testing::Test {
 
   /// For a job that is to fail.
   std::vector<Result> run_job(int size) const {
+    if (const int64_t gpus = detail::gpu_count(); gpus > 0 && gpus < size) {
+      [] { GTEST_SKIP() << "NCCL needs a GPU for each rank."; }();
+      throw testing::AssertionException({testing::TestPartResult::kSkip, __FILE__, __LINE__, ""});
+    }
     const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
     const std::string filter =
         std::string("--gtest_filter=") + test.test_suite_name() + "." + test.name();

@@ -15,6 +15,7 @@ inline TrainerOptions quiet(TrainerOptions options = {}) {
   options.enable_checkpointing = options.enable_progress_bar = false;
   options.enable_model_summary = options.logger = false;
   options.accelerator = test_accelerator();
+  if (options.accelerator != "cpu" && !std::getenv("RANK")) options.devices = 1;
   // CMake runs the tests of the step once more on fulmen's CUDA kernels.
   if (const char* kernels = std::getenv("FULMEN_TEST_KERNELS")) options.update_kernels = kernels;
   return options;

@@ -245,7 +245,9 @@ TEST_P(Step, TreatsASharedModuleOnce) {
 TEST_P(Step, ClipsSparseGradients) {
   const at::Tensor table = probe.register_parameter("table", at::zeros({4, 3}));
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
-    return at::embedding(table, at::tensor({1, 1, 2}), -1, false, /*sparse=*/true).sum();
+    return at::embedding(table, at::tensor({1, 1, 2}).to(table.device()), -1, false,
+                         /*sparse=*/true)
+        .sum();
   };
   fit_on(gradients_of({0, 0}), {.accumulate_grad_batches = 2, .gradient_clip_val = 1});
   EXPECT_NEAR(spy->outcomes.at(0).grad_norm, std::sqrt(15), 2 * rounding());
@@ -260,7 +262,7 @@ TEST_P(Step, ClipsGradientsWhoseSquaresOverflowFloat32) {
 }
 
 TEST_P(Step, TrainsParametersOutsideTheModule) {
-  const at::Tensor outside = at::zeros({1}).requires_grad_();
+  const at::Tensor outside = at::zeros({1}, c10::Device(test_accelerator())).requires_grad_();
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) { return 3 * probe.w + 4 * outside; };
   probe.optimizers = [&] {
     return std::make_unique<SGD>(std::vector{probe.w, outside}, SGDOptions{.lr = 1});
@@ -270,7 +272,9 @@ TEST_P(Step, TrainsParametersOutsideTheModule) {
 }
 
 TEST_P(Step, AutocastsTheForwardPassAndNoHook) {
-  const auto product_type = [] { return at::mm(at::ones({1, 1}), at::ones({1, 1})).scalar_type(); };
+  const auto product_type = [one = at::ones({1, 1}, c10::Device(test_accelerator()))] {
+    return one.mm(one).scalar_type();
+  };
   std::vector<at::ScalarType> seen;
   probe.step = [&](const Batch& /*batch*/, int64_t /*index*/) {
     seen.push_back(product_type());
@@ -296,7 +300,7 @@ TEST_P(ScaledGradients, CannotBeAlteredInOnAfterBackward) {
       [](Probe& wide) { wide.zero_grad(); },
       [](Probe& wide) { wide.w.grad().zero_(); },
       [](Probe& wide) { wide.w.mutable_grad() = wide.w.grad() / 2; },
-      [](Probe& wide) { wide.w.grad().data_ptr<float>()[777] = 0; }};
+      [](Probe& wide) { wide.w.grad().data()[777].zero_(); }};
   for (const auto& alter : alterations) {
     Probe wide(1000);
     spy->after_backward = [&](Context& /*context*/) { alter(wide); };
