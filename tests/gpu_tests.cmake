@@ -1,4 +1,4 @@
-# The tests of the GPU's path, which `ctest -C Gpu -R ^Gpu` runs: on a card in a build with CUDA, and
+# The tests of the GPU's path, which `ctest -C Gpu -L gpu` runs: on a card in a build with CUDA, and
 # else on the simulator. Many share a process, since a fault may show only in a later fit.
 set(program fulmen_tests)
 if(NOT FULMEN_CUDA)
@@ -15,7 +15,7 @@ function(add_gpu_tests name)
   if(arg_ONE_GPU)
     list(APPEND variables CUDA_VISIBLE_DEVICES=0)
   endif()
-  set_tests_properties(Gpu.${name} PROPERTIES ENVIRONMENT "${variables}")
+  set_tests_properties(Gpu.${name} PROPERTIES LABELS gpu ENVIRONMENT "${variables}")
 endfunction()
 
 add_gpu_tests(Reference SUITES Case/Reference.* EXCEPT *.AgreesWithLightning/*)
