@@ -38,9 +38,9 @@ State state_of_rank(State checkpoint, int64_t rank, int64_t size) {
   if (saved_size == size) return with_difference(std::move(checkpoint), name_of_rank(rank));
   if (rank == 0) {
     take_over_windows(checkpoint, saved_size);
-  } else if (checkpoint.contains("precision.window.total_weight")) {
-    // A window without weight loads as an empty one.
-    checkpoint.set_number("precision.window.total_weight", 0);
+  } else if (checkpoint.contains("precision.window.estimate")) {
+    // A window without an estimate of its weight loads as an empty one.
+    checkpoint.set_number("precision.window.estimate", 0);
     checkpoint.erase_part("replay");
   }
   return checkpoint;
