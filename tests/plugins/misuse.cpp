@@ -11,7 +11,7 @@ struct Misuse : Callback {
   void on_before_optimizer_step(Context& context, Gradients& gradients) override {
     gradients.clip_by_norm(context.loss_scale());
 #if defined(MAKE_GRADIENTS)
-    Gradients own(std::vector<detail::NamedParameter>{}, 0);
+    Gradients own(std::vector<detail::NamedParameter>{}, 0, {});
 #elif defined(COPY_GRADIENTS)
     Gradients copy = gradients;
 #elif defined(MOVE_GRADIENTS)
