@@ -30,11 +30,12 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
-include(cmake/rooms.cmake)
+include(cmake/add_library.cmake)
 
-foreach(room core formats yaml report metrics device kernels precision distributed optim data
-    images tables plugins trainer callbacks models exported cli)
-  add_subdirectory(${room})
+foreach(folder core core/formats backend/device backend backend/kernels precision metrics distributed
+    optim data data/text data/tables data/images plugins trainer callbacks models models/exported
+    cli/yaml cli/report cli)
+  add_subdirectory(${folder})
 endforeach()
 
 if(FULMEN_INSTALL)

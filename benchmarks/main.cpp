@@ -1,7 +1,7 @@
 #include <fmt/format.h>
+#include <fulmen/backend/kernels/products.h>
+#include <fulmen/data/images/image_folder_data.h>
 #include <fulmen/fulmen.h>
-#include <fulmen/images/image_folder_data.h>
-#include <fulmen/kernels/products.h>
 
 #include "cases.h"
 #include "user_gpt.h"

@@ -3,10 +3,10 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
-#include <fulmen/kernels/vector_code.h>
+#include <fulmen/backend/kernels/vector_code.h>
 #include <fulmen/optim/adam.h>
 #include <fulmen/plugins/native_amp.h>
-#include <fulmen/plugins/step.h>
+#include <fulmen/plugins/step/step.h>
 #include <torch/nn/module.h>
 
 #include "cases.h"

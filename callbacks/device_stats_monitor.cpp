@@ -1,8 +1,8 @@
 #include <fmt/format.h>
+#include <fulmen/backend/device/stats.h>
 #include <fulmen/callbacks/device_stats_monitor.h>
 #include <fulmen/callbacks/moments.h>
 #include <fulmen/callbacks/needs_logger.h>
-#include <fulmen/device/stats.h>
 
 namespace fulmen {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/device/transfer.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/trainer/callback.h>
 
 #include <atomic>

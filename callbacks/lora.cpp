@@ -1,5 +1,6 @@
 #include <ATen/autocast_mode.h>
 #include <fmt/format.h>
+#include <fulmen/backend/linear_layers.h>
 #include <fulmen/callbacks/lora.h>
 #include <fulmen/callbacks/lora_targets.h>
 #include <fulmen/callbacks/lora_weights.h>
@@ -8,7 +9,6 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/refusal.h>
 #include <fulmen/core/text.h>
-#include <fulmen/kernels/linear_layers.h>
 #include <fulmen/trainer/module.h>
 #include <fulmen/trainer/transposed_linear.h>
 

@@ -1,6 +1,6 @@
 #include <fulmen/callbacks/lora_weights.h>
 #include <fulmen/core/error.h>
-#include <fulmen/formats/json_file.h>
+#include <fulmen/core/formats/json_file.h>
 
 namespace fulmen::detail {
 namespace {

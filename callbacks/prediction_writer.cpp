@@ -3,8 +3,8 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
+#include <fulmen/data/tables/prediction_columns.h>
 #include <fulmen/distributed/message.h>
-#include <fulmen/tables/prediction_columns.h>
 
 namespace fulmen {
 

@@ -1,6 +1,6 @@
 #include <ATen/ops/_foreach_lerp.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/callbacks/weight_average.h>
-#include <fulmen/device/transfer.h>
 #include <fulmen/trainer/module.h>
 
 namespace fulmen::detail {

@@ -1,10 +1,4 @@
-fulmen_add_room(cli
-  SOURCES app.cpp arguments.cpp builtins.cpp commands.cpp compare.cpp compare_options.cpp config.cpp
-          export.cpp heap.cpp help.cpp init.cpp json_schema.cpp judgement.cpp lightning_config.cpp
-          loss_chart.cpp lr_find.cpp memory_guard.cpp output_paths.cpp predict.cpp report.cpp
-          tensor_memory.cpp tensor_pool.cpp optimizer_groups.cpp own_runs.cpp peft_folder.cpp untrained.cpp
-  USES callbacks exported images models report yaml)
-target_include_directories(fulmen_cli SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})
+fulmen_add_library(EXCLUDE main.cpp USES callbacks exported images models report yaml)
 add_library(fulmen::fulmen ALIAS fulmen_cli)
 set_target_properties(fulmen_cli PROPERTIES EXPORT_NAME fulmen)
 
@@ -25,4 +19,6 @@ set_target_properties(fulmen_program PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 fulmen_enable_warnings(fulmen_program)
 
-fulmen_alias_header(fulmen.h cli/fulmen.h)
+set(umbrella "${CMAKE_CURRENT_BINARY_DIR}/include/fulmen/fulmen.h")
+file(CONFIGURE OUTPUT "${umbrella}" CONTENT "#include <fulmen/cli/fulmen.h>\n")
+fulmen_install_header("${umbrella}" fulmen.h)

@@ -4,6 +4,7 @@
 #include <fulmen/cli/heap.h>
 #include <fulmen/cli/memory_guard.h>
 #include <fulmen/cli/own_runs.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
@@ -11,7 +12,6 @@
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/group.h>
-#include <fulmen/yaml/overrides.h>
 
 #include <algorithm>
 

@@ -2,11 +2,11 @@
 #include <fulmen/cli/arguments.h>
 #include <fulmen/cli/lightning_config.h>
 #include <fulmen/cli/output_paths.h>
+#include <fulmen/cli/yaml/interpolation.h>
+#include <fulmen/cli/yaml/overrides.h>
+#include <fulmen/cli/yaml/yaml.h>
 #include <fulmen/core/option_types.h>
 #include <fulmen/core/text.h>
-#include <fulmen/yaml/interpolation.h>
-#include <fulmen/yaml/overrides.h>
-#include <fulmen/yaml/yaml.h>
 
 #include <algorithm>
 

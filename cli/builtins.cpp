@@ -18,10 +18,13 @@
 #include <fulmen/callbacks/timer.h>
 #include <fulmen/cli/fulmen.h>
 #include <fulmen/data/idx_data.h>
+#include <fulmen/data/images/image_folder_data.h>
+#include <fulmen/data/tables/prompt_answer_data.h>
+#include <fulmen/data/tables/table_data.h>
+#include <fulmen/data/tables/text_classification_data.h>
 #include <fulmen/data/tensor_data.h>
-#include <fulmen/data/text_data.h>
-#include <fulmen/exported/exported.h>
-#include <fulmen/images/image_folder_data.h>
+#include <fulmen/data/text/text_data.h>
+#include <fulmen/models/exported/exported.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/lstm.h>
 #include <fulmen/models/mlp.h>
@@ -30,9 +33,6 @@
 #include <fulmen/optim/muon.h>
 #include <fulmen/optim/table_schedule.h>
 #include <fulmen/plugins/float8_precision.h>
-#include <fulmen/tables/prompt_answer_data.h>
-#include <fulmen/tables/table_data.h>
-#include <fulmen/tables/text_classification_data.h>
 #include <fulmen/trainer/csv_logger.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/progress_bar.h>

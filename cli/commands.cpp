@@ -13,6 +13,7 @@
 #include <fulmen/cli/predict.h>
 #include <fulmen/cli/report.h>
 #include <fulmen/cli/untrained.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/launcher.h>
@@ -21,7 +22,6 @@
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/trainer.h>
-#include <fulmen/yaml/overrides.h>
 
 namespace fulmen::detail {
 namespace {

@@ -1,8 +1,11 @@
 #include <fmt/format.h>
+#include <fulmen/backend/device/gpu.h>
+#include <fulmen/backend/shared_storage.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/loss_chart.h>
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/tensor_memory.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/metric_mode.h>
@@ -10,12 +13,9 @@
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
-#include <fulmen/device/gpu.h>
 #include <fulmen/distributed/job.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/precision/shared_storage.h>
 #include <fulmen/trainer/weights.h>
-#include <fulmen/yaml/overrides.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 #include <fulmen/cli/compare_options.h>
 #include <fulmen/cli/config.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/metric_mode.h>
 #include <fulmen/core/text.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/yaml/overrides.h>
 
 namespace fulmen::detail {
 

@@ -2,6 +2,9 @@
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/lightning_config.h>
 #include <fulmen/cli/optimizer_groups.h>
+#include <fulmen/cli/yaml/interpolation.h>
+#include <fulmen/cli/yaml/overrides.h>
+#include <fulmen/cli/yaml/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
@@ -10,9 +13,6 @@
 #include <fulmen/trainer/checkpoint/relocation.h>
 #include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/placement.h>
-#include <fulmen/yaml/interpolation.h>
-#include <fulmen/yaml/overrides.h>
-#include <fulmen/yaml/yaml.h>
 
 #include <random>
 

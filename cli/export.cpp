@@ -3,21 +3,21 @@
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/peft_folder.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
-#include <fulmen/data/text_data.h>
-#include <fulmen/exported/archive.h>
-#include <fulmen/exported/exported.h>
-#include <fulmen/formats/safetensors.h>
+#include <fulmen/data/text/text_data.h>
+#include <fulmen/models/exported/archive.h>
+#include <fulmen/models/exported/exported.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/data_metadata.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/checkpoint/trained_with.h>
 #include <fulmen/trainer/weights.h>
-#include <fulmen/yaml/overrides.h>
 
 #include <set>
 

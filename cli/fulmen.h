@@ -1,13 +1,13 @@
 #pragma once
 
 // All that a program with its own modules and callbacks usually needs.
+#include <fulmen/backend/kernels/linear_cross_entropy.h>
 #include <fulmen/callbacks/early_stopping.h>
 #include <fulmen/callbacks/model_checkpoint.h>
 #include <fulmen/cli/app.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
-#include <fulmen/exported/exported_network.h>
-#include <fulmen/kernels/linear_cross_entropy.h>
+#include <fulmen/models/exported/exported_network.h>
 #include <fulmen/optim/adam.h>
 #include <fulmen/optim/plateau.h>
 #include <fulmen/optim/rmsprop.h>

@@ -1,5 +1,7 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
+#include <fulmen/backend/device/gpu.h>
+#include <fulmen/backend/kernels/vector_code.h>
 #include <fulmen/cli/arguments.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/export.h>
@@ -7,8 +9,6 @@
 #include <fulmen/cli/lr_find.h>
 #include <fulmen/cli/predict.h>
 #include <fulmen/core/text.h>
-#include <fulmen/device/gpu.h>
-#include <fulmen/kernels/vector_code.h>
 #include <torch/version.h>
 
 #include "build_facts.h"

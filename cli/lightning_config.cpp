@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/cli/lightning_config.h>
+#include <fulmen/cli/yaml/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
-#include <fulmen/yaml/yaml.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/cli/loss_chart.h>
-#include <fulmen/report/chart.h>
+#include <fulmen/cli/report/chart.h>
 
 #include <cmath>
 

@@ -2,10 +2,10 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/ranks.h>
 #include <fulmen/cli/lr_find.h>
+#include <fulmen/cli/report/chart.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/distributed/group.h>
-#include <fulmen/report/chart.h>
 
 #include <cmath>
 #include <set>

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 #include <fulmen/cli/output_paths.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
-#include <fulmen/yaml/overrides.h>
 
 namespace fulmen::detail {
 namespace {

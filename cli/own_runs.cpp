@@ -1,10 +1,10 @@
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/own_runs.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/data/names_state.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
-#include <fulmen/yaml/overrides.h>
 
 #include <set>
 

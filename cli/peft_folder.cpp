@@ -1,7 +1,7 @@
 #include <fulmen/cli/peft_folder.h>
 #include <fulmen/core/files.h>
-#include <fulmen/formats/json_file.h>
-#include <fulmen/formats/safetensors.h>
+#include <fulmen/core/formats/json_file.h>
+#include <fulmen/core/formats/safetensors.h>
 
 namespace fulmen::detail {
 namespace {

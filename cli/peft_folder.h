@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/callbacks/lora_weights.h>
-#include <fulmen/exported/pretrained_base.h>
+#include <fulmen/models/exported/pretrained_base.h>
 
 #include <functional>
 

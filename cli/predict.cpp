@@ -3,11 +3,11 @@
 #include <fulmen/cli/predict.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
+#include <fulmen/data/tables/prediction_columns.h>
 #include <fulmen/distributed/group.h>
-#include <fulmen/formats/safetensors.h>
-#include <fulmen/tables/prediction_columns.h>
 
 namespace fulmen::detail {
 namespace {

@@ -1,14 +1,14 @@
 #include <fmt/format.h>
 #include <fulmen/cli/report.h>
+#include <fulmen/cli/report/findings.h>
+#include <fulmen/cli/report/page.h>
+#include <fulmen/cli/yaml/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/report/findings.h>
-#include <fulmen/report/page.h>
 #include <fulmen/trainer/checkpoint/settings.h>
-#include <fulmen/yaml/yaml.h>
 
 #include <ranges>
 #include <set>

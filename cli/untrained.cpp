@@ -2,10 +2,10 @@
 #include <fmt/format.h>
 #include <fulmen/cli/untrained.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/version_folders.h>
-#include <fulmen/exported/exported.h>
-#include <fulmen/formats/tensor_encoding.h>
+#include <fulmen/models/exported/exported.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/mlp.h>
 

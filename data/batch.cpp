@@ -1,8 +1,8 @@
 #include <fmt/format.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/batch.h>
-#include <fulmen/device/transfer.h>
 
 #include <algorithm>
 

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/random.h>
@@ -7,7 +8,6 @@
 #include <fulmen/data/data_loader.h>
 #include <fulmen/data/permutation.h>
 #include <fulmen/data/prefetcher.h>
-#include <fulmen/device/transfer.h>
 
 namespace fulmen {
 namespace {

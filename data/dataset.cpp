@@ -1,8 +1,8 @@
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/error.h>
 #include <fulmen/data/dataset.h>
-#include <fulmen/device/transfer.h>
 
 namespace fulmen {
 

@@ -1,7 +1,7 @@
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/formats/json_file.h>
 #include <fulmen/data/names_state.h>
-#include <fulmen/formats/json_file.h>
 
 #include <algorithm>
 

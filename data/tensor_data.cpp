@@ -1,10 +1,10 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/safetensors_file.h>
 #include <fulmen/core/name_patterns.h>
 #include <fulmen/data/names_state.h>
 #include <fulmen/data/subset.h>
 #include <fulmen/data/tensor_data.h>
-#include <fulmen/formats/safetensors_file.h>
 
 namespace fulmen {
 

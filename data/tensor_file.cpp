@@ -2,9 +2,9 @@
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/data/fingerprint.h>
 #include <fulmen/data/tensor_file.h>
-#include <fulmen/formats/safetensors.h>
 
 #include <numeric>
 

@@ -1,10 +1,5 @@
-fulmen_add_room(distributed
-  SOURCES ddp_strategy.cpp gloo.cpp gradient_weight.cpp group.cpp job.cpp launcher.cpp
-          message.cpp reduction.cpp store.cpp strategy_options.cpp sync_batch_norm.cpp
-          watchdog.cpp
-  USES device precision
-  PRIVATE Threads::Threads)
-fulmen_add_cuda_source(distributed nccl.cpp nccl_absent.cpp)
+fulmen_add_library(EXCLUDE nccl.cpp nccl_absent.cpp USES precision PRIVATE Threads::Threads)
+fulmen_add_cuda_source(fulmen_distributed nccl.cpp nccl_absent.cpp)
 
 # LibTorch holds Gloo, but ships none of the headers that ProcessGroupGloo.hpp asks for.
 set(stand_ins "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")

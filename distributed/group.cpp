@@ -4,6 +4,8 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/text.h>
@@ -11,8 +13,6 @@
 #include <fulmen/distributed/group.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/distributed/watchdog.h>
-#include <fulmen/formats/safetensors.h>
-#include <fulmen/formats/tensor_encoding.h>
 
 #include <algorithm>
 #include <map>

@@ -1,8 +1,8 @@
 #include <ATen/ops/empty.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/distributed/message.h>
-#include <fulmen/formats/safetensors.h>
-#include <fulmen/formats/tensor_encoding.h>
 
 namespace fulmen::detail {
 

@@ -1,5 +1,5 @@
+#include <fulmen/backend/device/gpu.h>
 #include <fulmen/core/error.h>
-#include <fulmen/device/gpu.h>
 #include <fulmen/distributed/backends.h>
 
 namespace fulmen::detail {

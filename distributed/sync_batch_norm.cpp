@@ -1,10 +1,10 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
+#include <fulmen/backend/interception.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/distributed/sync_batch_norm.h>
-#include <fulmen/kernels/interception.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <fulmen/backend/forward_scope.h>
 #include <fulmen/distributed/process_group.h>
-#include <fulmen/precision/forward_scope.h>
 
 namespace fulmen::detail {
 

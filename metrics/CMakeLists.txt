@@ -1,3 +1,1 @@
-fulmen_add_room(metrics
-  SOURCES class_inputs.cpp classification.cpp metric.cpp metric_names.cpp ranking.cpp regression.cpp
-  USES device)
+fulmen_add_library(USES device)

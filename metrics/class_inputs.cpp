@@ -1,8 +1,8 @@
 #include <ATen/TensorOperators.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fulmen/backend/device/index_check.h>
 #include <fulmen/core/schema.h>
-#include <fulmen/device/index_check.h>
 #include <fulmen/metrics/class_inputs.h>
 
 namespace fulmen {

@@ -3,8 +3,8 @@
 #include <ATen/ops/where.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fulmen/backend/device/index_check.h>
 #include <fulmen/core/error.h>
-#include <fulmen/device/index_check.h>
 #include <fulmen/metrics/regression.h>
 
 #include <cmath>

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/refusal.h>
-#include <fulmen/data/text_data.h>
+#include <fulmen/data/text/text_data.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/models/gpt2_folder.h>
 #include <fulmen/models/transformer.h>

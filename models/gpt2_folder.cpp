@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
-#include <fulmen/formats/json_file.h>
-#include <fulmen/formats/safetensors.h>
+#include <fulmen/core/formats/json_file.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/models/gpt2_folder.h>
 #include <fulmen/trainer/weights.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/data/text_data.h>
+#include <fulmen/data/text/text_data.h>
 
 namespace fulmen::detail {
 

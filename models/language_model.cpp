@@ -1,7 +1,7 @@
 #include <fmt/format.h>
+#include <fulmen/backend/kernels/linear_cross_entropy.h>
 #include <fulmen/core/console.h>
-#include <fulmen/data/text_data.h>
-#include <fulmen/kernels/linear_cross_entropy.h>
+#include <fulmen/data/text/text_data.h>
 #include <fulmen/models/language_model.h>
 #include <fulmen/optim/adam.h>
 

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/kernels/batch_norm.h>
-#include <fulmen/kernels/convolution.h>
+#include <fulmen/backend/kernels/batch_norm.h>
+#include <fulmen/backend/kernels/convolution.h>
 #include <fulmen/models/labels.h>
 #include <fulmen/models/resnet.h>
 #include <fulmen/optim/sgd.h>

@@ -1,9 +1,5 @@
-fulmen_add_room(optim
-  SOURCES adagrad.cpp adam.cpp any_optimizer.cpp archive_state.cpp aten_step.cpp cuda_step.cpp lr_scheduler.cpp
-          muon.cpp optimizer.cpp optimizer_state.cpp optimizer_step.cpp plateau.cpp rmsprop.cpp schedules.cpp
-          schedules_cyclic.cpp sgd.cpp step_guard.cpp step_trap.cpp table_schedule.cpp update_kernel.cpp
-  USES precision)
-fulmen_add_cuda_source(optim cuda_kernels.cu cuda_kernels_absent.cpp)
+fulmen_add_library(EXCLUDE cuda_kernels_absent.cpp USES precision)
+fulmen_add_cuda_source(fulmen_optim cuda_kernels.cu cuda_kernels_absent.cpp)
 fulmen_has_kernels(fulmen_optim off)
 
 if(FULMEN_CUDA)

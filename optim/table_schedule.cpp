@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
-#include <fulmen/formats/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/optim/table_schedule.h>
 
 namespace fulmen {

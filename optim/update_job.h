@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/kernels/flat_values.h>
+#include <fulmen/backend/kernels/flat_values.h>
 #include <fulmen/optim/update_rules.h>
 
 #include <vector>

@@ -1,5 +1,5 @@
 // The CPU's loop of the update.
-#include <fulmen/kernels/vector_code.h>
+#include <fulmen/backend/kernels/vector_code.h>
 #include <fulmen/optim/update_job.h>
 #include <fulmen/precision/chunks.h>
 

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
+#include <fulmen/backend/cuda_rules.h>
 #include <fulmen/core/error.h>
 #include <fulmen/plugins/native_amp.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/plugins/skip_limit.h>
-#include <fulmen/precision/cuda_rules.h>
+#include <fulmen/plugins/step/skip_limit.h>
 #include <fulmen/precision/kernels.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/plugins/step.h>
+#include <fulmen/plugins/step/step.h>
 #include <fulmen/precision/autocast.h>
 
 namespace fulmen {

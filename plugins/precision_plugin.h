@@ -1,8 +1,8 @@
 #pragma once
 
+#include <fulmen/backend/forward_scope.h>
 #include <fulmen/core/state.h>
 #include <fulmen/plugins/precision_policy.h>
-#include <fulmen/precision/forward_scope.h>
 
 #include <memory>
 

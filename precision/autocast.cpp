@@ -1,6 +1,6 @@
 #include <ATen/autocast_mode.h>
+#include <fulmen/backend/recurrent_layers.h>
 #include <fulmen/precision/autocast.h>
-#include <fulmen/precision/recurrent_layers.h>
 
 namespace fulmen {
 

@@ -2,7 +2,7 @@
 
 #include <c10/core/DeviceType.h>
 #include <c10/core/ScalarType.h>
-#include <fulmen/kernels/widening.h>
+#include <fulmen/backend/kernels/widening.h>
 
 #include <optional>
 

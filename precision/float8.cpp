@@ -2,12 +2,12 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/mm.h>
+#include <fulmen/backend/linear_layers.h>
+#include <fulmen/backend/shared_storage.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
-#include <fulmen/kernels/linear_layers.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/float8.h>
-#include <fulmen/precision/shared_storage.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <cmath>

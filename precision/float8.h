@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <fulmen/precision/forward_scope.h>
+#include <fulmen/backend/forward_scope.h>
 
 namespace fulmen::detail {
 

@@ -4,8 +4,8 @@
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
-#include <fulmen/kernels/flat_values.h>
-#include <fulmen/kernels/vector_code.h>
+#include <fulmen/backend/kernels/flat_values.h>
+#include <fulmen/backend/kernels/vector_code.h>
 #include <fulmen/precision/chunks.h>
 #include <fulmen/precision/kernels.h>
 

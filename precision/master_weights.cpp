@@ -1,14 +1,14 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
+#include <fulmen/backend/kernels/flat_values.h>
+#include <fulmen/backend/kernels/widening.h>
+#include <fulmen/backend/shared_storage.h>
 #include <fulmen/core/console.h>
-#include <fulmen/formats/tensor_encoding.h>
-#include <fulmen/kernels/flat_values.h>
-#include <fulmen/kernels/widening.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>
 #include <fulmen/precision/named_tensors.h>
-#include <fulmen/precision/shared_storage.h>
 #include <torch/nn/module.h>
 
 #include <unordered_set>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/precision/operand_casts.h>
+#include <fulmen/backend/operand_casts.h>
 #include <fulmen/precision/rows.h>
 
 #include <optional>

@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/FunctionRef.h>
-#include <fulmen/precision/forward_scope.h>
+#include <fulmen/backend/forward_scope.h>
 #include <torch/nn/module.h>
 
 #include <functional>

@@ -1,7 +1,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/COW.h>
-#include <fulmen/kernels/flat_values.h>
-#include <fulmen/kernels/linear_layers.h>
+#include <fulmen/backend/kernels/flat_values.h>
+#include <fulmen/backend/linear_layers.h>
 #include <fulmen/precision/weight_casts.h>
 #include <torch/csrc/autograd/custom_function.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/precision/forward_scope.h>
+#include <fulmen/backend/forward_scope.h>
 
 namespace fulmen::detail {
 

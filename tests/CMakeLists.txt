@@ -28,13 +28,13 @@ add_library(test_objects OBJECT
   data/data_test.cpp
   data/seed_test.cpp
   data/tokenizer_test.cpp
-  device/nvrtc_test.cpp
-  device/on_device_test.cpp
+  backend/device/nvrtc_test.cpp
+  backend/device/on_device_test.cpp
   distributed/callbacks_on_ranks_test.cpp
   distributed/job_test.cpp
   distributed/loop_on_ranks_test.cpp
   distributed/step_on_ranks_test.cpp
-  formats/safetensors_test.cpp
+  core/formats/safetensors_test.cpp
   models/fused_test.cpp
   models/gpt_test.cpp
   models/lstm_test.cpp
@@ -72,34 +72,34 @@ add_library(test_objects OBJECT
   trainer/session_test.cpp
   callbacks/fine_tuning_test.cpp
   cli/tensor_pool_test.cpp
-  exported/bad_archive_test.cpp
-  exported/exported_test.cpp
+  models/exported/bad_archive_test.cpp
+  models/exported/exported_test.cpp
   precision/recompute_test.cpp
-  kernels/activations_test.cpp
-  kernels/attention_test.cpp
-  kernels/convolution_test.cpp
-  kernels/extremes_test.cpp
-  kernels/linear_cross_entropy_test.cpp
-  kernels/products_test.cpp
-  kernels/switch_test.cpp
+  backend/kernels/activations_test.cpp
+  backend/kernels/attention_test.cpp
+  backend/kernels/convolution_test.cpp
+  backend/kernels/extremes_test.cpp
+  backend/kernels/linear_cross_entropy_test.cpp
+  backend/kernels/products_test.cpp
+  backend/kernels/switch_test.cpp
   precision/weight_casts_test.cpp
   data/workers_test.cpp
   metrics/metrics_test.cpp
-  device/card_rules_test.cpp
-  device/input_checks_test.cpp
-  device/memory_test.cpp
-  device/waits_test.cpp
+  backend/device/card_rules_test.cpp
+  backend/device/input_checks_test.cpp
+  backend/device/memory_test.cpp
+  backend/device/waits_test.cpp
   distributed/sync_batch_norm_test.cpp)
 if(FULMEN_TABLES)
   target_sources(test_objects PRIVATE
-    tables/column_types_test.cpp tables/predictions_test.cpp tables/table_data_test.cpp
-    tables/table_files_test.cpp)
+    data/tables/column_types_test.cpp data/tables/predictions_test.cpp data/tables/table_data_test.cpp
+    data/tables/table_files_test.cpp)
 endif()
 if(FULMEN_TABLES AND FULMEN_IMAGES)
   target_sources(test_objects PRIVATE cli/trained_with_test.cpp data/held_out_test.cpp)
 endif()
 if(FULMEN_IMAGES)
-  target_sources(test_objects PRIVATE images/image_folder_test.cpp)
+  target_sources(test_objects PRIVATE data/images/image_folder_test.cpp)
   target_compile_definitions(test_objects PRIVATE FULMEN_IMAGES)
   target_link_libraries(test_objects PRIVATE PNG::PNG)
 endif()

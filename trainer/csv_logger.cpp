@@ -2,8 +2,8 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/csv.h>
 #include <fulmen/core/version_folders.h>
-#include <fulmen/formats/csv.h>
 #include <fulmen/trainer/csv_logger.h>
 
 namespace fulmen {

@@ -1,6 +1,6 @@
 #include <ATen/TensorOperators.h>
+#include <fulmen/backend/device/backlog.h>
 #include <fulmen/core/text.h>
-#include <fulmen/device/backlog.h>
 #include <fulmen/trainer/metric_set.h>
 
 namespace fulmen {

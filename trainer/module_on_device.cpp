@@ -1,6 +1,6 @@
+#include <fulmen/backend/shared_storage.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
-#include <fulmen/precision/shared_storage.h>
 #include <fulmen/trainer/module_on_device.h>
 #include <torch/nn/module.h>
 

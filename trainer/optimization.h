@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/plugins/step.h>
+#include <fulmen/plugins/step/step.h>
 #include <fulmen/trainer/logging/metric_store.h>
 #include <fulmen/trainer/trainer.h>
 

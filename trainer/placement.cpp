@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/device/gpu.h>
+#include <fulmen/backend/device/gpu.h>
 #include <fulmen/trainer/placement.h>
 
 namespace fulmen::detail {

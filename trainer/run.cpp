@@ -1,13 +1,13 @@
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
+#include <fulmen/backend/device/gpu.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/data/built_in_data.h>
-#include <fulmen/device/gpu.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/unused_options.h>

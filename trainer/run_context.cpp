@@ -1,9 +1,9 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <fmt/format.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/assignment.h>
-#include <fulmen/device/transfer.h>
-#include <fulmen/formats/tensor_encoding.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/weights.h>
 

@@ -1,4 +1,4 @@
-#include <fulmen/device/gpu.h>
+#include <fulmen/backend/device/gpu.h>
 #include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/loops/fit.h>

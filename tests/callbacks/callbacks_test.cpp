@@ -1,6 +1,6 @@
 // Which files ModelCheckpoint keeps, and when EarlyStopping stops, is compared with Lightning in
 // trainer/loop_test.cpp.
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 
 #include "support/training.h"
 

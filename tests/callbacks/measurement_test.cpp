@@ -1,6 +1,6 @@
 // A decision uses a metric once, and only for the weights that it measured.
 #include <fulmen/callbacks/ema_weight_averaging.h>
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 
 #include "support/training.h"
 

@@ -1,4 +1,4 @@
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 
 #include "support/program.h"
 #include "support/training.h"

@@ -1,4 +1,4 @@
-#include <fulmen/data/text_data.h>
+#include <fulmen/data/text/text_data.h>
 
 #include "support/data_files.h"
 #include "support/program.h"

@@ -1,5 +1,5 @@
 // Compares every step and the final weights with Lightning's, on the cases in reference/cases.
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 
 #include <cmath>
 

@@ -1,4 +1,4 @@
-#include <fulmen/images/image_folder_data.h>
+#include <fulmen/data/images/image_folder_data.h>
 
 #include "support/archives.h"
 #include "support/pictures.h"

@@ -1,5 +1,5 @@
 // An option or an input takes effect, or fulmen says that it does not.
-#include <fulmen/data/text_data.h>
+#include <fulmen/data/text/text_data.h>
 #include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/linear.h>
 

@@ -1,6 +1,6 @@
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/data/tensor_data.h>
-#include <fulmen/data/text_data.h>
+#include <fulmen/data/text/text_data.h>
 #include <fulmen/data/torch_dataset.h>
 #include <torch/data/datasets.h>
 #include <torch/data/transforms/stack.h>

@@ -1,6 +1,6 @@
 // The fulmen program with one more model, which learns nothing and saves the batches that it gets.
 // The Python tests compare those, and their metrics, with what Python's libraries give.
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/fulmen.h>
 #include <fulmen/trainer/metric_set.h>
 

@@ -1,5 +1,5 @@
 // Jobs as launchers start them, and as they end when something goes wrong.
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 
 #include <fstream>
 

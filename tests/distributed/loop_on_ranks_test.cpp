@@ -1,4 +1,4 @@
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 
 #include "support/data_files.h"
 #include "support/ranks.h"

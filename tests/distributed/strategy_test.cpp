@@ -1,6 +1,6 @@
 #include <fulmen/callbacks/adaptive_clipping.h>
 #include <fulmen/callbacks/ema_weight_averaging.h>
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/distributed/ddp_strategy.h>
 #include <fulmen/optim/muon.h>
 #include <torch/nn/utils/clip_grad.h>

@@ -1,4 +1,4 @@
-#include <fulmen/exported/exported_network.h>
+#include <fulmen/models/exported/exported_network.h>
 
 #include <caffe2/serialize/inline_container.h>
 

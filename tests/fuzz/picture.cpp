@@ -1,4 +1,4 @@
-#include <fulmen/images/transform.h>
+#include <fulmen/data/images/transform.h>
 
 #include "target.h"
 

@@ -1,4 +1,4 @@
-#include <fulmen/tables/table_data.h>
+#include <fulmen/data/tables/table_data.h>
 
 #include "target.h"
 

@@ -1,4 +1,4 @@
-#include <fulmen/formats/torch_file.h>
+#include <fulmen/core/formats/torch_file.h>
 
 #include "target.h"
 

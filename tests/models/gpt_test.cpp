@@ -1,4 +1,4 @@
-#include <fulmen/data/text_data.h>
+#include <fulmen/data/text/text_data.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/plugins/native_amp.h>
 #include <torch/nn/utils/clip_grad.h>

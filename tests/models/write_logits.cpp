@@ -1,6 +1,6 @@
 // Writes what against_transformers.py compares: write_logits CHECKPOINT FOLDER OUTPUT TOKEN...
 // The sizes are those of the exported folder, but the weights are the checkpoint's.
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/models/gpt.h>
 #include <fulmen/trainer/weights.h>
 

@@ -1,4 +1,4 @@
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <nlohmann/json.hpp>
 #include <torch/serialize.h>
 

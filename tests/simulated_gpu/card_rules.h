@@ -9,7 +9,7 @@ std::string base_name(const c10::OperatorHandle& op);
 bool is_among(std::string_view name, std::initializer_list<std::string_view> names);
 
 /// What a card refuses or waits for in one operator, and a CPU does not.
-/// `tests/device/card_rules_test.cpp` holds both this and a real card to each rule.
+/// `tests/backend/device/card_rules_test.cpp` holds both this and a real card to each rule.
 class CardRules {
  public:
   using Arguments = c10::ArrayRef<c10::IValue>;

@@ -1,8 +1,8 @@
 // Takes the place of device/gpu_cuda.cpp.
 #include <ATen/Context.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <fulmen/backend/device/gpu.h>
 #include <fulmen/core/profiler.h>
-#include <fulmen/device/gpu.h>
 
 #include "simulated_gpu/memory.h"
 #include "simulated_gpu/runtime.h"

@@ -2,8 +2,8 @@
 #include <ATen/ATen.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <fulmen/device/gpu.h>
-#include <fulmen/device/transfer.h>
+#include <fulmen/backend/device/gpu.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/optim/cuda_threads.h>
 #include <gmock/gmock.h>
 

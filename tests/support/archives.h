@@ -1,7 +1,7 @@
 #pragma once
 
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/data/batch.h>
-#include <fulmen/formats/safetensors.h>
 #include <nlohmann/json.hpp>
 
 #include <caffe2/serialize/inline_container.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 
 #include "support/files.h"
 

@@ -1,6 +1,6 @@
 #include "support/files.h"
 
-#include <fulmen/device/gpu.h>
+#include <fulmen/backend/device/gpu.h>
 
 #include <fstream>
 #include <sstream>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/device/gpu.h>
+#include <fulmen/backend/device/gpu.h>
 
 #include <csignal>
 #include <spawn.h>

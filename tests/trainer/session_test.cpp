@@ -1,5 +1,5 @@
 #include <fulmen/callbacks/ema_weight_averaging.h>
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <torch/optim/lbfgs.h>
 
 #include "support/regression.h"

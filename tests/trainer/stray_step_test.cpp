@@ -1,5 +1,5 @@
 // An optimizer steps only inside fulmen's step.
-#include <fulmen/core/safetensors.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/plugins/native_amp.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/optim.h>

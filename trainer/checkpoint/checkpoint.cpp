@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/node.h>
-#include <fulmen/formats/safetensors.h>
-#include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 

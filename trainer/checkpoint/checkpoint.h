@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/core/error.h>
-#include <fulmen/formats/safetensors_file.h>
+#include <fulmen/core/formats/safetensors_file.h>
 
 #include <filesystem>
 

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/formats/torch_file.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
-#include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/data_metadata.h>
 #include <fulmen/trainer/checkpoint/rank_state.h>

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/torch_file.h>
 #include <fulmen/core/node.h>
-#include <fulmen/formats/torch_file.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
 

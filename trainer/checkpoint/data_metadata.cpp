@@ -3,8 +3,8 @@
 #include <fmt/ranges.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/text.h>
-#include <fulmen/formats/safetensors.h>
 #include <fulmen/trainer/checkpoint/data_metadata.h>
 
 #include <charconv>

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/text.h>
-#include <fulmen/formats/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/weights.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/core/profiler.h>
-#include <fulmen/plugins/step.h>
+#include <fulmen/plugins/step/step.h>
 #include <fulmen/trainer/hooks/hook_table.h>
 #include <fulmen/trainer/hooks/overrides.h>
 #include <fulmen/trainer/loops/boundary.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/formats/plot_file.h>
+#include <fulmen/core/formats/plot_file.h>
 #include <fulmen/metrics/metric.h>
 #include <fulmen/trainer/metrics.h>
 

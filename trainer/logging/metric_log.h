@@ -1,7 +1,7 @@
 #pragma once
 
-#include <fulmen/device/backlog.h>
-#include <fulmen/plugins/step.h>
+#include <fulmen/backend/device/backlog.h>
+#include <fulmen/plugins/step/step.h>
 #include <fulmen/trainer/logging/pending_logs.h>
 #include <fulmen/trainer/logging/run_output.h>
 #include <fulmen/trainer/loops/progress.h>

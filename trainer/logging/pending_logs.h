@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/device/transfer.h>
+#include <fulmen/backend/device/transfer.h>
 #include <fulmen/distributed/group.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/trainer/logging/loop_metrics.h>

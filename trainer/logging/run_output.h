@@ -1,9 +1,9 @@
 #pragma once
 
 #include <fulmen/core/folder_lock.h>
+#include <fulmen/core/formats/plot_file.h>
 #include <fulmen/core/log_file.h>
 #include <fulmen/distributed/group.h>
-#include <fulmen/formats/plot_file.h>
 #include <fulmen/plugins/step_outcome.h>
 #include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/logger.h>

@@ -1,7 +1,7 @@
 #include <ATen/ops/cat.h>
 #include <fmt/format.h>
 #include <fulmen/core/assignment.h>
-#include <fulmen/formats/tensor_encoding.h>
+#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/trainer/loops/batch_training.h>
 

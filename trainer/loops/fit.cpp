@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
-#include <fulmen/plugins/skip_limit.h>
+#include <fulmen/plugins/step/skip_limit.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/unused_options.h>

@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/plugins/skip_limit.h>
+#include <fulmen/plugins/step/skip_limit.h>
 #include <fulmen/trainer/loops/fit_loop.h>
 
 namespace fulmen::detail {

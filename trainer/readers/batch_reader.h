@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/data/data_loader.h>
-#include <fulmen/plugins/error_context.h>
+#include <fulmen/plugins/step/error_context.h>
 #include <fulmen/trainer/loops/progress.h>
 #include <fulmen/trainer/placement.h>
 

@@ -1,0 +1,329 @@
+#include <ATen/Parallel.h>
+#include <ATen/ops/ones.h>
+#include <fulmen/backend/kernels/attention_heads.h>
+#include <fulmen/backend/kernels/exponential.h>
+#include <fulmen/backend/kernels/flat_values.h>
+#include <fulmen/backend/kernels/gemm.h>
+#include <fulmen/backend/kernels/vector_code.h>
+
+#include <cmath>
+#include <cstring>
+
+namespace fulmen::detail {
+namespace {
+
+// Of the queries or the keys.
+struct Positions {
+  int64_t first;
+  int64_t count;
+};
+
+// Contiguous rows that belong to one thread.
+class Rows {
+ public:
+  explicit Rows(at::ScalarType type = at::kFloat) : type_(type) {}
+
+  /// The values are unspecified afterwards.
+  float* resize(int64_t rows, int64_t columns) {
+    rows_ = rows;
+    columns_ = columns;
+    if (std::cmp_less(values_.size(), rows * columns)) values_.resize(rows * columns);
+    return values_.data();
+  }
+  void fill_with_zeros(int64_t rows, int64_t columns) {
+    std::fill_n(resize(rows, columns), rows * columns, 0);
+  }
+  void set_to_product(const Matrix& left, const Matrix& right) {
+    if (left.columns == 0) return fill_with_zeros(left.rows, right.columns);
+    float* result = resize(left.rows, right.columns);
+    if (right.columns > 0) gemm(left, right, result);
+  }
+  /// These float32 rows in the type of `room`, which holds them if that is another.
+  Matrix in_type_of(Rows& room) {
+    if (room.type_ == type_) return all();
+    room.resize(rows_, columns_);
+    round_values(row(0), room.values_from(0), rows_ * columns_);
+    return room.all();
+  }
+
+  /// For float32 rows.
+  float* row(int64_t index) { return values_.data() + index * columns_; }
+  FlatValues values_from(int64_t row) {
+    return FlatValues(values_.data(), type_).from(row * columns_);
+  }
+  Matrix part(Positions rows) { return {values_from(rows.first), rows.count, columns_, columns_}; }
+  Matrix all() { return part({0, rows_}); }
+
+ private:
+  at::ScalarType type_;
+  std::vector<float> values_;
+  int64_t rows_ = 0;
+  int64_t columns_ = 0;
+};
+
+// A tensor of [batch, head, position, channel]. Heads are numbered as the queries' are, through
+// the whole batch.
+class HeadTensor {
+ public:
+  HeadTensor(const at::Tensor& tensor, const at::Tensor& query)
+      : tensor_(tensor), values_(FlatValues::to_read(tensor)), heads_(query.size(1)) {}
+
+  static int64_t offset(const at::Tensor& tensor, int64_t heads, int64_t head, int64_t position) {
+    return head / heads * tensor.stride(0) +
+           head % heads / (heads / tensor.size(1)) * tensor.stride(1) + position * tensor.stride(2);
+  }
+
+  void load(int64_t head, Positions positions, Rows& rows) const {
+    rows.resize(positions.count, tensor_.size(3));
+    for_each_row(head, positions, [&](int64_t index, FlatValues source, size_t size) {
+      const FlatValues target = rows.values_from(index);
+      if (source.type != target.type) return widen_values(source, rows.row(index), size);
+      std::memcpy(target.data, source.data, size * (source.is_narrow() ? 2 : 4));
+    });
+  }
+
+  void store(int64_t head, Positions positions, Rows& rows) const {
+    for_each_row(head, positions, [&](int64_t index, FlatValues target, size_t size) {
+      if (target.is_narrow()) return round_values(rows.row(index), target, size);
+      std::memcpy(target.data, rows.row(index), size * sizeof(float));
+    });
+  }
+
+ private:
+  void for_each_row(int64_t head, Positions positions, const auto& visit) const {
+    const FlatValues first = values_.from(offset(tensor_, heads_, head, positions.first));
+    const int64_t stride = tensor_.stride(2);
+    const int64_t size = tensor_.size(3);
+    for (int64_t index = 0; index < positions.count; ++index) {
+      // The rows lie too far apart for the CPU to see them coming.
+      for (int64_t channel = 0; channel < size && index + 8 < positions.count; channel += 16)
+        __builtin_prefetch(first.from((index + 8) * stride + channel).data);
+      visit(index, first.from(index * stride), size);
+    }
+  }
+
+  const at::Tensor& tensor_;
+  FlatValues values_;
+  int64_t heads_;
+};
+
+// MurmurHash3's last step.
+[[gnu::always_inline]] inline uint32_t mixed_bits(uint32_t bits) {
+  bits = (bits ^ bits >> 16U) * 0x85EBCA6BU;
+  bits = (bits ^ bits >> 13U) * 0xC2B2AE35U;
+  return bits ^ bits >> 16U;
+}
+
+// A hash of each weight's place decides, so the backward pass needs no saved mask.
+void apply_dropout(const AttentionOperands& operands, int64_t head, Positions queries,
+                   Positions keys, float* weights) {
+  if (operands.dropout == 0) return;
+  const auto threshold = static_cast<uint32_t>(operands.dropout * 0x1p32);
+  const auto factor = static_cast<float>(1 / (1 - operands.dropout));
+  const auto seed = static_cast<uint64_t>(operands.seed);
+  const int64_t first_row = head * operands.query.size(2) + queries.first;
+  vectorized([=] {
+    for (int64_t index = 0; index < queries.count; ++index) {
+      const uint32_t for_row = mixed_bits(static_cast<uint32_t>(seed + first_row + index));
+      const auto first = static_cast<uint32_t>((seed >> 32U) + keys.first);
+      float* row = weights + index * keys.count;
+#pragma omp simd
+      for (int i = 0; i < static_cast<int>(keys.count); ++i)
+        row[i] *= mixed_bits(for_row ^ (first + i) * 0x9E3779B9U) < threshold ? 0 : factor;
+    }
+  });
+}
+
+// `masked(score, i)` is the score of key i under the mask. If all are minus infinity, each weight
+// is `if_none`.
+[[gnu::always_inline]] inline void softmax_of_row(float* row, int count, const auto& masked,
+                                                  float if_none) {
+  float largest = std::numeric_limits<float>::lowest();
+#pragma omp simd reduction(max : largest)
+  for (int i = 0; i < count; ++i) {
+    const float score = row[i] = masked(row[i], i);
+    largest = score > largest ? score : largest;
+  }
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int i = 0; i < count; ++i) sum += row[i] = exponential(row[i] - largest);
+  const float share = sum == 0 ? if_none : 1 / sum;
+#pragma omp simd
+  for (int i = 0; i < count; ++i) row[i] *= share;
+}
+
+// One thread's work space.
+class HeadWorker {
+ public:
+  explicit HeadWorker(const AttentionOperands& operands)
+      : operands_(operands), all_keys_{0, operands.key.size(2)} {}
+
+  void forward(int64_t head, const HeadTensor& output) {
+    for_each_block(head, [&](Positions queries, Positions keys) {
+      apply_dropout(operands_, head, queries, keys, weights_.row(0));
+      result_.set_to_product(weights_.in_type_of(rounded_), values_.part(keys));
+      output.store(head, queries, result_);
+    });
+  }
+
+  // The weights are worked out again, since keeping them takes memory quadratic in the length.
+  void backward(int64_t head, const HeadTensor& upstream, const std::array<HeadTensor, 3>& out) {
+    for_keys_.fill_with_zeros(all_keys_.count, operands_.key.size(3));
+    for_values_.fill_with_zeros(all_keys_.count, operands_.value.size(3));
+    for_each_block(head, [&](Positions queries, Positions keys) {
+      upstream.load(head, queries, upstream_);
+      for_scores_.set_to_product(upstream_.all(), values_.part(keys).t());
+      apply_dropout(operands_, head, queries, keys, for_scores_.row(0));
+      undo_softmax(queries.count, static_cast<int>(keys.count));
+      apply_dropout(operands_, head, queries, keys, weights_.row(0));
+      const Matrix for_scores = for_scores_.in_type_of(rounded_);
+      result_.set_to_product(for_scores, keys_.part(keys));
+      out[0].store(head, queries, result_);
+      if (keys.count == 0) return;
+      gemm(for_scores.t(), queries_.all(), for_keys_.row(keys.first), 1);
+      gemm(weights_.in_type_of(rounded_).t(), upstream_.all(), for_values_.row(keys.first), 1);
+    });
+    out[1].store(head, all_keys_, for_keys_);
+    out[2].store(head, all_keys_, for_values_);
+  }
+
+ private:
+  // Calls `use(queries, keys)` for each block of queries, once its weights are known.
+  void for_each_block(int64_t head, const auto& use) {
+    const at::Tensor& query = operands_.query;
+    HeadTensor(operands_.key, query).load(head, all_keys_, keys_);
+    HeadTensor(operands_.value, query).load(head, all_keys_, values_);
+    // Smaller blocks leave out more of a causal mask's upper half; larger ones multiply faster.
+    const int64_t block = all_keys_.count <= 128 ? 32 : 64;
+    for (int64_t first = 0; first < query.size(2); first += block) {
+      const Positions queries{first, std::min(block, query.size(2) - first)};
+      const Positions keys = visible_keys(head, queries);
+      HeadTensor(query, query).load(head, queries, queries_);
+      weights_.set_to_product(queries_.all(), keys_.part(keys).t());
+      softmax(head, queries, keys);
+      use(queries, keys);
+    }
+  }
+
+  template <class Entry>
+  const Entry* mask_row(int64_t head, int64_t position) const {
+    return static_cast<const Entry*>(operands_.mask.const_data_ptr()) +
+           HeadTensor::offset(operands_.mask, operands_.query.size(1), head, position);
+  }
+
+  // A range outside which these queries see no key.
+  Positions visible_keys(int64_t head, Positions queries) const {
+    const int64_t count = all_keys_.count;
+    if (operands_.is_causal) return {0, std::min(count, queries.first + queries.count)};
+    if (!operands_.mask.defined()) return all_keys_;
+    constexpr int64_t kVector = 16;
+    const auto sees_any = [&]<class Entry>(int64_t first, Entry hidden) {
+      int is_seen = 0;
+      const int64_t width = std::min(kVector, count - first);
+      for (int64_t index = 0; index < queries.count && is_seen == 0; ++index) {
+        const Entry* row = mask_row<Entry>(head, queries.first + index) + first;
+        for (int64_t i = 0; i < width; ++i) is_seen |= row[i] != hidden;
+      }
+      return is_seen != 0;
+    };
+    const auto is_hidden = [&](int64_t first) {
+      return operands_.mask.is_floating_point() ? !sees_any(first, -HUGE_VALF)
+                                                : !sees_any(first, uint8_t{0});
+    };
+    int64_t begin = 0;
+    int64_t last = (count - 1) / kVector * kVector;
+    while (begin <= last && is_hidden(begin)) begin += kVector;
+    while (last > begin && is_hidden(last)) last -= kVector;
+    return begin > last ? Positions{0, 0}
+                        : Positions{begin, std::min(count, last + kVector) - begin};
+  }
+
+  void softmax(int64_t head, Positions queries, Positions keys) {
+    const auto count = static_cast<int>(keys.count);
+    const auto scale = static_cast<float>(operands_.scale);
+    // Without a mask only an overflow hides every key, and that must show.
+    const float if_none = operands_.mask.defined() ? 0 : NAN;
+    for (int64_t index = 0; index < queries.count; ++index) {
+      const int64_t position = queries.first + index;
+      const auto under = [=, row = weights_.row(index)](const auto& masked) {
+        vectorized([=] { softmax_of_row(row, count, masked, if_none); });
+      };
+      if (!operands_.mask.defined()) {
+        under([=, last = operands_.is_causal ? static_cast<int>(position) : count](float x, int i) {
+          return i <= last ? x * scale : -HUGE_VALF;
+        });
+      } else if (operands_.mask.is_floating_point()) {
+        under([=, added = mask_row<float>(head, position) + keys.first](float x, int i) {
+          return x * scale + added[i];
+        });
+      } else {
+        under([=, seen = mask_row<uint8_t>(head, position) + keys.first](float x, int i) {
+          // As bits, since a compiler makes no vector code of a choice by bytes here.
+          const uint32_t if_hidden = uint32_t{seen[i]} - 1;
+          return x * scale + std::bit_cast<float>(if_hidden & std::bit_cast<uint32_t>(-HUGE_VALF));
+        });
+      }
+    }
+  }
+
+  // From the gradient of the weights to that of the products of queries and keys.
+  void undo_softmax(int64_t rows, int count) {
+    vectorized([=, weights = weights_.row(0), gradients = for_scores_.row(0),
+                scale = static_cast<float>(operands_.scale)] {
+      for (int64_t index = 0; index < rows; ++index) {
+        const float* weight = weights + index * count;
+        float* gradient = gradients + index * count;
+        float mean = 0;
+#pragma omp simd reduction(+ : mean)
+        for (int i = 0; i < count; ++i) mean += weight[i] * gradient[i];
+#pragma omp simd
+        for (int i = 0; i < count; ++i) gradient[i] = scale * weight[i] * (gradient[i] - mean);
+      }
+    });
+  }
+
+  const AttentionOperands& operands_;
+  Positions all_keys_;
+  // Of the factors in its products.
+  at::ScalarType type_ =
+      gemm_takes(operands_.query.scalar_type()) ? operands_.query.scalar_type() : at::kFloat;
+  // Of the whole head.
+  Rows keys_{type_}, values_{type_}, for_keys_, for_values_;
+  // Of one block of queries.
+  Rows queries_{type_}, upstream_{type_}, rounded_{type_}, weights_, for_scores_, result_;
+};
+
+void for_each_head(const AttentionOperands& operands, const auto& work) {
+  const int64_t heads = operands.query.size(0) * operands.query.size(1);
+  at::parallel_for(0, heads, 1, [&](int64_t begin, int64_t end) {
+    HeadWorker worker(operands);
+    for (int64_t head = begin; head < end; ++head) work(worker, head);
+  });
+}
+
+}  // namespace
+
+void attend(const AttentionOperands& operands, const at::Tensor& output) {
+  for_each_head(operands, [&](HeadWorker& worker, int64_t head) {
+    worker.forward(head, {output, operands.query});
+  });
+}
+
+void attend_backward(const AttentionOperands& operands, const at::Tensor& upstream,
+                     const std::array<at::Tensor, 3>& gradients) {
+  const at::Tensor& query = operands.query;
+  for_each_head(operands, [&](HeadWorker& worker, int64_t head) {
+    worker.backward(head, {upstream, query},
+                    {{{gradients[0], query}, {gradients[1], query}, {gradients[2], query}}});
+  });
+}
+
+at::Tensor dropout_factors(const AttentionOperands& operands) {
+  const at::Tensor& query = operands.query;
+  const int64_t keys = operands.key.size(2);
+  at::Tensor factors = at::ones({query.size(0), query.size(1), query.size(2), keys}, at::kFloat);
+  apply_dropout(operands, 0, {0, factors.numel() / keys}, {0, keys}, factors.data_ptr<float>());
+  return factors;
+}
+
+}  // namespace fulmen::detail

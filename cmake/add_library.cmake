@@ -1,0 +1,73 @@
+function(fulmen_enable_warnings target)
+  # Options structs are meant to be initialized by naming only some of their fields.
+  set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
+    -Wnon-virtual-dtor -Woverloaded-virtual -Wno-missing-field-initializers)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+  set_target_properties(${target} PROPERTIES
+    COMPILE_WARNING_AS_ERROR ${FULMEN_WARNINGS_AS_ERRORS} CXX_EXTENSIONS OFF)
+endfunction()
+
+# Lets the compiler turn the target's loops into vector code. With `contraction` off, it fuses no
+# multiplication with an addition, and every instruction set gives the same bits.
+function(fulmen_has_kernels target contraction)
+  set(options -fno-math-errno -fno-trapping-math -ffp-contract=${contraction})
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${options}>")
+  target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
+endfunction()
+
+# Makes the current folder, with the subfolders named in FOLDERS, the library fulmen_<folder>. All
+# its sources are compiled, but for those under EXCLUDE. Its headers are reached as <fulmen/path.h>
+# through an include directory of its own, so a folder that is not under USES cannot be included.
+function(fulmen_add_library)
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "FOLDERS;EXCLUDE;USES;PRIVATE")
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME name)
+  file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}")
+  list(TRANSFORM arg_FOLDERS APPEND /*)
+  file(GLOB files CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" * ${arg_FOLDERS})
+  list(FILTER files INCLUDE REGEX "\\.(cpp|h)$")
+  list(REMOVE_ITEM files ${arg_EXCLUDE})
+
+  set(include_dir "${CMAKE_CURRENT_BINARY_DIR}/include")
+  foreach(header IN LISTS files)
+    if(header MATCHES "\\.h$")
+      file(CONFIGURE OUTPUT "${include_dir}/fulmen/${folder}/${header}"
+        CONTENT "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${header}\"\n" @ONLY)
+      fulmen_install_header(${header} ${folder}/${header})
+    endif()
+  endforeach()
+
+  add_library(fulmen_${name} STATIC ${files})
+  list(TRANSFORM arg_USES PREPEND fulmen_)
+  target_include_directories(fulmen_${name} SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})
+  target_include_directories(fulmen_${name} PUBLIC
+    "$<BUILD_INTERFACE:${include_dir}>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+  target_link_libraries(fulmen_${name}
+    PUBLIC ${arg_USES} fulmen::torch
+    PRIVATE ${FULMEN_FMT} ${arg_PRIVATE})
+  set_target_properties(fulmen_${name} PROPERTIES
+    EXPORT_NAME detail_${name} POSITION_INDEPENDENT_CODE ON
+    UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
+  fulmen_enable_warnings(fulmen_${name})
+  if(FULMEN_INSTALL)
+    install(TARGETS fulmen_${name} EXPORT fulmen)
+  endif()
+endfunction()
+
+# Compiles the source that needs CUDA, or else the one that says that it is missing. It is an object
+# file of its own, so that the tests can link a simulated GPU in its place.
+function(fulmen_add_cuda_source target with without)
+  set(source ${without})
+  if(FULMEN_CUDA)
+    set(source ${with})
+  endif()
+  target_sources(${target} PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_libraries(${target} PRIVATE ${FULMEN_CUDA_LIBRARIES})
+endfunction()
+
+function(fulmen_install_header file include_path)
+  cmake_path(GET include_path PARENT_PATH folder)
+  if(FULMEN_INSTALL)
+    install(FILES "${file}" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/fulmen/${folder}")
+  endif()
+endfunction()

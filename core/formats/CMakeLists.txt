@@ -1,0 +1,1 @@
+fulmen_add_library(USES core PRIVATE ZLIB::ZLIB)

@@ -1,0 +1,7 @@
+if(FULMEN_IMAGES)
+  set(unused decoder_absent.cpp)
+  set(libraries JPEG::JPEG PNG::PNG fulmen::exif fulmen::webp fulmen::webpdemux)
+else()
+  set(unused decoder.cpp jpeg.cpp png.cpp webp.cpp)
+endif()
+fulmen_add_library(EXCLUDE ${unused} USES data PRIVATE OpenMP::OpenMP_CXX ${libraries})

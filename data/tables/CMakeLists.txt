@@ -1,0 +1,7 @@
+if(FULMEN_TABLES)
+  set(unused arrow_absent.cpp)
+  set(libraries Arrow::arrow_shared Parquet::parquet_shared)
+else()
+  set(unused csv_dialect.cpp csv_reader.cpp parquet.cpp)
+endif()
+fulmen_add_library(EXCLUDE ${unused} USES text PRIVATE ICU::uc OpenMP::OpenMP_CXX ${libraries})

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <fulmen/core/state.h>
+#include <fulmen/data/tables/table.h>
+
+#include <span>
+
+namespace fulmen::detail {
+
+/// How the columns of a table become the numbers of "x", as learned from the training rows.
+class Features : public Stateful {
+ public:
+  struct Feature {
+    std::string name;
+    /// Empty for a number. Each has a place in "x". "" stands for a missing value.
+    std::vector<std::string> categories;
+    /// A missing number is filled in with the mean.
+    double mean = 0;
+    double deviation = 1;
+  };
+  struct Choice {
+    /// A column that the user has named is never left out for looking like IDs.
+    std::vector<std::string> insisted_on;
+    /// The target and the like.
+    std::vector<std::string> left_out;
+    /// Columns of text that must be used, though the user has not said how.
+    std::vector<std::string> asked_for;
+  };
+
+  /// Throws InputError, which names them, if it is not clear what some columns hold.
+  void fit(const Table& table, std::span<const int64_t> rows, const Choice& choice);
+  /// Keeps the choice of columns, and learns their scales and categories from these rows alone.
+  void refit(const Table& table, std::span<const int64_t> rows);
+
+  const std::vector<Feature>& all() const { return features_; }
+  std::vector<std::string> names() const;
+  int64_t width() const;
+  /// The rank of each number of "x", were the columns in the order of their names.
+  std::vector<int64_t> ranks() const;
+  /// One line for the user, which names the columns that were left out.
+  std::string summary() const;
+  /// They are from a checkpoint that took "None" and the like for missing in every file.
+  bool is_from_first_release() const { return is_from_first_release_; }
+
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+
+ private:
+  std::vector<Feature> features_;
+  std::vector<std::string> unused_;
+  bool is_from_first_release_ = false;
+};
+
+/// Applies that to the rows of one table.
+class FeatureEncoder {
+ public:
+  /// Tells the user if `rows` have categories that training had not. Unless `allows_unseen`, it
+  /// throws InputError if a column has only such.
+  FeatureEncoder(const Features& features, const Table& table, std::span<const int64_t> rows,
+                 bool standardizes, bool allows_unseen);
+
+  int64_t width() const { return width_; }
+  /// `x` must be zeros.
+  void encode(CellStore::Row cells, float* x) const;
+
+ private:
+  struct Number {
+    size_t column;
+    int64_t place;
+    double fill;
+    double shift;
+    double scale;
+  };
+  struct Category {
+    int64_t place_of(double cell) const;
+
+    size_t column;
+    /// The place in "x" of each of the table's codes, and last of a missing value; or -1.
+    std::vector<int64_t> places;
+  };
+
+  static void report_unseen(const Category& category, const Table& table,
+                            std::span<const int64_t> rows, bool is_allowed);
+
+  std::vector<Number> numbers_;
+  std::vector<Category> categories_;
+  int64_t width_ = 0;
+};
+
+}  // namespace fulmen::detail

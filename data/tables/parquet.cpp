@@ -1,0 +1,191 @@
+#include <fmt/format.h>
+#include <fulmen/core/progress_note.h>
+#include <fulmen/core/text.h>
+#include <fulmen/data/tables/arrow_status.h>
+#include <fulmen/data/tables/table_builder.h>
+#include <fulmen/data/tables/table_writer.h>
+#include <nlohmann/json.hpp>
+
+#include <arrow/api.h>
+#include <arrow/io/file.h>
+#include <arrow/util/key_value_metadata.h>
+#include <arrow/visit_array_inline.h>
+#include <cmath>
+#include <numeric>
+#include <parquet/arrow/reader.h>
+#include <parquet/arrow/schema.h>
+#include <parquet/arrow/writer.h>
+
+namespace fulmen::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Gives a block the cell of an Arrow array.
+struct ArrowCell {
+  template <class Array>
+  arrow::Status Visit(
+      const Array& array) const {  // NOLINT(readability-identifier-naming): Arrow's.
+    using Type = Array::TypeClass;
+    if (array.IsNull(index)) return arrow::Status::OK();
+    if constexpr (std::is_same_v<Type, arrow::DictionaryType>) {
+      const ArrowCell value{block, column, row, array.GetValueIndex(index), takes_numbers};
+      return arrow::VisitArrayInline(*array.dictionary(), &value);
+    } else if constexpr (arrow::is_base_binary_type<Type>::value ||
+                         arrow::is_binary_view_like_type<Type>::value) {
+      block->set_text(row, column, array.GetView(index), /*is_typed=*/true);
+    } else if constexpr (arrow::is_number_type<Type>::value &&
+                         !std::is_same_v<Type, arrow::HalfFloatType>) {
+      const auto number = static_cast<double>(array.Value(index));
+      if (takes_numbers) block->set_number(row, column, number);
+      if (!takes_numbers && !std::isnan(number))
+        block->set_text(row, column, fmt::format("{}", array.Value(index)));
+    } else {
+      ARROW_ASSIGN_OR_RAISE(const auto scalar, array.GetScalar(index));
+      block->set_text(row, column, scalar->ToString());
+    }
+    return arrow::Status::OK();
+  }
+
+  CellBlock* block;
+  size_t column;
+  int64_t row;
+  int64_t index;
+  bool takes_numbers;
+};
+
+class ParquetWriter final : public TableWriter {
+ public:
+  explicit ParquetWriter(fs::path path) : TableWriter(std::move(path)) {}
+
+  void write(const std::vector<OutputColumn>& columns) override {
+    arrow::FieldVector fields;
+    arrow::ArrayVector arrays;
+    for (const OutputColumn& column : columns) {
+      arrays.push_back(
+          std::visit([&](const auto& cells) { return array_of(cells); }, column.cells));
+      fields.push_back(arrow::field(printable(column.name), arrays.back()->type()));
+    }
+    const auto schema = arrow::schema(fields);
+    if (!writer_) {
+      // A row group is held in memory until it is full.
+      const int64_t rows = std::max<int64_t>((int64_t{1} << 22U) / std::ssize(columns), 1);
+      writer_ = value_of(parquet::arrow::FileWriter::Open(
+          *schema, arrow::default_memory_pool(),
+          value_of(arrow::io::FileOutputStream::Open(draft().path())),
+          parquet::WriterProperties::Builder().max_row_group_length(rows)->build()));
+    }
+    check(
+        writer_->WriteRecordBatch(*arrow::RecordBatch::Make(schema, arrays[0]->length(), arrays)));
+  }
+
+ private:
+  void finish() override {
+    if (writer_) check(writer_->Close());
+  }
+
+  void check(const arrow::Status& status) const {
+    if (!status.ok()) fail(status.detail() ? status.detail()->ToString() : status.message());
+  }
+  template <class T>
+  T value_of(arrow::Result<T> result) const {
+    check(result.status());
+    return std::move(result).ValueUnsafe();
+  }
+
+  template <class T>
+  std::shared_ptr<arrow::Array> array_of(const std::vector<T>& cells) const {
+    typename arrow::CTypeTraits<T>::BuilderType builder;
+    check(builder.AppendValues(cells));
+    return value_of(builder.Finish());
+  }
+  std::shared_ptr<arrow::Array> array_of(const OutputColumn::Texts& cells) const {
+    arrow::StringBuilder builder;
+    for (const auto& cell : cells) check(cell ? builder.Append(*cell) : builder.AppendNull());
+    return value_of(builder.Finish());
+  }
+
+  std::unique_ptr<parquet::arrow::FileWriter> writer_;
+};
+
+void add_leaves(const parquet::arrow::SchemaField& field, const fs::path& path,
+                std::vector<int>& leaves) {
+  if (!field.is_leaf()) {
+    throw InputError(fmt::format(
+        "{}: the column {} holds lists or records. Give each value a column, or drop it.",
+        path.string(), quoted_cell(field.field->name())));
+  }
+  leaves.push_back(field.column_index);
+}
+
+// pandas notes which columns are its index, and which numbers stand for categories.
+std::unordered_map<size_t, ColumnKind> kinds_from_pandas(const parquet::FileMetaData& metadata,
+                                                         const std::vector<std::string>& names) {
+  const auto& entries = metadata.key_value_metadata();
+  nlohmann::json note = nlohmann::json::parse(entries ? entries->Get("pandas").ValueOr("") : "",
+                                              nullptr, /*allow_exceptions=*/false);
+  if (!note.is_object()) return {};
+  std::unordered_map<std::string, ColumnKind> by_name;
+  for (const nlohmann::json& name : note["index_columns"]) {
+    if (name.is_string()) by_name.emplace(name.get<std::string>(), ColumnKind::skip);
+  }
+  for (nlohmann::json& column : note["columns"]) {
+    if (column.is_object() && column["pandas_type"] == "categorical" &&
+        column["field_name"].is_string())
+      by_name.emplace(column["field_name"].get<std::string>(), ColumnKind::category);
+  }
+  std::unordered_map<size_t, ColumnKind> kinds;
+  for (size_t place = 0; place < names.size(); ++place) {
+    if (by_name.contains(names[place])) kinds[place] = by_name.at(names[place]);
+  }
+  return kinds;
+}
+
+}  // namespace
+
+void read_parquet(TableBuilder& builder) {
+  const fs::path& path = builder.table().path;
+  parquet::arrow::FileReaderBuilder opener;
+  check_arrow(opener.OpenFile(path), path);
+  parquet::ArrowReaderProperties properties;
+  // Otherwise the whole file is read ahead into memory.
+  properties.set_pre_buffer(false);
+  properties.set_batch_size(int64_t{1} << 13U);
+  const auto file = value_of_arrow(opener.properties(properties)->Build(), path);
+  const std::vector<parquet::arrow::SchemaField>& fields = file->manifest().schema_fields;
+  std::vector<std::string> names;
+  names.reserve(fields.size());
+  for (const auto& field : fields) names.push_back(field.field->name());
+  std::vector<int> leaves;
+  const auto declared = kinds_from_pandas(*file->parquet_reader()->metadata(), names);
+  for (size_t place = 0;
+       const std::optional<size_t>& column : builder.set_header(names, declared)) {
+    if (column) add_leaves(fields[place], path, leaves);
+    ++place;
+  }
+
+  std::vector<int> groups(file->num_row_groups());
+  std::iota(groups.begin(), groups.end(), 0);
+  ProgressNote progress("Reading " + path.string(), file->parquet_reader()->metadata()->num_rows());
+  const auto batches = value_of_arrow(file->GetRecordBatchReader(groups, leaves), path);
+  int64_t lines = 0;
+  while (const auto batch = value_of_arrow(batches->Next(), path)) {
+    CellBlock block = builder.new_block(batch->num_rows());
+    for (int64_t row = 0; row < batch->num_rows(); ++row) block.set_line(row, row + 1);
+    for (size_t column = 0; const auto& array : batch->columns()) {
+      const ColumnKind kind = builder.table().columns[column].kind;
+      ArrowCell cell{&block, column++, 0, 0,
+                     kind == ColumnKind::infer || kind == ColumnKind::number};
+      for (; cell.row < batch->num_rows(); cell.index = ++cell.row)
+        check_arrow(arrow::VisitArrayInline(*array, &cell), path);
+    }
+    builder.append(block, std::exchange(lines, lines + batch->num_rows()));
+    progress.advance(batch->num_rows());
+  }
+}
+
+std::unique_ptr<TableWriter> parquet_writer(const fs::path& path) {
+  return std::make_unique<ParquetWriter>(path);
+}
+
+}  // namespace fulmen::detail

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <fulmen/data/tables/cell_store.h>
+#include <fulmen/data/tables/table_options.h>
+
+#include <unordered_map>
+
+namespace fulmen::detail {
+
+enum class ColumnKind : uint8_t {
+  skip,
+  /// Numbers or categories, whichever the cells turn out to be.
+  infer,
+  number,
+  /// Values that repeat. They are trimmed, and each is kept once.
+  category,
+  /// Kept as it stands.
+  text,
+};
+
+struct Column {
+  std::string name;
+  ColumnKind kind = ColumnKind::skip;
+  /// The cells of categories and of text hold indices into these.
+  std::vector<std::string> values;
+  /// An inferred column has more values than were kept, so its cells mean nothing.
+  bool has_too_many = false;
+  /// The file itself says that the cells are text, as Parquet and JSON can.
+  bool is_typed = false;
+  /// A cell "NA" was taken for missing, as the default has it.
+  bool has_na = false;
+};
+
+/// The columns that were read from a file. Each cell is a number, and NaN if it is missing.
+class Table {
+ public:
+  int64_t size() const { return cells_.size(); }
+  CellStore::Row row(int64_t index) const { return cells_.row(index); }
+  /// "" for one that is missing.
+  std::string_view text(int64_t index, size_t column) const;
+  std::optional<size_t> find(const std::string& name) const;
+  /// For a message: the file, and the row as a spreadsheet numbers it.
+  std::string place(int64_t index) const;
+  std::string place_of_line(int64_t line) const;
+
+  /// False if another column has its name.
+  bool add_column(Column column);
+  /// The row has the number of its line after its cells.
+  void append(std::span<const double> row) { cells_.append(row); }
+  void truncate(int64_t rows) { cells_.truncate(rows); }
+
+  std::filesystem::path path;
+  std::vector<Column> columns;
+  /// Where rows of totals start, if the option `totals` has not said what to do with them.
+  std::optional<int64_t> totals_row;
+
+ private:
+  CellStore cells_;
+  std::unordered_map<std::string, size_t> column_by_name_;
+};
+
+struct TableRequest {
+  struct Wanted {
+    std::string name;
+    ColumnKind kind;
+    /// The option that names the column, for the error if it is absent. Empty, it may be absent.
+    std::string option;
+  };
+
+  /// Of two with one name, the first counts.
+  std::vector<Wanted> columns;
+  ColumnKind others = ColumnKind::skip;
+  /// A CSV row whose cells are all empty is kept, as pandas keeps it. A blank line never is.
+  bool keeps_empty_rows = false;
+};
+
+/// Reads CSV, TSV, Parquet, JSON Lines or a JSON list of objects. Throws InputError.
+Table read_table(const std::filesystem::path& path, const TableFormatOptions& format,
+                 TableRequest request);
+
+/// In quotes, cut short, and safe for a terminal.
+std::string quoted_cell(std::string_view text);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <fulmen/data/built_in_data.h>
+#include <fulmen/data/holdout.h>
+#include <fulmen/data/tables/target.h>
+
+namespace fulmen::detail {
+
+/// What the data modules on tables share: their files, the split, the target and the checkpoint.
+/// A file is read when it is first needed, so prediction needs no training file.
+class TableModule : public BuiltInData {
+ public:
+  std::optional<DataLoader> train_dataloader() override { return loader_of(Split::train); }
+  std::optional<DataLoader> val_dataloader() override { return loader_of(Split::val); }
+  std::optional<DataLoader> test_dataloader() override { return loader_of(Split::test); }
+  std::optional<DataLoader> predict_dataloader() override { return loader_of(Split::predict); }
+
+  DataInfo data_info() override;
+  std::string sample_name_column() const override;
+  std::string name_of_sample(int64_t index) const override;
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+  void load_split(const State& state) override;
+  /// The weights expect the same inputs as before, so those are kept if the options allow it.
+  void load_for_fine_tuning(const State& state) override;
+
+ protected:
+  struct Setup {
+    std::optional<std::filesystem::path> path;
+    TableSplitOptions split;
+    TableFormatOptions format;
+    DataLoaderOptions loader;
+    std::optional<Target> target;
+    /// The column that names a row in the predictions.
+    std::optional<std::string> id_column;
+    /// The options that a checkpoint must agree with, by name.
+    std::map<std::string, std::string> fixed_options;
+  };
+  /// The samples of one split.
+  struct Rows {
+    Split split;
+    std::shared_ptr<const Table> table;
+    std::vector<int64_t> indices;
+    /// If there is a target: its tensor, and perhaps "sample_weight".
+    at::Tensor target;
+    std::optional<at::Tensor> weights;
+  };
+
+  explicit TableModule(Setup setup);
+
+  /// Learns from the training rows, unless a checkpoint has told what they would.
+  void prepare();
+  bool is_prepared() const { return is_prepared_; }
+  /// Tells of `rows` that have nothing to learn from, out of `all`. Throws InputError if they are
+  /// so many that an empty cell may mean something.
+  void leave_out(const Table& table, const std::vector<int64_t>& rows, size_t all,
+                 std::string_view why) const;
+
+ private:
+  /// The columns to read, beside the target.
+  virtual TableRequest request(Split split) const = 0;
+  /// The columns that the model sees. `rows` are those with a target.
+  virtual std::vector<std::string> input_columns(const Table& table,
+                                                 const std::vector<int64_t>& rows) = 0;
+  /// Whether the state of a checkpoint without a record of its samples fits these training rows.
+  virtual bool was_trained_on(const std::shared_ptr<const Table>& /*table*/,
+                              const std::vector<int64_t>& rows, const State& state) {
+    return had_samples(state, rows.size());
+  }
+  virtual void learn(const Table& /*table*/, const std::vector<int64_t>& /*training_rows*/) {}
+  /// What it has learned.
+  virtual Stateful* learned() { return nullptr; }
+  virtual std::shared_ptr<const Dataset> dataset_of(Rows rows) = 0;
+  virtual DataLoaderOptions loader_options(Split split, const DataLoaderOptions& given) const;
+
+  std::shared_ptr<const Table> read(const std::filesystem::path& path, const std::string& option,
+                                    Split split) const;
+  /// Empty if there is no target.
+  std::vector<double> targets_in(const Table& table, Split split) const;
+  Samples samples_in(const Table& table, const std::vector<double>& targets);
+  void read_main_file();
+  std::optional<Rows> rows_of(Split split);
+  std::optional<DataLoader> loader_of(Split split);
+
+  Setup setup_;
+  Holdout holdout_;
+  bool is_prepared_ = false;
+  /// By a checkpoint, whose run has accepted the rows that are left out.
+  bool is_restored_ = false;
+  /// Without that of the split.
+  State state_;
+  std::shared_ptr<const Table> main_table_;
+  std::vector<double> main_targets_;
+  SplitRows main_rows_;
+  std::shared_ptr<const Table> predicted_table_;
+  std::array<std::shared_ptr<const Dataset>, 4> datasets_;
+};
+
+}  // namespace fulmen::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <fulmen/core/formats/json_file.h>
+#include <fulmen/core/formats/zip_reader.h>
+#include <fulmen/core/mapped_file.h>
+#include <fulmen/core/state.h>
+
+namespace fulmen::detail {
+
+/// What `torch.export.save` writes: a zip file with graphs as JSON, and their tensors as plain
+/// bytes. Its pickles are never read. The functions throw the bare cause; see `with_archive`.
+class Archive {
+ public:
+  explicit Archive(std::string_view file);
+
+  bool has_record(const std::string& name) const { return zip_.contains(name); }
+  Json json(const std::string& record);
+  Json program(const std::string& name);
+  /// The program's `state_dict`. Tied names give one tensor, in all programs. Those that were
+  /// trained in Python require gradients.
+  State weights(const std::string& program);
+  State constants(const std::string& program);
+
+  /// The bytes of the file, with what has been written to its tensors since they were read.
+  std::string bytes();
+
+ private:
+  State tensors(const std::string& folder, const std::string& config);
+
+  ZipReader zip_;
+  /// By their description.
+  std::map<std::string, at::Tensor> tensors_;
+};
+
+/// Whatever goes wrong in `use` becomes an InputError that names the file.
+void with_archive(const std::filesystem::path& path, const std::function<void(Archive&)>& use);
+
+/// Writes a copy of the archive at `source` that holds these weights.
+void write_archive_with_weights(const std::filesystem::path& source, const State& weights,
+                                const std::filesystem::path& output);
+
+/// From an archive's number for it.
+at::ScalarType scalar_type_in(const Json& number);
+
+}  // namespace fulmen::detail

@@ -1,0 +1,209 @@
+#include <fulmen/models/exported/fuse.h>
+#include <fulmen/models/exported/fusions.h>
+
+#include <ranges>
+
+namespace fulmen::detail {
+namespace {
+
+// A match is checked against every node that it spans.
+constexpr size_t kWidestMatch = 200;
+
+std::set<size_t> values_read_by(const GraphNode& node) {
+  std::set<size_t> values;
+  for (const Operand& operand : node.operands)
+    operand.for_each_value([&](size_t value) { values.insert(value); });
+  return values;
+}
+
+bool writes_in_place(const GraphNode& node) { return node.op && node.op->schema().is_mutable(); }
+
+// For each value, the places of the nodes that read it.
+std::vector<std::vector<size_t>> readers_in(const Graph& graph) {
+  std::vector<std::vector<size_t>> readers(graph.value_count);
+  for (size_t place = 0; place < graph.nodes.size(); ++place) {
+    for (const size_t value : values_read_by(graph.nodes[place])) readers[value].push_back(place);
+  }
+  return readers;
+}
+
+// Convolutional networks run faster channels-last. That is safe if nothing asks for strides, and no
+// memory is written under one name and read under another.
+bool can_run_channels_last(const Graph& graph) {
+  static const std::set<std::string> kNeedTracedLayout = {
+      "as_strided", "as_strided_",     "sym_stride.int", "_unsafe_view", "view_as",
+      "view.dtype", "view_as_complex", "convolution",    "_convolution"};
+  const auto readers = readers_in(graph);
+  std::vector<bool> is_written(graph.value_count);
+  bool has_batch_norm = false;
+  // Backwards, so that a view is known to be written to before its base is met.
+  for (const GraphNode& node : std::views::reverse(graph.nodes)) {
+    if (!node.reads_activations) continue;
+    const std::string name = operator_name(node);
+    if (!node.op || kNeedTracedLayout.contains(name)) return false;
+    has_batch_norm = has_batch_norm || name == "batch_norm";
+    const Operand& first = node.operands.front();
+    if (first.kind != Operand::Kind::value) continue;
+    if (writes_in_place(node)) {
+      is_written[first.value] = true;
+    } else if (node.op->schema().arguments().front().alias_info() != nullptr) {
+      const auto results = is_written.begin() + static_cast<ptrdiff_t>(node.first_result);
+      if (!is_written[first.value] &&
+          std::count(results, results + static_cast<ptrdiff_t>(node.result_count), true) == 0)
+        continue;
+      if (readers[first.value].size() > 1 || first.value < graph.input_count) return false;
+      is_written[first.value] = true;
+    }
+  }
+  return has_batch_norm;
+}
+
+// A trace leaves out a `contiguous` that its example did not need. Other strides may need it.
+void copy_where_views_fail(Graph& graph) {
+  for (GraphNode& node : graph.nodes) {
+    if (const std::string name = operator_name(node); name == "view" || name == "view_as") {
+      node.op = c10::Dispatcher::singleton().findSchemaOrThrow(
+          name == "view" ? "aten::reshape" : "aten::reshape_as", "");
+    }
+    for (Graph& inner : node.graphs) copy_where_views_fail(inner);
+  }
+}
+
+// Finds the groups of nodes that may run as one, at the place of their last.
+class Fuser {
+ public:
+  explicit Fuser(const Graph& graph)
+      : graph_(graph), readers_(readers_in(graph)), is_output_(graph.value_count) {
+    for (const Operand& output : graph.outputs)
+      output.for_each_value([&](size_t value) { is_output_[value] = true; });
+  }
+
+  /// The node for a match at `place`, if there is one among the nodes that are still free.
+  std::optional<GraphNode> take(const Fusion& fusion, size_t place) {
+    const std::optional<Match> match = matcher_.match(fusion.pattern, place);
+    if (!match || !is_closed(*match) || !can_be_put_off(*match)) return std::nullopt;
+    GraphNode fused = fused_node(fusion, *match);
+    if (fused.skips_outputs && !fusion.may_skip_outputs) return std::nullopt;
+    for (const size_t part : match->nodes) is_taken_[part] = true;
+    return fused;
+  }
+
+  bool is_taken(size_t place) const { return is_taken_[place]; }
+
+ private:
+  // Whether no other node reads what the match computes on its way.
+  bool is_closed(const Match& match) const {
+    const auto is_inside = [&](size_t place) { return match.nodes.contains(place); };
+    return std::ranges::all_of(match.nodes, [&](size_t place) {
+      const GraphNode& node = graph_.nodes[place];
+      const auto is_result = [&](const auto& item) {
+        return item.second.kind == Operand::Kind::value && item.second.value == node.first_result;
+      };
+      // As in `shortcut += norm(x)`, whose result others may know by the shortcut's name.
+      const bool writes_outside =
+          writes_in_place(node) && std::ranges::any_of(match.captured, [&](const auto& item) {
+            return item.second.kind == Operand::Kind::value &&
+                   item.second.value == node.operands.front().value;
+          });
+      return !is_taken_[place] && !writes_outside &&
+             std::ranges::none_of(match.captured, is_result) &&
+             (place == *match.nodes.rbegin() ||
+              std::ranges::all_of(readers_[node.first_result], is_inside));
+    });
+  }
+
+  // Whether the nodes in between leave the match's operands as they are.
+  bool can_be_put_off(const Match& match) const {
+    if (*match.nodes.rbegin() - *match.nodes.begin() > kWidestMatch) return false;
+    std::set<size_t> read;
+    for (size_t place = *match.nodes.begin(); place < *match.nodes.rbegin(); ++place) {
+      const GraphNode& node = graph_.nodes[place];
+      const std::set<size_t> own = values_read_by(node);
+      if (match.nodes.contains(place)) {
+        read.insert(own.begin(), own.end());
+        continue;
+      }
+      const bool shares =
+          std::ranges::any_of(own, [&](size_t value) { return read.contains(value); });
+      if (!node.graphs.empty() || (writes_in_place(node) && (node.reads_activations || shares)) ||
+          (shares && operator_name(node) == "batch_norm"))
+        return false;
+    }
+    return true;
+  }
+
+  GraphNode fused_node(const Fusion& fusion, const Match& match) const {
+    const GraphNode& last = graph_.nodes[*match.nodes.rbegin()];
+    GraphNode fused{.fusion = &fusion,
+                    .operands = std::vector<Operand>(fusion.place_count),
+                    .first_result = last.first_result,
+                    .result_count = 1,
+                    .modules = last.modules,
+                    .reads_activations = last.reads_activations};
+    for (const auto& [place, operand] : match.captured) fused.operands[place] = operand;
+    std::set<size_t> inner_values;
+    for (const size_t place : match.nodes) {
+      GraphNode& part = fused.parts.emplace_back(graph_.nodes[place]);
+      std::erase_if(part.last_reads, [&](size_t value) { return !inner_values.contains(value); });
+      // The parts may need more than the kernel does, such as the sizes of a view.
+      for (const size_t value : values_read_by(part)) {
+        if (!inner_values.contains(value))
+          fused.operands.push_back({.kind = Operand::Kind::value, .value = value});
+      }
+      inner_values.insert(part.first_result);
+      fused.modules.erase(std::ranges::mismatch(fused.modules, part.modules).in1,
+                          fused.modules.end());
+      if (part.batch_norm_module) fused.batch_norm_module = part.batch_norm_module;
+      if (part.first_result != last.first_result && is_output_[part.first_result])
+        fused.skips_outputs = true;
+    }
+    return fused;
+  }
+
+  const Graph& graph_;
+  Matcher matcher_{graph_};
+  std::vector<std::vector<size_t>> readers_;
+  std::vector<bool> is_output_;
+  std::vector<bool> is_taken_ = std::vector<bool>(graph_.nodes.size());
+};
+
+}  // namespace
+
+void fuse(Graph& graph) {
+  std::vector<const Fusion*> wanted;
+  for (const Fusion& fusion : fusions()) wanted.push_back(&fusion);
+  graph.may_be_channels_last = can_run_channels_last(graph);
+  if (graph.may_be_channels_last) wanted.push_back(&channels_last_convolution());
+  copy_where_views_fail(graph);
+  Fuser fuser(graph);
+  std::vector<GraphNode> nodes;
+  // Backwards, since a longer match ends later than a shorter one within it.
+  for (size_t place = graph.nodes.size(); place-- > 0;) {
+    if (fuser.is_taken(place)) continue;
+    std::optional<GraphNode> fused;
+    for (const Fusion* fusion : wanted) {
+      if (!fused) fused = fuser.take(*fusion, place);
+    }
+    nodes.push_back(fused ? std::move(*fused) : graph.nodes[place]);
+  }
+  std::ranges::reverse(nodes);
+  graph.nodes = std::move(nodes);
+  note_last_reads(graph);
+}
+
+void note_last_reads(Graph& graph) {
+  std::vector<bool> is_read_later(graph.value_count);
+  for (const Operand& output : graph.outputs)
+    output.for_each_value([&](size_t value) { is_read_later[value] = true; });
+  for (GraphNode& node : std::views::reverse(graph.nodes)) {
+    node.last_reads.clear();
+    const auto note = [&](size_t value) {
+      if (!is_read_later[value]) node.last_reads.push_back(value);
+      is_read_later[value] = true;
+    };
+    for (size_t result = 0; result < node.result_count; ++result) note(node.first_result + result);
+    for (const Operand& operand : node.operands) operand.for_each_value(note);
+  }
+}
+
+}  // namespace fulmen::detail

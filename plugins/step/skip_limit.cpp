@@ -1,0 +1,61 @@
+#include <fmt/format.h>
+#include <fulmen/plugins/step/skip_limit.h>
+
+#include <algorithm>
+
+namespace fulmen::detail {
+namespace {
+
+constexpr const char* kNonFiniteAdvice =
+    "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
+
+}  // namespace
+
+void check_skip_limit(const Step& step) {
+  const PrecisionSettings& settings = settings_of(step.plugin);
+  const Updates updates = step.updates();
+  const auto stuck = std::ranges::find_if(updates, [&](const auto& update) {
+    return update->consecutive_skips >= settings.max_consecutive_skips;
+  });
+  if (stuck == updates.end()) return;
+  const StepOutcome& outcome = (*stuck)->outcome;
+  std::string advice = kNonFiniteAdvice;
+  if (outcome.kind == StepOutcome::Kind::vetoed) {
+    advice = "If that is intended, raise amp.max_consecutive_skips.";
+  } else if (const std::string weight = step.model.non_finite_weight(); !weight.empty()) {
+    advice = weight;
+  } else if (outcome.loss_scale > 1) {
+    advice = fmt::format("The loss scale was still {:g}, which may be too high: lower amp.{}.",
+                         outcome.loss_scale,
+                         settings.scaler.dynamic ? "init_scale or amp.min_scale" : "loss_scale");
+  } else if (step.scaling().is_active()) {
+    advice = fmt::format(
+        "The loss scale is down to {:g}, so scaling is not the cause. {} If activations outgrow "
+        "float16, use bf16-mixed.",
+        outcome.loss_scale, advice);
+  }
+  throw Error(fmt::format("{} steps in a row were skipped: {}. {}", (*stuck)->consecutive_skips,
+                          outcome.reason, advice));
+}
+
+void check_result(const Step& step, bool is_trial) {
+  if (const std::string weight = step.model.non_finite_weight(); !weight.empty())
+    throw Error(weight);
+  for (const auto& update : step.updates()) {
+    const int64_t steps = update->applied_steps + update->skipped_steps;
+    const int64_t others = steps - update->failed_steps;
+    const bool never_stepped = others == 0 && steps > 0 && !is_trial;
+    if (!never_stepped && update->failed_steps - update->search_steps <= others) continue;
+    const double scale = step.scaling().scale();
+    throw Error(fmt::format(
+        "{} of {} steps{} were skipped: {}. {}{}", update->failed_steps, steps,
+        update->index > 0 ? fmt::format(" of optimizer {}", update->index) : "",
+        update->last_failure, kNonFiniteAdvice,
+        scale > 1 ? fmt::format(" The loss scale, now {:g}, may also be too high: lower "
+                                "amp.init_scale, or a fixed amp.loss_scale.",
+                                scale)
+                  : ""));
+  }
+}
+
+}  // namespace fulmen::detail

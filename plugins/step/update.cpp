@@ -1,0 +1,325 @@
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+#include <fulmen/backend/kernels/flat_values.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/profiler.h>
+#include <fulmen/core/random.h>
+#include <fulmen/optim/any_optimizer.h>
+#include <fulmen/optim/optimizer.h>
+#include <fulmen/plugins/step/update.h>
+#include <fulmen/precision/autocast.h>
+#include <fulmen/precision/kernels.h>
+#include <fulmen/precision/snapshots.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace fulmen::detail {
+namespace {
+
+constexpr const char* kSpoiledByHook = "a hook made the gradients non-finite";
+
+// Leaves an optimizer's step from inside its closure.
+struct StepAbandoned : std::exception {};
+
+AutocastGuard without_autocast(const std::vector<NamedParameter>& parameters) {
+  return {parameters.front().tensor.device().type(), std::nullopt};
+}
+
+}  // namespace
+
+Update::Update(const torch::nn::Module& model, const MasterWeights& masters,
+               const Sharding& sharding, torch::optim::Optimizer& owner, size_t number,
+               bool in_own_loop)
+    : optimizer(&owner),
+      builtin(dynamic_cast<BuiltinOptimizer*>(&owner)),
+      index(number),
+      may_use_closure(!is_first_order(owner)),
+      parameters(trained_parameters(model, owner, number)),
+      step_guard(owner, in_own_loop),
+      skippable_(dynamic_cast<SkippableStep*>(&owner)),
+      masters_(masters),
+      sharding_(sharding) {}
+
+bool Update::can_fuse() const {
+  if (builtin == nullptr || masters_.settings().stochastic_rounding) return false;
+  // A master that holds only this rank's rows fits once its parameter is narrowed to them.
+  return builtin->can_treat_gradients(masters_) ||
+         (!sharding_.empty() && builtin->device_kernels(nullptr));
+}
+
+bool Update::can_decide_on_device() const {
+  if (skippable_ == nullptr) return false;
+  std::vector<at::Tensor> gradients;
+  for (const auto& [name, tensor] : parameters) {
+    if (tensor.grad().defined()) gradients.push_back(tensor.grad());
+  }
+  return are_dense_on_one_gpu(gradients);
+}
+
+Verdict Update::judge(double unscale) const {
+  const double max_norm = clip_options.by_value ? 0 : clip_options.threshold;
+  const bool has_own_kernels =
+      builtin != nullptr && builtin->device_kernels(&masters_) == Kernels::cuda;
+  return (has_own_kernels ? judge_with_cuda : judge_with_aten)(gradient_values(parameters), unscale,
+                                                               max_norm);
+}
+
+void Update::unscale(double factor, double loss_scale, Way way) {
+  const Span span("unscale and check");
+  phase = Phase::unscaled;
+  gradient_guard.reset();
+  outcome = {.optimizer_index = index, .loss_scale = loss_scale};
+  // Only to name a gradient that is not finite. With thousands of tensors, this pass is costly.
+  const auto list_gradients = [this] {
+    with_gradient_.clear();
+    for (size_t number = 0; number < parameters.size(); ++number) {
+      if (parameters[number].tensor.grad().defined()) with_gradient_.push_back(number);
+    }
+  };
+  if (way.on_device) {
+    list_gradients();
+    verdict = judge(factor);
+    overflowed = verdict->non_finite;
+    findings_ = Readback(verdict->findings);
+    spoiled_by_hook_ = {};
+    pending_.unscale = factor;
+    if (!way.for_hook) return;
+    verdict->clip.reset();
+    show_masters();
+    apply_pending();
+    return;
+  }
+  // bfloat16 gradients that stay so are rounded by the unscale, which must not depend on who looks.
+  const bool rounds = factor != 1 && masters_.settings().weights == at::kBFloat16;
+  // A kernel would reach only this rank's shards, and a later hook may read the others.
+  const bool is_fused = !way.for_hook && !rounds && sharding_.empty() && can_fuse();
+  if (is_fused) {
+    pending_.unscale = factor;
+  } else if (way.for_hook || sharding_.empty()) {
+    show_masters();
+  }
+  const std::vector<double> norms = is_fused
+                                        ? measure_as_scaled(gradient_values(parameters), factor)
+                                        : scale_and_measure(gradient_values(parameters), factor);
+  outcome.grad_norm = combined_norm(norms);
+  const auto bad = std::ranges::find_if_not(norms, [](double norm) { return std::isfinite(norm); });
+  if (bad == norms.end()) return;
+  list_gradients();
+  note_non_finite(bad - norms.begin());
+}
+
+void Update::note_non_finite(size_t gradient) {
+  outcome.kind = StepOutcome::Kind::non_finite;
+  outcome.reason = fmt::format("the gradient of '{}' is not finite",
+                               parameters[with_gradient_.at(gradient)].name);
+}
+
+void Update::show_masters() {
+  if (view_) return;
+  std::vector<at::Tensor> with_shared_masters;
+  for (const auto& [name, tensor] : parameters) {
+    masters_.widen_gradient(tensor);
+    if (sharding_.contains(tensor) && masters_.master_of(tensor) != nullptr)
+      with_shared_masters.push_back(tensor);
+  }
+  view_.emplace(masters_, tensors_of(parameters));
+  if (!with_shared_masters.empty()) sharding_.all_gather(with_shared_masters, with_shared_masters);
+  for (const auto& [name, tensor] : parameters) {
+    // A sparse gradient was summed in float32 even where its parameter is stepped in bfloat16.
+    at::Tensor& gradient = tensor.mutable_grad();
+    if (gradient.defined() && gradient.is_sparse())
+      gradient = gradient.coalesce().to(tensor.scalar_type());
+  }
+}
+
+void Update::show_gradients(const std::function<void(Gradients&)>& hook) {
+  const AutocastGuard no_autocast = without_autocast(parameters);
+  was_shown_ = true;
+  Gradients gradients(parameters, index, verdict ? overflowed : at::Tensor());
+  hook(gradients);
+  if (gradients.veto_) veto(*gradients.veto_);
+  if (!verdict || !outcome.applied() || gradient_values(parameters).empty()) return;
+  verdict = judge(/*unscale=*/1);
+  spoiled_by_hook_ = Readback(verdict->non_finite);
+  verdict->non_finite = verdict->non_finite.maximum(overflowed);
+}
+
+void Update::veto(std::string reason) {
+  outcome.kind = StepOutcome::Kind::vetoed;
+  outcome.reason = std::move(reason);
+}
+
+void Update::clip(bool at_once) {
+  if (clip_options.threshold > 0 && outcome.applied()) plan_clip();
+  const bool kernel_clips = (sharding_.empty() && !view_ && !verdict) || can_fuse();
+  // After a skipped step, hooks may read the true gradients.
+  if (at_once || !outcome.applied() || !kernel_clips) apply_pending();
+}
+
+void Update::plan_clip() {
+  const Span span("clip");
+  if (clip_options.by_value) {
+    pending_.limit = clip_options.threshold;
+    return;
+  }
+  if (verdict) return;
+  const double norm = was_shown_ ? combined_norm(scale_and_measure(gradient_values(parameters), 1))
+                                 : outcome.grad_norm;
+  if (std::isfinite(norm)) {
+    pending_.clip = clip_factor(norm, clip_options.threshold);
+  } else {
+    veto(kSpoiledByHook);
+  }
+}
+
+void Update::apply_pending() {
+  if (sharding_.empty()) show_masters();
+  if (!has_pending()) return;
+  const GradientTreatment treatment = std::exchange(pending_, {});
+  const at::Tensor clip = verdict ? std::exchange(verdict->clip, {}) : at::Tensor();
+  const c10::AutoGradMode no_grad(false);
+  const std::vector<at::Tensor> gradients = gradient_values(parameters);
+  for (const double factor : {treatment.unscale, treatment.clip}) scale_all(gradients, factor);
+  if (clip.defined() && outcome.applied()) scale_all(gradients, clip);
+  if (treatment.limit == GradientTreatment::kNoLimit) return;
+  for (const at::Tensor& gradient : gradients) gradient.clamp_(-treatment.limit, treatment.limit);
+}
+
+void Update::step(const Closure& closure, bool keeps_gradients) {
+  const Span span("optimizer step");
+  std::optional<OwnShards> own;
+  const auto end = c10::make_scope_exit([this] { close(); });
+  if (!outcome.applied()) return;
+  step_guard.set_armed(false);
+  const AutocastGuard no_autocast = without_autocast(parameters);
+  if (!sharding_.empty()) {
+    view_.reset();
+    own.emplace(sharding_, parameters);
+    if (!can_fuse()) view_.emplace(masters_, own->parameters());
+  }
+  // A GPU's kernels treat gradients in place, and the whole of them is treated below.
+  for (const at::Tensor& shard :
+       own&& has_pending() ? own->parameters() : std::vector<at::Tensor>()) {
+    if (shard.grad().defined() && !shard.is_cpu()) shard.mutable_grad() = shard.grad().clone();
+  }
+  if (view_ && !has_pending()) {
+    step_optimizer(closure);
+  } else {
+    builtin->update_all(&masters_, pending_, verdict ? &*verdict : nullptr,
+                        keeps_gradients && !own);
+  }
+  if (masters_.settings().stochastic_rounding && view_ && outcome.applied())
+    view_->round_stochastically(mix(applied_steps, index));
+  if (!own || !keeps_gradients) return;
+  view_.reset();
+  own.reset();
+  apply_pending();
+}
+
+void Update::step_optimizer(const Closure& closure) {
+  if (verdict) {
+    skippable_->step_unless(verdict->non_finite);
+    return;
+  }
+  if (!may_use_closure) {
+    optimizer->step();
+    return;
+  }
+  const WeightCopy start(tensors_of(parameters));
+  const double first_norm = outcome.grad_norm;
+  bool is_first = true;
+  try {
+    optimizer->step([&] {
+      // The window's own passes are the first evaluation, unless the optimizer has moved already.
+      if (!std::exchange(is_first, false) || start.differs()) {
+        close();
+        closure.evaluate();
+        step_guard.set_armed(false);
+        if (!outcome.applied()) throw StepAbandoned();
+        outcome.grad_norm = first_norm;
+      }
+      return at::scalar_tensor(closure.loss(), at::kDouble);
+    });
+  } catch (const StepAbandoned&) {
+    start.restore();
+    // Its history holds half a step by now.
+    optimizer->state().clear();
+  }
+}
+
+void Update::read_verdict() {
+  verdict.reset();
+  const std::span<const double> found = findings_.values();
+  outcome.grad_norm = found[0];
+  const bool has_stepped = outcome.applied();
+  if (!std::isfinite(outcome.grad_norm)) {
+    note_non_finite(static_cast<size_t>(found[1]));
+  } else if (!spoiled_by_hook_.is_empty() && spoiled_by_hook_.wait().item<float>() != 0) {
+    veto(kSpoiledByHook);
+  }
+  if (has_stepped && !outcome.applied()) skippable_->uncount_update();
+}
+
+void Update::drop_gradients() {
+  for (const NamedParameter& parameter : parameters) parameter.tensor.mutable_grad().reset();
+  close();
+}
+
+void Update::close() {
+  phase = Phase::empty;
+  gradient_guard.reset();
+  view_.reset();
+  pending_ = {};
+  was_shown_ = false;
+}
+
+void Update::record(int64_t global_step) {
+  if (outcome.applied()) {
+    ++applied_steps;
+    consecutive_skips = 0;
+    return;
+  }
+  ++consecutive_skips;
+  // Ever more rarely: a dynamic scale overflows now and then by design.
+  if (!std::has_single_bit(static_cast<uint64_t>(++skipped_steps))) return;
+  const bool was_scaled = outcome.kind == StepOutcome::Kind::non_finite && outcome.loss_scale != 1;
+  warn(fmt::format("step {}{} was skipped ({} so far): {}{}.", global_step,
+                   index > 0 ? fmt::format(" of optimizer {}", index) : "", skipped_steps,
+                   outcome.reason,
+                   was_scaled ? fmt::format(" at the loss scale {:g}", outcome.loss_scale) : ""));
+}
+
+void Update::record_failure(const StepOutcome& skipped, bool scale_has_fallen) {
+  if (skipped.kind != StepOutcome::Kind::non_finite && skipped.reason != kSpoiledByHook) return;
+  ++failed_steps;
+  if (applied_steps == 0 && scale_has_fallen) ++search_steps;
+  last_failure = skipped.reason;
+}
+
+State Update::state_dict() const {
+  State state;
+  state.set_integer("applied_steps", applied_steps);
+  state.set_integer("skipped_steps", skipped_steps);
+  state.set_integer("consecutive_skips", consecutive_skips);
+  if (failed_steps > 0) {
+    state.set_integer("failed_steps", failed_steps);
+    state.set_integer("search_steps", search_steps);
+  }
+  state.set_integer("holds_gradients", phase == Phase::scaled ? 1 : 0);
+  return state;
+}
+
+void Update::load_state_dict(const State& state) {
+  applied_steps = state.integer("applied_steps");
+  skipped_steps = state.integer("skipped_steps");
+  consecutive_skips = state.integer("consecutive_skips");
+  failed_steps = state.contains("failed_steps") ? state.integer("failed_steps") : 0;
+  search_steps = failed_steps > 0 ? state.integer("search_steps") : 0;
+  drop_gradients();
+  if (state.integer("holds_gradients") != 0) phase = Phase::scaled;
+}
+
+}  // namespace fulmen::detail
