@@ -12,7 +12,6 @@ namespace fulmen::detail {
 constexpr c10::DispatchKey kSyncBatchNormKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr c10::DispatchKey kLoraKey = c10::DispatchKey::DeferredInit;
 constexpr c10::DispatchKey kFloat8Key = c10::DispatchKey::AutocastPrivateUse1;
-constexpr c10::DispatchKey kWeightCastKey = c10::DispatchKey::AutocastXLA;
 constexpr c10::DispatchKey kCudaRulesKey = c10::DispatchKey::AutocastHPU;
 constexpr c10::DispatchKey kCastKey = c10::DispatchKey::AutocastIPU;
 

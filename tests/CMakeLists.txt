@@ -82,7 +82,6 @@ add_library(test_objects OBJECT
   backend/kernels/linear_cross_entropy_test.cpp
   backend/kernels/products_test.cpp
   backend/kernels/switch_test.cpp
-  precision/weight_casts_test.cpp
   data/workers_test.cpp
   metrics/metrics_test.cpp
   backend/device/card_rules_test.cpp

@@ -10,7 +10,6 @@
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/recompute.h>
-#include <fulmen/precision/weight_casts.h>
 
 #include <algorithm>
 #include <cmath>
@@ -116,7 +115,6 @@ void Step::step_optimizer(Update& update, const Hook& hook, const std::function<
     run(updates_, hook, Goal::true_gradients);
     window_is_open_ = false;
   };
-  forget_weight_casts();
   const auto arm_again = c10::make_scope_exit([this] { arm_guards(); });
   // In the other modes, the gradients are dropped before anyone could read them.
   errors.run(*update.optimizer, "step", [&] {
@@ -347,7 +345,6 @@ Step::Step(PrecisionPlugin& precision, std::shared_ptr<Strategy> chosen, Group& 
   plugin.scaling_.reset();
   // Now, rather than once a loader's thread may be using the dispatcher.
   install_fast_kernels();
-  install_weight_casts();
 }
 
 Step::~Step() {
@@ -373,7 +370,6 @@ ForwardScope Step::enter_forward(c10::Device device) {
   });
   if (const OperandRules* rules = model.masters().operand_rules())
     enter_operand_casts(scope, *rules);
-  if (fast_kernels && at::autocast::is_autocast_enabled(c10::kCPU)) enter_weight_casts(scope);
   if (enter_more_) enter_more_(scope);
   scope.enter<Assignment<std::function<ForwardScope()>>>(
       forward_scope_opener(), [this, device] { return enter_forward(device); });
