@@ -1,9 +1,8 @@
 #include <ATen/autocast_mode.h>
 #include <fulmen/backend/cuda_rules.h>
-#include <fulmen/backend/interception.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/backend/recurrent_layers.h>
 #include <fulmen/core/error.h>
-#include <torch/library.h>
 
 namespace fulmen::detail {
 namespace {
@@ -91,48 +90,45 @@ void follow(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   op.callBoxed(stack);
 }
 
+std::vector<std::string> with_only_a_cpu_rule() {
+  std::vector<std::string> names;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const c10::OperatorHandle op = dispatcher.findOp(name).value();
+    if (name.getNamespace() == "aten" && !op.hasKernelForDispatchKey(kCudaRulesKey) &&
+        op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU))
+      names.push_back(c10::toString(name));
+  }
+  return names;
+}
+
+template <Rule rule>
+Registration rule_for(const std::vector<std::string>& operators) {
+  return {kCudaRulesKey, operators, follow<rule>};
+}
+
+}  // namespace
+
 // The lists are those of the LibTorch that fulmen is built with.
 #define FULMEN_OPERATION(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
 #define FULMEN_REDISPATCHED(function, name, ...) name,
 
-struct CudaRuleKernels {
-  CudaRuleKernels() {
-    others.fallback(torch::CppFunction::makeFallthrough());
-    // NOLINTBEGIN(bugprone-suspicious-missing-comma): a name and its overload are joined.
-    add<Rule::lower_precision>({AT_FORALL_LOWER_PRECISION_FP(FULMEN_OPERATION)});
-    add<Rule::float32>({AT_FORALL_FP32(FULMEN_OPERATION)});
-    add<Rule::float32>({AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(FULMEN_REDISPATCHED)});
-    add<Rule::float32_result>({AT_FORALL_FP32_SET_OPT_DTYPE(FULMEN_OPERATION)});
-    add<Rule::widest>({AT_FORALL_PROMOTE(FULMEN_OPERATION)});
-    // NOLINTEND(bugprone-suspicious-missing-comma)
-    add<Rule::refused>({"binary_cross_entropy"});
-    for (const char* name : kRecurrentLayers) add<Rule::recurrent>({name});
-
-    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-      const c10::OperatorHandle op = dispatcher.findOp(name).value();
-      if (name.getNamespace() == "aten" && !op.hasKernelForDispatchKey(kCudaRulesKey) &&
-          op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU))
-        add<Rule::none>({c10::toString(name)});
-    }
-  }
-
-  template <Rule rule>
-  void add(std::initializer_list<std::string> names) {
-    for (const std::string& name : names)
-      kernels.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&follow<rule>>());
-  }
-
-  torch::Library others{torch::Library::IMPL, "_", kCudaRulesKey, __FILE__, __LINE__};
-  torch::Library kernels{torch::Library::IMPL, "aten", kCudaRulesKey, __FILE__, __LINE__};
-};
+void install_cuda_rules() {
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): a name and its overload are joined.
+  static const std::array kRules = {
+      rule_for<Rule::lower_precision>({AT_FORALL_LOWER_PRECISION_FP(FULMEN_OPERATION)}),
+      rule_for<Rule::float32>({AT_FORALL_FP32(FULMEN_OPERATION)}),
+      rule_for<Rule::float32>({AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(FULMEN_REDISPATCHED)}),
+      rule_for<Rule::float32_result>({AT_FORALL_FP32_SET_OPT_DTYPE(FULMEN_OPERATION)}),
+      rule_for<Rule::widest>({AT_FORALL_PROMOTE(FULMEN_OPERATION)}),
+      rule_for<Rule::refused>({"binary_cross_entropy"}),
+      rule_for<Rule::recurrent>({kRecurrentLayers.begin(), kRecurrentLayers.end()}),
+      rule_for<Rule::none>(with_only_a_cpu_rule())};
+  // NOLINTEND(bugprone-suspicious-missing-comma)
+}
 
 #undef FULMEN_OPERATION
 #undef FULMEN_REDISPATCHED
-
-}  // namespace
-
-void install_cuda_rules() { static const CudaRuleKernels kKernels; }
 
 void enter_cuda_rules(ForwardScope& scope) { scope.enter<DispatchKeyScope>(kCudaRulesKey); }
 

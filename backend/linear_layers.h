@@ -5,7 +5,7 @@
 #include <ATen/ops/matmul.h>
 #include <ATen/ops/mm.h>
 #include <c10/util/FunctionRef.h>
-#include <fulmen/backend/interception.h>
+#include <fulmen/backend/dispatch.h>
 #include <torch/library.h>
 
 namespace fulmen::detail {
@@ -39,11 +39,10 @@ template <c10::DispatchKey key, at::Tensor (*layer)(const LinearCall&)>
 class LinearKernels {
  public:
   LinearKernels() {
-    others_.fallback(torch::CppFunction::makeFallthrough());
-    kernels_.impl("linear", &linear);
-    kernels_.impl("addmm", &addmm);
-    kernels_.impl("matmul", &product<at::matmul>);
-    kernels_.impl("mm", &product<at::mm>);
+    kernels_->impl("linear", &linear);
+    kernels_->impl("addmm", &addmm);
+    kernels_->impl("matmul", &product<at::matmul>);
+    kernels_->impl("mm", &product<at::mm>);
   }
 
  private:
@@ -76,8 +75,7 @@ class LinearKernels {
     return run({input, right, true, {}, [&] { return usual(input, right); }});
   }
 
-  torch::Library others_{torch::Library::IMPL, "_", key, __FILE__, __LINE__};
-  torch::Library kernels_{torch::Library::IMPL, "aten", key, __FILE__, __LINE__};
+  std::shared_ptr<torch::Library> kernels_ = make_library(key);
 };
 
 }  // namespace fulmen::detail

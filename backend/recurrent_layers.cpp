@@ -1,7 +1,6 @@
 #include <ATen/autocast_mode.h>
-#include <fulmen/backend/interception.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/backend/recurrent_layers.h>
-#include <torch/library.h>
 
 namespace fulmen::detail {
 namespace {
@@ -25,13 +24,9 @@ void recurrent_layer(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }  // namespace
 
 void install_recurrent_rule() {
-  static const torch::Library kKernels = [] {
-    torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::AutocastCUDA, __FILE__,
-                           __LINE__);
-    for (const char* name : kRecurrentLayers)
-      library.impl(name, torch::CppFunction::makeFromBoxedFunction<&recurrent_layer>());
-    return library;
-  }();
+  static const Registration kRule(c10::DispatchKey::AutocastCUDA,
+                                  {kRecurrentLayers.begin(), kRecurrentLayers.end()},
+                                  recurrent_layer);
 }
 
 }  // namespace fulmen::detail

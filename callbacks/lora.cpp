@@ -55,19 +55,18 @@ at::Tensor adapted_layer(const detail::LinearCall& call) {
   return (result + change * adapter->scaling).to(result.scalar_type());
 }
 
-at::Tensor checked_embedding(const at::Tensor& weight, const at::Tensor& indices,
-                             c10::SymInt padding, bool scale_by_frequency, bool sparse) {
+void checked_embedding(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                       torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard only_once(detail::kLoraKey);
-  if (const LoraAdapter* adapter = adapter_of(weight))
+  const c10::IValue& weight = torch::jit::peek(*stack, 0, op.schema().arguments().size());
+  if (const LoraAdapter* adapter = adapter_of(weight.toTensor()))
     refuse_layer(adapter->name, "which is an embedding, not a linear layer");
-  return at::embedding_symint(weight, indices, std::move(padding), scale_by_frequency, sparse);
+  op.callBoxed(stack);
 }
 
 struct LoraKernels {
-  LoraKernels() { embeddings.impl("embedding", &checked_embedding); }
-
   detail::LinearKernels<detail::kLoraKey, adapted_layer> layers;
-  torch::Library embeddings{torch::Library::IMPL, "aten", detail::kLoraKey, __FILE__, __LINE__};
+  detail::Registration embeddings{detail::kLoraKey, {"embedding"}, checked_embedding};
 };
 
 void count_read(const at::Tensor& tensor) {

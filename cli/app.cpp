@@ -1,8 +1,8 @@
+#include <fulmen/backend/allocator.h>
+#include <fulmen/backend/memory_limit.h>
 #include <fulmen/cli/app.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/config.h>
-#include <fulmen/cli/heap.h>
-#include <fulmen/cli/memory_guard.h>
 #include <fulmen/cli/own_runs.h>
 #include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/assignment.h>
@@ -23,7 +23,6 @@ int App::run(int argc, const char* const* argv) const {
 
 int App::run(const std::vector<std::string>& arguments) const {
   std::optional<detail::SignalScope> signals(detail::SignalScope::Response::exit);
-  detail::keep_freed_memory();
   const detail::MemoryGuard memory;
   detail::take_print_failure();
   try {

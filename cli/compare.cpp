@@ -1,10 +1,10 @@
 #include <fmt/format.h>
+#include <fulmen/backend/allocator.h>
 #include <fulmen/backend/device/gpu.h>
 #include <fulmen/backend/shared_storage.h>
 #include <fulmen/cli/compare.h>
 #include <fulmen/cli/loss_chart.h>
 #include <fulmen/cli/output_paths.h>
-#include <fulmen/cli/tensor_memory.h>
 #include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>

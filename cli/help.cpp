@@ -1,6 +1,7 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/backend/device/gpu.h>
+#include <fulmen/backend/kernels/gemm.h>
 #include <fulmen/backend/kernels/vector_code.h>
 #include <fulmen/cli/arguments.h>
 #include <fulmen/cli/compare.h>
@@ -81,9 +82,13 @@ std::string version_text() {
   for (int64_t index = 0; index < gpu_count(); ++index)
     gpus += (index > 0 ? ", " : "") +
             gpu_model({c10::kCUDA, static_cast<c10::DeviceIndex>(index)}).name;
-  return fmt::format("fulmen {}\nLibTorch {}\nCPU kernels: {}, on {} thread(s)\nGPUs: {}\n",
-                     kVersion, TORCH_VERSION, vector_code_name(), at::get_num_threads(),
-                     gpus.empty() ? "none; " + why_no_gpu() : gpus);
+  return fmt::format(
+      "fulmen {}\nLibTorch {}\nCPU kernels: {}, on {} thread(s)\nFast kernels: attention, "
+      "activations, norms, cross entropy{}\nGPUs: {}\n",
+      kVersion, TORCH_VERSION, vector_code_name(), at::get_num_threads(),
+      has_fast_gemm() ? ", products, convolutions"
+                      : "; not products or convolutions, which need oneDNN and AVX2",
+      gpus.empty() ? "none; " + why_no_gpu() : gpus);
 }
 
 std::string help_text(const Catalog& catalog, const std::string& topic) {

@@ -1,12 +1,11 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
-#include <fulmen/backend/interception.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
 #include <fulmen/distributed/message.h>
 #include <fulmen/distributed/sync_batch_norm.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
 namespace fulmen::detail {
 namespace {
@@ -149,12 +148,14 @@ torch::jit::Stack normalize(const NormOperands& norm) {
           statistics.variance.add(norm.epsilon).rsqrt()};
 }
 
-void unsynchronized(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void unsynchronized(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                    torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard only_once(kSyncBatchNormKey);
   op.callBoxed(stack);
 }
 
-void synchronized(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void synchronized(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const auto arguments = torch::jit::last(*stack, schema.arguments().size());
   const auto named = [&](const char* name) {
@@ -166,7 +167,7 @@ void synchronized(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   };
   // Autograd's threads take on the key, and not the scope.
   if (active_sync == nullptr || !named("training").toBool() || tensor("input").dim() < 2)
-    return unsynchronized(op, stack);
+    return unsynchronized(op, keys, stack);
 
   const c10::impl::ExcludeDispatchKeyGuard only_once(kSyncBatchNormKey);
   NormOperands norm{tensor("input"),        tensor("weight"),      tensor("bias"),
@@ -185,25 +186,16 @@ void synchronized(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
             std::back_inserter(*stack));
 }
 
-struct SyncKernels {
-  SyncKernels() {
-    others.fallback(torch::CppFunction::makeFallthrough());
-    for (const char* name :
-         {"batch_norm", "native_batch_norm", "_native_batch_norm_legit",
-          "_native_batch_norm_legit.no_stats", "_native_batch_norm_legit_functional"})
-      norms.impl(name, torch::CppFunction::makeFromBoxedFunction<&synchronized>());
-    // LibTorch computes it by a batch norm.
-    norms.impl("instance_norm", torch::CppFunction::makeFromBoxedFunction<&unsynchronized>());
-  }
-
-  torch::Library others{torch::Library::IMPL, "_", kSyncBatchNormKey, __FILE__, __LINE__};
-  torch::Library norms{torch::Library::IMPL, "aten", kSyncBatchNormKey, __FILE__, __LINE__};
-};
-
 }  // namespace
 
 SyncBatchNorm::SyncBatchNorm(ProcessGroup& ranks) : group(ranks) {
-  static const SyncKernels kKernels;
+  static const Registration kNorms(
+      kSyncBatchNormKey,
+      {"batch_norm", "native_batch_norm", "_native_batch_norm_legit",
+       "_native_batch_norm_legit.no_stats", "_native_batch_norm_legit_functional"},
+      synchronized);
+  // LibTorch computes it by a batch norm.
+  static const Registration kInstanceNorm(kSyncBatchNormKey, {"instance_norm"}, unsynchronized);
 }
 
 void SyncBatchNorm::enter(ForwardScope& scope) const {

@@ -1,49 +1,15 @@
 #include <ATen/ThreadLocalState.h>
 #include <c10/util/ScopeExit.h>
+#include <fulmen/backend/engine.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/random.h>
 #include <fulmen/precision/recompute.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/saved_variable_hooks.h>
 
 namespace fulmen::detail {
 namespace {
 
 namespace autograd = torch::autograd;
-
-using SavedHooks = std::unique_ptr<autograd::SavedVariableHooks>;
-thread_local std::function<SavedHooks()> make_saved_hooks;
-
-// Autograd asks its engine for the hooks of each tensor that it saves, and C++ has no other way in.
-// Outside a recomputed segment this one answers as LibTorch's own does.
-struct EngineWithHooks final : autograd::Engine {
-  // LibTorch starts the GPUs' threads once in a process, for whichever engine runs first.
-  EngineWithHooks() {
-    get_base_engine().initialize_device_threads_pool();
-    start_device_threads();
-  }
-
-  SavedHooks get_default_saved_variable_hooks() override {
-    return make_saved_hooks ? make_saved_hooks() : nullptr;
-  }
-};
-
-autograd::Engine& engine_with_hooks() {
-  static EngineWithHooks engine;
-  return engine;
-}
-
-void install_engine() {
-  const autograd::Engine* present = &autograd::Engine::get_default_engine();
-  if (present == &engine_with_hooks()) return;
-  if (present != &autograd::Engine::get_base_engine()) {
-    throw Error(
-        "recomputation needs autograd's engine, which Python has taken in this process. Train "
-        "without it, or in a program that does not import torch.");
-  }
-  autograd::set_default_engine_stub(engine_with_hooks);
-}
 
 // One tensor that autograd saves. The node that saves it owns this, and frees it after its turn.
 struct SavedSlot {
@@ -100,7 +66,7 @@ struct Segment {
     const auto scope = open_scope ? std::optional(open_scope()) : std::nullopt;
     const at::ThreadLocalStateGuard as_it_was(thread_state);
     size_t next = 0;
-    const Assignment refilling(make_saved_hooks, [&]() -> SavedHooks {
+    const Assignment refilling(saved_hooks_factory(), [&]() -> SavedHooks {
       if (next == slots.size()) refuse_other_path();
       return std::make_unique<Refill>(slots[next++].lock());
     });
@@ -164,7 +130,6 @@ bool claim_recomputation(const torch::nn::Module& module) {
 void run_and_recompute(c10::function_ref<void()> first, std::function<void()> again,
                        const std::vector<at::Tensor>& inputs,
                        const std::vector<at::Tensor>& buffers) {
-  install_engine();
   const auto segment = std::make_shared<Segment>();
   segment->again = std::move(again);
   for (const at::Tensor& input : inputs) {
@@ -176,7 +141,7 @@ void run_and_recompute(c10::function_ref<void()> first, std::function<void()> ag
     if (buffer.defined()) segment->buffers.emplace_back(buffer, buffer.detach().clone());
   }
   segment->random = random_state(segment->device);
-  const Assignment dropping(make_saved_hooks,
+  const Assignment dropping(saved_hooks_factory(),
                             [&]() -> SavedHooks { return std::make_unique<Drop>(segment); });
   first();
 }

@@ -71,7 +71,7 @@ add_library(test_objects OBJECT
   trainer/loaders_test.cpp
   trainer/session_test.cpp
   callbacks/fine_tuning_test.cpp
-  cli/tensor_pool_test.cpp
+  backend/allocator_test.cpp
   models/exported/bad_archive_test.cpp
   models/exported/exported_test.cpp
   precision/recompute_test.cpp

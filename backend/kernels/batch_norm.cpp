@@ -1,5 +1,5 @@
 #include <ATen/Parallel.h>
-#include <fulmen/backend/interception.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/backend/kernels/batch_norm.h>
 #include <fulmen/backend/kernels/fast_kernels.h>
 #include <fulmen/backend/kernels/flat_values.h>

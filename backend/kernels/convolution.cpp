@@ -36,7 +36,7 @@ bool suits_winograd(const at::Tensor& input, const at::Tensor& weight, const Per
          input.numel() / input.size(1) >= kFewestPixels &&
          std::min(input.size(2), input.size(3)) >= kShortestSide && all_are(stride, 1) &&
          all_are(dilation, 1) && (all_are(padding, 0) || all_are(padding, 1)) && !transposed &&
-         groups == 1 && multiplies_with_onednn();
+         groups == 1 && has_fast_gemm();
 }
 
 // Winograd's sums of pixels may overflow, or make NaN of an infinity, where a plain convolution

@@ -1,3 +1,4 @@
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/backend/kernels/activations.h>
 #include <fulmen/backend/kernels/attention.h>
 #include <fulmen/backend/kernels/convolution.h>
@@ -6,7 +7,6 @@
 #include <fulmen/backend/kernels/rms_norm.h>
 #include <fulmen/backend/kernels/tied_embedding.h>
 #include <fulmen/backend/kernels/widening.h>
-#include <torch/library.h>
 
 namespace fulmen::detail {
 namespace {
@@ -20,6 +20,7 @@ bool call_with_stack(Result (*kernel)(Operands...), torch::jit::Stack& stack) {
   }(std::index_sequence_for<Operands...>());
   const at::TensorList results(result);
   if (std::ranges::none_of(results, &at::Tensor::defined)) return false;
+  ++fast_kernel_calls();
   torch::jit::drop(stack, sizeof...(Operands));
   stack.insert(stack.end(), results.begin(), results.end());
   return true;
@@ -59,40 +60,32 @@ void select_backend(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
 // LibTorch builds such an operator from others. Its fast kernel runs in place of autograd.
 template <auto kernel>
-void in_place_of_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void in_place_of_composite(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                           torch::jit::Stack* stack) {
   if (uses_fast_kernels() && call_with_stack(kernel, *stack)) return;
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
-struct FastKernels {
-  FastKernels() {
-    // An operator has one kernel for a key, and those for widening end in `call_backend` too.
-    install_widening();
-    for (const BackendKernel& kernel : backend_kernels()) {
-      if (kernel.op.hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
-      backends.impl(kernel.op.schema().name().c_str(),
-                    torch::CppFunction::makeFromBoxedFunction<&select_backend>());
-    }
-    replace_composite<fast_attention>("scaled_dot_product_attention");
-    replace_composite<fast_rms_norm>("rms_norm");
-    replace_composite<fast_embedding_backward>("embedding_backward");
-  }
-
-  template <auto kernel>
-  void replace_composite(const char* name) {
-    composites.impl(name,
-                    torch::CppFunction::makeFromBoxedFunction<&in_place_of_composite<kernel>>());
-  }
-
-  torch::Library backends{torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__,
-                          __LINE__};
-  torch::Library composites{torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCPU, __FILE__,
-                            __LINE__};
-};
-
 }  // namespace
 
-void install_fast_kernels() { static const FastKernels kKernels; }
+void install_fast_kernels() {
+  using enum c10::DispatchKey;
+  // An operator has one kernel for a key. That of a product widens, and ends in `call_backend` too.
+  install_widening();
+  static const std::array kKernels = {
+      Registration(BackendSelect, {"gelu", "gelu_backward", "silu", "silu_backward"},
+                   select_backend),
+      Registration(AutogradCPU, {"scaled_dot_product_attention"},
+                   in_place_of_composite<fast_attention>),
+      Registration(AutogradCPU, {"rms_norm"}, in_place_of_composite<fast_rms_norm>),
+      Registration(AutogradCPU, {"embedding_backward"},
+                   in_place_of_composite<fast_embedding_backward>)};
+}
+
+int64_t& fast_kernel_calls() {
+  thread_local int64_t calls = 0;
+  return calls;
+}
 
 bool& uses_fast_kernels() {
   thread_local bool are_on = false;

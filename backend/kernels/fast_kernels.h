@@ -11,6 +11,8 @@ void install_fast_kernels();
 
 /// Whether they are on in this thread. A CPU's backward pass runs on the thread that asks for it.
 bool& uses_fast_kernels();
+/// How many operations they have taken from LibTorch in this thread.
+int64_t& fast_kernel_calls();
 
 /// Goes on from the BackendSelect key to the operator's fast kernel, or else to LibTorch's.
 void call_backend(const c10::OperatorHandle& op, c10::DispatchKeySet keys,

@@ -18,12 +18,16 @@ using OnednnGemm = int(char transposes_left, char transposes_right, int64_t rows
                        const void* right, int64_t right_stride, float beta, float* result,
                        int64_t result_stride);
 
+bool runs_under_sanitizer() {
+  return dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace") != nullptr;
+}
+
 // Opened, not linked. LibTorch holds a copy of oneDNN whose functions it does not export, but some
 // of whose internals it does. If the two copies see each other's, one of them falls back to its
 // reference code, which is six times slower.
 void* open_onednn() {
   // A sanitizer ends the program at RTLD_DEEPBIND.
-  if (dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace") != nullptr) return nullptr;
+  if (runs_under_sanitizer()) return nullptr;
   // Only one that lies beside LibTorch is sure to share its threads.
   void* libtorch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
   std::array<char, PATH_MAX> folder{};
@@ -50,7 +54,11 @@ at::Tensor as_tensor(const Matrix& matrix) {
 
 }  // namespace
 
-bool multiplies_with_onednn() { return onednn_gemm(at::kFloat) != nullptr; }
+bool has_fast_gemm() {
+  // So that a sanitizer sees the kernels that are built on `gemm`, though it is slow there.
+  static const bool kIsSanitized = runs_under_sanitizer();
+  return kIsSanitized || onednn_gemm(at::kFloat) != nullptr;
+}
 
 bool gemm_takes(c10::ScalarType type) {
   return type == at::kFloat ||

@@ -18,7 +18,7 @@ struct Matrix {
 
 /// Whether `gemm` calls oneDNN, which is the fastest with AVX2 or AVX-512. LibTorch calls MKL,
 /// which leaves AVX-512 unused on AMD's processors.
-bool multiplies_with_onednn();
+bool has_fast_gemm();
 
 /// Whether `gemm` takes factors of this type: float32, and bfloat16 where oneDNN is fast with it.
 bool gemm_takes(c10::ScalarType type);

@@ -84,7 +84,7 @@ at::Tensor product(int64_t dims, const at::Tensor& left, const at::Tensor& right
   if (bias.defined() && (!is_plain_float32(bias) || !at::is_expandable_to(bias.sizes(), sizes)))
     return {};
   at::Tensor result = packed_linear(left, right, bias);
-  if (result.defined() || !multiplies_with_onednn()) return result;
+  if (result.defined() || !has_fast_gemm()) return result;
   result = at::detail::empty_cpu(sizes, at::kFloat);
   if (bias.defined()) result.copy_(bias);
   multiply_into(result, left, right, bias.defined() ? 1 : 0);

@@ -1,11 +1,11 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/backend/kernels/fast_kernels.h>
 #include <fulmen/backend/kernels/flat_values.h>
 #include <fulmen/backend/kernels/vector_code.h>
 #include <fulmen/backend/kernels/widening.h>
-#include <torch/library.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -61,27 +61,8 @@ void widen(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 }
 
 template <Family family, size_t rounded_results>
-void widen_operators(torch::Library& library, std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    library.impl(name,
-                 torch::CppFunction::makeFromBoxedFunction<&widen<family, rounded_results>>());
-  }
-}
-
-torch::Library register_kernels() {
-  torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__,
-                         __LINE__);
-  widen_operators<Family::product, 1>(
-      library, {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"});
-  widen_operators<Family::product, 3>(library, {"convolution_backward"});
-  // The second result, the log-sum-exp, is float32 in any case.
-  widen_operators<Family::fused, 1>(library, {"_scaled_dot_product_flash_attention_for_cpu"});
-  widen_operators<Family::fused, 3>(library,
-                                    {"_scaled_dot_product_flash_attention_for_cpu_backward"});
-  // The fourth result is a workspace, which only the backward pass reads.
-  widen_operators<Family::fused, 3>(library, {"mkldnn_rnn_layer"});
-  widen_operators<Family::fused, 7>(library, {"mkldnn_rnn_layer_backward"});
-  return library;
+Registration widening_of(const std::vector<std::string>& operators) {
+  return {c10::DispatchKey::BackendSelect, operators, widen<family, rounded_results>};
 }
 
 }  // namespace
@@ -102,7 +83,18 @@ bool has_native_products([[maybe_unused]] at::ScalarType type) {
 #endif
 }
 
-void install_widening() { static const torch::Library kKernels = register_kernels(); }
+void install_widening() {
+  static const std::array kKernels = {
+      widening_of<Family::product, 1>(
+          {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution"}),
+      widening_of<Family::product, 3>({"convolution_backward"}),
+      // The second result, the log-sum-exp, is float32 in any case.
+      widening_of<Family::fused, 1>({"_scaled_dot_product_flash_attention_for_cpu"}),
+      widening_of<Family::fused, 3>({"_scaled_dot_product_flash_attention_for_cpu_backward"}),
+      // The fourth result is a workspace, which only the backward pass reads.
+      widening_of<Family::fused, 3>({"mkldnn_rnn_layer"}),
+      widening_of<Family::fused, 7>({"mkldnn_rnn_layer_backward"})};
+}
 
 WideningScope::WideningScope() { ++open_scopes; }
 WideningScope::~WideningScope() { --open_scopes; }

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/backend/device/backlog.h>
-#include <fulmen/backend/interception.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/backend/kernels/fast_kernels.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>

@@ -1,4 +1,4 @@
-#include <fulmen/backend/interception.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/models/exported/mixed_types.h>
 
 #include <cmath>

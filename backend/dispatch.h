@@ -3,7 +3,11 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-// What the kernels have in common that change an operation's operands before autograd sees them.
+namespace torch {
+class Library;
+}
+
+// How fulmen's kernels get into LibTorch's dispatcher.
 namespace fulmen::detail {
 
 // LibTorch has no spare keys above autograd. These belong to its tests, or to parts that it does
@@ -14,6 +18,24 @@ constexpr c10::DispatchKey kLoraKey = c10::DispatchKey::DeferredInit;
 constexpr c10::DispatchKey kFloat8Key = c10::DispatchKey::AutocastPrivateUse1;
 constexpr c10::DispatchKey kCudaRulesKey = c10::DispatchKey::AutocastHPU;
 constexpr c10::DispatchKey kCastKey = c10::DispatchKey::AutocastIPU;
+
+constexpr std::array kBorrowedKeys = {kSyncBatchNormKey, kLoraKey, kFloat8Key, kCudaRulesKey,
+                                      kCastKey};
+
+/// While it lives, `kernel` serves these operators of ATen under `key`, in the whole process. Make
+/// it a static variable where it is first needed, and before a loader's thread may be running:
+/// LibTorch does not lock its tables against a call.
+class Registration {
+ public:
+  using Kernel = void(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack*);
+  Registration(c10::DispatchKey key, const std::vector<std::string>& operators, Kernel* kernel);
+
+ private:
+  std::shared_ptr<torch::Library> library_;
+};
+
+/// For kernels with typed arguments.
+std::shared_ptr<torch::Library> make_library(c10::DispatchKey key);
 
 /// Sends this thread's operations through the kernels of `key` while it lives.
 class DispatchKeyScope {
