@@ -61,19 +61,26 @@ void time_fulmen(const Problem& problem) {
     model.register_parameter(std::to_string(index), problem.weights[index]);
   AdamW optimizer(problem.weights);
   NativeAmp plugin;
-  detail::Step step(plugin, nullptr, detail::Group::alone());
-  step.model.attach(model);
-  step.set_optimizers({&optimizer}, detail::Step::Mode::automatic, detail::Kernels::aten);
-  step.update(0).clip_options = {.threshold = 1};
+  detail::ErrorContext errors(detail::Group::alone());
+  detail::ManagedModel managed;
+  detail::OrderGuard guard(managed, errors);
+  detail::PluginConnector precision(plugin, managed, guard, errors);
+  detail::StrategyConnector strategy(nullptr, detail::Group::alone(), managed, guard);
+  detail::Backlog backlog(/*runs_ahead=*/false);
+  detail::Window window(managed, precision, strategy, guard);
+  detail::Step step(window, managed, precision, strategy, guard, backlog);
+  managed.attach(model);
+  managed.set_optimizers({&optimizer}, strategy.sharding(), {});
+  managed.update(0).clip_options = {.threshold = 1};
   const auto put_gradients_in_place = [&] {
-    step.backward(problem.weights.front()[0], /*weight=*/1, {});
+    window.backward(problem.weights.front()[0], /*weight=*/1, {});
     for (size_t index = 0; index < problem.weights.size(); ++index)
       problem.weights[index].mutable_grad() = problem.gradients[index];
-    step.watch_gradients(/*for_hook=*/false);
+    window.watch_gradients(/*for_hook=*/false);
   };
   problem.time(put_gradients_in_place, [&] {
-    step.step({}, {});
-    step.take_outcomes();
+    step.step_all({.keeps_gradients = true});
+    step.end([](const detail::Step::Outcomes& /*outcomes*/) {});
   });
 }
 

@@ -347,13 +347,9 @@ State ModelCheckpoint::state_dict() const {
 }
 
 void ModelCheckpoint::load_state_dict(const State& state) {
-  // In early checkpoints it always had this name.
-  if (state.contains("last.path")) {
-    // It has a checksum only if a move has left it behind.
-    if (!state.contains("last.checksum")) last_path_ = state.text("last.path");
-  } else if (options_.dirpath) {
-    last_path_ = fs::absolute(*options_.dirpath) / "last.safetensors";
-  }
+  // It has a checksum only if a move has left it behind.
+  if (options_.dirpath && !state.text("last.path").empty() && !state.contains("last.checksum"))
+    last_path_ = fs::absolute(*options_.dirpath) / state.text("last.path");
   if (!detail::watches_the_same("ModelCheckpoint", state.text("ranked_by"),
                                 options_.monitor.value_or("") + " " + mode_))
     return;

@@ -11,8 +11,8 @@
 #include <fulmen/distributed/strategy.h>
 #include <fulmen/plugins/precisions.h>
 #include <fulmen/trainer/checkpoint/relocation.h>
-#include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/placement.h>
+#include <fulmen/trainer/settings.h>
 
 #include <random>
 

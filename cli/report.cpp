@@ -8,7 +8,7 @@
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/trainer/checkpoint/settings.h>
+#include <fulmen/trainer/settings.h>
 
 #include <ranges>
 #include <set>

@@ -10,8 +10,7 @@ install(EXPORT fulmen NAMESPACE fulmen:: FILE targets.cmake DESTINATION "${packa
 set(staged "${PROJECT_BINARY_DIR}/package")
 export(EXPORT fulmen NAMESPACE fulmen:: FILE "${staged}/targets.cmake")
 configure_file(cmake/fulmen-config.cmake.in "${staged}/fulmen-config.cmake" @ONLY)
-# A program that was written against one release works with every later one.
-write_basic_package_version_file("${staged}/fulmen-config-version.cmake" COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file("${staged}/fulmen-config-version.cmake" COMPATIBILITY SameMajorVersion)
 set(package_files fulmen-config.cmake fulmen-config-version.cmake)
 foreach(name cuda.cmake libraries.cmake libtorch.cmake)
   configure_file(cmake/${name} "${staged}/${name}" COPYONLY)

@@ -131,7 +131,7 @@ bool BuiltinOptimizer::can_treat_gradients(const MasterWeights& masters) const {
 at::Tensor BuiltinOptimizer::step(LossClosure closure) {
   if (const auto guard = guard_.lock(); guard && guard->is_armed) {
     guard->has_stepped = true;
-    refuse_step();
+    throw Error("optimizer.step() was called on an optimizer that fulmen steps. Remove the call.");
   }
   at::Tensor loss;
   if (closure) {

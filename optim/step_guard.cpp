@@ -11,7 +11,6 @@ constexpr float kCanaryGradient = 0x1p-60F;
 
 at::Tensor one_value(float value) { return at::full({1, 1}, value, at::kFloat); }
 
-// None of these is final, and they are made on the heap, so every call of theirs is virtual.
 bool is_libtorchs(const torch::optim::Optimizer& optimizer) {
   return std::string_view(typeid(optimizer).name()).starts_with("N5torch5optim");
 }
@@ -38,14 +37,13 @@ struct StepGuard::Canary final : torch::autograd::AutogradMeta {
   mutable bool was_read = false;
 };
 
-StepGuard::StepGuard(torch::optim::Optimizer& optimizer, bool in_own_loop)
-    : optimizer_(&optimizer) {
+StepGuard::StepGuard(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {
   if (auto* builtin = dynamic_cast<BuiltinOptimizer*>(&optimizer)) {
     builtin->report_to(status_);
     return;
   }
-  has_trap_ = StepTrap::kIsPossible && !in_own_loop;
-  if (has_trap_ && is_libtorchs(optimizer)) return;
+  is_users_class_ =
+      !is_libtorchs(optimizer) && dynamic_cast<PerParameterState*>(&optimizer) == nullptr;
   // At 0, neither weight decay nor the usual clamps move it.
   parameter_ = one_value(0);
   auto canary = std::make_unique<Canary>(parameter_.unsafeGetTensorImpl(), /*requires_grad=*/true);
@@ -56,8 +54,7 @@ StepGuard::StepGuard(torch::optim::Optimizer& optimizer, bool in_own_loop)
 bool StepGuard::set_armed(bool armed) const {
   const bool was_armed = std::exchange(status_->is_armed, armed);
   if (armed == was_armed) return was_armed;
-  trap_.reset();
-  if (armed && has_trap_) trap_.emplace(*optimizer_, status_->has_stepped);
+  watch_weights(nullptr);
   if (canary_ == nullptr) return was_armed;
   // Last in the first group: no parameter changes its place, and some classes step only that group.
   for (auto& group : optimizer_->param_groups()) {
@@ -70,10 +67,22 @@ bool StepGuard::set_armed(bool armed) const {
   return was_armed;
 }
 
+void StepGuard::watch_weights(const std::vector<NamedParameter>* parameters) const {
+  weight_watch_.reset();
+  watched_ = parameters;
+  if (parameters != nullptr && status_->is_armed && is_users_class_ && optimizer_->state().empty())
+    weight_watch_.emplace(*parameters, ScaledGradientGuard::Depth::sampled);
+}
+
 bool StepGuard::saw_step() const {
   if (canary_ == nullptr) return status_->has_stepped;
   const bool has_moved = std::exchange(*parameter_.data_ptr<float>(), 0.0F) != 0;
   const bool has_state = optimizer_->state().count(parameter_.unsafeGetTensorImpl()) > 0;
+  if (const auto misuse = weight_watch_ ? weight_watch_->first_misuse() : std::nullopt) {
+    // Code that has been at the canary went through the optimizer's groups, and is judged below.
+    if (misuse->has_moved_weight && !canary_->gradient.defined()) status_->has_stepped = true;
+    watch_weights(watched_);
+  }
   // A step uses the gradient and writes something. A clamp, or a logged norm, does one of the two.
   if (canary_->was_used() && (has_moved || has_state)) status_->has_stepped = true;
   return status_->has_stepped;

@@ -1,20 +1,22 @@
 #pragma once
 
 #include <c10/util/ScopeExit.h>
-#include <fulmen/optim/step_trap.h>
+#include <fulmen/precision/scaled_gradient_guard.h>
 
 #include <memory>
 #include <optional>
+
+namespace torch::optim {
+class Optimizer;
+}
 
 namespace fulmen::detail {
 
 /// Notices a call of an optimizer's `step()` that fulmen did not make.
 ///
 /// It watches the optimizer and not the weights, which hooks and forward passes may change on
-/// purpose. fulmen's own optimizers report such a call themselves. Any other gets a StepTrap while
-/// the guard is armed. A compiler that knows an object's class calls past that, so such an
-/// optimizer also gets a canary: one more parameter, which always has a gradient, so that a step
-/// moves it.
+/// purpose. fulmen's own optimizers report such a call themselves. Any other gets a canary while
+/// the guard is armed: one more parameter, which always has a gradient, so that a step moves it.
 class StepGuard {
  public:
   /// What one of fulmen's optimizers shares with its guard.
@@ -23,8 +25,7 @@ class StepGuard {
     bool has_stepped = false;
   };
 
-  /// In a user's own loop the optimizer may be a local variable, whose class the compiler knows.
-  StepGuard(torch::optim::Optimizer& optimizer, bool in_own_loop);
+  explicit StepGuard(torch::optim::Optimizer& optimizer);
   StepGuard(const StepGuard&) = delete;
   StepGuard& operator=(const StepGuard&) = delete;
   ~StepGuard() { set_armed(false); }
@@ -36,6 +37,10 @@ class StepGuard {
     return c10::make_scope_exit([this, was_armed = set_armed(false)] { set_armed(was_armed); });
   }
 
+  /// A wrapper around another optimizer may never look at its canary. So where a class shows no
+  /// sign of using its own groups, code that reads one of these gradients and changes its weight
+  /// counts as a step too. Null ends that, as does disarming.
+  void watch_weights(const std::vector<NamedParameter>* parameters) const;
   /// Whether the optimizer has ever stepped while the guard was armed.
   bool saw_step() const;
 
@@ -44,8 +49,9 @@ class StepGuard {
 
   torch::optim::Optimizer* optimizer_;
   std::shared_ptr<Status> status_ = std::make_shared<Status>();
-  bool has_trap_ = false;
-  mutable std::optional<StepTrap> trap_;
+  bool is_users_class_ = false;
+  mutable const std::vector<NamedParameter>* watched_ = nullptr;
+  mutable std::optional<ScaledGradientGuard> weight_watch_;
   at::Tensor parameter_;
   /// Owned by `parameter_`, if there is one.
   Canary* canary_ = nullptr;

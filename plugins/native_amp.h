@@ -17,6 +17,10 @@ class Optimizer;
 
 namespace fulmen {
 
+namespace detail {
+class OwnLoop;
+}
+
 /// Mixed precision: float32 weights, forward passes autocast to 16 bits, and a loss scale for
 /// float16. It is the plugin behind `16-mixed`, `bf16-mixed` and `O1`, and serves a plain loop too:
 ///
@@ -33,7 +37,7 @@ class NativeAmp : public PrecisionPlugin {
   /// For a Trainer, which makes the calls below itself.
   explicit NativeAmp(const Options& options = {});
   /// For your own loop. The model and the optimizer must outlive the plugin.
-  NativeAmp(const torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+  NativeAmp(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
             const Options& options = {});
   /// Internal.
   NativeAmp(const detail::PrecisionPolicy& policy, const Options& options);
@@ -70,21 +74,16 @@ class NativeAmp : public PrecisionPlugin {
   /// False leaves `forward` and `backward` to LibTorch's own CPU kernels.
   void set_fast_kernels(bool on);
 
+  /// The loss scale, and any gradients that are waiting for their step. A Trainer saves those
+  /// itself.
+  State state_dict() const override;
+  void load_state_dict(const State& state) override;
+
  private:
   ForwardScope begin_forward();
-  /// The step, once it is clear that the loop has not gone around this plugin.
-  detail::Step& checked_step(std::string_view call);
+  detail::OwnLoop& own_loop(std::string_view call);
 
-  void refuse_plain_steps(const detail::Step& step);
-
-  std::unique_ptr<detail::Step> own_step_;
-  bool has_converted_ = false;
-  /// Since the last step, and with gradients on.
-  bool has_run_forward_ = false;
-  bool has_run_backward_ = false;
-  /// At the latest such forward pass, until `backward` is first called.
-  std::vector<double> weight_norms_;
-  uint64_t plain_gradients_ = 0;
+  std::unique_ptr<detail::OwnLoop> own_loop_;
 };
 
 }  // namespace fulmen

@@ -1,5 +1,5 @@
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/plugins/step/step.h>
+#include <fulmen/plugins/step/plugin_connector.h>
 #include <fulmen/precision/autocast.h>
 
 namespace fulmen {
@@ -21,16 +21,16 @@ std::optional<at::ScalarType> PrecisionPlugin::autocast_dtype() const { return s
 
 at::Tensor PrecisionPlugin::convert_input(const at::Tensor& input) const {
   const auto& type =
-      (step_ != nullptr ? step_->model.masters().settings() : settings_.cast).weights;
+      (connector_ != nullptr ? connector_->model_.masters().settings() : settings_.cast).weights;
   return type && input.defined() && input.is_floating_point() ? input.to(*type) : input;
 }
 
 void PrecisionPlugin::cast_module(torch::nn::Module& module, const CastOptions& options) {
-  if (step_ == nullptr || step_->errors.function() != "convert_module") {
+  if (connector_ == nullptr || !connector_->is_converting_) {
     throw Error(detail::class_name(typeid(*this)) +
                 " calls cast_module outside a run's convert_module. Call it there.");
   }
-  step_->model.masters().cast(module, options);
+  connector_->model_.masters().cast(module, options);
 }
 
 std::unique_ptr<LossScaler> PrecisionPlugin::make_grad_scaler() const {
@@ -40,7 +40,7 @@ std::unique_ptr<LossScaler> PrecisionPlugin::make_grad_scaler() const {
 
 detail::Scaling& PrecisionPlugin::scaling() const {
   if (scaling_) return *scaling_;
-  detail::ErrorContext* errors = step_ != nullptr ? &step_->errors : nullptr;
+  detail::ErrorContext* errors = connector_ != nullptr ? &connector_->errors_ : nullptr;
   const auto make = [this] { return make_loss_scaler(); };
   scaling_ = std::make_unique<detail::Scaling>(
       errors != nullptr ? errors->run(*this, "make_loss_scaler", make) : make(), errors);
@@ -48,14 +48,6 @@ detail::Scaling& PrecisionPlugin::scaling() const {
 }
 
 double PrecisionPlugin::loss_scale() const { return scaling().scale(); }
-
-State PrecisionPlugin::state_dict() const {
-  return step_ != nullptr ? step_->state_dict() : scaling().state_dict();
-}
-
-void PrecisionPlugin::load_state_dict(const State& state) {
-  step_ != nullptr ? step_->load_state_dict(state) : scaling().load_state_dict(state);
-}
 
 FullPrecision::FullPrecision(const Options& options)
     : PrecisionPlugin(detail::policy_of("32-true"), options) {}

@@ -12,7 +12,7 @@ class PrecisionPlugin;
 
 namespace detail {
 class Scaling;
-class Step;
+class PluginConnector;
 const PrecisionSettings& settings_of(const PrecisionPlugin& plugin);
 }  // namespace detail
 
@@ -52,10 +52,6 @@ class PrecisionPlugin : public Stateful {
   /// 1 without a scaler.
   double loss_scale() const;
 
-  /// The step's own state. A Trainer saves that in any case, beside what an override returns.
-  State state_dict() const override;
-  void load_state_dict(const State& state) override;
-
  protected:
   /// For `convert_module`: casts floating-point parameters and buffers, and keeps float32 masters
   /// if asked to. Hooks and optimizers then see the masters in their place.
@@ -65,7 +61,7 @@ class PrecisionPlugin : public Stateful {
   std::unique_ptr<LossScaler> make_grad_scaler() const;
 
  private:
-  friend class detail::Step;
+  friend class detail::PluginConnector;
   friend const detail::PrecisionSettings& detail::settings_of(const PrecisionPlugin& plugin);
 
   detail::Scaling& scaling() const;
@@ -73,7 +69,7 @@ class PrecisionPlugin : public Stateful {
   detail::PrecisionSettings settings_;
   // Made on first use, since a constructor cannot call a subclass's `make_loss_scaler`.
   mutable std::unique_ptr<detail::Scaling> scaling_;
-  detail::Step* step_ = nullptr;
+  detail::PluginConnector* connector_ = nullptr;
 };
 
 /// No 16-bit types. By default, `32-true`; also `64-true` and `O0`.

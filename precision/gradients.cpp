@@ -1,6 +1,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
+#include <fulmen/backend/device/backlog.h>
 #include <fulmen/core/error.h>
 #include <fulmen/precision/gradients.h>
 #include <fulmen/precision/kernels.h>
@@ -13,6 +14,14 @@ namespace {
 void check_threshold(std::string_view function, double threshold) {
   if (threshold >= 0) return;
   throw Error(fmt::format("{}: the threshold must be 0 or more, not {}.", function, threshold));
+}
+
+// On a GPU the object is gone by then, so this comes before any member is touched.
+void refuse_late_use() {
+  if (!detail::Backlog::in_users_work) return;
+  throw Error(
+      "Gradients was used inside later or read_later, which a GPU calls after the step. Use it in "
+      "the hook itself: compute with tensors there, or wait for a value with item().");
 }
 
 // A sparse one is coalesced first: an index that is listed twice would give a wrong norm.
@@ -43,6 +52,7 @@ std::vector<at::Tensor> detail::tensors_of(const std::vector<NamedParameter>& pa
 
 // Read afresh each time: a hook may have changed or replaced `parameter.grad()` directly.
 std::vector<Gradient> Gradients::entries() const {
+  refuse_late_use();
   std::vector<Gradient> gradients;
   gradients.reserve(parameters_->size());
   for (const auto& [name, parameter] : *parameters_) {
@@ -53,6 +63,7 @@ std::vector<Gradient> Gradients::entries() const {
 }
 
 at::Tensor Gradients::norm(double p) const {
+  refuse_late_use();
   if (std::isnan(p) || p <= 0)
     throw Error(fmt::format("Gradients: a norm's p must be above 0, not {}.", p));
   const std::vector<at::Tensor> values = detail::gradient_values(*parameters_);
@@ -85,7 +96,7 @@ at::Tensor Gradients::clip_by_norm(const at::Tensor& max_norm, double p) {
   }
   const auto size = before.item<double>();
   if (!std::isfinite(size)) {
-    skip_step("a hook made the gradients non-finite");
+    skip_step(detail::kSpoiledByHook);
     return before;
   }
   check_threshold("clip_by_norm", max_norm.item<double>());
@@ -101,7 +112,18 @@ void Gradients::clip_by_value(double max_value) {
   for (const Gradient& gradient : entries()) gradient.values.clamp_(-max_value, max_value);
 }
 
+size_t Gradients::optimizer_index() const {
+  refuse_late_use();
+  return optimizer_index_;
+}
+
+bool Gradients::step_is_skipped() const {
+  refuse_late_use();
+  return veto_.has_value();
+}
+
 void Gradients::skip_step(std::string reason) {
+  refuse_late_use();
   if (!veto_) veto_ = std::move(reason);
 }
 

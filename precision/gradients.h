@@ -20,6 +20,7 @@ struct Gradient {
 namespace detail {
 
 class Update;
+constexpr const char* kSpoiledByHook = "a hook made the gradients non-finite";
 
 }  // namespace detail
 
@@ -37,7 +38,7 @@ class Gradients {
   std::vector<Gradient> entries() const;
 
   /// Which of the module's optimizers these are for, from 0.
-  size_t optimizer_index() const { return optimizer_index_; }
+  size_t optimizer_index() const;
 
   /// The p-norm of all gradients as they are now, as a float64 scalar. `p` may be infinity.
   /// For a hook that `runs_ahead` it may be on a GPU, and is NaN if the step has overflowed.
@@ -53,7 +54,7 @@ class Gradients {
 
   /// Vetoes this step: no weight, optimizer state or per-step schedule will change.
   void skip_step(std::string reason);
-  bool step_is_skipped() const { return veto_.has_value(); }
+  bool step_is_skipped() const;
 
  private:
   friend class detail::Update;

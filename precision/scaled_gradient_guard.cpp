@@ -46,8 +46,8 @@ size_t offset_in_weight(const at::Tensor& weight, const at::Tensor& gradient, si
 }  // namespace
 
 std::string ScaledGradientGuard::Misuse::text() const {
-  return is_update ? "updated '" + parameter + "' from its gradient"
-                   : "altered the gradient of '" + parameter + "'";
+  return is_update() ? "updated '" + parameter + "' from its gradient"
+                     : "altered the gradient of '" + parameter + "'";
 }
 
 ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth)
@@ -95,7 +95,7 @@ std::optional<ScaledGradientGuard::Misuse> ScaledGradientGuard::first_misuse_on_
   const at::Tensor all = at::stack(changes).cpu();
   const bool* has_changed = all.const_data_ptr<bool>();
   for (const std::string* name : names) {
-    if (has_changed[0] || has_changed[1]) return Misuse{*name, /*is_update=*/!has_changed[0]};
+    if (has_changed[0] || has_changed[1]) return Misuse{*name, has_changed[0], has_changed[1]};
     has_changed += 2;
   }
   return std::nullopt;
@@ -137,8 +137,8 @@ std::optional<ScaledGradientGuard::Misuse> ScaledGradientGuard::first_misuse() c
   forget_reads();
   for (size_t index = 0; index < now.size() && !misuse_; ++index) {
     const bool is_altered = now[index].gradient != marks_[index].gradient;
-    if (is_altered || (was_read[index] && now[index].weight != marks_[index].weight))
-      misuse_ = {(*parameters_)[index].name, /*is_update=*/!is_altered};
+    const bool has_moved = was_read[index] && now[index].weight != marks_[index].weight;
+    if (is_altered || has_moved) misuse_ = {(*parameters_)[index].name, is_altered, has_moved};
   }
   marks_ = std::move(now);
   return misuse_;

@@ -25,9 +25,12 @@ class ScaledGradientGuard {
     /// "altered the gradient of 'w'", or the like.
     std::string text() const;
 
+    bool is_update() const { return !is_altered; }
+
     std::string parameter;
-    /// The gradient is as it was, but one piece of code has read it and changed the weight.
-    bool is_update = false;
+    bool is_altered = false;
+    /// One piece of code has read the gradient and changed the weight.
+    bool has_moved_weight = false;
   };
 
   ScaledGradientGuard(const std::vector<NamedParameter>& parameters, Depth depth);

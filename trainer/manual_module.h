@@ -6,7 +6,7 @@
 namespace fulmen {
 
 namespace detail {
-class BatchTraining;
+class ManualTraining;
 }
 
 /// The calls of manual optimization. Only `manual_step` is given one, so no hook can step.
@@ -31,10 +31,10 @@ class ManualOptimization {
   void zero_grad(size_t optimizer = 0);
 
  private:
-  friend class detail::BatchTraining;
-  explicit ManualOptimization(detail::BatchTraining& training) : training_(&training) {}
+  friend class detail::ManualTraining;
+  explicit ManualOptimization(detail::ManualTraining& training) : training_(&training) {}
 
-  detail::BatchTraining* training_;
+  detail::ManualTraining* training_;
 };
 
 /// A module that runs its own backward passes and steps, as a GAN does. A batch in which any

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
+#include <fulmen/core/overrides.h>
 #include <fulmen/core/text.h>
-#include <fulmen/trainer/hooks/overrides.h>
 #include <fulmen/trainer/module.h>
 
 namespace fulmen {

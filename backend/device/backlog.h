@@ -16,6 +16,12 @@ class Backlog {
 
   /// That of the run on this thread, if there is one.
   inline static thread_local Backlog* current = nullptr;
+  /// Set while this thread runs what a hook has passed to `Context::later`, also on a CPU.
+  inline static thread_local bool in_users_work = false;
+
+  using Work = std::function<void()>;
+  /// Whatever is put off goes through this first, which can bind it to the present moment.
+  void set_binder(std::function<Work(Work)> bind) { bind_ = std::move(bind); }
 
   bool runs_ahead() const { return runs_ahead_; }
 
@@ -24,7 +30,7 @@ class Backlog {
 
   void add(auto&& work) {
     if (runs_ahead_ && !is_working_) {
-      waiting_.emplace_back(std::forward<decltype(work)>(work));
+      waiting_.push_back(bind_(std::forward<decltype(work)>(work)));
       ++added_;
     } else {
       work();
@@ -54,7 +60,7 @@ class Backlog {
     const size_t before = current != nullptr ? current->added_ : 0;
     frame(code);
     if (current == nullptr) return;
-    std::deque<std::function<void()>>& waiting = current->waiting_;
+    std::deque<Work>& waiting = current->waiting_;
     const size_t count = std::min(current->added_ - before, waiting.size());
     for (auto work = waiting.end() - static_cast<ptrdiff_t>(count); work != waiting.end(); ++work)
       *work = [frame, inner = std::move(*work)] { frame(inner); };
@@ -66,16 +72,17 @@ class Backlog {
     const Span span(span_name);
     const Assignment working(is_working_, true);
     while (waiting_.size() > added_ - count) {
-      const std::function<void()> work = std::move(waiting_.front());
+      const Work work = std::move(waiting_.front());
       waiting_.pop_front();
       work();
     }
   }
 
   bool runs_ahead_;
+  std::function<Work(Work)> bind_ = [](Work work) { return work; };
   bool is_working_ = false;
   size_t added_ = 0;
-  std::deque<std::function<void()>> waiting_;
+  std::deque<Work> waiting_;
 };
 
 }  // namespace fulmen::detail

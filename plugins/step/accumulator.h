@@ -35,8 +35,10 @@ class Accumulator {
   double mean_loss() const { return weighted_loss_ / total_weight_; }
 
   bool has_gradients() const { return total_weight_ > 0; }
-  /// Turns the accumulated gradients into true ones.
-  double unscale_factor(double scale) const { return estimate_ / total_weight_ / scale; }
+  /// Turns the accumulated gradients into true ones. Nothing if no batch had a weight.
+  std::optional<double> unscale_factor(double scale) const {
+    return has_gradients() ? std::optional(estimate_ / total_weight_ / scale) : std::nullopt;
+  }
 
   /// Holds the gradients too, so that a checkpoint in the middle of a window loses nothing.
   State save(double scale, const std::vector<NamedParameter>& parameters) const;

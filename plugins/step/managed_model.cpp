@@ -1,7 +1,10 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
+#include <fulmen/optim/any_optimizer.h>
+#include <fulmen/optim/optimizer.h>
 #include <fulmen/plugins/step/managed_model.h>
+#include <fulmen/plugins/step/trained_parameters.h>
 #include <fulmen/precision/gradient_use.h>
 #include <fulmen/precision/kernels.h>
 #include <torch/nn/module.h>
@@ -10,25 +13,87 @@
 #include <unordered_set>
 
 namespace fulmen::detail {
+namespace {
+
+void check_lbfgs(const Update& update, const MasterWeights& masters, bool can_replay) {
+  if (!is_lbfgs(*update.optimizer)) return;
+  if (!can_replay) {
+    throw InputError(
+        "LBFGS evaluates the loss again inside its step. That works only under a Trainer, with "
+        "automatic optimization and no second optimizer.");
+  }
+  const auto is_16_bit = [](const NamedParameter& parameter) {
+    return c10::isReducedFloatingType(parameter.tensor.scalar_type());
+  };
+  if (!masters.settings().master_weights && std::ranges::any_of(update.parameters, is_16_bit)) {
+    throw OptionError("trainer.precision",
+                      "rounds each trial step of LBFGS to 16 bits, which corrupts its history. Use "
+                      "a mixed precision, or set amp.master_weights.");
+  }
+}
+
+}  // namespace
 
 void drop_gradients(const std::vector<NamedParameter>& parameters) {
   for (const NamedParameter& parameter : parameters) parameter.tensor.mutable_grad().reset();
 }
 
-void ManagedModel::attach(const torch::nn::Module& model) {
+void ManagedModel::attach(torch::nn::Module& model) {
   model_ = &model;
-  list_parameters({}, /*may_share=*/false);
+  list_parameters();
 }
 
-void ManagedModel::list_parameters(Updates updates, bool may_share) {
+void ManagedModel::set_optimizers(const std::vector<torch::optim::Optimizer*>& optimizers,
+                                  const Sharding& sharding, const OptimizerRules& rules) {
+  auto undo = c10::make_scope_exit([this] { clear_optimizers(); });
+  for (torch::optim::Optimizer* optimizer : optimizers) {
+    const Update& added = *updates_.emplace_back(
+        std::make_unique<Update>(*model_, masters_, sharding, *optimizer, updates_.size()));
+    check_lbfgs(added, masters_, rules.can_replay && optimizers.size() == 1);
+    if (added.builtin != nullptr) added.builtin->use_kernels(rules.kernels);
+  }
+  may_share_ = rules.may_share;
+  list_parameters();
+  drop_gradients(parameters_);
+  for (const auto& update : updates_) update->step_guard.set_armed(true);
+  undo.release();
+}
+
+Update& ManagedModel::update(size_t optimizer) const {
+  if (optimizer < updates_.size()) return *updates_[optimizer];
+  throw Error(
+      fmt::format("there is no optimizer {}: this run has {}, numbered from 0. A config's "
+                  "'optimizer' section replaces all of the module's own.",
+                  optimizer, updates_.size()));
+}
+
+bool ManagedModel::has_scaled_gradients() const {
+  return std::ranges::count(updates_, Update::Phase::scaled, &Update::phase) > 0;
+}
+
+void ManagedModel::refresh_parameters(double loss_scale) {
+  for (const auto& update : updates_) {
+    const auto without_canary = update->step_guard.disarmed();
+    if (trains_exactly(*update->optimizer, update->parameters)) continue;
+    update->parameters = trained_parameters(*model_, *update->optimizer, update->index);
+    // A tensor that was no parameter in the window's backward passes has got its true gradient.
+    for (const auto& [name, tensor] : update->parameters) {
+      if (tensor.grad().defined() && !Claim::is_held(tensor))
+        tensor.mutable_grad() = tensor.grad().mul(loss_scale);
+    }
+    list_parameters();
+  }
+}
+
+void ManagedModel::list_parameters() {
   parameters_.clear();
   untrained_.clear();
   std::unordered_set<const void*> seen;
-  for (const auto& update : updates) {
+  for (const auto& update : updates_) {
     for (const NamedParameter& parameter : update->parameters) {
       if (seen.insert(parameter.tensor.unsafeGetTensorImpl()).second) {
         parameters_.push_back(parameter);
-      } else if (!may_share) {
+      } else if (!may_share_) {
         throw Error(
             fmt::format("the parameter '{}' is in two optimizers, so one gradient would step it "
                         "twice. Keep it in one, or optimize manually.",
@@ -41,7 +106,7 @@ void ManagedModel::list_parameters(Updates updates, bool may_share) {
   }
   parameters_.insert(parameters_.end(), untrained_.begin(), untrained_.end());
   claim_.add(parameters_);
-  if (updates.empty()) return;
+  if (updates_.empty()) return;
   for (const NamedParameter& parameter : parameters_) track_gradient_use(parameter.tensor);
 }
 

@@ -8,28 +8,49 @@
 
 namespace fulmen::detail {
 
-/// The model as the step sees it: its parameters, their masters and gradients, and its buffers.
+/// The model as the step sees it: its parameters, their masters, gradients and optimizers, and its
+/// buffers.
 class ManagedModel {
  public:
+  struct OptimizerRules {
+    /// Two optimizers may have one parameter.
+    bool may_share = false;
+    /// The loop can evaluate the loss again inside a step.
+    bool can_replay = false;
+    Kernels kernels = Kernels::aten;
+  };
+
   ManagedModel() = default;
   ManagedModel(const ManagedModel&) = delete;
   ManagedModel& operator=(const ManagedModel&) = delete;
   ~ManagedModel() { masters_.release(); }
 
   /// The model must outlive this.
-  void attach(const torch::nn::Module& model);
+  void attach(torch::nn::Module& model);
   bool is_attached() const { return model_ != nullptr; }
-  const torch::nn::Module& module() const { return *model_; }
+  torch::nn::Module& module() const { return *model_; }
   MasterWeights& masters() { return masters_; }
   const MasterWeights& masters() const { return masters_; }
 
-  /// Lists and claims the parameters. Throws if two optimizers have one, unless they `may_share`.
-  void list_parameters(Updates updates, bool may_share);
+  /// The optimizers and the sharding must live until `clear_optimizers`.
+  void set_optimizers(const std::vector<torch::optim::Optimizer*>& optimizers,
+                      const Sharding& sharding, const OptimizerRules& rules);
+  void clear_optimizers() { updates_.clear(); }
+  Updates updates() const { return updates_; }
+  /// Throws when there is no such optimizer.
+  Update& update(size_t optimizer) const;
+  bool has_scaled_gradients() const;
+
+  /// Lists and claims the parameters.
+  void list_parameters();
+  /// The same, if an optimizer has got others. A new one's gradient is multiplied by `loss_scale`.
+  void refresh_parameters(double loss_scale);
   /// Those of the optimizers and the rest of the model's, each once.
   const std::vector<NamedParameter>& parameters() const { return parameters_; }
   /// The model's parameters that no optimizer trains.
   const std::vector<NamedParameter>& untrained() const { return untrained_; }
   void warn_of_untrained_gradients();
+  void allow_untrained_gradients() { has_warned_ = true; }
   /// Weights that hold infinities now, as a mask does, and frozen ones, hold them on purpose.
   void allow_present_infinities();
   /// A sentence on the first other weight that is not finite, or "".
@@ -51,9 +72,11 @@ class ManagedModel {
  private:
   std::vector<NamedParameter> non_finite_weights(bool with_frozen) const;
 
-  const torch::nn::Module* model_ = nullptr;
+  torch::nn::Module* model_ = nullptr;
   Claim claim_;
   MasterWeights masters_;
+  std::vector<std::unique_ptr<Update>> updates_;
+  bool may_share_ = false;
   std::vector<NamedParameter> parameters_;
   std::vector<NamedParameter> untrained_;
   std::set<std::string> with_infinities_;

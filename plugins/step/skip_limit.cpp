@@ -11,9 +11,9 @@ constexpr const char* kNonFiniteAdvice =
 
 }  // namespace
 
-void check_skip_limit(const Step& step) {
-  const PrecisionSettings& settings = settings_of(step.plugin);
-  const Updates updates = step.updates();
+void check_skip_limit(const ManagedModel& model, const PluginConnector& precision) {
+  const PrecisionSettings& settings = precision.settings();
+  const Updates updates = model.updates();
   const auto stuck = std::ranges::find_if(updates, [&](const auto& update) {
     return update->consecutive_skips >= settings.max_consecutive_skips;
   });
@@ -22,13 +22,13 @@ void check_skip_limit(const Step& step) {
   std::string advice = kNonFiniteAdvice;
   if (outcome.kind == StepOutcome::Kind::vetoed) {
     advice = "If that is intended, raise amp.max_consecutive_skips.";
-  } else if (const std::string weight = step.model.non_finite_weight(); !weight.empty()) {
+  } else if (const std::string weight = model.non_finite_weight(); !weight.empty()) {
     advice = weight;
   } else if (outcome.loss_scale > 1) {
     advice = fmt::format("The loss scale was still {:g}, which may be too high: lower amp.{}.",
                          outcome.loss_scale,
                          settings.scaler.dynamic ? "init_scale or amp.min_scale" : "loss_scale");
-  } else if (step.scaling().is_active()) {
+  } else if (precision.scaling().is_active()) {
     advice = fmt::format(
         "The loss scale is down to {:g}, so scaling is not the cause. {} If activations outgrow "
         "float16, use bf16-mixed.",
@@ -38,15 +38,14 @@ void check_skip_limit(const Step& step) {
                           outcome.reason, advice));
 }
 
-void check_result(const Step& step, bool is_trial) {
-  if (const std::string weight = step.model.non_finite_weight(); !weight.empty())
-    throw Error(weight);
-  for (const auto& update : step.updates()) {
+void check_result(const ManagedModel& model, const PluginConnector& precision, bool is_trial) {
+  if (const std::string weight = model.non_finite_weight(); !weight.empty()) throw Error(weight);
+  for (const auto& update : model.updates()) {
     const int64_t steps = update->applied_steps + update->skipped_steps;
     const int64_t others = steps - update->failed_steps;
     const bool never_stepped = others == 0 && steps > 0 && !is_trial;
     if (!never_stepped && update->failed_steps - update->search_steps <= others) continue;
-    const double scale = step.scaling().scale();
+    const double scale = precision.scaling().scale();
     throw Error(fmt::format(
         "{} of {} steps{} were skipped: {}. {}{}", update->failed_steps, steps,
         update->index > 0 ? fmt::format(" of optimizer {}", update->index) : "",

@@ -96,8 +96,9 @@ void StrategyConnector::sync_buffers() {
   group_.broadcast(buffers, 0).wait();
 }
 
-void StrategyConnector::shard(Updates updates) {
+void StrategyConnector::shard() {
   if (!group_.is_job()) return;
+  const Updates updates = model_.updates();
   // Memory that is stepped twice, through two views or by two optimizers, stays with every rank.
   std::unordered_map<const void*, int> users;
   for (const auto& update : updates) {
@@ -267,12 +268,12 @@ void StrategyConnector::reduce_gradients(const std::vector<NamedParameter>& para
   if (!std::has_single_bit(++reductions_)) return;
   if (const auto gradients = gradient_values(parameters); are_dense_on_one_gpu(gradients)) {
     const Strategy& strategy = *strategy_;
-    checks_.fail_if(differs_among_ranks(group_, norms_on_device(gradients).norm()),
-                    [type = &typeid(strategy)] {
-                      return class_name(*type) +
-                             "::reduce_gradients has left a rank with other gradients than rank "
-                             "0. They must be the same on every rank.";
-                    });
+    guard_.device_checks().fail_if(
+        differs_among_ranks(group_, norms_on_device(gradients).norm()), [type = &typeid(strategy)] {
+          return class_name(*type) +
+                 "::reduce_gradients has left a rank with other gradients than rank "
+                 "0. They must be the same on every rank.";
+        });
     return;
   }
   const double norm = gradient_norm(parameters);
@@ -301,18 +302,20 @@ void StrategyConnector::sum(const std::vector<NamedParameter>& parameters,
   const std::optional<SumCheck> check = std::exchange(sum_check_, std::nullopt);
   if (!check) return;
   const Strategy& strategy = *strategy_;
-  checks_.fail_if(check->differs(group_, factor, /*abstains=*/has_hooks_), [type =
-                                                                                &typeid(strategy)] {
-    return class_name(*type) +
-           "::reduce_gradients has left something other than the ranks' weighted sum, while the "
-           "gradients were multiplied by the loss scale. Clip or change gradients in "
-           "on_before_optimizer_step, where they are true.";
-  });
+  guard_.device_checks().fail_if(
+      check->differs(group_, factor, /*abstains=*/has_hooks_), [type = &typeid(strategy)] {
+        return class_name(*type) +
+               "::reduce_gradients has left something other than the ranks' weighted sum, while "
+               "the "
+               "gradients were multiplied by the loss scale. Clip or change gradients in "
+               "on_before_optimizer_step, where they are true.";
+      });
 }
 
 void StrategyConnector::after_hook(Update& update) {
   if (!group_.is_job()) return;
   const double norm = update.verdict ? 0 : gradient_norm(update.parameters);
+  if (!std::isfinite(norm) && update.outcome.applied()) update.veto(kSpoiledByHook);
   MessageWriter own;
   own.number(!update.outcome.applied()).text(update.outcome.reason).number(norm);
   const std::vector<std::string> all = group_.exchange("on_before_optimizer_step", own.bytes());
@@ -327,10 +330,9 @@ void StrategyConnector::after_hook(Update& update) {
     return;
   }
   if (update.verdict) {
-    checks_.fail_if(differs_among_ranks(group_, update.verdict->findings[0]), [] {
+    guard_.device_checks().fail_if(differs_among_ranks(group_, update.verdict->findings[0]), [] {
       return "a hook has changed each rank's gradients in another way, which only the host can "
-             "even "
-             "out. Have its class return false from runs_ahead.";
+             "even out. Have its class return false from runs_ahead.";
     });
   }
   if (!differ) return;

@@ -12,18 +12,14 @@ namespace fulmen::detail {
 class StrategyConnector {
  public:
   StrategyConnector(std::shared_ptr<Strategy> strategy, Group& group, ManagedModel& model,
-                    OrderGuard& guard, DeviceChecks& checks)
-      : strategy_(std::move(strategy)),
-        group_(group),
-        model_(model),
-        guard_(guard),
-        checks_(checks) {}
+                    OrderGuard& guard)
+      : strategy_(std::move(strategy)), group_(group), model_(model), guard_(guard) {}
 
   /// Gives every rank the same parameters and buffers.
   void setup();
   void sync_buffers();
   /// Shares the optimizers' work out among the ranks, if the strategy does that.
-  void shard(Updates updates);
+  void shard();
   /// Gives every rank whole masters again, once the last step is done. All ranks must call it.
   void unshard();
   void teardown();
@@ -62,7 +58,6 @@ class StrategyConnector {
   Group& group_;
   ManagedModel& model_;
   OrderGuard& guard_;
-  DeviceChecks& checks_;
   Sharding sharding_{group_};
   /// From the start of a reduction to its end.
   std::optional<GradientWeight> weight_;

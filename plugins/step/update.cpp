@@ -19,10 +19,18 @@
 namespace fulmen::detail {
 namespace {
 
-constexpr const char* kSpoiledByHook = "a hook made the gradients non-finite";
-
 // Leaves an optimizer's step from inside its closure.
 struct StepAbandoned : std::exception {};
+
+std::vector<std::pair<const void*, int64_t>> versions_of_gradients(
+    const std::vector<NamedParameter>& parameters) {
+  std::vector<std::pair<const void*, int64_t>> versions;
+  for (const auto& [name, tensor] : parameters) {
+    if (const at::Tensor& gradient = tensor.grad(); gradient.defined())
+      versions.emplace_back(gradient.unsafeGetTensorImpl(), gradient._version());
+  }
+  return versions;
+}
 
 AutocastGuard without_autocast(const std::vector<NamedParameter>& parameters) {
   return {parameters.front().tensor.device().type(), std::nullopt};
@@ -31,14 +39,13 @@ AutocastGuard without_autocast(const std::vector<NamedParameter>& parameters) {
 }  // namespace
 
 Update::Update(const torch::nn::Module& model, const MasterWeights& masters,
-               const Sharding& sharding, torch::optim::Optimizer& owner, size_t number,
-               bool in_own_loop)
+               const Sharding& sharding, torch::optim::Optimizer& owner, size_t number)
     : optimizer(&owner),
       builtin(dynamic_cast<BuiltinOptimizer*>(&owner)),
       index(number),
       may_use_closure(!is_first_order(owner)),
       parameters(trained_parameters(model, owner, number)),
-      step_guard(owner, in_own_loop),
+      step_guard(owner),
       skippable_(dynamic_cast<SkippableStep*>(&owner)),
       masters_(masters),
       sharding_(sharding) {}
@@ -139,7 +146,9 @@ void Update::show_gradients(const std::function<void(Gradients&)>& hook) {
   const AutocastGuard no_autocast = without_autocast(parameters);
   was_shown_ = true;
   Gradients gradients(parameters, index, verdict ? overflowed : at::Tensor());
+  const auto before = versions_of_gradients(parameters);
   hook(gradients);
+  was_altered_ = was_altered_ || versions_of_gradients(parameters) != before;
   if (gradients.veto_) veto(*gradients.veto_);
   if (!verdict || !outcome.applied() || gradient_values(parameters).empty()) return;
   verdict = judge(/*unscale=*/1);
@@ -153,7 +162,7 @@ void Update::veto(std::string reason) {
 }
 
 void Update::clip(bool at_once) {
-  if (clip_options.threshold > 0 && outcome.applied()) plan_clip();
+  if ((clip_options.threshold > 0 || was_altered_) && outcome.applied()) plan_clip();
   const bool kernel_clips = (sharding_.empty() && !view_ && !verdict) || can_fuse();
   // After a skipped step, hooks may read the true gradients.
   if (at_once || !outcome.applied() || !kernel_clips) apply_pending();
@@ -161,17 +170,18 @@ void Update::clip(bool at_once) {
 
 void Update::plan_clip() {
   const Span span("clip");
-  if (clip_options.by_value) {
-    pending_.limit = clip_options.threshold;
-    return;
-  }
-  if (verdict) return;
-  const double norm = was_shown_ ? combined_norm(scale_and_measure(gradient_values(parameters), 1))
-                                 : outcome.grad_norm;
-  if (std::isfinite(norm)) {
-    pending_.clip = clip_factor(norm, clip_options.threshold);
-  } else {
+  const auto [threshold, by_value] = clip_options;
+  const bool by_norm = threshold > 0 && !by_value;
+  const bool measures = std::exchange(was_altered_, false) || (was_shown_ && by_norm);
+  const double norm = measures && !verdict
+                          ? combined_norm(scale_and_measure(gradient_values(parameters), 1))
+                          : outcome.grad_norm;
+  if (!std::isfinite(norm)) {
     veto(kSpoiledByHook);
+  } else if (by_norm && !verdict) {
+    pending_.clip = clip_factor(norm, threshold);
+  } else if (by_value && threshold > 0) {
+    pending_.limit = threshold;
   }
 }
 
@@ -193,7 +203,7 @@ void Update::step(const Closure& closure, bool keeps_gradients) {
   std::optional<OwnShards> own;
   const auto end = c10::make_scope_exit([this] { close(); });
   if (!outcome.applied()) return;
-  step_guard.set_armed(false);
+  const auto may_step = step_guard.disarmed();
   const AutocastGuard no_autocast = without_autocast(parameters);
   if (!sharding_.empty()) {
     view_.reset();
@@ -273,7 +283,7 @@ void Update::close() {
   gradient_guard.reset();
   view_.reset();
   pending_ = {};
-  was_shown_ = false;
+  was_shown_ = was_altered_ = false;
 }
 
 void Update::record(int64_t global_step) {

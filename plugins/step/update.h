@@ -41,7 +41,7 @@ class Update {
   };
 
   Update(const torch::nn::Module& model, const MasterWeights& masters, const Sharding& sharding,
-         torch::optim::Optimizer& owner, size_t number, bool in_own_loop);
+         torch::optim::Optimizer& owner, size_t number);
 
   /// Multiplies the gradients by `factor`, and skips the step if they are not finite. For a hook,
   /// 16-bit parameters also show their masters, until the step.
@@ -109,6 +109,8 @@ class Update {
   /// Without it, only the fused kernel can step the parameters.
   std::optional<Float32View> view_;
   bool was_shown_ = false;
+  /// A hook has written to the gradients, or replaced one.
+  bool was_altered_ = false;
   /// The parameters that had a gradient at the unscale.
   std::vector<size_t> with_gradient_;
   Readback findings_;

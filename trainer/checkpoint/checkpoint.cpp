@@ -4,7 +4,6 @@
 #include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/node.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
-#include <fulmen/trainer/checkpoint/frozen_weights.h>
 
 #include <algorithm>
 #include <zlib.h>
@@ -122,12 +121,8 @@ State without_framing(State stored) {
 }  // namespace
 
 std::string write_checkpoint(const fs::path& path, const State& state) {
-  const State plain = encoded(state);
-  State stored = respelled(plain, escape_stray_bytes);
-  const bool fits_version_1 = plain.texts() == state.texts() && !needs_base(state.part("model"));
-  const bool splits_by_content =
-      state.contains("data.split_seed") && state.contains("data.split.trained");
-  stored.set_text(kFormatVersionKey, splits_by_content ? "3" : fits_version_1 ? "1" : "2");
+  State stored = respelled(encoded(state), escape_stray_bytes);
+  stored.set_text(kFormatVersionKey, std::to_string(kFormatVersion));
   Checksum checksum(stored.texts());
   for (const auto& [name, tensor] : stored.tensors()) {
     checksum.begin_tensor(name, tensor.scalar_type(), tensor.sizes(), tensor.nbytes());

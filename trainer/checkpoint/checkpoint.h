@@ -12,7 +12,6 @@ constexpr const char* kFormatVersionKey = "fulmen_format_version";
 constexpr const char* kChecksumKey = "fulmen_checksum";
 /// Training batches so far. Only a checkpoint that can be resumed has it.
 constexpr const char* kBatchesKey = "fulmen_batches";
-/// The newest. A checkpoint has the oldest version whose readers would take it as it is meant.
 constexpr int64_t kFormatVersion = 3;
 
 /// The file may well be whole, so an older one must not be taken in its place.

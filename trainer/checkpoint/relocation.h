@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/core/state.h>
-#include <fulmen/trainer/checkpoint/settings.h>
+#include <fulmen/trainer/settings.h>
 
 #include <filesystem>
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fulmen/data/built_in_data.h>
-#include <fulmen/trainer/checkpoint/settings.h>
+#include <fulmen/trainer/settings.h>
 
 // What a checkpoint was trained with: the options that its weights depend on, and its samples.
 namespace fulmen::detail {

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <fulmen/core/overrides.h>
 #include <fulmen/core/profiler.h>
-#include <fulmen/plugins/step/step.h>
+#include <fulmen/plugins/step/order_guard.h>
 #include <fulmen/trainer/hooks/hook_table.h>
-#include <fulmen/trainer/hooks/overrides.h>
-#include <fulmen/trainer/loops/boundary.h>
+#include <fulmen/trainer/hooks/rank_sync.h>
 #include <fulmen/trainer/module.h>
 
 #include <unordered_map>
@@ -22,9 +22,9 @@ class Dispatcher {
 
   /// The callbacks that save must be last in the list.
   Dispatcher(Context& context, Module& module,
-             const std::vector<std::shared_ptr<Callback>>& callbacks, Step& step,
-             Boundary& boundary)
-      : context_(context), step_(step), boundary_(boundary) {
+             const std::vector<std::shared_ptr<Callback>>& callbacks, ErrorContext& errors,
+             OrderGuard& guard, RankSync& sync)
+      : context_(context), errors_(errors), guard_(guard), sync_(sync) {
     for (const auto& callback : callbacks) all_.push_back({callback.get(), callback->role()});
     // Ahead of the callbacks that save, or a checkpoint would miss what the module does in a hook.
     all_.insert(std::ranges::find_if(all_, saves), {&module, Callback::Role::general});
@@ -40,23 +40,23 @@ class Dispatcher {
       invoke(owner, hook.name, [&] { (owner.*hook.function)(context_, arguments...); });
     };
     std::for_each(listening.begin(), savers, call_one);
-    if (hook.sync != Sync::none) boundary_.meet(hook.name);
+    if (hook.sync != Sync::none) sync_.meet(hook.name);
     std::for_each(savers, listening.end(), call_one);
-    if (hook.sync == Sync::flush) boundary_.flush(hook.name);
+    if (hook.sync == Sync::flush) sync_.flush(hook.name);
   }
 
   /// Runs `owner`'s function of this name. It is timed and named in errors, and the run ends if it
   /// has broken the order of the step.
-  void invoke(const auto& owner, std::string_view function, const auto& code) {
-    const Span span(function, typeid(owner));
+  void invoke(const auto& owner, ErrorContext::Function function, const auto& code) {
+    const Span span(function.name, typeid(owner));
     const auto as_owner = [this, &owner, function](const auto& work) {
-      step_.errors.run(owner, function, [&] {
+      errors_.run(owner, function, [&] {
         if (!checks_order_) {
           work();
           return;
         }
-        step_.guard.refusing_steps("", work);
-        step_.guard.refuse_altered_gradient();
+        guard_.refusing_steps("", work);
+        guard_.refuse_altered_gradient();
       });
     };
     Backlog::within(as_owner, code);
@@ -80,7 +80,7 @@ class Dispatcher {
     }
     return entry->second;
   }
-  bool is_heard(const auto& hook) { return !listeners(hook).empty(); }
+  bool has_listeners(const auto& hook) { return !listeners(hook).empty(); }
   const std::vector<Listener>& all_listeners() const { return all_; }
 
  private:
@@ -89,8 +89,9 @@ class Dispatcher {
   }
 
   Context& context_;
-  Step& step_;
-  Boundary& boundary_;
+  ErrorContext& errors_;
+  OrderGuard& guard_;
+  RankSync& sync_;
   std::vector<Listener> all_;
   std::unordered_map<const void*, std::vector<Listener>> by_hook_;
   bool checks_order_ = true;

@@ -38,8 +38,9 @@ void Reduced::add(double next, double next_weight) {
   weight += next_weight;
 }
 
-LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& options) const {
-  const bool in_batch = batch_size_.has_value();
+LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& options,
+                                std::optional<int64_t> batch_size) const {
+  const bool in_batch = batch_size.has_value();
   const bool per_step_by_default = is_training_ && in_batch;
   const bool on_step = options.on_step.value_or(per_step_by_default);
   const bool on_epoch = options.on_epoch.value_or(!per_step_by_default);
@@ -51,8 +52,7 @@ LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& optio
   if (options.batch_size && *options.batch_size < 0) refuse("batch_size must be 0 or more");
 
   // What a rank without samples logs does not count, whatever size it claims.
-  const int64_t weight =
-      batch_size_ == 0 ? 0 : options.batch_size.value_or(batch_size_.value_or(1));
+  const int64_t weight = batch_size == 0 ? 0 : options.batch_size.value_or(batch_size.value_or(1));
   const bool names_loader = loader_ && in_batch && options.add_dataloader_idx;
   return {.name = names_loader ? fmt::format("{}{}{}", name, kLoaderMark, *loader_) : name,
           .weight = static_cast<double>(weight),
@@ -64,7 +64,7 @@ LogEntry LoopMetrics::entry_for(const std::string& name, const LogOptions& optio
           .prog_bar = options.prog_bar};
 }
 
-void LoopMetrics::file(const LogEntry& entry, MetricStore& store, int64_t batches) {
+void LoopMetrics::record(const LogEntry& entry, MetricStore& store, int64_t batches) {
   const std::string& name = entry.name;
   if (entry.on_step) {
     const std::string key = entry.on_epoch ? with_ending(name, "_step") : name;
@@ -78,7 +78,7 @@ void LoopMetrics::file(const LogEntry& entry, MetricStore& store, int64_t batche
   if (!entry.in_batch) store.set(name, sum.result(), batches);
 }
 
-void LoopMetrics::file(const EpochMetrics::Result& result) {
+void LoopMetrics::record(const EpochMetrics::Result& result) {
   for (const auto& [name, value] : result.values)
     sums_[name] = {{value, 1}, result.for_logger, result.also_per_step};
 }

@@ -43,17 +43,19 @@ class LoopMetrics : public Stateful {
   void set_loader(std::optional<size_t> index) { loader_ = index; }
   /// Says that a batch of this many samples is running, or that none is.
   void set_batch(std::optional<int64_t> size) { batch_size_ = size; }
+  std::optional<int64_t> batch_size() const { return batch_size_; }
 
   /// All but the value. Throws if the options make no sense here.
-  LogEntry entry_for(const std::string& name, const LogOptions& options) const;
+  LogEntry entry_for(const std::string& name, const LogOptions& options,
+                     std::optional<int64_t> batch_size) const;
   /// Also gives the store what can be known of the metric yet, as measured after `batches`.
-  void file(const LogEntry& entry, MetricStore& store, int64_t batches);
+  void record(const LogEntry& entry, MetricStore& store, int64_t batches);
 
   Metrics take_step_row() { return std::exchange(step_row_, {}); }
   /// Puts the epoch's values in the store, and returns those that are for the loggers.
   Metrics publish_epoch(MetricStore& store) const;
   /// Makes these the epoch's values of a Metric, until it is computed again.
-  void file(const EpochMetrics::Result& result);
+  void record(const EpochMetrics::Result& result);
   void reset_epoch() {
     sums_.clear();
     with_state->clear();

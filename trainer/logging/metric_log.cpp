@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
 #include <fulmen/trainer/logging/metric_log.h>
 
@@ -12,6 +13,29 @@ constexpr std::string_view kTrainersColumns[] = {"step",      "epoch",      "lr"
 
 }  // namespace
 
+MetricLog::MetricLog(RunOutput& output, Group& group, c10::Device device, Backlog& backlog,
+                     const Progress& progress, const Window& window)
+    : output_(output),
+      group_(group),
+      device_(device),
+      backlog_(backlog),
+      progress_(progress),
+      window_(window) {
+  backlog.set_binder([this](Backlog::Work work) {
+    return [this, then = moment(), work = std::move(work)] {
+      const Assignment as_it_was(late_, then);
+      work();
+    };
+  });
+}
+
+MetricLog::Moment MetricLog::moment() const {
+  if (late_) return *late_;
+  return {loop, loop != nullptr ? loop->batch_size() : std::nullopt,
+          std::max<int64_t>(progress_.global_step - (window_.is_open() ? 0 : 1), 0),
+          store.batches()};
+}
+
 bool MetricLog::refuses_name(const std::string& name) {
   if (std::ranges::count(kTrainersColumns, name) == 0) return false;
   if (refused_names_.insert(name).second) {
@@ -24,15 +48,22 @@ bool MetricLog::refuses_name(const std::string& name) {
 void MetricLog::log(const std::string& name, double value, const at::Tensor& tensor,
                     const LogOptions& options) {
   if (!takes_logs || refuses_name(name)) return;
-  LogEntry entry =
-      loop != nullptr ? loop->entry_for(name, options) : LogEntry::for_own_row(name, options);
-  const bool stays_on_device =
-      tensor.defined() && backlog_.runs_ahead() && tensor.device() == device_;
+  if (late_ && group_.is_job()) {
+    throw Error(fmt::format(
+        "log(\"{}\") came after the ranks had pooled that step's values, since a GPU runs ahead. "
+        "Log the tensor in the hook itself, or use log_row.",
+        name));
+  }
+  const Moment now = moment();
+  LogEntry entry = now.loop != nullptr ? now.loop->entry_for(name, options, now.batch_size)
+                                       : LogEntry::for_own_row(name, options);
+  const bool runs_ahead = backlog_.runs_ahead() && !late_;
+  const bool stays_on_device = runs_ahead && tensor.defined() && tensor.device() == device_;
   entry.value = tensor.defined() && !stays_on_device ? tensor.item<double>() : value;
-  if (group_.is_job() || backlog_.runs_ahead()) {
+  if (group_.is_job() || runs_ahead) {
     pending_.add(std::move(entry), stays_on_device ? tensor : at::Tensor());
   } else {
-    file(entry, loop, row_step(), store.batches());
+    record(entry);
   }
 }
 
@@ -46,7 +77,7 @@ void MetricLog::log(const std::string& name, std::shared_ptr<const Metric> metri
   }
   options.on_step = options.on_step.value_or(false);
   options.on_epoch = options.on_epoch.value_or(true);
-  const LogEntry entry = loop->entry_for(name, options);
+  const LogEntry entry = loop->entry_for(name, options, moment().batch_size);
   if (entry.weight == 0) return;
   if (entry.prog_bar) bar_names_.insert(entry.name);
   if (entry.on_step) {
@@ -64,7 +95,7 @@ void MetricLog::log(const std::string& name, std::shared_ptr<const Metric> metri
 void MetricLog::compute_epoch(LoopMetrics& of_loop) {
   Plots plots;
   for (auto& [name, result] : of_loop.with_state->compute(group_, classes)) {
-    of_loop.file(result);
+    of_loop.record(result);
     if (result.plot && result.for_logger) plots[name] = std::move(*result.plot);
   }
   if (writes_rows) output_.write_plots(std::move(plots));
@@ -75,20 +106,20 @@ Metrics MetricLog::publish_epoch(LoopMetrics& of_loop) {
   return of_loop.publish_epoch(store);
 }
 
-void MetricLog::file(const LogEntry& entry, LoopMetrics* into, int64_t step, int64_t batches) {
+void MetricLog::record(const LogEntry& entry) {
+  const Moment now = moment();
   if (entry.prog_bar) bar_names_.insert(entry.name);
-  if (into != nullptr && !entry.has_own_row) {
-    into->file(entry, store, batches);
+  if (now.loop != nullptr && !entry.has_own_row) {
+    now.loop->record(entry, store, now.batches);
     return;
   }
-  store.set(entry.name, entry.value, batches);
-  if (entry.logger) write_row({{entry.name, entry.value}}, step);
+  store.set(entry.name, entry.value, now.batches);
+  if (entry.logger) write_row({{entry.name, entry.value}}, now.step);
 }
 
 void MetricLog::receive(const std::vector<std::string>& messages) {
-  backlog_.add([this, shared = pending_.share(messages, group_, device_), into = loop,
-                step = row_step(), batches = store.batches()] {
-    for (const LogEntry& entry : shared.reduced()) file(entry, into, step, batches);
+  backlog_.add([this, shared = pending_.share(messages, group_, device_)] {
+    for (const LogEntry& entry : shared.reduced()) record(entry);
   });
 }
 
@@ -101,9 +132,9 @@ void MetricLog::log_histogram(const std::string& name, const at::Tensor& values)
   if (!values.defined())
     throw Error(fmt::format("log_histogram(\"{}\") was given an undefined tensor.", name));
   if (!writes_rows || !takes_logs) return;
-  backlog_.add([this, name, copy = Readback(values.to_dense()), step = row_step()] {
+  backlog_.add([this, name, copy = Readback(values.to_dense())] {
     const Span span("writing logs");
-    output_.write_histogram(name, copy.wait(), step);
+    output_.write_histogram(name, copy.wait(), moment().step);
   });
 }
 
@@ -114,7 +145,7 @@ const Metrics& MetricLog::metrics(bool with_pending) {
   LoopMetrics scratch = loop != nullptr ? *loop : LoopMetrics();
   for (const LogEntry& entry : pending_.own()) {
     if (entry.has_own_row) store.set(entry.name, entry.value, store.batches());
-    scratch.file(entry, store, store.batches());
+    scratch.record(entry, store, store.batches());
   }
   return store.latest();
 }
@@ -124,11 +155,6 @@ void MetricLog::write_row(Metrics row, int64_t step) {
   const Span span("writing logs");
   row["epoch"] = static_cast<double>(progress_.epoch);
   output_.write_row(row, step);
-}
-
-int64_t MetricLog::row_step() const {
-  return step_.window_is_open() ? progress_.global_step
-                                : std::max<int64_t>(progress_.global_step - 1, 0);
 }
 
 }  // namespace fulmen::detail

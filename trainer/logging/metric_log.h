@@ -1,10 +1,10 @@
 #pragma once
 
 #include <fulmen/backend/device/backlog.h>
-#include <fulmen/plugins/step/step.h>
+#include <fulmen/plugins/step/window.h>
 #include <fulmen/trainer/logging/pending_logs.h>
 #include <fulmen/trainer/logging/run_output.h>
-#include <fulmen/trainer/loops/progress.h>
+#include <fulmen/trainer/progress.h>
 
 #include <set>
 
@@ -13,14 +13,24 @@ namespace fulmen::detail {
 /// Takes logged values to the metrics and the loggers, by way of the other ranks and the device.
 class MetricLog {
  public:
+  /// Where in the run a value is logged.
+  struct Moment {
+    LoopMetrics* loop;
+    /// Nothing between batches.
+    std::optional<int64_t> batch_size;
+    /// The step that a row of its own belongs to: the one that is open, or else the last.
+    int64_t step;
+    /// Training batches that have begun.
+    int64_t batches;
+  };
+
   MetricLog(RunOutput& output, Group& group, c10::Device device, Backlog& backlog,
-            const Progress& progress, const Step& step)
-      : output_(output),
-        group_(group),
-        device_(device),
-        backlog_(backlog),
-        progress_(progress),
-        step_(step) {}
+            const Progress& progress, const Window& window);
+
+  /// The present one. For work in the backlog, the one at which it was put off.
+  Moment moment() const;
+  /// Calls `work` once the values that the ranks have pooled so far are in the store.
+  void once_recorded(Backlog::Work work) { backlog_.add(std::move(work)); }
 
   /// The value is in `tensor`, if that is defined.
   void log(const std::string& name, double value, const at::Tensor& tensor,
@@ -34,8 +44,6 @@ class MetricLog {
   void log_row(Metrics row, int64_t step);
   void log_histogram(const std::string& name, const at::Tensor& values);
   void write_row(Metrics row, int64_t step);
-  /// The step that a row between windows belongs to: the last one, or the one that is open.
-  int64_t row_step() const;
 
   /// What this rank has logged since the ranks last met, and what to do with every rank's.
   const PendingLogs& pending() const { return pending_; }
@@ -57,14 +65,16 @@ class MetricLog {
  private:
   /// True, with a warning the first time, for a column that the trainer writes.
   bool refuses_name(const std::string& name);
-  void file(const LogEntry& entry, LoopMetrics* into, int64_t step, int64_t batches);
+  void record(const LogEntry& entry);
 
   RunOutput& output_;
   Group& group_;
   c10::Device device_;
   Backlog& backlog_;
   const Progress& progress_;
-  const Step& step_;
+  const Window& window_;
+  /// Set while work runs that a GPU has put off: when it was put off.
+  std::optional<Moment> late_;
   PendingLogs pending_;
   std::set<std::string> bar_names_;
   std::set<std::string> refused_names_;

@@ -21,11 +21,8 @@ State MetricStore::state_dict() const {
 }
 
 void MetricStore::load_state_dict(const State& state) {
-  for (const auto& [name, value] : to_metrics(state.part("latest"))) {
-    // Early checkpoints do not say.
-    const std::string key = "batches." + name;
-    set(name, value, state.contains(key) ? state.integer(key) : batches_);
-  }
+  for (const auto& [name, value] : to_metrics(state.part("latest")))
+    set(name, value, state.integer("batches." + name));
 }
 
 State to_state(const Metrics& metrics) {

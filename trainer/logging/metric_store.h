@@ -19,7 +19,6 @@ class MetricStore : public Stateful {
   std::optional<Measurement> find(const std::string& name) const;
 
   State state_dict() const override;
-  /// Call `set_batches` first.
   void load_state_dict(const State& state) override;
 
  private:

@@ -3,9 +3,9 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/formats/csv.h>
+#include <fulmen/core/overrides.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/trainer/csv_logger.h>
-#include <fulmen/trainer/hooks/overrides.h>
 #include <fulmen/trainer/logging/run_output.h>
 
 #include <algorithm>
@@ -14,7 +14,10 @@
 namespace fulmen::detail {
 
 RunOutput::RunOutput(const TrainerOptions& options, Group& group)
-    : group_(&group), root_(options.default_root_dir), loggers_(options.loggers) {
+    : group_(&group),
+      root_(options.default_root_dir),
+      loggers_(options.loggers),
+      logs_skips_(options.logger && group.rank() == 0) {
   const bool listed = std::ranges::any_of(loggers_, &Logger::replaces_default);
   if (options.logger && !listed) loggers_.insert(loggers_.begin(), std::make_shared<CSVLogger>());
   if (group.rank() != 0) loggers_.clear();
@@ -133,6 +136,7 @@ void RunOutput::write_plots(Plots plots) {
 }
 
 void RunOutput::write_skip(const StepOutcome& outcome, int64_t step) {
+  if (!logs_skips_) return;
   LogFile& file = skips_ ? *skips_
                          : skips_.emplace(folder() / "skipped_steps.csv",
                                           "step,optimizer,outcome,loss_scale,reason\n");

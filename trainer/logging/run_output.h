@@ -5,8 +5,8 @@
 #include <fulmen/core/log_file.h>
 #include <fulmen/distributed/group.h>
 #include <fulmen/plugins/step_outcome.h>
-#include <fulmen/trainer/checkpoint/settings.h>
 #include <fulmen/trainer/logger.h>
+#include <fulmen/trainer/settings.h>
 #include <fulmen/trainer/trainer_options.h>
 
 namespace fulmen::detail {
@@ -49,6 +49,7 @@ class RunOutput {
   Group* group_;
   std::filesystem::path root_;
   std::vector<std::shared_ptr<Logger>> loggers_;
+  bool logs_skips_;
   std::string config_;
   Settings settings_;
   std::optional<std::filesystem::path> folder_;

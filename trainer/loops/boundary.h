@@ -1,39 +1,60 @@
 #pragma once
 
-#include <fulmen/trainer/logging/metric_log.h>
+#include <fulmen/trainer/checkpoint/checkpointer.h>
 
 namespace fulmen::detail {
 
-/// Where the ranks meet, between hooks: they pool their logged values, their requests to stop and
-/// their signals. `moment` names the place, so that ranks which are out of step notice.
+/// Decides when a fit saves, and when a signal ends it. The loops only say where they are.
 class Boundary {
  public:
-  Boundary(Group& group, MetricLog& log, Backlog& backlog, bool handles_signals)
-      : group_(group), log_(log), backlog_(backlog), handles_signals_(handles_signals) {}
+  Boundary(Checkpointer& checkpointer, RankSync& sync, const Progress& progress,
+           int64_t save_last_every_n_epochs)
+      : checkpointer_(checkpointer),
+        sync_(sync),
+        progress_(progress),
+        save_last_every_(save_last_every_n_epochs) {}
 
-  void meet(std::string_view moment);
-  /// That, and then it waits for the device, so that the metrics and the logs are up to date.
-  void flush(std::string_view moment) {
-    meet(moment);
-    backlog_.flush();
-  }
+  /// As `Context::save_checkpoint`. Half a batch or half a validation cannot be resumed, so the
+  /// whole state is then written once the hooks that end it have returned.
+  void request(const std::filesystem::path& path, bool weights_only);
 
-  // In a job, these two count from the next meeting on, and then on every rank.
-  void request_stop() { (group_.is_job() ? wants_to_stop_ : stop_requested_) = true; }
-  bool stop_requested() const { return stop_requested_; }
-  /// The signal that is to end the fit, or 0.
-  int signal() const { return group_.is_job() ? agreed_signal_ : own_signal(); }
+  void before_batch();
+  void in_batch() { is_halfway_ = true; }
+  /// The batch or the validation is done, and the hooks that end it come next.
+  void before_closing_hooks();
+  void after_closing_hooks();
+
+  void before_validation();
+  void before_validation_batch();
+  /// After the batch and any validation. `is_last` of the epoch or of the fit.
+  void after_batch(bool has_validated, bool is_last);
+  /// `progress` is at the next epoch by now, and the fit goes on.
+  void after_epoch();
+
+  /// The fit is ending, and does things from here on that a longer one would not do now.
+  void before_ending() { checkpointer_.mark_resume_point(); }
+  void before_fit_end() { checkpointer_.save_last(); }
+  void after_fit() const;
 
  private:
-  int own_signal() const;
+  using Clock = std::chrono::steady_clock;
 
-  Group& group_;
-  MetricLog& log_;
-  Backlog& backlog_;
-  bool handles_signals_;
-  bool wants_to_stop_ = false;
-  bool stop_requested_ = false;
-  int agreed_signal_ = 0;
+  bool saves_last_in(int64_t epoch) const {
+    return save_last_every_ > 0 && (epoch + 1) % save_last_every_ == 0;
+  }
+  /// A signal waits for the end of the window.
+  bool must_stop() const { return sync_.signal() != 0 && !progress_.is_inside_window; }
+  [[noreturn]] void interrupt() const;
+
+  Checkpointer& checkpointer_;
+  RankSync& sync_;
+  const Progress& progress_;
+  int64_t save_last_every_;
+  bool is_halfway_ = false;
+  std::set<std::filesystem::path> requests_;
+  std::optional<Clock::time_point> validation_start_;
+  bool validation_is_quick_ = false;
+  bool saved_before_validation_ = false;
 };
 
 }  // namespace fulmen::detail

@@ -1,14 +1,11 @@
 #pragma once
 
-#include <fulmen/trainer/hooks/hook_table.h>
-#include <fulmen/trainer/readers/batch_reader.h>
+#include <fulmen/trainer/hooks/module_runner.h>
 #include <torch/nn/module.h>
 
 #include <unordered_map>
 
 namespace fulmen::detail {
-
-class Run;
 
 /// Which submodules were in eval mode when it was made.
 class ModuleModes {
@@ -39,31 +36,28 @@ class EvaluationMode {
   ModuleModes modes_;
 };
 
-using Readers = std::vector<std::unique_ptr<BatchReader>>;
-/// One for each loader, or none if they have no batch between them.
-Readers make_readers(Run& run, const std::vector<DataLoader>& loaders,
-                     const ReaderOptions& options);
+/// The fit's part in a validation.
+struct ValidationEvents {
+  std::function<void()> before_batch = [] {};
+  /// Just ahead of `on_validation_end`.
+  std::function<void()> before_end = [] {};
+};
 
 /// The loops that do not train: validation, test and prediction.
 class EvaluationLoop {
  public:
-  /// The fit's part in a validation.
-  struct Events {
-    std::function<void()> before_batch = [] {};
-    /// Just ahead of `on_validation_end`.
-    std::function<void()> before_end = [] {};
-  };
+  EvaluationLoop(Stage stage, ModuleRunner& runner, Dispatcher& hooks, RankSync& sync,
+                 MetricLog& log, Backlog& backlog)
+      : stage_(stage), runner_(runner), hooks_(hooks), sync_(sync), log_(log), backlog_(backlog) {}
 
-  explicit EvaluationLoop(Run& run) : run_(run) {}
-
-  // Inside a fit.
-  void sanity_check(const Readers& readers);
-  void validate(const Readers& readers, const Events& events) { pass(readers, events, -1); }
-
-  /// The body of Trainer::validate and Trainer::test.
-  void evaluate();
-  /// The body of Trainer::predict.
-  std::vector<Batch> predict();
+  /// Over the first `batches` of each reader. Its metrics are forgotten afterwards.
+  void sanity_check(const Readers& readers, int64_t batches);
+  /// A validation, or in that stage a test.
+  void evaluate(const Readers& readers, const ValidationEvents& events = {}) {
+    if (!readers.empty()) pass(readers, events, -1);
+  }
+  /// With `keeps`, it returns all ranks' predictions.
+  std::vector<Batch> predict(const Readers& readers, bool keeps);
 
   bool is_sanity_check() const { return is_sanity_check_; }
   /// False once the module has turned out to have no `validation_step`.
@@ -76,14 +70,17 @@ class EvaluationLoop {
   int64_t batches_done = 0;
 
  private:
-  Readers prepare(const std::vector<DataLoader>& loaders, const std::string& split,
-                  const BatchCount& limit);
   /// Over the first `limit` batches of each reader, or with -1 all.
-  void pass(const Readers& readers, const Events& events, int64_t limit);
+  void pass(const Readers& readers, const ValidationEvents& events, int64_t limit);
   void evaluate_batch(const BatchItem& item);
-  const EvaluationHooks& hooks() const;
+  const EvaluationHooks& table() const { return stage_ == Stage::test ? kTest : kValidation; }
 
-  Run& run_;
+  Stage stage_;
+  ModuleRunner& runner_;
+  Dispatcher& hooks_;
+  RankSync& sync_;
+  MetricLog& log_;
+  Backlog& backlog_;
   bool is_sanity_check_ = false;
   bool has_step_ = true;
   std::optional<int64_t> num_batches_;

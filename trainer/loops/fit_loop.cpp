@@ -1,14 +1,21 @@
 #include <fmt/format.h>
-#include <fulmen/plugins/step/skip_limit.h>
 #include <fulmen/trainer/loops/fit_loop.h>
 
 namespace fulmen::detail {
+namespace {
 
 using Next = Progress::Next;
 
+bool acts_on_metrics(const Dispatcher::Listener& listener) {
+  return listener.role != Callback::Role::progress_bar &&
+         listener.role != Callback::Role::checkpoint;
+}
+
+}  // namespace
+
 // A resumed run enters wherever `progress_.next` says.
 bool FitLoop::run() {
-  while (progress_.next != Next::epoch_start || !stopping.is_done()) {
+  while (progress_.next != Next::epoch_start || !stopping_.is_done()) {
     if (progress_.next == Next::epoch_start) {
       if (plan_.train->is_waiting()) return false;
       start_epoch();
@@ -16,10 +23,11 @@ bool FitLoop::run() {
     plan_.train->seek(progress_.epoch, progress_.batch, std::nullopt);
     if (progress_.next == Next::validation || progress_.next == Next::after_validation)
       finish_batch();
-    while (!progress_.epoch_is_complete && !stopping.is_done()) {
-      if (!training.is_inside_window()) run_.checkpointer.stop_if_signalled();
+
+    while (!progress_.epoch_is_complete && !stopping_.is_done()) {
+      boundary_.before_batch();
       if (plan_.train->is_waiting()) return false;
-      const std::optional<BatchItem> item = run_.next_batch(*plan_.train);
+      const std::optional<BatchItem> item = runner_.next_batch(*plan_.train);
       if (!item) {
         throw OptionError(
             "data", fmt::format("has no batch for epoch {}. Override the stream's reset to start "
@@ -29,6 +37,7 @@ bool FitLoop::run() {
       train_batch(*item);
       finish_batch();
     }
+
     if (!progress_.epoch_is_complete) {
       cut_epoch_short();
       break;
@@ -41,100 +50,102 @@ bool FitLoop::run() {
 void FitLoop::start_epoch() {
   if (plan_.reloads_at(progress_.epoch)) plan_.load(progress_.epoch);
   progress_.next = Next::batch;
-  run_.hooks.call(kTrainEpochStart);
+  hooks_.call(kTrainEpochStart);
 }
 
 void FitLoop::train_batch(const BatchItem& item) {
   const Batch batch = item.for_hooks();
-  metrics.set_batch(batch.size());
-  run_.log.store.set_batches(progress_.total_batches + 1);
-  run_.checkpointer.hold_requests(true);
-  run_.hooks.call(kTrainBatchStart, batch, item.index);
+  metrics_.set_batch(batch.size());
+  log_.store.set_batches(progress_.total_batches + 1);
+  boundary_.in_batch();
+  hooks_.call(kTrainBatchStart, batch, item.index);
 
-  Loss loss = training.run_batch(item);
+  const BatchTraining::Place place = plan_.place_of(item, progress_.epoch);
+  Loss loss = training_.run_batch(item, place);
   ++progress_.batch;
   ++progress_.total_batches;
   progress_.epoch_is_complete = item.is_last;
   progress_.next = Next::validation;
-  const bool has_stepped = training.step_if_due(item);
-  if (has_stepped) {
-    ++progress_.global_step;
-    training.report_step();
-  }
+  const bool has_stepped = place.ends_window && step();
+  note_window();
   if (item.is_last) optimization_.advance_epoch();
+  if (stopping_.is_out_of_time()) sync_.request_stop();
+  progress_.validation_is_due = validation_.is_due();
 
-  stopping.check_time();
-  progress_.validation_is_due = validation.is_due();
-  if (batch_end_needs_metrics) run_.boundary.meet("the end of a training batch");
-  run_.checkpointer.hold_requests(false);
+  if (batch_end_needs_metrics_) sync_.meet("the end of a training batch");
+  boundary_.before_closing_hooks();
   if (loss.value.defined()) loss.value = loss.value.detach();
-  run_.hooks.call(kTrainBatchEnd, loss, batch, item.index);
-  metrics.set_batch(std::nullopt);
+  hooks_.call(kTrainBatchEnd, loss, batch, item.index);
+  metrics_.set_batch(std::nullopt);
+  if (has_stepped) step_log_.write_row(progress_.global_step, stopping_.is_early());
+  boundary_.after_closing_hooks();
+}
 
-  const int64_t every = run_.options.log_every_n_steps;
-  if (has_stepped)
-    training.log_window(every > 0 && (progress_.global_step % every == 0 || stopping.is_early()));
-  run_.checkpointer.serve_requests();
-  if (has_stepped) run_.backlog.add([this] { check_skip_limit(run_.step); });
+bool FitLoop::step() {
+  if (!training_.step()) return false;
+  training_.end_step(progress_.global_step++);
+  return true;
+}
+
+void FitLoop::note_window() {
+  progress_.has_gradients = training_.has_gradients();
+  progress_.is_inside_window = training_.is_inside_window();
 }
 
 void FitLoop::finish_batch() {
-  const bool may_validate = progress_.next == Next::validation && validation.is_in_this_epoch();
+  const bool may_validate = progress_.next == Next::validation && validation_.is_in_this_epoch();
   const std::optional<bool> decided = std::exchange(progress_.validation_is_due, std::nullopt);
-  const bool is_due = may_validate && (decided ? *decided : validation.is_due());
-  if (is_due || (may_validate && stopping.is_early())) {
-    if (!is_due) run_.checkpointer.mark_resume_point();
-    validation.run([this] { progress_.next = Next::after_validation; });
+  const bool is_due = may_validate && (decided ? *decided : validation_.is_due());
+  if (is_due || (may_validate && stopping_.is_early())) {
+    if (!is_due) boundary_.before_ending();
+    validation_.run([this] { progress_.next = Next::after_validation; });
   }
-  stopping.note_if_put_off();
-  run_.backlog.add([this, may_be_missing = validation.is_awaited()] {
-    optimization_.observe(Interval::step, run_.log.store, may_be_missing);
+  stopping_.note_if_put_off();
+  log_.once_recorded([this, may_be_missing = validation_.is_awaited()] {
+    optimization_.observe(Interval::step, log_.store, may_be_missing);
   });
   progress_.next = Next::batch;
-
-  const bool epoch_end_saves = progress_.epoch_is_complete || stopping.is_now();
-  if ((is_due || run_.checkpointer.last_is_behind()) && !epoch_end_saves &&
-      run_.checkpointer.saves_last_in(progress_.epoch))
-    run_.checkpointer.save_last();
+  boundary_.after_batch(is_due, progress_.epoch_is_complete || stopping_.is_now());
 }
 
 void FitLoop::finish_epoch() {
-  run_.boundary.flush("the end of an epoch");
+  sync_.flush("the end of an epoch");
   if (progress_.next != Next::after_epoch) end_epoch_in_hooks();
-  optimization_.observe(Interval::epoch, run_.log.store, validation.is_awaited());
-  metrics.reset_epoch();
-  progress_ = {.epoch = progress_.epoch + 1,
-               .global_step = progress_.global_step,
-               .total_batches = progress_.total_batches};
-  if (stopping.is_done()) return;
-  run_.checkpointer.stop_if_signalled();
-  if (run_.checkpointer.saves_last_in(progress_.epoch - 1)) run_.checkpointer.save_last();
+  optimization_.observe(Interval::epoch, log_.store, validation_.is_awaited());
+  metrics_.reset_epoch();
+  ++progress_.epoch;
+  progress_.batch = 0;
+  progress_.epoch_is_complete = false;
+  progress_.next = Next::epoch_start;
+  if (!stopping_.is_done()) boundary_.after_epoch();
 }
 
 // The epoch stays open, so that a resumed run can complete it.
 void FitLoop::cut_epoch_short() {
   if (progress_.next == Next::epoch_start) return;
-  run_.boundary.flush("the end of an epoch");
-  run_.checkpointer.mark_resume_point();
+  sync_.flush("the end of an epoch");
+  boundary_.before_ending();
   end_epoch_in_hooks();
 }
 
-void FitLoop::step_open_window() {
-  // A resumed run goes on filling the window.
-  run_.checkpointer.mark_resume_point();
-  training.step_if_due({.is_last = true});
-  ++progress_.global_step;
-  training.report_step();
-  const int64_t every = run_.options.log_every_n_steps;
-  training.log_window(every > 0 && progress_.global_step % every == 0);
+void FitLoop::end_epoch_in_hooks() {
+  log_.publish_epoch(metrics_);
+  hooks_.call(kTrainEpochEnd);
+  if (progress_.epoch_is_complete) progress_.next = Next::after_epoch;
+  hooks_.call(kTrainEpochEndForMonitors);
+  log_.write_row(log_.publish_epoch(metrics_), log_.moment().step);
 }
 
-void FitLoop::end_epoch_in_hooks() {
-  run_.log.publish_epoch(metrics);
-  run_.hooks.call(kTrainEpochEnd);
-  if (progress_.epoch_is_complete) progress_.next = Next::after_epoch;
-  run_.hooks.call(kTrainEpochEndForMonitors);
-  run_.log.write_row(run_.log.publish_epoch(metrics), run_.log.row_step());
+void FitLoop::leave() {
+  if (progress_.is_inside_window) {
+    note("The last batches make a step of their own, since their window was not full.");
+    // A resumed run goes on filling the window.
+    boundary_.before_ending();
+    step();
+    note_window();
+    step_log_.write_row(progress_.global_step, /*is_last=*/false);
+  }
+  cut_epoch_short();
 }
 
 void FitLoop::resume(const State& checkpoint) {
@@ -144,11 +155,33 @@ void FitLoop::resume(const State& checkpoint) {
   progress_.next = static_cast<Next>(saved.integer("next"));
   progress_.epoch_is_complete =
       progress_.batch > 0 && progress_.batch >= saved.integer("epoch_batches");
+  note_window();
   // The loaders that the checkpoint was written with.
   const int64_t loaded = progress_.epoch - (progress_.next == Next::epoch_start ? 1 : 0);
-  const int64_t every = run_.options.reload_dataloaders_every_n_epochs;
+  const int64_t every = plan_.options().reload_dataloaders_every_n_epochs;
   if (every > 0 && loaded >= every) plan_.load(loaded);
   plan_.train->find_position(checkpoint, progress_);
 }
+
+FitLoop::FitLoop(Progress& progress, FitPlan& plan, Stopping& stopping, ModuleRunner& runner,
+                 BatchTraining& training, FitValidation& validation, Optimization& optimization,
+                 Dispatcher& hooks, RankSync& sync, MetricLog& log, LoopMetrics& metrics,
+                 StepLog& step_log, Boundary& boundary)
+    : progress_(progress),
+      plan_(plan),
+      stopping_(stopping),
+      runner_(runner),
+      training_(training),
+      validation_(validation),
+      optimization_(optimization),
+      hooks_(hooks),
+      sync_(sync),
+      log_(log),
+      metrics_(metrics),
+      step_log_(step_log),
+      boundary_(boundary),
+      batch_end_needs_metrics_(sync.group().any(
+          "the hooks of a batch",
+          std::ranges::any_of(hooks.listeners(kTrainBatchEnd), acts_on_metrics))) {}
 
 }  // namespace fulmen::detail

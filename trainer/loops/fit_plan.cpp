@@ -2,7 +2,6 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/trainer/loops/fit_plan.h>
-#include <fulmen/trainer/run.h>
 
 namespace fulmen::detail {
 namespace {
@@ -20,42 +19,57 @@ std::optional<int64_t> epoch_limit(const TrainerOptions& options, bool has_own_r
 
 }  // namespace
 
-FitPlan::FitPlan(Run& run, std::unique_ptr<BatchReader> own_reader)
+FitPlan::FitPlan(const TrainerOptions& options, DataModule& data, const ReaderFactory& readers,
+                 Dispatcher& hooks, std::map<int64_t, int64_t> scheduled_accumulation,
+                 std::unique_ptr<BatchReader> own_reader)
     : train(std::move(own_reader)),
-      accumulation(run.context.scheduled_accumulation()),
-      run_(run),
+      accumulation(std::move(scheduled_accumulation)),
+      options_(options),
+      data_(data),
+      readers_(readers),
+      hooks_(hooks),
       has_own_reader_(train != nullptr) {
   load(0);
-  accumulation.emplace(0, run.options.accumulate_grad_batches);
-  max_epochs = epoch_limit(run.options, has_own_reader_);
-  if (run.options.max_steps >= 0) max_steps = run.options.max_steps;
+  accumulation.emplace(0, options.accumulate_grad_batches);
+  limits = {.max_epochs = epoch_limit(options, has_own_reader_),
+            .max_steps = options.max_steps >= 0 ? std::optional(options.max_steps) : std::nullopt,
+            .max_time = options.max_time,
+            .min_epochs = options.min_epochs.value_or(0),
+            .min_steps = options.min_steps.value_or(0)};
   if (!train->size()) {
-    planned_epochs = max_epochs;
-    planned_steps = max_steps;
+    planned_epochs = limits.max_epochs;
+    planned_steps = limits.max_steps;
   } else if (train->size() > 0) {
     find_end(*train->size());
   }
 }
 
+BatchTraining::Place FitPlan::place_of(const BatchItem& item, int64_t epoch) const {
+  const int64_t size = window_size(epoch);
+  const int64_t start = item.index - item.index % size;
+  return {.share = train->share(
+              start, start + std::min(size, std::numeric_limits<int64_t>::max() - start)),
+          .ends_window = item.is_last || (item.index + 1) % size == 0};
+}
+
 bool FitPlan::reloads_at(int64_t epoch) const {
-  const int64_t every = run_.options.reload_dataloaders_every_n_epochs;
+  const int64_t every = options_.reload_dataloaders_every_n_epochs;
   return every > 0 && epoch > 0 && epoch % every == 0;
 }
 
 void FitPlan::load(int64_t epoch) {
-  const TrainerOptions& options = run_.options;
-  run_.data.loader_epoch_ =
-      epoch - epoch % std::max<int64_t>(options.reload_dataloaders_every_n_epochs, 1);
+  data_.loader_epoch_ =
+      epoch - epoch % std::max<int64_t>(options_.reload_dataloaders_every_n_epochs, 1);
   if (!has_own_reader_) load_training_data();
   std::vector<DataLoader> loaders;
-  if (options.limit_val_batches.value() > 0)
-    run_.hooks.invoke(run_.data, "val_dataloader", [&] { loaders = run_.data.val_dataloaders(); });
-  val = make_readers(run_, loaders, reader_options(options.limit_val_batches, "limit_val_batches"));
+  if (options_.limit_val_batches.value() > 0)
+    hooks_.invoke(data_, "val_dataloader", [&] { loaders = data_.val_dataloaders(); });
+  val = readers_.make_all(loaders, reader_options(options_.limit_val_batches, "limit_val_batches"));
   if (train->size() != 0) find_val_interval();
 }
 
 ReaderOptions FitPlan::reader_options(const BatchCount& limit, const std::string& name) const {
-  const bool overfits = run_.options.overfit_batches.value() > 0;
+  const bool overfits = options_.overfit_batches.value() > 0;
   return {limit, overfits ? "overfit_batches" : name, overfits};
 }
 
@@ -63,14 +77,13 @@ void FitPlan::load_training_data() {
   // The old loader's thread must end before the data module changes what it reads.
   if (train) train->pause();
   std::optional<DataLoader> loader;
-  run_.hooks.invoke(run_.data, "train_dataloader", [&] { loader = run_.data.train_dataloader(); });
+  hooks_.invoke(data_, "train_dataloader", [&] { loader = data_.train_dataloader(); });
   if (!loader) {
     throw OptionError(
         "data", "has nothing to train on. Set its 'train' option, or override train_dataloader.");
   }
-  const BatchCount& limit = run_.options.limit_train_batches;
-  train = make_reader(*loader, reader_options(limit, "limit_train_batches"), run_.trainer.placement,
-                      run_.step.errors);
+  const BatchCount& limit = options_.limit_train_batches;
+  train = readers_.make(*loader, reader_options(limit, "limit_train_batches"));
   if (train->size() != 0 || limit.value() == 0) return;
   throw OptionError(
       "data",
@@ -80,7 +93,7 @@ void FitPlan::load_training_data() {
 }
 
 void FitPlan::find_val_interval() {
-  const auto* interval = std::get_if<BatchCount>(&run_.options.val_check_interval);
+  const auto* interval = std::get_if<BatchCount>(&options_.val_check_interval);
   const std::optional<int64_t> batches = train->size();
   val_interval = 0;
   if (interval == nullptr || val.empty()) return;
@@ -91,7 +104,7 @@ void FitPlan::find_val_interval() {
         "is a fraction, but the training data has no size. Give a number of batches.");
   }
   val_interval = std::max<int64_t>(1, interval->of(batches.value_or(0)));
-  if (batches && val_interval > *batches && run_.options.check_val_every_n_epoch) {
+  if (batches && val_interval > *batches && options_.check_val_every_n_epoch) {
     throw OptionError("trainer.val_check_interval",
                       fmt::format("is {}, but an epoch has {} batches. Lower it, or set "
                                   "check_val_every_n_epoch to null to count across epochs.",
@@ -102,6 +115,8 @@ void FitPlan::find_val_interval() {
 // Goes through the stretches of epochs that have one size of window, until a limit is met.
 void FitPlan::find_end(int64_t train_batches) {
   constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
+  const std::optional<int64_t> max_epochs = limits.max_epochs;
+  const std::optional<int64_t> max_steps = limits.max_steps;
   int64_t steps = 0;
   for (auto stretch = accumulation.begin(); stretch != accumulation.end(); ++stretch) {
     const auto next = std::next(stretch);

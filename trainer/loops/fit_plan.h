@@ -1,6 +1,8 @@
 #pragma once
 
-#include <fulmen/trainer/loops/evaluation.h>
+#include <fulmen/trainer/hooks/dispatcher.h>
+#include <fulmen/trainer/loops/batch_training.h>
+#include <fulmen/trainer/loops/stopping.h>
 
 #include <map>
 
@@ -11,7 +13,11 @@ class FitPlan {
  public:
   /// Throws OptionError where the options do not fit the data. With a reader of its own, the data
   /// module is asked only for validation data.
-  FitPlan(Run& run, std::unique_ptr<BatchReader> own_reader);
+  FitPlan(const TrainerOptions& options, DataModule& data, const ReaderFactory& readers,
+          Dispatcher& hooks, std::map<int64_t, int64_t> scheduled_accumulation,
+          std::unique_ptr<BatchReader> own_reader);
+
+  const TrainerOptions& options() const { return options_; }
 
   /// Whether `reload_dataloaders_every_n_epochs` asks for new loaders at the start of this epoch.
   bool reloads_at(int64_t epoch) const;
@@ -22,6 +28,8 @@ class FitPlan {
     return std::prev(accumulation.upper_bound(epoch))->second;
   }
 
+  BatchTraining::Place place_of(const BatchItem& item, int64_t epoch) const;
+
   std::unique_ptr<BatchReader> train;
   /// Empty if the fit does not validate.
   Readers val;
@@ -31,9 +39,8 @@ class FitPlan {
   /// The batches in a window, from each epoch on. It starts at epoch 0.
   std::map<int64_t, int64_t> accumulation;
 
-  std::optional<int64_t> max_epochs;
-  std::optional<int64_t> max_steps;
-  /// Where the first of those two limits ends the fit, going by the first epoch's loader.
+  Limits limits;
+  /// Where the limit of epochs or steps ends the fit, going by the first epoch's loader.
   std::optional<int64_t> planned_epochs;
   std::optional<int64_t> planned_steps;
 
@@ -43,7 +50,10 @@ class FitPlan {
   void find_val_interval();
   void find_end(int64_t train_batches);
 
-  Run& run_;
+  const TrainerOptions& options_;
+  DataModule& data_;
+  const ReaderFactory& readers_;
+  Dispatcher& hooks_;
   bool has_own_reader_;
 };
 

@@ -1,20 +1,29 @@
 #pragma once
 
 #include <fulmen/trainer/checkpoint/module_flags.h>
-#include <fulmen/trainer/loops/batch_training.h>
+#include <fulmen/trainer/loops/boundary.h>
+#include <fulmen/trainer/loops/evaluation.h>
+#include <fulmen/trainer/loops/fit_plan.h>
 
 namespace fulmen::detail {
 
 /// When a fit validates, and what it must keep safe meanwhile.
 class FitValidation {
  public:
-  FitValidation(Run& run, const FitPlan& plan, const BatchTraining& training, ModuleFlags& flags)
-      : run_(run), plan_(plan), training_(training), flags_(flags) {}
+  FitValidation(const FitPlan& plan, const Progress& progress, EvaluationLoop& evaluation,
+                Boundary& boundary, ModuleFlags& flags, StrategyConnector& strategy, Group& group)
+      : plan_(plan),
+        progress_(progress),
+        evaluation_(evaluation),
+        boundary_(boundary),
+        flags_(flags),
+        strategy_(strategy),
+        group_(group) {}
 
   /// Whether this fit validates at all.
-  bool is_on() const { return !plan_.val.empty() && run_.evaluation.has_step(); }
+  bool is_on() const { return !plan_.val.empty() && evaluation_.has_step(); }
   /// It does, but has not yet.
-  bool is_awaited() const { return is_on() && run_.evaluation.batches_done == 0; }
+  bool is_awaited() const { return is_on() && evaluation_.batches_done == 0; }
   bool is_in_this_epoch() const;
   /// After the batch that has just ended. All ranks must call it.
   bool is_due() const;
@@ -26,12 +35,14 @@ class FitValidation {
  private:
   using Clock = std::chrono::steady_clock;
 
-  Run& run_;
   const FitPlan& plan_;
-  const BatchTraining& training_;
+  const Progress& progress_;
+  EvaluationLoop& evaluation_;
+  Boundary& boundary_;
   ModuleFlags& flags_;
+  StrategyConnector& strategy_;
+  Group& group_;
   Clock::time_point last_end_ = Clock::now();
-  Duration last_duration_ = Duration::max();
 };
 
 }  // namespace fulmen::detail

@@ -11,11 +11,20 @@ Batch BatchItem::for_hooks() const {
   return empty;
 }
 
-std::unique_ptr<BatchReader> make_reader(const DataLoader& loader, const ReaderOptions& options,
-                                         const Placement& placement, ErrorContext& errors) {
+std::unique_ptr<BatchReader> ReaderFactory::make(const DataLoader& loader,
+                                                 const ReaderOptions& options) const {
   if (loader.stream())
-    return std::make_unique<StreamReader>(loader.stream(), options, *placement.group, errors);
-  return std::make_unique<DatasetReader>(loader, options, placement, errors);
+    return std::make_unique<StreamReader>(loader.stream(), options, *placement_.group, errors_);
+  return std::make_unique<DatasetReader>(loader, options, placement_, errors_);
+}
+
+Readers ReaderFactory::make_all(const std::vector<DataLoader>& loaders,
+                                const ReaderOptions& options) const {
+  Readers readers;
+  for (const DataLoader& loader : loaders) readers.push_back(make(loader, options));
+  if (std::ranges::all_of(readers, [](const auto& reader) { return reader->size() == 0; }))
+    readers.clear();
+  return readers;
 }
 
 }  // namespace fulmen::detail

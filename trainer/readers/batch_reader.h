@@ -2,19 +2,19 @@
 
 #include <fulmen/data/data_loader.h>
 #include <fulmen/plugins/step/error_context.h>
-#include <fulmen/trainer/loops/progress.h>
 #include <fulmen/trainer/placement.h>
+#include <fulmen/trainer/progress.h>
 
 namespace fulmen::detail {
 
 /// A batch, and what it is to its epoch.
 struct BatchItem {
-  /// The batch as hooks are to see it: without rows, if it is a stand-in.
+  /// The batch as hooks are to see it: without rows, if it is a dummy.
   Batch for_hooks() const;
 
   Batch batch;
   int64_t index = 0;
-  /// False where the last samples do not go round the ranks. The batch is then only a stand-in.
+  /// False where the last samples do not go round the ranks. The batch is then only a dummy.
   bool has_samples = true;
   bool is_last = false;
 };
@@ -60,8 +60,21 @@ struct ReaderOptions {
   bool whole_batches = false;
 };
 
-/// Throws OptionError where the limit does not fit the data.
-std::unique_ptr<BatchReader> make_reader(const DataLoader& loader, const ReaderOptions& options,
-                                         const Placement& placement, ErrorContext& errors);
+using Readers = std::vector<std::unique_ptr<BatchReader>>;
+
+/// Makes this rank's readers. Both functions throw OptionError where a limit does not fit the data.
+class ReaderFactory {
+ public:
+  ReaderFactory(const Placement& placement, ErrorContext& errors)
+      : placement_(placement), errors_(errors) {}
+
+  std::unique_ptr<BatchReader> make(const DataLoader& loader, const ReaderOptions& options) const;
+  /// One for each loader, or none if they have no batch between them.
+  Readers make_all(const std::vector<DataLoader>& loaders, const ReaderOptions& options) const;
+
+ private:
+  Placement placement_;
+  ErrorContext& errors_;
+};
 
 }  // namespace fulmen::detail

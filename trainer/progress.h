@@ -6,7 +6,7 @@
 namespace fulmen::detail {
 
 /// Where a fit stands. A run starts with the last fit's, or a checkpoint's. From then on FitLoop
-/// alone writes it.
+/// writes it, but for `stop_requested`.
 struct Progress {
   /// A checkpoint can be written from any hook, and the run that resumes from it must neither
   /// repeat nor miss what follows. The numbers are in checkpoints.
@@ -28,6 +28,11 @@ struct Progress {
   Next next = Next::epoch_start;
   /// Decided once for each batch, from `on_train_batch_end` on.
   std::optional<bool> validation_is_due;
+  /// As BatchTraining says after each batch.
+  bool has_gradients = false;
+  bool is_inside_window = false;
+  /// RankSync sets it on all ranks at once.
+  bool stop_requested = false;
 };
 
 }  // namespace fulmen::detail

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
-#include <fulmen/trainer/checkpoint/settings.h>
+#include <fulmen/trainer/settings.h>
 
 namespace fulmen::detail {
 namespace {
@@ -31,11 +31,13 @@ Settings settings_of(const Node& config) {
   return settings;
 }
 
-Settings settings_of(TrainerOptions options) {
+Settings settings_of(const RunOptions& run, TrainerOptions options) {
   Node config = Node::map();
   config.set("trainer", write_options(schema_of(options)));
   config.set("amp", write_options(schema_of(options.amp)));
-  return settings_of(config);
+  Settings all = run.settings;
+  all.merge(settings_of(config));
+  return all;
 }
 
 void report_changes(const Settings& saved, const Settings& present) {

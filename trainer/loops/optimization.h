@@ -1,33 +1,38 @@
 #pragma once
 
-#include <fulmen/plugins/step/step.h>
+#include <fulmen/plugins/step/strategy_connector.h>
+#include <fulmen/trainer/hooks/dispatcher.h>
 #include <fulmen/trainer/logging/metric_store.h>
-#include <fulmen/trainer/trainer.h>
+#include <fulmen/trainer/loops/fit_plan.h>
+#include <fulmen/trainer/run_options.h>
 
 namespace fulmen::detail {
-
-class Run;
 
 struct NamedGroup {
   std::string name;
   std::vector<at::Tensor> parameters;
 };
 
-/// A fit's optimizers, which the Step has for as long as this lives, and their schedules.
+/// A fit's optimizers, with their clips and schedules. The model has them for as long as this
+/// lives.
 class Optimization {
  public:
-  /// The two counts are where the fit is planned to end, if it has a limit.
-  Optimization(Run& run, std::optional<int64_t> planned_epochs,
-               std::optional<int64_t> planned_steps);
+  /// `named_groups` are those that `Context::add_group` was given.
+  Optimization(Module& module, const RunOptions& run, const FitPlan& plan,
+               const std::vector<NamedGroup>& named_groups, ManagedModel& model,
+               StrategyConnector& strategy, Dispatcher& hooks);
   Optimization(const Optimization&) = delete;
   Optimization& operator=(const Optimization&) = delete;
   ~Optimization();
 
-  size_t size() const { return entries_.size(); }
-  std::optional<double> gradient_clip_val(size_t optimizer) const {
-    return entries_[optimizer].config.gradient_clip_val;
+  /// The optimizer's own threshold, or else the trainer's. 0 for no clip.
+  double gradient_clip_val(size_t optimizer) const {
+    return entries_[optimizer].config.gradient_clip_val.value_or(0);
   }
-
+  /// Whether `configure_gradient_clipping` has to clip. Otherwise each Update does, in its kernel.
+  bool module_clips() const { return module_clips_; }
+  /// Of each optimizer's first group.
+  std::vector<double> rates() const;
   std::vector<GroupSettings> group_settings(size_t optimizer) const;
   /// `holder` is the `state_key` of whoever asks.
   void hold_rate(size_t optimizer, size_t group, std::optional<double> rate, std::string holder);
@@ -72,11 +77,14 @@ class Optimization {
     int64_t observed_batches = -1;
   };
 
+  void add(OptimizerConfig config, const RunOptions& run, const FitPlan& plan);
   void set_apart(const NamedGroup& named);
 
   std::vector<Entry> entries_;
-  Run& run_;
-  Step& step_;
+  ManagedModel& model_;
+  StrategyConnector& strategy_;
+  Dispatcher& hooks_;
+  bool module_clips_ = false;
 };
 
 }  // namespace fulmen::detail

@@ -2,75 +2,100 @@
 #include <fulmen/core/console.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer_state.h>
-#include <fulmen/trainer/checkpoint/checkpoint_loader.h>
+#include <fulmen/trainer/checkpoint/user_state.h>
+#include <fulmen/trainer/loops/optimization.h>
+#include <fulmen/trainer/loops/schedule_interval.h>
 #include <fulmen/trainer/manual_module.h>
-#include <fulmen/trainer/optimization.h>
-#include <fulmen/trainer/run.h>
-#include <fulmen/trainer/schedule_interval.h>
 
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
 
 namespace fulmen::detail {
-namespace {
 
-Optimizers chosen_optimizers(Run& run) {
-  // An optimizer that makes its state at once, as Adagrad does, must make it for the masters.
-  const Float32View masters(run.step.model.masters(), run.module.parameters());
-  const auto& build = run.run_options.optimizer;
+Optimization::Optimization(Module& module, const RunOptions& run, const FitPlan& plan,
+                           const std::vector<NamedGroup>& named_groups, ManagedModel& model,
+                           StrategyConnector& strategy, Dispatcher& hooks)
+    : model_(model), strategy_(strategy), hooks_(hooks) {
   Optimizers chosen;
-  run.hooks.invoke(run.module, "configure_optimizers", [&] {
-    const auto& groups = run.run_options.parameter_groups;
-    chosen = build ? Optimizers(build(groups ? groups(run.module) : run.module.parameter_groups()))
-                   : run.module.configure_optimizers();
+  hooks.invoke(module, "configure_optimizers", [&] {
+    // An optimizer that makes its state at once, as Adagrad does, must make it for the masters.
+    const Float32View masters(model.masters(), module.parameters());
+    if (!run.optimizer) {
+      chosen = module.configure_optimizers();
+    } else {
+      chosen = run.optimizer(run.parameter_groups ? run.parameter_groups(module)
+                                                  : module.parameter_groups());
+    }
   });
-  return chosen;
-}
-
-}  // namespace
-
-Optimization::Optimization(Run& run, std::optional<int64_t> planned_epochs,
-                           std::optional<int64_t> planned_steps)
-    : run_(run), step_(run.step) {
-  Optimizers chosen = chosen_optimizers(run);
+  for (OptimizerConfig& config : chosen.configs_) add(std::move(config), run, plan);
+  if (entries_.empty()) throw Error("configure_optimizers returned no optimizer. Add one.");
+  for (const NamedGroup& named : named_groups) set_apart(named);
   std::vector<torch::optim::Optimizer*> optimizers;
-  for (OptimizerConfig& config : chosen.configs_) {
-    if (!config.optimizer) throw Error("configure_optimizers returned a null optimizer.");
-    if (run.run_options.lr_scheduler) {
-      config.lr_scheduler = run.run_options.lr_scheduler;
-      config.interval = run.run_options.interval;
-    }
-    const auto same_schedule = [&](const Entry& entry) {
-      return entry.config.lr_scheduler == config.lr_scheduler;
-    };
-    if (config.lr_scheduler && config.lr_scheduler->monitor() &&
-        std::ranges::any_of(entries_, same_schedule)) {
-      throw OptionError("lr_scheduler",
-                        "keeps state, so it cannot serve several optimizers. Give each its own in "
-                        "configure_optimizers.");
-    }
-    config.interval = schedule_interval(config, run.options, planned_epochs, planned_steps);
-    optimizers.push_back(config.optimizer.get());
-    Entry& entry = entries_.emplace_back(Entry{std::move(config)});
-    entry.planned_count = entry.config.interval == Interval::step ? planned_steps : planned_epochs;
-    for (const GroupSettings& group : detail::group_settings(*optimizers.back())) {
-      entry.groups.push_back({entry.base_rates.size()});
-      entry.base_rates.push_back(group.lr);
-    }
-  }
-  if (optimizers.empty()) throw Error("configure_optimizers returned no optimizer. Add one.");
-  for (const NamedGroup& named : run.context.named_groups()) set_apart(named);
   for (Entry& entry : entries_) {
     entry.first_options = archived_options(*entry.config.optimizer);
     entry.apply_schedule();
+    optimizers.push_back(entry.config.optimizer.get());
   }
-  const bool manual = dynamic_cast<ManualModule*>(&run.module) != nullptr;
-  step_.set_optimizers(optimizers, manual ? Step::Mode::manual : Step::Mode::automatic,
-                       run.options.update_kernels == "cuda" ? Kernels::cuda : Kernels::aten);
+
+  const TrainerOptions& options = plan.options();
+  const bool is_manual = dynamic_cast<ManualModule*>(&module) != nullptr;
+  model.set_optimizers(
+      optimizers, strategy.sharding(),
+      {.may_share = is_manual,
+       .can_replay = !is_manual,
+       .kernels = options.update_kernels == "cuda" ? Kernels::cuda : Kernels::aten});
+  const bool by_value = options.gradient_clip_algorithm == "value";
+  module_clips_ = has_own_clipping(module) || (!by_value && options.gradient_clip_norm_type != 2);
+  if (module_clips_) return;
+  for (const auto& update : model.updates())
+    update->clip_options = {gradient_clip_val(update->index), by_value};
 }
 
-Optimization::~Optimization() { step_.clear_optimizers(); }
+Optimization::~Optimization() {
+  strategy_.teardown();
+  model_.clear_optimizers();
+}
+
+void Optimization::add(OptimizerConfig config, const RunOptions& run, const FitPlan& plan) {
+  if (!config.optimizer) throw Error("configure_optimizers returned a null optimizer.");
+  if (!config.gradient_clip_val) config.gradient_clip_val = plan.options().gradient_clip_val;
+  if (const double threshold = config.gradient_clip_val.value_or(0); !(threshold >= 0)) {
+    throw Error(fmt::format("optimizer {} has the gradient_clip_val {}. Make it 0 or more.",
+                            entries_.size(), threshold));
+  }
+  if (run.lr_scheduler) {
+    config.lr_scheduler = run.lr_scheduler;
+    config.interval = run.interval;
+  }
+  const auto same_schedule = [&](const Entry& entry) {
+    return entry.config.lr_scheduler == config.lr_scheduler;
+  };
+  if (config.lr_scheduler && config.lr_scheduler->monitor() &&
+      std::ranges::any_of(entries_, same_schedule)) {
+    throw OptionError("lr_scheduler",
+                      "keeps state, so it cannot serve several optimizers. Give each its own in "
+                      "configure_optimizers.");
+  }
+  config.interval =
+      schedule_interval(config, plan.options(), plan.planned_epochs, plan.planned_steps);
+
+  Entry& entry = entries_.emplace_back(Entry{std::move(config)});
+  entry.planned_count =
+      entry.config.interval == Interval::step ? plan.planned_steps : plan.planned_epochs;
+  for (const GroupSettings& group : detail::group_settings(*entry.config.optimizer)) {
+    entry.groups.push_back({entry.base_rates.size()});
+    entry.base_rates.push_back(group.lr);
+  }
+}
+
+std::vector<double> Optimization::rates() const {
+  std::vector<double> rates;
+  rates.reserve(entries_.size());
+  for (const Entry& entry : entries_)
+    rates.push_back(detail::group_settings(*entry.config.optimizer).front().lr);
+  return rates;
+}
 
 void Optimization::Entry::add_group(size_t origin, const std::string& name,
                                     std::vector<at::Tensor> parameters) {
@@ -186,10 +211,10 @@ State Optimization::state_dict() const {
   State all;
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
-    const auto without_canary = step_.update(index).step_guard.disarmed();
-    State state = save_optimizer(*entry.config.optimizer, step_.update(index).parameters,
-                                 entry.first_options, step_.strategy.sharding());
-    for (const NamedParameter& parameter : step_.update(index).parameters) {
+    const auto without_canary = model_.update(index).step_guard.disarmed();
+    State state = save_optimizer(*entry.config.optimizer, model_.update(index).parameters,
+                                 entry.first_options, strategy_.sharding());
+    for (const NamedParameter& parameter : model_.update(index).parameters) {
       if (parameter.is_outside_model())
         state.set_tensor("weights." + parameter.name, parameter.tensor);
     }
@@ -214,7 +239,7 @@ State Optimization::state_dict() const {
 void Optimization::Entry::resume_schedule(const State& saved, int64_t count_so_far) {
   if (!config.lr_scheduler) return;
   LrScheduler& schedule = *config.lr_scheduler;
-  // A schedule that is new, or has another interval, stands where it would have come to by now.
+  // A schedule that is new, or has another interval, continues as if it had run from the start.
   count = count_so_far;
   if (saved.contains(count_key())) {
     count = saved.integer(count_key());
@@ -233,7 +258,7 @@ void Optimization::Entry::resume_schedule(const State& saved, int64_t count_so_f
 
 void Optimization::resume(const State& state, int64_t epochs) {
   const auto holder_is_present = [this](const std::string& key) {
-    return std::ranges::any_of(run_.hooks.all_listeners(), [&](const auto& listener) {
+    return std::ranges::any_of(hooks_.all_listeners(), [&](const auto& listener) {
       return listener.hooks->state_key() == key;
     });
   };
@@ -244,20 +269,20 @@ void Optimization::resume(const State& state, int64_t epochs) {
       warn(fmt::format("the checkpoint has no optimizer {}, so that one starts afresh.", index));
       continue;
     }
-    const auto without_canary = step_.update(index).step_guard.disarmed();
+    const auto without_canary = model_.update(index).step_guard.disarmed();
     {
       // An optimizer's state takes the type and the shape in which its parameters are stepped.
-      const OwnShards own(step_.strategy.sharding(), step_.update(index).parameters);
-      const Float32View masters(step_.model.masters(), own.parameters());
-      load_optimizer(*entry.config.optimizer, step_.update(index).parameters, saved,
-                     entry.first_options, step_.strategy.sharding());
+      const OwnShards own(strategy_.sharding(), model_.update(index).parameters);
+      const Float32View masters(model_.masters(), own.parameters());
+      load_optimizer(*entry.config.optimizer, model_.update(index).parameters, saved,
+                     entry.first_options, strategy_.sharding());
     }
-    for (const NamedParameter& parameter : step_.update(index).parameters) {
+    for (const NamedParameter& parameter : model_.update(index).parameters) {
       if (parameter.is_outside_model())
         parameter.tensor.detach().copy_(saved.tensor("weights." + parameter.name));
     }
     entry.resume_schedule(saved, entry.config.interval == Interval::step
-                                     ? step_.update(index).applied_steps
+                                     ? model_.update(index).applied_steps
                                      : epochs);
     for (size_t group = 0; group < entry.groups.size(); ++group) {
       const State held = saved.part(fmt::format("held.{}", group));

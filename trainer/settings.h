@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/core/node.h>
+#include <fulmen/trainer/run_options.h>
 #include <fulmen/trainer/trainer_options.h>
 
 #include <map>
@@ -14,7 +15,8 @@ constexpr const char* kConfigFilesSetting = "config_files";
 
 /// An object in a list goes by its class, so that adding one does not rename the others.
 Settings settings_of(const Node& config);
-Settings settings_of(TrainerOptions options);
+/// Those of the call, and the Trainer's own.
+Settings settings_of(const RunOptions& run, TrainerOptions options);
 
 /// Notes each option that differs from the checkpoint's.
 void report_changes(const Settings& saved, const Settings& present);

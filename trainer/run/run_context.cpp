@@ -4,7 +4,8 @@
 #include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/formats/tensor_encoding.h>
-#include <fulmen/trainer/loops/fit.h>
+#include <fulmen/trainer/manual_module.h>
+#include <fulmen/trainer/run/fit.h>
 #include <fulmen/trainer/weights.h>
 
 #include <cmath>
@@ -49,11 +50,21 @@ std::vector<at::Tensor> tensors_of_ranks(const Run& run, std::string_view call,
 }
 
 void require_setup(const Run& run, std::string_view call) {
-  if (run.step.model.is_attached())
+  if (run.model.is_attached())
     throw Error(fmt::format("{} works only in the setup hook. Call it there.", call));
 }
 
 }  // namespace
+
+void RunContext::set_fit(Fit* fit) {
+  finished_fit_ = outline();
+  fit_ = fit;
+}
+
+RunContext::Outline RunContext::outline() const {
+  if (fit_ == nullptr) return finished_fit_;
+  return {fit_->validates(), fit_->plan().planned_steps, fit_->plan().train->size().value_or(-1)};
+}
 
 Module& RunContext::module() const { return run_.module; }
 DataModule& RunContext::data() const { return run_.data; }
@@ -69,14 +80,14 @@ bool RunContext::is_last_batch() const { return run_.progress.epoch_is_complete;
 bool RunContext::validation_is_due() const { return run_.progress.validation_is_due == true; }
 bool RunContext::sanity_checking() const { return run_.evaluation.is_sanity_check(); }
 size_t RunContext::dataloader_idx() const { return run_.evaluation.loader_index(); }
-bool RunContext::has_validation() const { return run_.outline().has_validation; }
-std::optional<int64_t> RunContext::planned_steps() const { return run_.outline().planned_steps; }
+bool RunContext::has_validation() const { return outline().has_validation; }
+std::optional<int64_t> RunContext::planned_steps() const { return outline().planned_steps; }
 int64_t RunContext::num_batches() const {
-  return run_.evaluation.num_batches().value_or(run_.outline().train_batches);
+  return run_.evaluation.num_batches().value_or(outline().train_batches);
 }
 
 int64_t RunContext::accumulate_grad_batches() const {
-  return run_.fit != nullptr ? run_.fit->plan.window_size(run_.progress.epoch) : 1;
+  return fit_ != nullptr ? fit_->plan().window_size(run_.progress.epoch) : 1;
 }
 
 Run& RunContext::up_to_date() const {
@@ -89,30 +100,34 @@ void RunContext::without_sync(const std::function<void()>& look) const {
   look();
 }
 
-void RunContext::later(std::function<void()> work) { run_.backlog.add(std::move(work)); }
+void RunContext::later(std::function<void()> work) {
+  run_.backlog.add([work = std::move(work)] {
+    const Assignment inside(Backlog::in_users_work, true);
+    work();
+  });
+}
 
 int64_t RunContext::skipped_steps() const { return up_to_date().step.skipped_windows(); }
-double RunContext::loss_scale() const { return up_to_date().step.plugin.loss_scale(); }
-size_t RunContext::optimizer_count() const { return run_.step.updates().size(); }
+double RunContext::loss_scale() const { return up_to_date().trainer.precision->loss_scale(); }
+size_t RunContext::optimizer_count() const { return run_.model.updates().size(); }
 
 std::string RunContext::optimizer_name(size_t optimizer) const {
-  const torch::optim::Optimizer& object = *run_.step.update(optimizer).optimizer;
+  const torch::optim::Optimizer& object = *run_.model.update(optimizer).optimizer;
   return class_name(typeid(object));
 }
 
 int64_t RunContext::applied_steps(size_t optimizer) const {
-  return up_to_date().step.update(optimizer).applied_steps;
+  return up_to_date().model.update(optimizer).applied_steps;
 }
 
 std::vector<GroupSettings> RunContext::group_settings(size_t optimizer) const {
-  const size_t index = up_to_date().step.update(optimizer).index;
-  return run_.fit->optimization.group_settings(index);
+  const size_t index = up_to_date().model.update(optimizer).index;
+  return fit_->optimization().group_settings(index);
 }
 
 double RunContext::gradient_clip_val(size_t optimizer) const {
-  const size_t index = run_.step.update(optimizer).index;
-  return run_.fit->optimization.gradient_clip_val(index).value_or(
-      run_.options.gradient_clip_val.value_or(0));
+  const size_t index = run_.model.update(optimizer).index;
+  return fit_->optimization().gradient_clip_val(index);
 }
 
 void RunContext::hold_learning_rate(size_t optimizer, size_t group, std::optional<double> rate) {
@@ -124,11 +139,11 @@ void RunContext::hold_learning_rate(size_t optimizer, size_t group, std::optiona
     throw Error(fmt::format("hold_learning_rate: give a rate of 0 or more, not {}.", *rate));
   std::string holder;
   for (const Dispatcher::Listener& listener : run_.hooks.all_listeners()) {
-    const std::type_info* caller = run_.step.errors.owner();
+    const std::type_info* caller = run_.errors.owner();
     if (holder.empty() && caller != nullptr && typeid(*listener.hooks) == *caller)
       holder = listener.hooks->state_key();
   }
-  run_.fit->optimization.hold_rate(optimizer, group, rate, holder);
+  fit_->optimization().hold_rate(optimizer, group, rate, holder);
 }
 
 void RunContext::schedule_accumulation(const std::map<int64_t, int64_t>& batches_from_epoch) {
@@ -153,14 +168,7 @@ void RunContext::add_group(const std::string& name, std::vector<at::Tensor> para
 }
 
 State RunContext::weights() const {
-  State weights = weights_of(run_.module);
-  std::vector<at::Tensor> tensors;
-  for (const auto& [name, tensor] : weights.tensors()) tensors.push_back(tensor);
-  // After a failure, the other ranks may be gone.
-  tensors = run_.step.strategy.precise(tensors, run_.checkpointer.is_sound());
-  auto tensor = tensors.begin();
-  for (const auto& entry : weights.tensors()) weights.set_tensor(entry.first, *tensor++);
-  return weights;
+  return precise_weights(run_.module, run_.strategy, run_.checkpointer.is_sound());
 }
 
 void RunContext::set_weights(const State& weights) {
@@ -173,21 +181,25 @@ void RunContext::set_weights(const State& weights) {
   }
   for (const auto& [name, tensor] : weights.tensors()) {
     const at::Tensor& target = own.tensor(name);
-    run_.step.model.masters().assign(target, tensor);
+    run_.model.masters().assign(target, tensor);
     copy_into(target, tensor);
   }
 }
 
 bool RunContext::forward_training_data() {
-  if (run_.fit == nullptr)
+  if (fit_ == nullptr)
     throw Error("forward_training_data works only in a fit, from on_fit_start to on_fit_end.");
-  return run_.fit->loop.training.forward_epoch();
+  const std::unique_ptr<BatchReader> reader = fit_->plan().train->clone();
+  if (!reader || dynamic_cast<ManualModule*>(&run_.module) != nullptr) return false;
+  const Assignment no_logs(run_.log.takes_logs, false);
+  run_.runner.forward_epoch(*reader, run_.progress.epoch);
+  return true;
 }
 
 Batch RunContext::predict(const Batch& batch) {
   const EvaluationMode mode(run_.module);
-  const ForwardScope scope = run_.step.enter_forward(run_.device);
-  return on_cpu(run_.module.predict_step(run_.prepared(batch), 0));
+  const ForwardScope scope = run_.precision.enter_forward(run_.device);
+  return on_cpu(run_.module.predict_step(run_.runner.prepared(batch), 0));
 }
 
 at::Tensor RunContext::all_reduce(const at::Tensor& value, Reduce reduce) {
@@ -236,7 +248,7 @@ Metrics RunContext::progress_bar_metrics() const {
   return shown;
 }
 
-void RunContext::request_stop() { run_.boundary.request_stop(); }
+void RunContext::request_stop() { run_.sync.request_stop(); }
 const std::filesystem::path& RunContext::run_dir() { return run_.trainer.output.folder(); }
 
 const std::optional<std::filesystem::path>& RunContext::ckpt_path() const {
@@ -244,7 +256,7 @@ const std::optional<std::filesystem::path>& RunContext::ckpt_path() const {
 }
 
 void RunContext::save_checkpoint(const std::filesystem::path& path, bool weights_only) {
-  run_.as_training([&] { run_.checkpointer.save(path, weights_only); });
+  run_.as_training([&] { run_.boundary.request(path, weights_only); });
 }
 
 }  // namespace detail

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <fulmen/trainer/context.h>
-#include <fulmen/trainer/optimization.h>
+#include <fulmen/trainer/loops/optimization.h>
 
 namespace fulmen::detail {
+
+class Fit;
+class Run;
 
 /// The Context that hooks get. It passes each call on to the part of the run that it is about.
 class RunContext final : public Context {
@@ -58,17 +61,28 @@ class RunContext final : public Context {
   void save_checkpoint(const std::filesystem::path& path, bool weights_only) override;
   Batch predict(const Batch& batch) override;
 
+  /// Null ends the fit. Hooks may still ask about it in `teardown`.
+  void set_fit(Fit* fit);
   // What `setup` has asked for.
   const std::map<int64_t, int64_t>& scheduled_accumulation() const { return accumulation_; }
   const std::vector<NamedGroup>& named_groups() const { return named_groups_; }
 
  private:
+  struct Outline {
+    bool has_validation = false;
+    std::optional<int64_t> planned_steps;
+    int64_t train_batches = 0;
+  };
+
+  Outline outline() const;
   void record(const std::string& name, double value, const at::Tensor& tensor,
               const LogOptions& options) override;
   /// For a hook that asks sooner than the loop would.
   Run& up_to_date() const;
 
   Run& run_;
+  Fit* fit_ = nullptr;
+  Outline finished_fit_;
   std::map<int64_t, int64_t> accumulation_;
   std::vector<NamedGroup> named_groups_;
   mutable bool syncs_ = true;

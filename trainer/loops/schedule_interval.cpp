@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
-#include <fulmen/trainer/schedule_interval.h>
+#include <fulmen/trainer/loops/schedule_interval.h>
 
 namespace fulmen::detail {
 namespace {

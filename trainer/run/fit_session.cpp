@@ -3,8 +3,9 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/trainer/fit_session.h>
-#include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/readers/host_reader.h>
+#include <fulmen/trainer/run/fit.h>
+#include <fulmen/trainer/trainer.h>
 
 namespace fulmen {
 namespace {

@@ -1,6 +1,6 @@
-#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
+#include <fulmen/backend/algorithms.h>
 #include <fulmen/backend/device/gpu.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
@@ -9,32 +9,14 @@
 #include <fulmen/core/version_folders.h>
 #include <fulmen/data/built_in_data.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
-#include <fulmen/trainer/loops/fit.h>
-#include <fulmen/trainer/unused_options.h>
+#include <fulmen/trainer/loops/unused_options.h>
+#include <fulmen/trainer/run/run.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace fulmen::detail {
 namespace {
-
-// LibTorch's settings are global, so they are put back when the run ends.
-auto choose_algorithms(const TrainerOptions& options) {
-  at::Context& torch = at::globalContext();
-  auto restore = c10::make_scope_exit([&torch, strict = torch.deterministicAlgorithms(),
-                                       warns = torch.deterministicAlgorithmsWarnOnly(),
-                                       benchmarks = torch.benchmarkCuDNN()] {
-    torch.setDeterministicAlgorithms(strict, warns);
-    torch.setBenchmarkCuDNN(benchmarks);
-  });
-  if (options.benchmark) torch.setBenchmarkCuDNN(*options.benchmark);
-  if (options.deterministic == Determinism::off) return restore;
-  torch.setDeterministicAlgorithms(true, options.deterministic == Determinism::warn);
-  // cuBLAS is deterministic only with a workspace of a fixed size.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
-  return restore;
-}
 
 // Data that is split at random in `setup` must be split alike, even in a program that sets no seed.
 void share_random_state(Group& group, c10::Device device) {
@@ -52,14 +34,14 @@ Module& unless_in_use(Module& module, const Context* context) {
 
 }  // namespace
 
-Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage which, RunOptions given)
-    : progress_(which == Stage::fit ? Progress() : parts.last_fit),
-      trainer(parts),
-      module(unless_in_use(model, model.context_)),
+Run::Run(TrainerParts& parts, Module& users_module, DataModule& data_module, Stage which,
+         RunOptions given)
+    : trainer(parts),
+      module(unless_in_use(users_module, users_module.context_)),
       data(data_module),
       stage(which),
       run_options(std::move(given)) {
-  trainer.output.begin(stage, run_options.config, checkpointer.settings());
+  trainer.output.begin(stage, run_options.config, settings);
   clean_up_.emplace_back(
       [this] { hooks.invoke(data, "teardown", [this] { data.teardown(stage); }); });
   for (const Dispatcher::Listener& listener : hooks.all_listeners()) {
@@ -68,12 +50,11 @@ Run::Run(TrainerParts& parts, Module& model, DataModule& data_module, Stage whic
     });
   }
   clean_up_.emplace_back([this] {
-    if (checkpointer.is_sound()) boundary.flush("teardown");
+    if (checkpointer.is_sound()) sync.flush("teardown");
     trainer.output.flush();
   });
-  step.fast_kernels = options.fast_kernels;
-  if (options.sync_batchnorm && group.size() > 1) sync_batch_norm.emplace(group);
-  step.extend_forward([this](ForwardScope& scope) {
+  precision.use_fast_kernels(options.fast_kernels);
+  precision.extend_forward([this](ForwardScope& scope) {
     if (sync_batch_norm) sync_batch_norm->enter(scope);
     for (const auto& callback : trainer.callbacks) callback->enter_forward(scope);
   });
@@ -91,7 +72,9 @@ Run::~Run() {
 }
 
 void Run::within(const std::function<void()>& code) {
-  const auto algorithms = choose_algorithms(options);
+  const auto algorithms =
+      choose_algorithms(options.benchmark, options.deterministic != Determinism::off,
+                        options.deterministic == Determinism::warn);
   if (device.is_cuda()) use_gpu(device);
   const Assignment with_backlog(Backlog::current, &backlog);
   group.set_armed(true);
@@ -132,12 +115,44 @@ void Run::set_up() {
   lock_root();
   loader.read(trainer.last_fit_folder);
   // After `setup`, in which a module may still build layers.
-  on_device_.emplace(module, device);
-  step.model.attach(module);
-  step.convert_module(module);
+  on_device.emplace(module, device);
+  model.attach(module);
+  precision.convert_module();
   // A cast breaks up the block of weights that cuDNN wants of a recurrent layer, and this mends it.
-  if (device.is_cuda() && step.model.masters().settings().weights) module.to(device);
-  loader.restore(progress_);
+  if (device.is_cuda() && model.masters().settings().weights) module.to(device);
+  loader.load_weights(model.masters());
+  if (!options.save_frozen_weights) frozen.note_start(context.weights());
+  loader.restore(progress, *trainer.precision);
+}
+
+Readers Run::prepare_evaluation() {
+  std::string split = "val";
+  ReaderOptions reading{options.limit_val_batches};
+  std::vector<DataLoader> loaders;
+  if (stage == Stage::predict) {
+    split = "predict";
+    // Predictions need not have a row for each sample, so the ranks take whole batches in turn.
+    reading = {.limit = options.limit_predict_batches, .whole_batches = true};
+    if (const auto only = data.predict_dataloader()) loaders.push_back(*only);
+  } else if (stage == Stage::test) {
+    split = "test";
+    reading = {options.limit_test_batches};
+    loaders = data.test_dataloaders();
+  } else {
+    loaders = data.val_dataloaders();
+  }
+  if (loaders.empty()) {
+    throw OptionError(
+        "data",
+        fmt::format(
+            "has nothing for '{0}'. Set that option of the data, or override {0}_dataloader.",
+            split));
+  }
+  reading.limit_name = "limit_" + split + "_batches";
+  Readers all = readers.make_all(loaders, reading);
+  strategy.setup();
+  open_output();
+  return all;
 }
 
 void Run::show_data_to_module() {
@@ -169,22 +184,14 @@ void Run::report_profile() {
     note(fmt::format("The trace is in {}; Perfetto or chrome://tracing opens it.", path.string()));
 }
 
-std::string Run::source_of_failed_batch() const {
-  const std::string_view function = step.errors.function();
-  const bool in_step = function.ends_with("_step") && !function.starts_with("on_") &&
-                       *step.errors.owner() == typeid(module);
-  return in_step ? source_ : "";
-}
-
 void Run::wind_down_after(const std::exception& error) {
   checkpointer.note_failure(error);
   hooks.stop_checking_order();
   if (dynamic_cast<const Interrupted*>(&error) == nullptr) group.report(error);
-  if (!step.errors.function().empty() && dynamic_cast<const InputError*>(&error) == nullptr) {
+  if (!errors.function().empty() && dynamic_cast<const InputError*>(&error) == nullptr) {
     const std::string source = source_of_failed_batch();
-    note(fmt::format("{} failed at step {} of epoch {}{}.", step.errors.text(),
-                     progress.global_step, progress.epoch,
-                     source.empty() ? "" : ", on data from " + source));
+    note(fmt::format("{} failed at step {} of epoch {}{}.", errors.text(), progress.global_step,
+                     progress.epoch, source.empty() ? "" : ", on data from " + source));
   }
   // A second failure must not hide the first, or keep the others from cleaning up.
   const auto attempt = [](const auto& action) {
@@ -202,28 +209,6 @@ void Run::wind_down_after(const std::exception& error) {
         [&] { hooks.invoke(owner, kException.name, [&] { owner.on_exception(context, error); }); });
   }
   while (!clean_up_.empty()) attempt([this] { tear_down(); });
-}
-
-Batch Run::prepared(const Batch& batch) const {
-  return transformed(
-      uploaded(batch, device), [&](const std::string& name, const at::Tensor& tensor) {
-        return step.plugin.converts_input(name) ? step.plugin.convert_input(tensor) : tensor;
-      });
-}
-
-std::optional<BatchItem> Run::next_batch(BatchReader& reader) {
-  const Span span("waiting for data");
-  if (const Dataset* dataset = reader.dataset(); std::exchange(source_dataset_, dataset) != dataset)
-    source_ = dataset != nullptr ? dataset->source() : "";
-  std::optional<BatchItem> item = reader.next();
-  if (item) item->batch = prepared(item->batch);
-  return item;
-}
-
-Run::Outline Run::outline() const {
-  if (fit == nullptr) return finished_fit_;
-  return {fit->loop.validation.is_on(), fit->plan.planned_steps,
-          fit->plan.train->size().value_or(-1)};
 }
 
 void Run::lock_root() {

@@ -1,9 +1,9 @@
 #include <fulmen/backend/device/gpu.h>
 #include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precisions.h>
-#include <fulmen/trainer/loops/fit.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/progress_bar.h>
+#include <fulmen/trainer/run/fit.h>
 #include <fulmen/trainer/trainer.h>
 
 #include <algorithm>
@@ -14,7 +14,26 @@ namespace {
 
 using Role = Callback::Role;
 
-using detail::GivenLoaders;
+/// Loaders that a Trainer was given without a data module.
+class GivenLoaders : public DataModule {
+ public:
+  GivenLoaders(const std::optional<DataLoader>& train, std::vector<DataLoader> others)
+      : train_(train), others_(std::move(others)) {}
+
+  std::optional<DataLoader> train_dataloader() override { return train_; }
+  std::optional<DataLoader> val_dataloader() override { return first_other(); }
+  std::optional<DataLoader> test_dataloader() override { return first_other(); }
+  std::optional<DataLoader> predict_dataloader() override { return first_other(); }
+  std::vector<DataLoader> val_dataloaders() override { return others_; }
+
+ private:
+  std::optional<DataLoader> first_other() const {
+    return others_.empty() ? std::nullopt : std::optional(others_.front());
+  }
+
+  std::optional<DataLoader> train_;
+  std::vector<DataLoader> others_;
+};
 
 void refuse_nulls(const auto& objects, const std::string& option) {
   if (std::ranges::count(objects, nullptr) > 0) {
@@ -112,24 +131,28 @@ Metrics Trainer::fit(Module& module, DataModule& data, const RunOptions& run) {
 
 Metrics Trainer::validate(Module& module, DataModule& data, const RunOptions& run) {
   detail::Run validation(*parts_, module, data, Stage::validate, run);
-  return execute(validation, [&] { validation.evaluation.evaluate(); });
+  return execute(validation,
+                 [&] { validation.evaluation.evaluate(validation.prepare_evaluation()); });
 }
 
 Metrics Trainer::test(Module& module, DataModule& data, const RunOptions& run) {
   detail::Run test(*parts_, module, data, Stage::test, run);
-  return execute(test, [&] { test.evaluation.evaluate(); });
+  return execute(test, [&] { test.evaluation.evaluate(test.prepare_evaluation()); });
 }
 
 std::vector<Batch> Trainer::predict(Module& module, DataModule& data, const RunOptions& run) {
   detail::Run prediction(*parts_, module, data, Stage::predict, run);
   std::vector<Batch> results;
-  execute(prediction, [&] { results = prediction.evaluation.predict(); });
+  execute(prediction, [&] {
+    results =
+        prediction.evaluation.predict(prediction.prepare_evaluation(), run.return_predictions);
+  });
   return results;
 }
 
-Metrics Trainer::fit(Module& module, const DataLoader& train, const std::optional<DataLoader>& val,
+Metrics Trainer::fit(Module& module, const DataLoader& train, const ValLoaders& val,
                      const RunOptions& run) {
-  GivenLoaders data(train, val ? std::vector{*val} : std::vector<DataLoader>());
+  GivenLoaders data(train, val.all);
   return fit(module, data, run);
 }
 

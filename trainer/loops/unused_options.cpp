@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/trainer/loops/fit_plan.h>
+#include <fulmen/trainer/loops/unused_options.h>
 #include <fulmen/trainer/module.h>
-#include <fulmen/trainer/unused_options.h>
 
 namespace fulmen::detail {
 namespace {

@@ -1,0 +1,18 @@
+# Fails if a file in FOLDER includes one from a later entry of LAYERS, a list of its subfolders
+# with commas between them. The files at its top come first. Run it with `cmake -P`.
+cmake_minimum_required(VERSION 3.25)
+string(REPLACE "," ";" layers ",${LAYERS}")
+cmake_path(GET FOLDER FILENAME name)
+file(GLOB_RECURSE files RELATIVE "${FOLDER}" "${FOLDER}/*.cpp" "${FOLDER}/*.h")
+foreach(file IN LISTS files)
+  cmake_path(GET file PARENT_PATH own)
+  list(FIND layers "${own}" own_level)
+  file(STRINGS "${FOLDER}/${file}" includes REGEX "^#include <fulmen/${name}/[a-z_]+/")
+  foreach(line IN LISTS includes)
+    string(REGEX MATCH "/${name}/([a-z_]+)/" unused "${line}")
+    list(FIND layers "${CMAKE_MATCH_1}" level)
+    if(level GREATER own_level)
+      message(SEND_ERROR "${name}/${file} reaches up into ${name}/${CMAKE_MATCH_1}: ${line}")
+    endif()
+  endforeach()
+endforeach()
