@@ -256,7 +256,6 @@ void TrainerSection::describe(Schema& schema) {
   schema.field("logger", logger, "False for no metrics.csv, or loggers to use besides it");
   schema.field("callbacks", callbacks, "A list of callbacks, each a class_path with init_args");
   schema.field("plugins", plugins, "A precision plugin, in place of 'precision' and 'amp'");
-  describe_lightning_1_options(schema);
 }
 
 void locate(const OptionError& error, const Node& scope, const std::string& section) {

@@ -125,33 +125,4 @@ void leave_out_lightning_classes(Node& trainer, const Catalog& catalog) {
   }
 }
 
-void describe_lightning_1_options(Schema& schema) {
-  const auto replaced = [&](const char* name, std::vector<std::string> defaults, const char* by) {
-    schema.unsupported(name, std::move(defaults),
-                       fmt::format("Lightning 2 and fulmen use {}.", by));
-  };
-  for (const char* name : {"gpus", "num_processes", "tpu_cores", "ipus"})
-    replaced(name, {"0"}, "'accelerator' and 'devices'");
-  replaced("auto_select_gpus", {"false"}, "'devices'");
-  replaced("distributed_backend", {}, "'strategy'");
-  replaced("replace_sampler_ddp", {"true"}, "'use_distributed_sampler'");
-  replaced("amp_backend", {"native"}, "'precision'");
-  // Only Apex, which `amp_backend` would have to name, heeds it.
-  schema.without_effect("amp_level");
-  replaced("resume_from_checkpoint", {}, "'ckpt_path', at the top level");
-  replaced("weights_save_path", {}, "ModelCheckpoint's 'dirpath'");
-  replaced("checkpoint_callback", {"true"}, "'enable_checkpointing'");
-  replaced("stochastic_weight_avg", {"false"}, "the callback StochasticWeightAveraging");
-  replaced("track_grad_norm", {"-1"}, "a callback, such as GradientMonitor");
-  replaced("auto_lr_find", {"false"}, "a search of its own, such as 'fulmen lr-find'");
-  replaced("auto_scale_batch_size", {"false"}, "a batch size that you choose");
-  replaced("terminate_on_nan", {"false"}, "'detect_anomaly'");
-  replaced("truncated_bptt_steps", {}, "manual optimization");
-  replaced("reload_dataloaders_every_epoch", {"false"}, "'reload_dataloaders_every_n_epochs'");
-  for (const char* name : {"move_metrics_to_cpu", "multiple_trainloader_mode", "process_position",
-                           "prepare_data_per_node", "progress_bar_refresh_rate", "log_gpu_memory",
-                           "flush_logs_every_n_steps", "weights_summary"})
-    schema.without_effect(name);
-}
-
 }  // namespace fulmen::detail

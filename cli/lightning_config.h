@@ -18,7 +18,4 @@ void read_sub_configs(Node& value, const std::string& name = "");
 /// and that the catalog lacks. A profiler becomes the one of fulmen's that is most like it.
 void leave_out_lightning_classes(Node& trainer, const Catalog& catalog);
 
-/// Lightning 1's options, which its saved configs list. They are accepted at their defaults.
-void describe_lightning_1_options(Schema& schema);
-
 }  // namespace fulmen::detail

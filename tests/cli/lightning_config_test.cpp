@@ -102,11 +102,10 @@ trainer:
     EXPECT_THAT(printed(yaml).err, HasSubstr("unknown class")) << yaml;
 }
 
-TEST_F(LightningConfig, TakesLightning1sOptionsAtTheirDefaults) {
-  EXPECT_TRUE(
-      succeeded(printed("trainer: {gpus: null, track_grad_norm: -1, amp_backend: native, "
-                        "replace_sampler_ddp: true}")));
-  EXPECT_THAT(printed("trainer: {gpus: 2}").err, HasSubstr("use 'accelerator' and 'devices'"));
+TEST_F(LightningConfig, RefusesLightning1sOptionsAsUnknown) {
+  const Result result = printed("trainer: {gpus: null}");
+  EXPECT_EQ(result.status, 2);
+  EXPECT_THAT(result.err, HasSubstr("unknown option 'trainer.gpus'"));
 }
 
 TEST_F(LightningConfig, ReadsASectionFromAFileOfItsOwn) {
