@@ -20,8 +20,6 @@ void LambdaCallbackOptions::describe(Schema& schema) {
 
 // Only these four slow the step down by being there.
 bool LambdaCallback::uses_hook(std::string_view name) const {
-  // A subclass may override any of them.
-  if (typeid(*this) != typeid(LambdaCallback)) return true;
   if (name == "on_after_backward") return options_.on_after_backward != nullptr;
   if (name == "on_before_optimizer_step") return options_.on_before_optimizer_step != nullptr;
   if (name == "on_after_optimizer_step") return options_.on_after_optimizer_step != nullptr;

@@ -51,7 +51,7 @@ struct LambdaCallbackOptions {
 /// A callback made of functions, for those hooks that are given one:
 ///
 ///     LambdaCallback({.on_train_end = [](Context& context) { ... }})
-class LambdaCallback : public Callback {
+class LambdaCallback final : public Callback {
  public:
   using Options = LambdaCallbackOptions;
   explicit LambdaCallback(Options options = {}) : options_(std::move(options)) {}
