@@ -35,18 +35,14 @@ double seconds_from_units(const Node& node) {
 // Lightning's DD:HH:MM:SS, or H:MM:SS as Python prints a timedelta.
 double seconds_from_clock(const Node& node) {
   constexpr double kSecondsIn[] = {1, 60, 3600, 86400};
-  std::string rest = node.text;
+  const std::vector<std::string> parts = split(node.text, ':');
+  if (parts.size() != 3 && parts.size() != 4) refuse_value(node, kDurationForms);
   double seconds = 0;
-  size_t count = 0;
-  for (bool more = true; more; ++count) {
-    const size_t colon = rest.rfind(':');
-    more = colon != std::string::npos;
-    const auto part = Node::scalar(more ? rest.substr(colon + 1) : rest).as_number();
-    if (!part || *part < 0 || count == std::size(kSecondsIn)) refuse_value(node, kDurationForms);
-    seconds += *part * kSecondsIn[count];
-    if (more) rest.resize(colon);
+  for (size_t place = 0; place < parts.size(); ++place) {
+    const auto count = Node::scalar(parts[parts.size() - 1 - place]).as_number();
+    if (!count || *count < 0) refuse_value(node, kDurationForms);
+    seconds += *count * kSecondsIn[place];
   }
-  if (count < 3) refuse_value(node, kDurationForms);
   return seconds;
 }
 
@@ -66,37 +62,19 @@ void refuse_list_without_brackets(const Node& node) {
                              node.text));
 }
 
-template <>
-std::string Codec<bool>::name() {
-  return "true or false";
-}
-
-template <>
 bool Codec<bool>::read(const Node& node) {
   const auto value = node.as_boolean();
   if (!value) refuse_value(node, name());
   return *value;
 }
 
-template <>
-Node Codec<bool>::write(const bool& value) {
-  return Node::scalar(value ? "true" : "false");
-}
-
-template <>
-std::string Codec<double>::name() {
-  return "number";
-}
-
-template <>
 double Codec<double>::read(const Node& node) {
   const auto value = node.as_number();
   if (!value || std::isnan(*value)) refuse_value(node, "a number, such as 0.5 or 1e-3");
   return *value;
 }
 
-template <>
-Node Codec<double>::write(const double& value) {
+Node Codec<double>::write(double value) {
   std::string text = fmt::format("{}", value);
   // Python's YAML reader takes a number without a point for an integer or, as in 1e-08, for text.
   if (!std::isfinite(value)) {
@@ -107,28 +85,11 @@ Node Codec<double>::write(const double& value) {
   return Node::scalar(text);
 }
 
-template <>
-std::string Codec<std::string>::name() {
-  return "text";
-}
-
-template <>
 std::string Codec<std::string>::read(const Node& node) {
   if (!node.is_scalar()) refuse_value(node, "text (in quotes, if it holds brackets or a colon)");
   return node.text;
 }
 
-template <>
-Node Codec<std::string>::write(const std::string& value) {
-  return Node::string(value);
-}
-
-template <>
-std::string Codec<fs::path>::name() {
-  return "path";
-}
-
-template <>
 fs::path Codec<fs::path>::read(const Node& node) {
   if (!node.is_scalar() || node.text.empty()) refuse_value(node, "a path");
   fs::path path = node.text;
@@ -150,17 +111,10 @@ fs::path Codec<fs::path>::read(const Node& node) {
   return unreadable ? path : (folder / path.filename()).lexically_normal();
 }
 
-template <>
 Node Codec<fs::path>::write(const fs::path& value) {
   return value.empty() ? Node() : Node::string(value.string());
 }
 
-template <>
-std::string Codec<BatchCount>::name() {
-  return "count or fraction";
-}
-
-template <>
 BatchCount Codec<BatchCount>::read(const Node& node) {
   const auto count = node.as_integer();
   const bool typed_as_count = node.text.find_first_of(".eE") == std::string::npos;
@@ -170,26 +124,18 @@ BatchCount Codec<BatchCount>::read(const Node& node) {
   refuse_value(node, "a whole number, or a fraction from 0.0 to 1.0");
 }
 
-template <>
-Node Codec<BatchCount>::write(const BatchCount& value) {
+Node Codec<BatchCount>::write(BatchCount value) {
   return value.is_fraction() ? Codec<double>::write(value.value())
                              : Node::scalar(fmt::format("{}", value.value()));
 }
 
-template <>
-std::string Codec<Duration>::name() {
-  return "duration";
-}
-
-template <>
 Duration Codec<Duration>::read(const Node& node) {
   const double seconds = node.is_map() ? seconds_from_units(node) : seconds_from_clock(node);
   if (!std::isfinite(seconds) || seconds < 0) refuse_value(node, kDurationForms);
   return Duration(seconds);
 }
 
-template <>
-Node Codec<Duration>::write(const Duration& value) {
+Node Codec<Duration>::write(Duration value) {
   Node node = Node::map();
   node.set("seconds", Codec<double>::write(value.count()));
   return node;

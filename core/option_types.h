@@ -52,13 +52,11 @@ struct BadValue : InputError {
 /// Refuses "7,16,3", which may also be meant as one number with separators.
 void refuse_list_without_brackets(const Node& node);
 
-/// Reads and writes one type of option.
+/// Reads and writes one type of option. Each supported type specializes it.
 template <class T>
 struct Codec {
   static_assert(
-      std::is_same_v<T, bool> || std::is_same_v<T, double> || std::is_same_v<T, std::string> ||
-          std::is_same_v<T, std::filesystem::path> || std::is_same_v<T, BatchCount> ||
-          std::is_same_v<T, Duration>,
+      sizeof(T) == 0,
       "An option is a bool, a number, a string, a path, a Duration or a BatchCount, or an "
       "optional, vector, array or map of those. For an enum, use a string with one_of.");
   static std::string name();
@@ -66,29 +64,49 @@ struct Codec {
   static Node write(const T& value);
 };
 
-// clang-format off
-template <> std::string Codec<bool>::name();
-template <> bool Codec<bool>::read(const Node& node);
-template <> Node Codec<bool>::write(const bool& value);
-template <> std::string Codec<double>::name();
-template <> double Codec<double>::read(const Node& node);
-template <> Node Codec<double>::write(const double& value);
-template <> std::string Codec<std::string>::name();
-template <> std::string Codec<std::string>::read(const Node& node);
-template <> Node Codec<std::string>::write(const std::string& value);
-template <> std::string Codec<std::filesystem::path>::name();
-template <> std::filesystem::path Codec<std::filesystem::path>::read(const Node& node);
-template <> Node Codec<std::filesystem::path>::write(const std::filesystem::path& value);
-template <> std::string Codec<BatchCount>::name();
-template <> BatchCount Codec<BatchCount>::read(const Node& node);
-template <> Node Codec<BatchCount>::write(const BatchCount& value);
-template <> std::string Codec<Duration>::name();
-template <> Duration Codec<Duration>::read(const Node& node);
-template <> Node Codec<Duration>::write(const Duration& value);
-// clang-format on
+template <>
+struct Codec<bool> {
+  static std::string name() { return "true or false"; }
+  static bool read(const Node& node);
+  static Node write(bool value) { return Node::scalar(value ? "true" : "false"); }
+};
 
-template <class T>
-  requires(std::integral<T> && !std::same_as<T, bool>)
+template <>
+struct Codec<double> {
+  static std::string name() { return "number"; }
+  static double read(const Node& node);
+  static Node write(double value);
+};
+
+template <>
+struct Codec<std::string> {
+  static std::string name() { return "text"; }
+  static std::string read(const Node& node);
+  static Node write(const std::string& value) { return Node::string(value); }
+};
+
+template <>
+struct Codec<std::filesystem::path> {
+  static std::string name() { return "path"; }
+  static std::filesystem::path read(const Node& node);
+  static Node write(const std::filesystem::path& value);
+};
+
+template <>
+struct Codec<BatchCount> {
+  static std::string name() { return "count or fraction"; }
+  static BatchCount read(const Node& node);
+  static Node write(BatchCount value);
+};
+
+template <>
+struct Codec<Duration> {
+  static std::string name() { return "duration"; }
+  static Duration read(const Node& node);
+  static Node write(Duration value);
+};
+
+template <std::integral T>
 struct Codec<T> {
   static std::string name() { return "integer"; }
   static T read(const Node& node) {
