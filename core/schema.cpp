@@ -12,23 +12,8 @@ namespace fulmen {
 
 using detail::FieldSpec;
 
-Field& Field::min(double limit) {
-  spec_->bounds.push_back({"at least", limit, [](double a, double b) { return a >= b; }});
-  return *this;
-}
-
-Field& Field::max(double limit) {
-  spec_->bounds.push_back({"at most", limit, [](double a, double b) { return a <= b; }});
-  return *this;
-}
-
-Field& Field::above(double limit) {
-  spec_->bounds.push_back({"above", limit, [](double a, double b) { return a > b; }});
-  return *this;
-}
-
-Field& Field::below(double limit) {
-  spec_->bounds.push_back({"below", limit, [](double a, double b) { return a < b; }});
+Field& Field::bound(FieldSpec::Bound added) {
+  spec_->bounds.push_back(std::move(added));
   return *this;
 }
 
@@ -42,18 +27,8 @@ Field& Field::alias(std::string spelling, std::string value) {
   return *this;
 }
 
-Field& Field::required() {
-  spec_->required = true;
-  return *this;
-}
-
-Field& Field::must_exist() {
-  spec_->must_exist = true;
-  return *this;
-}
-
-Field& Field::allow_infinity() {
-  spec_->allow_infinity = true;
+Field& Field::set(bool& flag) {
+  flag = true;
   return *this;
 }
 

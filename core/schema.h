@@ -17,7 +17,7 @@ struct FieldSpec {
   struct Bound {
     std::string_view relation;
     double limit;
-    bool (*holds)(double value, double limit);
+    std::function<bool(double value, double limit)> holds;
   };
 
   std::string name;
@@ -64,22 +64,25 @@ const std::deque<FieldSpec>& fields_of(const Schema& schema);
 /// Narrows what one option accepts. In a list or a map, limits apply to each value.
 class Field {
  public:
-  Field& min(double limit);
-  Field& max(double limit);
-  Field& above(double limit);
-  Field& below(double limit);
+  Field& min(double limit) { return bound({"at least", limit, std::greater_equal()}); }
+  Field& max(double limit) { return bound({"at most", limit, std::less_equal()}); }
+  Field& above(double limit) { return bound({"above", limit, std::greater()}); }
+  Field& below(double limit) { return bound({"below", limit, std::less()}); }
   /// Accepted in any letter case, and stored as spelled here.
   Field& one_of(std::vector<std::string> choices);
   /// Reads `spelling` as `value`.
   Field& alias(std::string spelling, std::string value);
-  Field& required();
+  Field& required() { return set(spec_->required); }
   /// The path names a file or folder that is there.
-  Field& must_exist();
-  Field& allow_infinity();
+  Field& must_exist() { return set(spec_->must_exist); }
+  Field& allow_infinity() { return set(spec_->allow_infinity); }
 
  private:
   friend class Schema;
   explicit Field(detail::FieldSpec& spec) : spec_(&spec) {}
+  Field& bound(detail::FieldSpec::Bound added);
+  Field& set(bool& flag);
+
   detail::FieldSpec* spec_;
 };
 
@@ -115,7 +118,7 @@ class Schema {
 
 namespace detail {
 
-/// It refers to `options`.
+/// The schema holds references to the members of `options`, which must outlive it.
 Schema schema_of(auto& options) {
   Schema schema;
   options.describe(schema);
