@@ -1,10 +1,30 @@
 #pragma once
 
-#include <fulmen/core/formats/safetensors_header.h>
 #include <fulmen/core/mapped_file.h>
 #include <fulmen/core/state.h>
 
+#include <optional>
+
 namespace fulmen::detail {
+
+/// Python's safetensors has the same limit.
+constexpr size_t kMaxHeaderBytes = 100'000'000;
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+/// What a safetensors file says that it holds.
+struct SafetensorsHeader {
+  struct Entry {
+    c10::ScalarType dtype;
+    std::vector<int64_t> shape;
+    std::string_view data;
+  };
+
+  std::map<std::string, Entry> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+/// Such as "F32"; nothing for a type that the format lacks.
+std::optional<std::string_view> safetensors_name_of(c10::ScalarType dtype);
 
 /// An open safetensors file, of which only what is asked for takes up memory.
 class SafetensorsFile {
