@@ -30,12 +30,8 @@ namespace fs = std::filesystem;
 
 // Their defaults have changed, and a run must go on as it began.
 void keep_data_options(Node& given, const Node& saved) {
-  const auto class_of = [](const Node& config) {
-    const Node* class_path = nearest_node(config, "data").find("class_path");
-    const std::string name = class_path != nullptr ? class_path->text : "";
-    return lowercase(name.substr(name.rfind('.') + 1));
-  };
-  if (class_of(given).empty() || class_of(given) != class_of(saved)) return;
+  const std::string data = lowercase(class_named_by(nearest_node(given, "data")));
+  if (data.empty() || data != lowercase(class_named_by(nearest_node(saved, "data")))) return;
   for (const std::string name : {"shuffle", "flip", "horizontal_flip", "max_length"}) {
     const Node value = nearest_node(saved, "data." + name);
     if (value.key == name && nearest_node(given, "data." + name).key != name)

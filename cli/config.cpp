@@ -28,12 +28,6 @@ uint64_t read_seed(const Node* given) {
                   given->brief()));
 }
 
-template <class Options>
-void read_section(Options& options, const Node& section, const std::string& name) {
-  const Schema schema = schema_of(options);
-  read_options(schema, section, name);
-}
-
 // One of a few fixed words is no secret, and neither is a number. Those are saved as they are.
 Node write_typed(const Schema& schema, const Node* typed) {
   Node written = write_options(schema);
@@ -60,10 +54,8 @@ std::vector<std::string> names_in(const Registry<Base, Args...>& registry) {
 }
 
 bool names_class_in(const Registry<Strategy>& registry, const Node* object) {
-  const Node* class_path = object != nullptr ? object->find("class_path") : nullptr;
-  if (class_path == nullptr) return false;
-  const std::string name = lowercase(class_path->text.substr(class_path->text.rfind('.') + 1));
-  return std::ranges::count(names_in(registry), name, lowercase) > 0;
+  return object != nullptr &&
+         std::ranges::count(names_in(registry), lowercase(class_named_by(*object)), lowercase) > 0;
 }
 
 void check_object_keys(const Node& object, const std::string& section) {
@@ -89,7 +81,7 @@ std::optional<Choice<Base, Args...>> choose(const Registry<Base, Args...>& regis
     object.where.fail(
         fmt::format("'{}' needs a 'class_path'. {}", section, suggest("", names_in(registry))));
   }
-  const std::string name = class_path->text.substr(class_path->text.rfind('.') + 1);
+  const std::string name = class_named_by(object);
   auto entry = registry.entries().find(name);
   if (entry == registry.entries().end()) {
     entry = std::ranges::find(registry.entries(), lowercase(name),
@@ -313,7 +305,7 @@ Config::Config(const Node& tree, const Catalog& catalog) : source(tree) {
     std::erase_if(sections.trainer.children,
                   [](const Node& entry) { return entry.key == "strategy"; });
   }
-  read_section(section, sections.trainer, "trainer");
+  read_options(schema_of(section), sections.trainer, "trainer");
   trainer = section.options;
   // The fit cannot tell this from the default. A saved config lists both options.
   const Node* algorithm = sections.trainer.find("gradient_clip_algorithm");
@@ -321,7 +313,7 @@ Config::Config(const Node& tree, const Catalog& catalog) : source(tree) {
                      sections.trainer.find("gradient_clip_val") == nullptr,
                  "trainer.gradient_clip_algorithm", "without gradient_clip_val");
   trainer.precision = policy_of(trainer.precision).name;
-  read_section(trainer.amp, sections.amp, "amp");
+  read_options(schema_of(trainer.amp), sections.amp, "amp");
   if (const auto wanted = section.logger.as_boolean()) {
     trainer.logger = *wanted;
   } else {

@@ -72,8 +72,7 @@ Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const 
     keep_typed_values(given);
   }
   merge_config(tree, std::move(given));
-  const Node* data_class = nearest_node(tree, "data").find("class_path");
-  const bool has_text = data_class != nullptr && lowercase(data_class->text).ends_with("textdata");
+  const bool has_text = lowercase(class_named_by(nearest_node(tree, "data"))).ends_with("textdata");
   const bool has_base = needs_base(checkpoint.state.part("model"));
   std::erase_if(tree.children, [&](const Node& section) {
     const bool gives_base = section.key.starts_with("weights_") || section.key == "seed_everything";

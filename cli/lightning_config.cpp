@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/cli/lightning_config.h>
+#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/cli/yaml/yaml.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
@@ -13,12 +14,7 @@ constexpr std::string_view kSubcommands[] = {"fit", "validate", "test", "predict
 
 bool is_subcommand(const Node& entry) { return std::ranges::count(kSubcommands, entry.key) > 0; }
 
-std::string class_of(const Node& object) {
-  const Node* path = object.is_map() ? object.find("class_path") : &object;
-  return path != nullptr ? path->text.substr(path->text.rfind('.') + 1) : "";
-}
-
-// Whether the object is to be left out.
+// Whether fulmen can do without the class that the object names. If so, it warns.
 bool is_needless(const Node& object) {
   struct Kind {
     std::vector<std::string_view> classes;
@@ -34,7 +30,7 @@ bool is_needless(const Node& object) {
        "fulmen finds its job from torchrun's or SLURM's variables, and does not requeue it."},
       {{"OnExceptionCheckpoint"}, "ModelCheckpoint has save_on_exception."},
       {{"GPUStatsMonitor"}, "DeviceStatsMonitor does its work."}};
-  const std::string name = class_of(object);
+  const std::string name = class_named_by(object);
   return std::ranges::any_of(kKinds, [&](const Kind& kind) {
     if (std::ranges::count(kind.classes, name) == 0) return false;
     warn(fmt::format("{}: fulmen has no {}, so it is left out. No result changes. {}",
@@ -46,7 +42,7 @@ bool is_needless(const Node& object) {
 void leave_out_of(Node* objects, const auto& registry) {
   if (objects == nullptr || !objects->is_list()) return;
   std::erase_if(objects->children, [&](const Node& object) {
-    return !registry.entries().contains(class_of(object)) && is_needless(object);
+    return !registry.entries().contains(class_named_by(object)) && is_needless(object);
   });
 }
 
@@ -58,10 +54,10 @@ void replace_profiler(Node& trainer) {
                                                           {"advancedprofiler", "simple"},
                                                           {"pytorch", "trace"},
                                                           {"pytorchprofiler", "trace"}};
-  const auto own = kOwn.find(lowercase(class_of(*profiler)));
+  const auto own = kOwn.find(lowercase(class_named_by(*profiler)));
   if (own == kOwn.end()) return;
   warn(fmt::format("{}: fulmen's profiler '{}' takes the place of {} and its options.",
-                   profiler->where.label, own->second, class_of(*profiler)));
+                   profiler->where.label, own->second, class_named_by(*profiler)));
   trainer.set("profiler", Node::scalar(own->second, profiler->where));
 }
 

@@ -27,7 +27,7 @@ bool has_same_data(const Settings& saved, const Relocation& relocation, const No
            !is_same(saved.at(setting), *given);
   };
   const auto is_same_class = [](const std::string& name, const Node& given) {
-    return lowercase(name) == lowercase(given.text.substr(given.text.rfind('.') + 1));
+    return lowercase(name) == lowercase(class_named_by(given));
   };
   const auto is_same_path = [&](const fs::path& path, const Node& given) {
     const fs::path present = Codec<fs::path>::read(given);

@@ -153,6 +153,11 @@ void set_option(Node& config, std::string name, Node value) {
   }
 }
 
+std::string class_named_by(const Node& object) {
+  const Node* path = object.is_map() ? object.find("class_path") : &object;
+  return path != nullptr ? path->text.substr(path->text.rfind('.') + 1) : "";
+}
+
 const Node& nearest_node(const Node& config, const std::string& name) {
   const Node* node = &config;
   for (const std::string& part : split(name, '.')) {

@@ -16,6 +16,10 @@ void merge_file(Node& config, Node file);
 /// Sets a dotted name, such as "model.sizes". A name that ends in "+" adds to a list of objects.
 void set_option(Node& config, std::string name, Node value);
 
+/// The class that an object or a bare class path names, without its Python modules: "Adam" for
+/// `torch.optim.Adam`. Empty if it names none.
+std::string class_named_by(const Node& object);
+
 /// The value that a dotted name stands for, or else the nearest section around it.
 const Node& nearest_node(const Node& config, const std::string& name);
 
