@@ -28,7 +28,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Their defaults have changed, and a run must go on as it began.
+// The defaults of these options have changed between releases, so the checkpoint's values are kept.
 void keep_data_options(Node& given, const Node& saved) {
   const std::string data = lowercase(class_named_by(nearest_node(given, "data")));
   if (data.empty() || data != lowercase(class_named_by(nearest_node(saved, "data")))) return;
@@ -39,26 +39,17 @@ void keep_data_options(Node& given, const Node& saved) {
   }
 }
 
-// With a checkpoint but no model, the config in the checkpoint goes underneath what was given. With
-// no seed, its seed does: data that is split at random must be split as before.
+// Fills in the given config from the checkpoint's. If no model is given, the whole saved config is
+// the base. If no seed is given, the saved one is used, so that a random split is repeated.
 Node completed_from_checkpoint(Node given, const std::vector<fs::path>& run_dirs) {
-  const Node* ckpt_path = given.find("ckpt_path");
-  const Node* model = given.find("model");
-  const bool has_model = model != nullptr && model->find("class_path") != nullptr;
-  const bool has_seed = !draws_seed(given.find("seed_everything"));
-  if (ckpt_path == nullptr || ckpt_path->text.empty()) return given;
-
-  const std::optional<std::string> word = search_word(*ckpt_path);
-  const fs::path path = word ? fs::path(*word) : Codec<fs::path>::read(*ckpt_path);
-  std::error_code unreadable;
-  // The check of the config has more to say about a file that is not there.
-  if (!word && !fs::exists(path, unreadable)) return given;
-  const auto found = find_checkpoint(path, run_dirs, Contents::none);
-  if (!found || !found->state.contains("config")) return given;
+  const auto found = checkpoint_with_config(given, run_dirs);
+  if (!found) return given;
   Node saved = saved_config(*found);
-  if (const Node* seed = saved.find("seed_everything"); seed != nullptr && !has_seed)
+  if (const Node* seed = saved.find("seed_everything");
+      seed != nullptr && draws_seed(given.find("seed_everything")))
     given.set("seed_everything", *seed);
-  if (has_model) {
+  if (const Node* model = given.find("model");
+      model != nullptr && model->find("class_path") != nullptr) {
     keep_data_options(given, saved);
     return given;
   }
@@ -70,7 +61,8 @@ Node completed_from_checkpoint(Node given, const std::vector<fs::path>& run_dirs
     for (const char* name : {"weights_path", "weights_strict", "weights_prefix"})
       set_option(config, name, {});
   }
-  if (word) set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(root_of(given)));
+  if (search_word(*given.find("ckpt_path")))
+    set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(root_of(given)));
   merge_config(config, given);
   return config;
 }

@@ -202,15 +202,25 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
   return config;
 }
 
-bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
-                           const std::string& word) {
+std::optional<FoundCheckpoint> checkpoint_with_config(
+    const Node& given, const std::vector<std::filesystem::path>& run_dirs) {
   namespace fs = std::filesystem;
   const Node* ckpt_path = given.find("ckpt_path");
-  if (ckpt_path == nullptr || ckpt_path->text.empty()) return false;
-  const std::optional<std::string> search = search_word(*ckpt_path);
-  const auto found = find_checkpoint(search ? fs::path(*search) : Codec<fs::path>::read(*ckpt_path),
-                                     run_dirs, Contents::none);
-  return found && found->state.contains("config") && has_value(saved_config(*found), word);
+  if (ckpt_path == nullptr || ckpt_path->text.empty()) return std::nullopt;
+  const std::optional<std::string> word = search_word(*ckpt_path);
+  const fs::path path = word ? fs::path(*word) : Codec<fs::path>::read(*ckpt_path);
+  std::error_code unreadable;
+  // A missing file is reported later, when the config is checked, with its line.
+  if (!word && !fs::exists(path, unreadable)) return std::nullopt;
+  auto found = find_checkpoint(path, run_dirs, Contents::none);
+  if (found && !found->state.contains("config")) found.reset();
+  return found;
+}
+
+bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
+                           const std::string& word) {
+  const auto found = checkpoint_with_config(given, run_dirs);
+  return found && has_value(saved_config(*found), word);
 }
 
 void Sections::describe(Schema& schema) {

@@ -12,7 +12,12 @@ bool draws_seed(const Node* seed);
 /// "last" or "best" if `ckpt_path` is one of those words, and not a path.
 std::optional<std::string> search_word(const Node& ckpt_path);
 
-/// The one that a checkpoint holds.
+/// The text entries of the checkpoint that `given` names as `ckpt_path`. Nothing if there is no
+/// such checkpoint, or if it holds no config.
+std::optional<FoundCheckpoint> checkpoint_with_config(
+    const Node& given, const std::vector<std::filesystem::path>& run_dirs);
+
+/// The config that a checkpoint holds.
 Node saved_config(const FoundCheckpoint& checkpoint);
 
 /// Whether `given` names a checkpoint whose own config has `word` as a value or a class.
