@@ -38,12 +38,7 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
     } else {
       arguments.piped_config = value;
     }
-    // A run's own config lists every option, which one that is written by hand does not.
-    if (path.filename() == "config.yaml" &&
-        nearest_node(file, "trainer.default_root_dir").text.find("${") == std::string::npos &&
-        nearest_node(file, "trainer.update_kernels").is_scalar() &&
-        std::filesystem::absolute(path).parent_path().filename().string().starts_with("version_"))
-      follow_moved_file(file, path);
+    if (is_saved_by_run(file, path)) follow_moved_file(file, path);
     // Messages about what is missing then name the file.
     if (arguments.config.children.empty()) arguments.config.where = file.where;
     merge_file(arguments.config, std::move(file));
@@ -101,7 +96,7 @@ std::string unknown_command_advice(const std::string& typed, std::vector<std::st
 }  // namespace
 
 Arguments parse_arguments(const std::vector<std::string>& words) {
-  const Location where{"command line", std::filesystem::current_path()};
+  const Location where = Location::command_line();
   Arguments arguments{.config = Node::map(where), .help_topic = help_topic(words)};
   if (arguments.help_topic) return arguments;
 

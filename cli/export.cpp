@@ -26,14 +26,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_typed(const Node& value) { return value.where.label == "command line"; }
-
 void keep_typed_values(Node& map) {
   for (Node& entry : map.children) {
     if (entry.is_map()) keep_typed_values(entry);
   }
   std::erase_if(map.children, [](const Node& entry) {
-    return entry.is_map() ? entry.children.empty() : !is_typed(entry);
+    return entry.is_map() ? entry.children.empty() : !entry.where.is_command_line();
   });
 }
 
@@ -41,7 +39,7 @@ FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog,
                                      const std::vector<fs::path>& run_dirs) {
   // The one in a run's saved config is what that run started from.
   const Node* path = given.find("ckpt_path");
-  if (path == nullptr || path->is_null() || (!is_typed(*path) && !search_word(*path)))
+  if (path == nullptr || path->is_null() || (!path->where.is_command_line() && !search_word(*path)))
     throw OptionError("ckpt_path",
                       "is required on the command line. Pass --ckpt_path FILE, last or best.");
   const std::string path_text = path->text;

@@ -50,7 +50,7 @@ void refuse_overridden(const OptimizerChoice& optimizer, const std::vector<Group
       return option.key == "lr" ? group.lr.has_value()
                                 : option.key == "weight_decay" && group.weight_decay.has_value();
     };
-    if (option.where.label != "command line" || groups.empty() ||
+    if (!option.where.is_command_line() || groups.empty() ||
         !(choices.empty() ? std::ranges::all_of(groups, in_module)
                           : std::ranges::all_of(choices, in_config)))
       continue;

@@ -36,6 +36,16 @@ void follow(Node& node, const Relocation& relocation, const fs::path& root) {
 
 }  // namespace
 
+bool is_saved_by_run(const Node& config, const fs::path& file) {
+  // Saved configs carry no mark, but they list every option. A config that is written by hand is
+  // unlikely to list this one. Files on users' disks depend on the choice, so do not change it.
+  constexpr const char* kRareOption = "trainer.update_kernels";
+  return file.filename() == "config.yaml" &&
+         fs::absolute(file).parent_path().filename().string().starts_with("version_") &&
+         nearest_node(config, "trainer.default_root_dir").text.find("${") == std::string::npos &&
+         nearest_node(config, kRareOption).is_scalar();
+}
+
 void follow_moved_file(Node& saved, const fs::path& file) {
   const Relocation relocation(file, settings_of(saved));
   if (!relocation.has_moved()) return;

@@ -86,7 +86,7 @@ void refuse_other_file(const fs::path& output, bool is_named) {
 
 std::string write_report(const Arguments& arguments) {
   const auto path_of = [&](const std::string& word) {
-    return Codec<fs::path>::read(Node::scalar(word, {"command line", fs::current_path()}));
+    return Codec<fs::path>::read(Node::scalar(word, Location::command_line()));
   };
   std::vector<fs::path> folders;
   for (const std::string& operand : arguments.operands) {

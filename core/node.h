@@ -16,6 +16,10 @@ struct Location {
   /// What a relative path typed here is relative to.
   std::filesystem::path folder;
 
+  static constexpr const char* kCommandLine = "command line";
+  static Location command_line() { return {kCommandLine, std::filesystem::current_path()}; }
+  bool is_command_line() const { return label == kCommandLine; }
+
   [[noreturn]] void fail(std::string_view problem) const;
 };
 
