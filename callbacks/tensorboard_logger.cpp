@@ -104,8 +104,11 @@ void TensorBoardLogger::log_hyperparams(const std::map<std::string, std::string>
   for (const auto& [name, text] : options) {
     const std::optional<double> number = detail::Node::scalar(text).as_number();
     Proto value;
-    number&& std::isfinite(*number) ? value.float64(field::kNumber, *number)
-                                    : value.bytes(field::kText, detail::printable(text));
+    if (number && std::isfinite(*number)) {
+      value.float64(field::kNumber, *number);
+    } else {
+      value.bytes(field::kText, detail::printable(text));
+    }
     session.message(
         field::kHparams,
         Proto().bytes(field::kKey, detail::printable(name)).message(field::kEntry, value));

@@ -109,6 +109,13 @@ void run_config(const std::string& command, Config config, const PredictOptions&
     print(fmt::format("Results are in {}", folder->string()));
 }
 
+void refuse_piped_config(const Arguments& arguments) {
+  if (!arguments.piped_config) return;
+  throw InputError(fmt::format(
+      "{}: is not a file, and each worker has to read it again. Save the config to a file.",
+      *arguments.piped_config));
+}
+
 }  // namespace
 
 std::optional<std::string> answer_without_config(const Arguments& arguments,
@@ -161,15 +168,14 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
     }
     if (compared) return compare(config, *compared);
     if (const int64_t workers = workers_to_launch(config.trainer); workers > 0) {
-      if (const std::optional<std::string>& pipe = arguments.piped_config) {
-        throw InputError(fmt::format(
-            "{}: is not a file, and each worker has to read it again. Save the config to a file.",
-            *pipe));
-      }
+      refuse_piped_config(arguments);
       return launch_workers(workers);
     }
-    range ? find_learning_rate(config, *range)
-          : run_config(arguments.command, config, prediction, untrained);
+    if (range) {
+      find_learning_rate(config, *range);
+    } else {
+      run_config(arguments.command, config, prediction, untrained);
+    }
     return 0;
   } catch (const OptionError& error) {
     locate(error, tree);

@@ -271,8 +271,10 @@ void export_weights(Node tree, const Catalog& catalog, const std::vector<fs::pat
     write_adapters(trained, options);
   } else if (is_plain) {
     write_plain_weights(trained, options);
+  } else if (extension == ".pt2") {
+    write_archive(trained, output);
   } else {
-    extension == ".pt2" ? write_archive(trained, output) : write_for_transformers(trained, output);
+    write_for_transformers(trained, output);
   }
   print(printable(fmt::format("The {} of {} are in the {} {}",
                               options.adapters ? "adapters" : "weights", trained.checkpoint.label(),

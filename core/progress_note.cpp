@@ -20,7 +20,11 @@ void ProgressNote::advance(size_t amount) {
   if (Clock::now() < next_) return;
   const std::string text = printable(fmt::format("{}: {}%", activity_, 100 * done_ / total_));
   is_on_screen_ = stderr_is_terminal();
-  is_on_screen_ ? show_status(text) : note(text);
+  if (is_on_screen_) {
+    show_status(text);
+  } else {
+    note(text);
+  }
   next_ = Clock::now() + std::chrono::milliseconds(is_on_screen_ ? 200 : 10'000);
 }
 
