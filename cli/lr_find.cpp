@@ -220,8 +220,7 @@ void find_learning_rate(Config config, const LrFindOptions& options) {
     print(fmt::format("The loss took off at a rate of {:.2g}.", test->losses.back().x));
   print(suggestion ? fmt::format("Suggested learning rate: {:.2g}", *suggestion)
                    : "There is no suggestion: the loss did not clearly fall. Try another --min_lr "
-                     "or --max_lr, "
-                     "or a larger --num_training.");
+                     "or --max_lr, or a larger --num_training.");
   print(fmt::format("The plot is in {}", (folder / "lr_find.svg").string()));
 }
 

@@ -43,15 +43,13 @@ void check_norms(const RunLog& run, const std::string& column, Findings& finding
   if (*middle == 0) {
     findings.push_back(
         fmt::format("The gradient{} was zero in {} of steps. Look for dead units or a detached "
-                    "loss; in float16, "
-                    "raise the loss scale.",
+                    "loss; in float16, raise the loss scale.",
                     whose, percent(1 - share_above(0))));
   } else if (!clip && norms.size() >= kFewestForTrend && share_above(100 * *middle) > 0 &&
              run.setting("trainer.gradient_clip_algorithm") != "value") {
     findings.push_back(
         fmt::format("The gradient's norm{} reached {:.3g}, against a median of {:.3g}. Unless a "
-                    "hook clips, set "
-                    "gradient_clip_val.",
+                    "hook clips, set gradient_clip_val.",
                     whose, std::ranges::max(norms), *middle));
   }
 }
@@ -119,8 +117,7 @@ void check_training_loss(const RunLog& run, const std::string& name, Findings& f
   if (tenths.back() - best > std::max(0.5 * std::abs(best), 0.25 * (first - best))) {
     findings.push_back(
         fmt::format("'{}' has diverged: it was {:.4g} at its best, and is {:.4g} at the end. Lower "
-                    "the learning "
-                    "rate, or clip.",
+                    "the learning rate, or clip.",
                     name, best, tenths.back()));
   } else if (has_most_steps && tenths.back() > tenths.front() - 0.01 * std::abs(tenths.front())) {
     findings.push_back(fmt::format(
@@ -149,8 +146,7 @@ void check_loss(const RunLog& run, const std::string& name, Findings& findings) 
   if (const auto bad = std::ranges::find_if(values, is_bad); bad != values.end()) {
     findings.push_back(
         fmt::format("'{}' was not finite in {} of {} rows, first at step {:.0f}. No loss scale "
-                    "mends that: check "
-                    "the data and the learning rate.",
+                    "mends that: check the data and the learning rate.",
                     name, std::ranges::count_if(values, is_bad), values.size(), bad->x));
   } else if (name.starts_with("val") && !name.ends_with("_step")) {
     check_validation_loss(name, values, findings);
@@ -176,8 +172,7 @@ void check_layers(const RunLog& run, Findings& findings) {
   const LayerSummary worst = std::ranges::max(layers, {}, lost);
   findings.push_back(
       fmt::format("Gradients seem to vanish in float16 in {} layer(s); in '{}', {} of the values. "
-                  "Raise the loss "
-                  "scale, or use bf16-mixed.",
+                  "Raise the loss scale, or use bf16-mixed.",
                   layers.size(), worst.name, percent(lost(worst))));
 }
 

@@ -139,8 +139,7 @@ std::string charts_section(const Runs& runs) {
              scales, runs, just("loss_scale"),
              scales.marks.empty() ? "" : "<span>Strokes at the bottom mark skipped steps.</span>") +
          "</div>\n<p class=\"note\">A long curve shows the means of stretches of steps, over a "
-         "band "
-         "from their lowest to their highest value.</p>\n";
+         "band from their lowest to their highest value.</p>\n";
 }
 
 std::string other_metrics_section(const Runs& runs) {
@@ -198,10 +197,10 @@ std::string layers_section(const Runs& runs) {
   }
   if (markup.empty()) return "";
   return "<h2>Gradients by layer</h2>\n<p class=\"note\">\"Would flush\" is the share of values "
-         "too "
-         "small for float16 at the loss scale. What a float16 backward pass has lost is among the "
-         "zeros. Headroom is how often the scale could double before the largest value overflows. "
-         "The last column counts the skipped steps whose overflow began in the layer.</p>\n" +
+         "too small for float16 at the loss scale. What a float16 backward pass has lost is among "
+         "the zeros. Headroom is how often the scale could double before the largest value "
+         "overflows. The last column counts the skipped steps whose overflow began in the "
+         "layer.</p>\n" +
          markup;
 }
 
