@@ -50,7 +50,7 @@ void UnitwiseClip::on_before_optimizer_step(Context& /*context*/, Gradients& gra
     const at::Tensor norms = unit_norms(whole.to_dense());
     at::Tensor factors = limits.div(norms).masked_fill(norms.le(limits), 1);
     if (whole.is_sparse() && whole.dim() > 1) {
-      // One for each stored value, by its row.
+      // Each stored value takes the factor of its row.
       std::vector<int64_t> shape(gradient.values.dim(), 1);
       shape.front() = -1;
       factors = factors.index_select(0, whole._indices()[0]).view(shape);
@@ -105,7 +105,7 @@ void AutoClip::remember(std::vector<double>& memory, double norm, double /*thres
 }
 
 at::Tensor AutoClip::threshold(const std::vector<double>& memory, const at::Tensor& norm) const {
-  // What would be at this place, were the norm among them.
+  // The value at this index if `norm` were inserted into the sorted norms.
   const auto sorted_at = [&](size_t place) {
     return norm.clamp(place > 0 ? memory[place - 1] : 0,
                       place < memory.size() ? memory[place] : HUGE_VAL);

@@ -41,7 +41,7 @@ class LearnedClip : public Callback {
   void load_state_dict(const State& state) final;
 
  private:
-  /// The norm to clip `norm` to. It is computed where that is, since the host may not know it yet.
+  /// The norm to clip to. It is computed on `norm`'s device, so that the host need not wait for it.
   virtual at::Tensor threshold(const std::vector<double>& memory, const at::Tensor& norm) const = 0;
   virtual void remember(std::vector<double>& memory, double norm, double threshold) const = 0;
 

@@ -11,7 +11,7 @@ namespace fulmen::detail {
 std::string checkpoint_name(const std::string& pattern, const Metrics& metrics,
                             bool with_metric_names);
 
-/// Those that the pattern names. Throws OptionError if it is malformed.
+/// The metrics that the pattern names. Throws OptionError if it is malformed.
 std::set<std::string> metrics_in_name(const std::string& pattern);
 
 }  // namespace fulmen::detail

@@ -13,11 +13,11 @@ void DeviceStatsMonitorOptions::describe(Schema& schema) {
 DeviceStatsMonitor::DeviceStatsMonitor(const Options& options)
     : options_(checked(options, "DeviceStatsMonitor")) {}
 
-// The CPU's load is counted from the last reading.
 void DeviceStatsMonitor::on_fit_start(Context& context) {
   detail::warn_without_logger(context, "DeviceStatsMonitor");
 }
 
+// The CPU's load is measured between two readings, so take the first one here.
 void DeviceStatsMonitor::setup(Context& /*context*/, Stage /*stage*/) { device_stats(c10::kCPU); }
 
 void DeviceStatsMonitor::log(Context& context, const std::string& hook, int64_t step) const {

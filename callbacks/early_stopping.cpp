@@ -39,8 +39,7 @@ void EarlyStopping::setup(Context& /*context*/, Stage stage) {
 }
 
 void EarlyStopping::on_fit_start(Context& context) {
-  // The run that this one resumes had come to its end. That stands, unless the options have
-  // changed.
+  // If the resumed run had already stopped early, stop again, unless new options let it go on.
   if (stop_) stop_if_due(context, *std::exchange(stop_, std::nullopt));
 }
 

@@ -53,7 +53,7 @@ class EarlyStopping : public Callback {
   std::string mode_;
   std::optional<double> best_;
   int64_t checks_without_gain_ = 0;
-  /// Of the latest Measurement that was checked.
+  /// `Measurement::batches` at the latest check, so that no measurement is counted twice.
   std::optional<int64_t> checked_batches_;
   bool has_validated_ = false;
   /// What the latest request to stop was based on.

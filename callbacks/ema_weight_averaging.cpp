@@ -98,7 +98,7 @@ void EMAWeightAveraging::on_validation_epoch_end(Context& context) {
 }
 
 void EMAWeightAveraging::after_evaluation(Context& context) {
-  // What a later hook has written since, such as a calibrated threshold, is meant to stay.
+  // A buffer that a later hook has changed, such as a calibrated threshold, keeps its new value.
   const State before = std::exchange(validated_buffers_, {});
   for (const auto& buffer : context.module().named_buffers()) {
     if (before.contains(buffer.key()) && !detail::same_bits(*buffer, before.tensor(buffer.key())))

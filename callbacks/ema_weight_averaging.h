@@ -54,8 +54,9 @@ class EMAWeightAveraging : public Callback {
   /// so the update at the epoch's end is owed until the checkpoints are written.
   bool is_validated_ = false;
   bool owes_update_ = false;
-  /// While the module has the average.
+  /// The module's own weights, kept here while it is validated with the average.
   State trained_weights_;
+  /// Its buffers at the end of that validation, to see which of them later hooks change.
   State validated_buffers_;
 };
 

@@ -28,7 +28,8 @@ std::string layer_of(const std::string& parameter) {
   return parameter.substr(0, parameter.rfind('.'));
 }
 
-// The norm of all, and then five numbers for each.
+// The total norm, then five numbers for each gradient: its size, its norm, its largest value, and
+// how many values are not zero before and after a cast to float16.
 at::Tensor facts_of(const std::vector<Gradient>& gradients, const at::Tensor& norm, double scale) {
   std::vector<at::Tensor> facts = {
       norm.to(gradients.front().values.device(), /*non_blocking=*/true)};
@@ -90,7 +91,7 @@ void GradientMonitor::on_train_start(Context& context) {
 void GradientMonitor::on_train_batch_start(Context& context, const Batch& /*batch*/,
                                            int64_t /*index*/) {
   step_ = context.global_step();
-  // Only now, since a frozen parameter takes no hook and may thaw at any time.
+  // Checked at each batch: a frozen parameter cannot take a hook, and may be unfrozen at any time.
   for (Watched& watched : watched_) {
     if (watched.hook || !watched.parameter.requires_grad()) continue;
     watched.hook = watched.parameter.register_hook(
@@ -121,7 +122,7 @@ void GradientMonitor::on_before_optimizer_step(Context& context, Gradients& grad
   std::vector<Gradient> entries = gradients.entries();
   std::erase_if(entries, [](const Gradient& gradient) { return gradient.values.numel() == 0; });
   if (entries.empty()) return;
-  // Every step before this one is known by now.
+  // The outcomes of all earlier steps are known here, so reading the scale needs no wait.
   double scale = 1;
   context.without_sync([&] { scale = context.loss_scale(); });
   std::vector<std::string> names;

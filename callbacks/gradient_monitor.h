@@ -36,7 +36,7 @@ class GradientMonitor : public Callback {
     std::string name;
     at::Tensor parameter;
     std::optional<unsigned> hook;
-    /// When its gradient last came, by `arrivals_`.
+    /// The value of `arrivals_` when the backward pass last reached this parameter.
     int64_t arrival = 0;
   };
 

@@ -35,7 +35,7 @@ class KeptCheckpoints : public Stateful {
   /// Forgets the worst files until there is room for one more, and returns them, the worst first.
   std::vector<File> make_room();
   void add(const std::filesystem::path& path, double score);
-  /// Once the file has been written.
+  /// Records the file's checksum. Call it once the file has been written.
   void note_checksum(const std::filesystem::path& path);
 
   State state_dict() const override;

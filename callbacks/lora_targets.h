@@ -19,7 +19,7 @@ class LoraTargets {
 
  private:
   NamePatterns patterns_;
-  // A lone entry may be one of these two instead.
+  // A list with one entry may also be "all-linear", or a regular expression.
   bool is_all_linear_ = false;
   std::optional<std::regex> expression_;
   bool has_lone_match_ = false;

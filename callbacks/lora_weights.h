@@ -12,7 +12,7 @@ namespace fulmen::detail {
 struct LoraLayout {
   double alpha = 0;
   double dropout = 0;
-  /// With whether the layer's weight is [in, out].
+  /// Maps each adapted layer's name to whether its weight is [in, out].
   std::map<std::string, bool> layers;
   std::vector<std::string> saved_modules;
 

@@ -32,7 +32,7 @@ double SpikeDetection::mean() const {
 }
 
 at::Tensor SpikeDetection::is_spike(const at::Tensor& loss) const {
-  // Such a step is skipped, and so does no harm by itself.
+  // A loss that is not finite only skips its step, so `finite_only` decides whether it is a spike.
   at::Tensor spikes = loss.isfinite().logical_not().mul(options_.finite_only);
   if (losses_.empty()) return spikes;
   const at::Tensor is_worse =

@@ -41,7 +41,7 @@ class SpikeDetection : public Callback {
 
  private:
   double mean() const;
-  /// A flag where the loss is, since the host may not know that yet.
+  /// The flag stays on the loss's device, so that the host need not wait for it.
   at::Tensor is_spike(const at::Tensor& loss) const;
   [[noreturn]] void end_run(Context& context, int64_t index, const std::string& finding) const;
 

@@ -16,7 +16,7 @@ namespace {
 
 constexpr const char* kSwaName = "StochasticWeightAveraging";
 
-// Of the layers that are in training, whatever their class.
+// Counts the layers in training mode that have a running mean, whatever their class.
 size_t count_running_statistics(const torch::nn::Module& module) {
   const auto buffers = module.named_buffers(/*recurse=*/false);
   const at::Tensor* mean = buffers.find("running_mean");

@@ -36,7 +36,7 @@ Proto histogram_of(const at::Tensor& values) {
   histogram.float64(field::kCount, static_cast<double>(values.numel()));
   histogram.float64(field::kSum, values.sum().item<double>());
   histogram.float64(field::kSquares, values.dot(values).item<double>());
-  // In halves, since the range itself may be beyond float64.
+  // Work with halves, since `highest - lowest` may overflow.
   const double half_range = highest / 2 - lowest / 2;
   const int64_t buckets = half_range > 0 ? kBuckets : 1;
   const at::Tensor places = values.div(2).sub_(lowest / 2).div_(half_range > 0 ? half_range : 1);

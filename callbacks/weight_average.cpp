@@ -66,7 +66,7 @@ void WeightAverage::move_towards(const State& present, double share, const Modul
       weights_.set_tensor(name, tensor.to(form, /*non_blocking=*/false, /*copy=*/true));
       continue;
     }
-    // One that was loaded is on the CPU.
+    // An average that was loaded from a checkpoint is still on the CPU.
     const at::Tensor average = weights_.tensor(name).to(form);
     const at::Tensor target = tensor.to(form);
     if (buffers.contains(name)) {
@@ -97,7 +97,7 @@ State WeightAverage::state_dict() const {
   State changed = weights_;
   for (const auto& [name, frozen] : frozen_) {
     const at::Tensor& average = weights_.tensor(name);
-    // By value, since a step of the average turns -0 into 0.
+    // Compare values, not bits, since averaging turns -0 into 0.
     if (!frozen.parameter.requires_grad() && average.layout() == at::kStrided &&
         average.equal(frozen.value.to(average.options())))
       changed.erase(name);

@@ -4,7 +4,7 @@
 
 namespace fulmen::detail {
 
-/// The steps that have changed the weights in full.
+/// The number of steps that were not skipped.
 inline int64_t applied_windows(const Context& context) {
   return context.global_step() - context.skipped_steps();
 }
@@ -32,7 +32,7 @@ class WeightAverage : public Stateful {
   /// Leaves out a frozen parameter that is its own average.
   State state_dict() const override;
   void load_state_dict(const State& state) override;
-  /// After loading, takes those from the module.
+  /// After loading, takes the parameters that `state_dict` left out from the module.
   void complete(const Context& context);
 
  private:

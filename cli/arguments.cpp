@@ -62,7 +62,7 @@ constexpr PlainCommand kPlainCommands[] = {
     {"schema", "schema", 0, 0},
     {"--version", "--version", 0, 0}};
 
-// Reads the line if it is one of those.
+// If the command is one of `kPlainCommands`, reads its words into `arguments` and returns true.
 bool takes_no_config(const std::vector<std::string>& words, Arguments& arguments,
                      const Location& where) {
   if (words.empty()) return false;
@@ -136,7 +136,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
       where.fail(fmt::format("'{0}' needs a value, as in {0} VALUE. {1}", name, guess));
     }
   }
-  // Only now, since the command chooses among a file's sections.
+  // Options are applied last, since the command decides which section of a config file is read.
   for (const auto& [name, value] : options) apply_option(arguments, name, value, where);
   if (std::ranges::count(commands, arguments.command) == 0) {
     where.fail("a command is needed, such as fit, validate, test or predict. Try --help.");

@@ -18,7 +18,7 @@ struct Arguments {
   std::string command;
   /// The words after a command that takes no config.
   std::vector<std::string> operands;
-  /// Of `report`.
+  /// The `--output` of `fulmen report`.
   std::optional<std::string> output;
   /// Files and options, merged in the order given.
   Node config;

@@ -28,7 +28,8 @@ uint64_t read_seed(const Node* given) {
                   given->brief()));
 }
 
-// One of a few fixed words is no secret, and neither is a number. Those are saved as they are.
+// Writes the options, with `${oc.env:NAME}` in place of text that came from the environment and may
+// be a secret. Numbers and fixed choices are no secrets, so they are written as they are.
 Node write_typed(const Schema& schema, const Node* typed) {
   Node written = write_options(schema);
   for (const FieldSpec& field : fields_of(schema)) {
@@ -193,7 +194,8 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
       parse_config(checkpoint.state.text("config"),
                    {"the config in " + checkpoint.path.string(), checkpoint.path.parent_path()});
   resolve_saved_interpolations(config);
-  // Where the run was is known without its environment.
+  // If the root came from a variable that is no longer set, use the path that the checkpoint
+  // records.
   if (!nearest_node(config, "trainer.default_root_dir").unresolved.empty()) {
     set_option(config, "trainer.default_root_dir",
                checkpoint.state.contains(kRootKey) ? Node::string(checkpoint.state.text(kRootKey))
@@ -317,7 +319,8 @@ Config::Config(const Node& tree, const Catalog& catalog) : source(tree) {
   }
   read_options(schema_of(section), sections.trainer, "trainer");
   trainer = section.options;
-  // The fit cannot tell this from the default. A saved config lists both options.
+  // Warn here, since the Trainer cannot tell a typed "norm" from the default. A saved config lists
+  // both options, so it gets no warning.
   const Node* algorithm = sections.trainer.find("gradient_clip_algorithm");
   warn_if_unused(algorithm != nullptr && lowercase(algorithm->text) == "norm" &&
                      sections.trainer.find("gradient_clip_val") == nullptr,

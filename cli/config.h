@@ -32,7 +32,7 @@ struct Sections {
   std::optional<std::filesystem::path> weights_path;
   bool weights_strict = true;
   std::string weights_prefix;
-  /// The first weights are then not needed, and may be gone.
+  /// Set if there is a `ckpt_path`. The file of `weights_path` then need not exist.
   bool may_resume = false;
 
   void describe(Schema& schema);
@@ -108,7 +108,7 @@ struct Config {
   std::vector<Choice<Callback>> callbacks;
   std::vector<Choice<Logger>> loggers;
   std::vector<Choice<PrecisionPlugin>> plugins;
-  /// Only one of the user's.
+  /// Set only for a class that the user has added.
   std::optional<Choice<Strategy>> strategy;
   std::optional<Choice<Module>> model;
   std::optional<Choice<DataModule>> data;
@@ -120,7 +120,7 @@ struct Config {
   std::optional<std::filesystem::path> weights_path;
   bool weights_strict = true;
   std::string weights_prefix;
-  // What `own_runs.h` says of the command line.
+  // The results of `own_runs` and `config_files_of` for the command line.
   std::optional<std::vector<std::filesystem::path>> run_dirs;
   std::string config_files = "[]";
 };

@@ -37,7 +37,7 @@ void keep_typed_values(Node& map) {
 
 FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog,
                                      const std::vector<fs::path>& run_dirs) {
-  // The one in a run's saved config is what that run started from.
+  // The `ckpt_path` in a run's saved config is where that run started, not what it has trained.
   const Node* path = given.find("ckpt_path");
   if (path == nullptr || path->is_null() || (!path->where.is_command_line() && !search_word(*path)))
     throw OptionError("ckpt_path",
@@ -59,7 +59,8 @@ FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog,
   return std::move(*found);
 }
 
-// As they were trained: a config file lacks what was then typed beside it, such as n_head.
+// Prefers the checkpoint's config to a config file, which lacks the options that were given on the
+// command line for training, such as n_head.
 Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog,
                            bool with_any_data = false) {
   Node tree = Node::map(given.where);
@@ -93,7 +94,7 @@ class TrainedModel {
     return *config_;
   }
 
-  /// As it was before training. Null if the config has none.
+  /// The model with its weights from before training. Null if the config names no model.
   Module* module() {
     if (module_ || !config().model) return module_.get();
     seed_everything(config().seed);
@@ -108,7 +109,7 @@ class TrainedModel {
     return module_.get();
   }
 
-  /// With the base's in place of those that the checkpoint leaves out.
+  /// The checkpoint's weights, and the base model's for the frozen ones that it leaves out.
   State whole_weights() {
     State weights = checkpoint.state.part("model");
     if (needs_base(weights)) {
@@ -182,7 +183,7 @@ void write_archive(TrainedModel& trained, const fs::path& output) {
                              output);
 }
 
-// The adapters can be written without it, so a base that is gone is no error.
+// A missing base model is no error, since the adapters can be written without naming it.
 PretrainedBase base_of(TrainedModel& trained, const std::string& submodule) {
   PretrainedBase base;
   try {

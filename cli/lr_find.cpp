@@ -151,7 +151,7 @@ void write_curve(const std::filesystem::path& folder, std::span<const Sample> lo
                         {svg_image(kFrame.width, kFrame.height, draw(chart, kFrame))});
 }
 
-// Only the test's own length is to end it, and nothing else is to change the rate or to write.
+// Removes whatever could end the test early, change the rate, or write logs and checkpoints.
 Config for_range_test(Config config) {
   if (config.ckpt_path)
     throw OptionError("ckpt_path",

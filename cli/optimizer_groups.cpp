@@ -37,7 +37,7 @@ std::vector<ParameterGroup> parameters_of_groups(const std::vector<GroupChoice>&
   return groups;
 }
 
-// Someone who types an option means it to have an effect.
+// Refuses an optimizer option from the command line that every parameter group overrides.
 void refuse_overridden(const OptimizerChoice& optimizer, const std::vector<GroupChoice>& choices,
                        const std::vector<ParameterGroup>& groups) {
   const Node* arguments = optimizer.source.find("init_args");

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A second file, or none, may only add options to the same run.
+// One list of config files may contain the other, since a further file often just adds options.
 bool has_same_files(const Settings& saved, const Arguments& arguments) {
   if (!saved.contains(kConfigFilesSetting)) return true;
   const std::vector<std::string> theirs = names_of_text(saved.at(kConfigFilesSetting));
@@ -60,7 +60,7 @@ fs::path root_of(const Node& config) {
   return root.is_scalar() && !root.text.empty() ? Codec<fs::path>::read(root) : fs::current_path();
 }
 
-// From the root, so that they are the same after a project has moved.
+// The names are relative to the root, so that they stay the same when a project moves.
 std::string config_files_of(const Arguments& arguments) {
   std::set<std::string> names;
   std::error_code unreadable;
@@ -87,7 +87,8 @@ std::vector<fs::path> own_runs(const Arguments& arguments) {
   }
   std::vector<fs::path> folders;
   for (const auto& [run, likeness] : runs) {
-    // One that cannot be read may be this config's, and its damage is to be reported.
+    // A run without a readable checkpoint is kept: it may be this config's, and then its damage
+    // must be reported.
     if (!likeness || (likeness == most && most > 0)) folders.push_back(run);
   }
   return folders;

@@ -4,7 +4,7 @@
 
 namespace fulmen::detail {
 
-/// Of `validate`, `test` and `predict`.
+/// The option that `validate`, `test` and `predict` add.
 struct UntrainedOptions {
   bool allow_untrained = false;
 

@@ -42,7 +42,7 @@ void sync_folder_of(const fs::path& path) {
 
 TemporaryFile::TemporaryFile(const fs::path& folder) {
   std::random_device random;
-  // Again if a cleaner has taken the file in the moment before it was locked.
+  // Try again if another process removed the file as abandoned just before it was locked.
   do {
     path_ = folder /
             fmt::format("{}{:08x}{:08x}{}", kTemporaryPrefix, random(), random(), kTemporarySuffix);

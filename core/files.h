@@ -13,9 +13,9 @@ void prepare_folder(const std::filesystem::path& folder);
 
 namespace detail {
 
-/// For an option that names this path: how a message goes on if there is nothing there, or "".
+/// "" if the path exists, or else the end of a message that starts with "option 'x' ".
 std::string problem_if_missing(const std::filesystem::path& path);
-/// Throws that as an OptionError. It is for a file that only some commands need.
+/// Throws an OptionError unless the path exists. Use it for a file that only some commands need.
 void require_existing(const std::filesystem::path& path, const std::string& option);
 
 /// The file's bytes, or its first `limit`. Throws InputError when it cannot be read.

@@ -37,7 +37,8 @@ void LogFile::restore() {
   if (is_own && own.st_size > 0) return;
   if (is_there && !is_own) {
     const std::filesystem::path aside = free_name_beside(path_);
-    // The second time it is another run's log, which would take the name back with each row.
+    // A file that replaces ours twice is another run's log. It would take the name back with each
+    // row, so ours moves aside instead.
     if (std::exchange(was_replaced_, true)) {
       path_ = aside;
     } else {

@@ -12,7 +12,7 @@ void seed_everything(uint64_t seed);
 namespace detail {
 
 uint64_t global_seed();
-/// Of the CPU's generator, and of the device's.
+/// The state of the CPU's generator, and of the device's.
 State random_state(c10::Device device);
 /// A generator that `state` lacks is left as it is.
 void restore_random_state(const State& state, c10::Device device);

@@ -113,7 +113,8 @@ void check_training_loss(const RunLog& run, const std::string& name, Findings& f
   }
   const double best = std::ranges::min(tenths);
   const double first = std::max(tenths.front(), values.front().y);
-  // Against the way down too: near 0, noise alone can double a loss.
+  // The rise must also be large against the earlier fall, since near 0 noise alone can double a
+  // loss.
   if (tenths.back() - best > std::max(0.5 * std::abs(best), 0.25 * (first - best))) {
     findings.push_back(
         fmt::format("'{}' has diverged: it was {:.4g} at its best, and is {:.4g} at the end. Lower "

@@ -20,7 +20,7 @@ double cell_at(const Plot& plot, size_t row, size_t column) {
   return row < plot.rows.size() && column < plot.rows[row].size() ? plot.rows[row][column] : 0;
 }
 
-// All of them, or those that are confused most, in order.
+// All classes if they fit, or else those that are confused most, in their original order.
 std::vector<size_t> classes_to_show(const Plot& plot) {
   std::vector<double> mistakes(std::max(plot.rows.size(), plot.labels.size()));
   for (size_t row = 0; row < plot.rows.size(); ++row) {

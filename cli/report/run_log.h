@@ -46,7 +46,7 @@ struct RunLog {
   Plots plots;
   /// One for each step, in order.
   std::vector<Skip> skips;
-  /// If not, they are only those among the steps that were logged.
+  /// If false, `skips` covers only the steps that have a row in `metrics.csv`.
   bool has_all_skips = false;
   double first_step = 0;
   double last_step = -1;

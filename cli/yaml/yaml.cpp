@@ -254,7 +254,7 @@ Node parse_value(const std::string& text, const Location& where) {
   try {
     if (is_map || is_enclosed) return Reader(where, /*with_lines=*/false).read(text);
   } catch (const InputError&) {
-    // So are `[INST] Hello [/INST]` and `"Hello," she said, "go"`.
+    // `[INST] Hello [/INST]` and `"Hello," she said, "go"` are prompts too, not broken YAML.
     const size_t first_end = text.find(text.front() == '[' ? ']' : text.front(), 1);
     const bool is_nested = text.front() == '[' && text.find_first_of("[{", 1) < first_end;
     if (is_map || is_nested || (text.front() == '[' && first_end == text.rfind(']'))) throw;

@@ -20,7 +20,7 @@ State map_safetensors(const std::filesystem::path& path);
 
 /// The tensor with its values laid out as in a file.
 at::Tensor as_stored(const at::Tensor& tensor);
-/// Of a tensor that is laid out so.
+/// The bytes of a tensor that `as_stored` has returned.
 inline std::string_view bytes_of(const at::Tensor& stored) {
   return {static_cast<const char*>(stored.const_data_ptr()), stored.nbytes()};
 }

@@ -23,7 +23,7 @@ class BytesAdapter final : public caffe2::serialize::ReadAdapterInterface {
   std::string_view bytes_;
 };
 
-// LibTorch's reader neither checks nor tells it. 0 if there is none, which PyTorch allows.
+// A record's CRC, which LibTorch's reader neither checks nor returns. 0 if the record has none.
 uint32_t recorded_crc(std::string_view file, size_t header, size_t data_end) {
   const auto word_at = [&](size_t position) {
     uint32_t word = 0;
