@@ -38,12 +38,7 @@ void apply_option(Arguments& arguments, const std::string& name, const std::stri
     } else {
       arguments.piped_config = value;
     }
-    // A run's own config lists every option, which one that is written by hand does not.
-    if (path.filename() == "config.yaml" &&
-        nearest_node(file, "trainer.default_root_dir").text.find("${") == std::string::npos &&
-        nearest_node(file, "trainer.update_kernels").is_scalar() &&
-        std::filesystem::absolute(path).parent_path().filename().string().starts_with("version_"))
-      follow_moved_file(file, path);
+    if (is_saved_by_run(file, path)) follow_moved_file(file, path);
     // Messages about what is missing then name the file.
     if (arguments.config.children.empty()) arguments.config.where = file.where;
     merge_file(arguments.config, std::move(file));
@@ -67,7 +62,7 @@ constexpr PlainCommand kPlainCommands[] = {
     {"schema", "schema", 0, 0},
     {"--version", "--version", 0, 0}};
 
-// Reads the line if it is one of those.
+// If the command is one of `kPlainCommands`, reads its words into `arguments` and returns true.
 bool takes_no_config(const std::vector<std::string>& words, Arguments& arguments,
                      const Location& where) {
   if (words.empty()) return false;
@@ -101,7 +96,7 @@ std::string unknown_command_advice(const std::string& typed, std::vector<std::st
 }  // namespace
 
 Arguments parse_arguments(const std::vector<std::string>& words) {
-  const Location where{"command line", std::filesystem::current_path()};
+  const Location where = Location::command_line();
   Arguments arguments{.config = Node::map(where), .help_topic = help_topic(words)};
   if (arguments.help_topic) return arguments;
 
@@ -141,7 +136,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
       where.fail(fmt::format("'{0}' needs a value, as in {0} VALUE. {1}", name, guess));
     }
   }
-  // Only now, since the command chooses among a file's sections.
+  // Options are applied last, since the command decides which section of a config file is read.
   for (const auto& [name, value] : options) apply_option(arguments, name, value, where);
   if (std::ranges::count(commands, arguments.command) == 0) {
     where.fail("a command is needed, such as fit, validate, test or predict. Try --help.");

@@ -28,13 +28,8 @@ uint64_t read_seed(const Node* given) {
                   given->brief()));
 }
 
-template <class Options>
-void read_section(Options& options, const Node& section, const std::string& name) {
-  const Schema schema = schema_of(options);
-  read_options(schema, section, name);
-}
-
-// One of a few fixed words is no secret, and neither is a number. Those are saved as they are.
+// Writes the options, with `${oc.env:NAME}` in place of text that came from the environment and may
+// be a secret. Numbers and fixed choices are no secrets, so they are written as they are.
 Node write_typed(const Schema& schema, const Node* typed) {
   Node written = write_options(schema);
   for (const FieldSpec& field : fields_of(schema)) {
@@ -60,10 +55,8 @@ std::vector<std::string> names_in(const Registry<Base, Args...>& registry) {
 }
 
 bool names_class_in(const Registry<Strategy>& registry, const Node* object) {
-  const Node* class_path = object != nullptr ? object->find("class_path") : nullptr;
-  if (class_path == nullptr) return false;
-  const std::string name = lowercase(class_path->text.substr(class_path->text.rfind('.') + 1));
-  return std::ranges::count(names_in(registry), name, lowercase) > 0;
+  return object != nullptr &&
+         std::ranges::count(names_in(registry), lowercase(class_named_by(*object)), lowercase) > 0;
 }
 
 void check_object_keys(const Node& object, const std::string& section) {
@@ -89,7 +82,7 @@ std::optional<Choice<Base, Args...>> choose(const Registry<Base, Args...>& regis
     object.where.fail(
         fmt::format("'{}' needs a 'class_path'. {}", section, suggest("", names_in(registry))));
   }
-  const std::string name = class_path->text.substr(class_path->text.rfind('.') + 1);
+  const std::string name = class_named_by(object);
   auto entry = registry.entries().find(name);
   if (entry == registry.entries().end()) {
     entry = std::ranges::find(registry.entries(), lowercase(name),
@@ -201,7 +194,8 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
       parse_config(checkpoint.state.text("config"),
                    {"the config in " + checkpoint.path.string(), checkpoint.path.parent_path()});
   resolve_saved_interpolations(config);
-  // Where the run was is known without its environment.
+  // If the root came from a variable that is no longer set, use the path that the checkpoint
+  // records.
   if (!nearest_node(config, "trainer.default_root_dir").unresolved.empty()) {
     set_option(config, "trainer.default_root_dir",
                checkpoint.state.contains(kRootKey) ? Node::string(checkpoint.state.text(kRootKey))
@@ -210,15 +204,25 @@ Node saved_config(const FoundCheckpoint& checkpoint) {
   return config;
 }
 
-bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
-                           const std::string& word) {
+std::optional<FoundCheckpoint> checkpoint_with_config(
+    const Node& given, const std::vector<std::filesystem::path>& run_dirs) {
   namespace fs = std::filesystem;
   const Node* ckpt_path = given.find("ckpt_path");
-  if (ckpt_path == nullptr || ckpt_path->text.empty()) return false;
-  const std::optional<std::string> search = search_word(*ckpt_path);
-  const auto found = find_checkpoint(search ? fs::path(*search) : Codec<fs::path>::read(*ckpt_path),
-                                     run_dirs, Contents::none);
-  return found && found->state.contains("config") && has_value(saved_config(*found), word);
+  if (ckpt_path == nullptr || ckpt_path->text.empty()) return std::nullopt;
+  const std::optional<std::string> word = search_word(*ckpt_path);
+  const fs::path path = word ? fs::path(*word) : Codec<fs::path>::read(*ckpt_path);
+  std::error_code unreadable;
+  // A missing file is reported later, when the config is checked, with its line.
+  if (!word && !fs::exists(path, unreadable)) return std::nullopt;
+  auto found = find_checkpoint(path, run_dirs, Contents::none);
+  if (found && !found->state.contains("config")) found.reset();
+  return found;
+}
+
+bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
+                           const std::string& word) {
+  const auto found = checkpoint_with_config(given, run_dirs);
+  return found && has_value(saved_config(*found), word);
 }
 
 void Sections::describe(Schema& schema) {
@@ -256,7 +260,6 @@ void TrainerSection::describe(Schema& schema) {
   schema.field("logger", logger, "False for no metrics.csv, or loggers to use besides it");
   schema.field("callbacks", callbacks, "A list of callbacks, each a class_path with init_args");
   schema.field("plugins", plugins, "A precision plugin, in place of 'precision' and 'amp'");
-  describe_lightning_1_options(schema);
 }
 
 void locate(const OptionError& error, const Node& scope, const std::string& section) {
@@ -314,15 +317,16 @@ Config::Config(const Node& tree, const Catalog& catalog) : source(tree) {
     std::erase_if(sections.trainer.children,
                   [](const Node& entry) { return entry.key == "strategy"; });
   }
-  read_section(section, sections.trainer, "trainer");
+  read_options(schema_of(section), sections.trainer, "trainer");
   trainer = section.options;
-  // The fit cannot tell this from the default. A saved config lists both options.
+  // Warn here, since the Trainer cannot tell a typed "norm" from the default. A saved config lists
+  // both options, so it gets no warning.
   const Node* algorithm = sections.trainer.find("gradient_clip_algorithm");
   warn_if_unused(algorithm != nullptr && lowercase(algorithm->text) == "norm" &&
                      sections.trainer.find("gradient_clip_val") == nullptr,
                  "trainer.gradient_clip_algorithm", "without gradient_clip_val");
   trainer.precision = policy_of(trainer.precision).name;
-  read_section(trainer.amp, sections.amp, "amp");
+  read_options(schema_of(trainer.amp), sections.amp, "amp");
   if (const auto wanted = section.logger.as_boolean()) {
     trainer.logger = *wanted;
   } else {

@@ -12,7 +12,12 @@ bool draws_seed(const Node* seed);
 /// "last" or "best" if `ckpt_path` is one of those words, and not a path.
 std::optional<std::string> search_word(const Node& ckpt_path);
 
-/// The one that a checkpoint holds.
+/// The text entries of the checkpoint that `given` names as `ckpt_path`. Nothing if there is no
+/// such checkpoint, or if it holds no config.
+std::optional<FoundCheckpoint> checkpoint_with_config(
+    const Node& given, const std::vector<std::filesystem::path>& run_dirs);
+
+/// The config that a checkpoint holds.
 Node saved_config(const FoundCheckpoint& checkpoint);
 
 /// Whether `given` names a checkpoint whose own config has `word` as a value or a class.
@@ -27,7 +32,7 @@ struct Sections {
   std::optional<std::filesystem::path> weights_path;
   bool weights_strict = true;
   std::string weights_prefix;
-  /// The first weights are then not needed, and may be gone.
+  /// Set if there is a `ckpt_path`. The file of `weights_path` then need not exist.
   bool may_resume = false;
 
   void describe(Schema& schema);
@@ -103,7 +108,7 @@ struct Config {
   std::vector<Choice<Callback>> callbacks;
   std::vector<Choice<Logger>> loggers;
   std::vector<Choice<PrecisionPlugin>> plugins;
-  /// Only one of the user's.
+  /// Set only for a class that the user has added.
   std::optional<Choice<Strategy>> strategy;
   std::optional<Choice<Module>> model;
   std::optional<Choice<DataModule>> data;
@@ -115,7 +120,7 @@ struct Config {
   std::optional<std::filesystem::path> weights_path;
   bool weights_strict = true;
   std::string weights_prefix;
-  // What `own_runs.h` says of the command line.
+  // The results of `own_runs` and `config_files_of` for the command line.
   std::optional<std::vector<std::filesystem::path>> run_dirs;
   std::string config_files = "[]";
 };

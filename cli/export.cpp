@@ -26,22 +26,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_typed(const Node& value) { return value.where.label == "command line"; }
-
 void keep_typed_values(Node& map) {
   for (Node& entry : map.children) {
     if (entry.is_map()) keep_typed_values(entry);
   }
   std::erase_if(map.children, [](const Node& entry) {
-    return entry.is_map() ? entry.children.empty() : !is_typed(entry);
+    return entry.is_map() ? entry.children.empty() : !entry.where.is_command_line();
   });
 }
 
 FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog,
                                      const std::vector<fs::path>& run_dirs) {
-  // The one in a run's saved config is what that run started from.
+  // The `ckpt_path` in a run's saved config is where that run started, not what it has trained.
   const Node* path = given.find("ckpt_path");
-  if (path == nullptr || path->is_null() || (!is_typed(*path) && !search_word(*path)))
+  if (path == nullptr || path->is_null() || (!path->where.is_command_line() && !search_word(*path)))
     throw OptionError("ckpt_path",
                       "is required on the command line. Pass --ckpt_path FILE, last or best.");
   const std::string path_text = path->text;
@@ -61,7 +59,8 @@ FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog,
   return std::move(*found);
 }
 
-// As they were trained: a config file lacks what was then typed beside it, such as n_head.
+// Prefers the checkpoint's config to a config file, which lacks the options that were given on the
+// command line for training, such as n_head.
 Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog,
                            bool with_any_data = false) {
   Node tree = Node::map(given.where);
@@ -72,8 +71,7 @@ Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const 
     keep_typed_values(given);
   }
   merge_config(tree, std::move(given));
-  const Node* data_class = nearest_node(tree, "data").find("class_path");
-  const bool has_text = data_class != nullptr && lowercase(data_class->text).ends_with("textdata");
+  const bool has_text = lowercase(class_named_by(nearest_node(tree, "data"))).ends_with("textdata");
   const bool has_base = needs_base(checkpoint.state.part("model"));
   std::erase_if(tree.children, [&](const Node& section) {
     const bool gives_base = section.key.starts_with("weights_") || section.key == "seed_everything";
@@ -96,7 +94,7 @@ class TrainedModel {
     return *config_;
   }
 
-  /// As it was before training. Null if the config has none.
+  /// The model with its weights from before training. Null if the config names no model.
   Module* module() {
     if (module_ || !config().model) return module_.get();
     seed_everything(config().seed);
@@ -111,7 +109,7 @@ class TrainedModel {
     return module_.get();
   }
 
-  /// With the base's in place of those that the checkpoint leaves out.
+  /// The checkpoint's weights, and the base model's for the frozen ones that it leaves out.
   State whole_weights() {
     State weights = checkpoint.state.part("model");
     if (needs_base(weights)) {
@@ -185,7 +183,7 @@ void write_archive(TrainedModel& trained, const fs::path& output) {
                              output);
 }
 
-// The adapters can be written without it, so a base that is gone is no error.
+// A missing base model is no error, since the adapters can be written without naming it.
 PretrainedBase base_of(TrainedModel& trained, const std::string& submodule) {
   PretrainedBase base;
   try {
@@ -274,8 +272,10 @@ void export_weights(Node tree, const Catalog& catalog, const std::vector<fs::pat
     write_adapters(trained, options);
   } else if (is_plain) {
     write_plain_weights(trained, options);
+  } else if (extension == ".pt2") {
+    write_archive(trained, output);
   } else {
-    extension == ".pt2" ? write_archive(trained, output) : write_for_transformers(trained, output);
+    write_for_transformers(trained, output);
   }
   print(printable(fmt::format("The {} of {} are in the {} {}",
                               options.adapters ? "adapters" : "weights", trained.checkpoint.label(),

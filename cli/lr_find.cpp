@@ -151,7 +151,7 @@ void write_curve(const std::filesystem::path& folder, std::span<const Sample> lo
                         {svg_image(kFrame.width, kFrame.height, draw(chart, kFrame))});
 }
 
-// Only the test's own length is to end it, and nothing else is to change the rate or to write.
+// Removes whatever could end the test early, change the rate, or write logs and checkpoints.
 Config for_range_test(Config config) {
   if (config.ckpt_path)
     throw OptionError("ckpt_path",
@@ -220,8 +220,7 @@ void find_learning_rate(Config config, const LrFindOptions& options) {
     print(fmt::format("The loss took off at a rate of {:.2g}.", test->losses.back().x));
   print(suggestion ? fmt::format("Suggested learning rate: {:.2g}", *suggestion)
                    : "There is no suggestion: the loss did not clearly fall. Try another --min_lr "
-                     "or --max_lr, "
-                     "or a larger --num_training.");
+                     "or --max_lr, or a larger --num_training.");
   print(fmt::format("The plot is in {}", (folder / "lr_find.svg").string()));
 }
 

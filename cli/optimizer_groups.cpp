@@ -37,7 +37,7 @@ std::vector<ParameterGroup> parameters_of_groups(const std::vector<GroupChoice>&
   return groups;
 }
 
-// Someone who types an option means it to have an effect.
+// Refuses an optimizer option from the command line that every parameter group overrides.
 void refuse_overridden(const OptimizerChoice& optimizer, const std::vector<GroupChoice>& choices,
                        const std::vector<ParameterGroup>& groups) {
   const Node* arguments = optimizer.source.find("init_args");
@@ -50,7 +50,7 @@ void refuse_overridden(const OptimizerChoice& optimizer, const std::vector<Group
       return option.key == "lr" ? group.lr.has_value()
                                 : option.key == "weight_decay" && group.weight_decay.has_value();
     };
-    if (option.where.label != "command line" || groups.empty() ||
+    if (!option.where.is_command_line() || groups.empty() ||
         !(choices.empty() ? std::ranges::all_of(groups, in_module)
                           : std::ranges::all_of(choices, in_config)))
       continue;
