@@ -115,52 +115,49 @@ at::Tensor Mlp::forward(const at::Tensor& input) {
   return layers_.back()->forward(x);
 }
 
-at::Tensor Mlp::loss_of(const at::Tensor& output, const Batch& batch,
-                        const at::Tensor& class_weights) const {
-  const at::Tensor& target = batch["y"];
-  const auto real_targets = [&] {
-    if (target.numel() != output.numel()) {
-      throw OptionError(
-          "model.sizes",
-          fmt::format("ends with {}, but each sample of 'y' holds {} values. Make them equal.",
-                      output.size(1), target.numel() / target.size(0)));
-    }
-    return target.reshape_as(output).to(c10::promoteTypes(output.scalar_type(), at::kFloat));
-  };
-  if (is_regression_) return at::mse_loss(output, real_targets());
-  // Otherwise the targets are class probabilities.
-  const bool labels = target.numel() == output.size(0);
-  if (labels && output.size(1) == 1) {
+std::optional<detail::Labels> Mlp::labels_in(const Batch& batch, const at::Tensor& output) const {
+  if (is_regression_ || batch["y"].numel() != output.size(0)) return std::nullopt;
+  if (output.size(1) == 1) {
     throw OptionError("model.sizes",
                       "ends with 1, and one class leaves nothing to learn. End it with the number "
                       "of classes, or set loss to mse.");
   }
-  if (labels) {
-    return at::cross_entropy_loss(
-        output, detail::checked_labels(batch, output.size(1), "model.sizes"),
-        class_weights.defined() ? class_weights.to(output, /*non_blocking=*/true) : class_weights);
+  return detail::Labels(batch, output.size(1), "model.sizes");
+}
+
+at::Tensor Mlp::loss_on_numbers(const at::Tensor& output, const at::Tensor& target) const {
+  if (target.numel() != output.numel()) {
+    throw OptionError(
+        "model.sizes",
+        fmt::format("ends with {}, but each sample of 'y' holds {} values. Make them equal.",
+                    output.size(1), target.numel() / target.size(0)));
   }
-  return at::cross_entropy_loss(output, real_targets());
+  const at::Tensor numbers =
+      target.reshape_as(output).to(c10::promoteTypes(output.scalar_type(), at::kFloat));
+  return is_regression_ ? at::mse_loss(output, numbers) : at::cross_entropy_loss(output, numbers);
 }
 
 Loss Mlp::training_step(const Batch& batch, int64_t /*index*/) {
   const at::Tensor output = forward(batch["x"]);
-  const at::Tensor loss = loss_of(output, batch, class_weights_);
-  log("train_loss", loss);
+  Loss loss;
+  if (const auto labels = labels_in(batch, output)) {
+    loss = labels->training_loss(*this, output, class_weights_);
+  } else {
+    loss = {loss_on_numbers(output, batch["y"]), batch.size()};
+    log("train_loss", loss.value);
+  }
   metrics_.log(*this, "train", output, batch["y"]);
-  if (!class_weights_.defined()) return {loss, batch.size()};
-  // The loss is a mean by these weights, so batches and ranks are joined by them too.
-  return {loss, class_weights_.index_select(0, batch.on_host("y")).sum().item<double>()};
+  return loss;
 }
 
 void Mlp::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor output = forward(batch["x"]);
-  const at::Tensor& target = batch["y"];
-  log(split + "_loss", loss_of(output, batch), {.prog_bar = true});
-  if (!is_regression_ && target.numel() == batch.size()) {
-    log(split + "_acc", detail::accuracy(output, target), {.prog_bar = true});
+  if (const auto labels = labels_in(batch, output)) {
+    labels->log_scores(*this, output, split);
+  } else {
+    log(split + "_loss", loss_on_numbers(output, batch["y"]), {.prog_bar = true});
   }
-  metrics_.log(*this, split, output, target);
+  metrics_.log(*this, split, output, batch["y"]);
 }
 
 void Mlp::validation_step(const Batch& batch, int64_t /*index*/) { evaluate(batch, "val"); }

@@ -6,6 +6,10 @@
 
 namespace fulmen {
 
+namespace detail {
+class Labels;
+}
+
 struct MlpOptions {
   /// Empty, the data gives the first and the last, around `hidden_sizes`.
   std::vector<int64_t> sizes;
@@ -38,8 +42,9 @@ class Mlp : public Module, public detail::HasFixedOptions {
 
  private:
   void build(const std::vector<int64_t>& sizes);
-  at::Tensor loss_of(const at::Tensor& output, const Batch& batch,
-                     const at::Tensor& class_weights = {}) const;
+  /// Nothing if 'y' holds real numbers or class probabilities, which go to `loss_on_numbers`.
+  std::optional<detail::Labels> labels_in(const Batch& batch, const at::Tensor& output) const;
+  at::Tensor loss_on_numbers(const at::Tensor& output, const at::Tensor& target) const;
   void evaluate(const Batch& batch, const std::string& split);
 
   Options options_;

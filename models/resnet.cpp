@@ -139,6 +139,16 @@ class ResNetLayers {
 
 }  // namespace detail
 
+namespace {
+
+detail::Labels labels_of_images(const Batch& batch, int64_t classes) {
+  if (batch["y"].numel() != batch.size())
+    throw InputError("ResNet takes 'y' as one class label for each image.");
+  return {batch, classes, "model.num_classes"};
+}
+
+}  // namespace
+
 void ResNetOptions::describe(Schema& schema) {
   schema
       .field("depth", depth, "18, 34 and 50 have ImageNet's four stages; the others CIFAR's three")
@@ -189,25 +199,17 @@ at::Tensor ResNet::forward(const at::Tensor& images) {
   return layers_->logits(images.is_floating_point() ? images : images.to(layers_->dtype()));
 }
 
-at::Tensor ResNet::labels_of(const Batch& batch) const {
-  if (batch["y"].numel() != batch.size())
-    throw InputError("ResNet takes 'y' as one class label for each image.");
-  return detail::checked_labels(batch, options_.num_classes, "model.num_classes");
-}
-
 Loss ResNet::training_step(const Batch& batch, int64_t /*index*/) {
   const at::Tensor logits = forward(batch["x"]);
-  const at::Tensor loss = at::cross_entropy_loss(logits, labels_of(batch), {}, at::Reduction::Mean,
-                                                 detail::kIgnoredLabel, options_.label_smoothing);
-  log("train_loss", loss);
+  Loss loss = labels_of_images(batch, options_.num_classes)
+                  .training_loss(*this, logits, /*class_weights=*/{}, options_.label_smoothing);
   metrics_.log(*this, "train", logits, batch["y"]);
-  return {loss, batch.size()};
+  return loss;
 }
 
 void ResNet::evaluate(const Batch& batch, const std::string& split) {
   const at::Tensor logits = forward(batch["x"]);
-  log(split + "_loss", at::cross_entropy_loss(logits, labels_of(batch)), {.prog_bar = true});
-  log(split + "_acc", detail::accuracy(logits, batch["y"]), {.prog_bar = true});
+  labels_of_images(batch, options_.num_classes).log_scores(*this, logits, split);
   metrics_.log(*this, split, logits, batch["y"]);
 }
 

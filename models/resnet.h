@@ -40,7 +40,6 @@ class ResNet : public Module {
 
  private:
   void check_input_shape(at::IntArrayRef shape) const;
-  at::Tensor labels_of(const Batch& batch) const;
   void evaluate(const Batch& batch, const std::string& split);
 
   Options options_;

@@ -1,4 +1,5 @@
 #include <fulmen/data/idx_data.h>
+#include <fulmen/models/mlp.h>
 #include <fulmen/models/resnet.h>
 
 #include <zlib.h>
@@ -115,6 +116,49 @@ TEST(ResNet, HasTorchvisionsNumbersOfParameters) {
     EXPECT_TRUE(net.named_parameters().contains("layer2.0.downsample.1.bias"));
     EXPECT_EQ(net.forward(at::randn({2, 3, 40, 40})).sizes(), at::IntArrayRef({2, 1000}));
   }
+}
+
+// In batches of 3, they have two labels, none, and one.
+Batch partly_labelled(at::IntArrayRef shape) {
+  seed_everything(0);
+  return {{"x", at::randn(shape)},
+          {"y", at::tensor({0L, -100L, 2L, -100L, -100L, -100L, -100L, 1L, -100L})}};
+}
+
+TEST(IgnoredLabels, DoNotCountInTheWeightOfABatch) {
+  const Batch batch = partly_labelled({9, 1, 4, 4});
+  const Batch unlabelled = {{"x", batch["x"]}, {"y", at::full_like(batch["y"], -100)}};
+  Mlp mlp({.sizes = {16, 3}});
+  ResNet resnet({.depth = 8, .width = 2, .num_classes = 3, .label_smoothing = 0.1});
+  for (Module* module : std::initializer_list<Module*>{&mlp, &resnet}) {
+    EXPECT_EQ(module->training_step(batch, 0).weight, 3);
+    const Loss loss = module->training_step(unlabelled, 0);
+    EXPECT_TRUE(loss.is_passed_over());
+    EXPECT_EQ(loss.value.item<double>(), 0);
+  }
+  DataInfo info;
+  info.class_weights = {1, 2, 4};
+  mlp.configure_for_data(info);
+  EXPECT_EQ(mlp.training_step(batch, 0).weight, 7);
+}
+
+TEST(IgnoredLabels, GiveAWindowOfBatchesTheGradientAndScoresOfOneLargeBatch) {
+  const auto trained_on_batches_of = [](int64_t rows) {
+    const DataLoader loader(partly_labelled({9, 4}), {.batch_size = rows});
+    struct WithSgd : Mlp {
+      using Mlp::Mlp;
+      Optimizers configure_optimizers() override {
+        return std::make_unique<SGD>(parameters(), SGDOptions{.lr = 1});
+      }
+    } mlp({.sizes = {4, 3}});
+    fit(mlp, loader, {.max_epochs = 1, .accumulate_grad_batches = 9 / rows});
+    return std::pair(mlp.parameters().front(), Trainer(quiet()).validate(mlp, loader));
+  };
+  const auto [weight, scores] = trained_on_batches_of(3);
+  const auto [wanted_weight, wanted_scores] = trained_on_batches_of(9);
+  EXPECT_TRUE(weight.allclose(wanted_weight, 1e-5, 1e-6));
+  for (const char* name : {"val_loss", "val_acc"})
+    EXPECT_NEAR(scores.at(name), wanted_scores.at(name), 1e-5) << name;
 }
 
 }  // namespace
