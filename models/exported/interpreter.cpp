@@ -64,6 +64,21 @@ void follow_batch_norm(const torch::nn::Module& module, Values& stack) {
   if (!norm->options.momentum()) stack[kMomentum] = 1 / norm->num_batches_tracked.item<double>();
 }
 
+// PyTorch makes this check in Python, so a graph lacks it. sync_batchnorm makes its own, over all
+// ranks.
+void refuse_batch_norm_of_one_value(const GraphNode& node, const Values& stack) {
+  if (node.op.value().schema().name().find("batch_norm") == std::string::npos ||
+      c10::impl::tls_is_dispatch_key_included(kSyncBatchNormKey))
+    return;
+  const std::optional<size_t> training = argument_named(node, "training");
+  if (!training || !stack[*training].toBool()) return;
+  const at::Tensor& input = stack.front().toTensor();
+  if (input.dim() < 2 || input.numel() != input.size(1)) return;
+  throw InputError(
+      "a batch norm cannot train on one value for each channel, as in a batch of one row. Set the "
+      "data's drop_last, or change its batch_size.");
+}
+
 }  // namespace
 
 Values Interpreter::run(const Graph& graph, Values inputs) const {
@@ -191,6 +206,7 @@ bool Interpreter::is_instance_norm(const GraphNode& node, const Values& stack) c
 
 void Interpreter::call_operator(const GraphNode& node, const Values& values, Values& stack) const {
   const c10::OperatorHandle& op = node.op.value();
+  if (is_training) refuse_batch_norm_of_one_value(node, stack);
   // Models turn autocast off for rotary angles and the like, which a trace without it does not
   // show.
   const c10::impl::ExcludeDispatchKeyGuard in_own_types(

@@ -142,5 +142,16 @@ TEST(BadBatch, IsAnyWhoseGuardIsFalseOrCannotBeEvaluated) {
               HasSubstr("which fulmen cannot evaluate"));
 }
 
+TEST(BadBatch, IsOneOfASingleRowWhileABatchNormTrains) {
+  const TempDir folder;
+  const fs::path config = config_for_archive(folder, archive_path("classifier"));
+  // The last of the 23 rows is a batch by itself.
+  const Result result = run_in(folder, "fit", config, {"--data.batch_size=11"});
+  EXPECT_EQ(result.status, 2);
+  EXPECT_THAT(result.err, AllOf(HasSubstr("a batch of one row"), HasSubstr("drop_last")));
+  EXPECT_TRUE(
+      succeeded(run_in(folder, "fit", config, {"--data.batch_size=11", "--data.drop_last=true"})));
+}
+
 }  // namespace
 }  // namespace fulmen::test
