@@ -36,6 +36,12 @@ c10::IValue computed(const GraphNode& node, const Values& operands) {
   return static_cast<int64_t>(result);
 }
 
+// Some of LibTorch's messages end in a full stop, and some do not.
+std::string as_sentence(std::string text) {
+  text.erase(text.find_last_not_of(". \n") + 1);
+  return text.ends_with('?') || text.ends_with('!') ? text : text + ".";
+}
+
 void store_results(const GraphNode& node, Values& stack, Values& values) {
   size_t count = 0;
   const auto store = [&](c10::IValue result) {
@@ -146,10 +152,10 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
     } catch (const c10::Error& error) {
       const GraphNode& failed = node.parts.empty() ? node : node.parts.back();
       throw InputError(fmt::format(
-          "{} failed{}: {}. Check that the batch suits the model, as the example batch did.",
+          "{} failed{}: {} Check that the batch suits the model, as the example batch did.",
           failed.op ? failed.op->schema().name() : "the graph",
           failed.modules.empty() ? "" : " in '" + modules[failed.modules.back()].name + "'",
-          message_of(error)));
+          as_sentence(message_of(error))));
     }
   };
   Backlog::within(naming_node, [&] {

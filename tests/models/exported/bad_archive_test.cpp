@@ -153,5 +153,12 @@ TEST(BadBatch, IsOneOfASingleRowWhileABatchNormTrains) {
       succeeded(run_in(folder, "fit", config, {"--data.batch_size=11", "--data.drop_last=true"})));
 }
 
+TEST(BadBatch, GetsLibTorchsMessageWithOneFullStop) {
+  const Batch batch = {{"x", archive_batch()["x"]}, {"y", at::full({5}, 7, at::kLong)}};
+  EXPECT_THAT(
+      error_of<InputError>([&] { ExportedNetwork(archive_path("classifier")).forward(batch); }),
+      HasSubstr("Target 7 is out of bounds. Check that"));
+}
+
 }  // namespace
 }  // namespace fulmen::test
