@@ -39,6 +39,13 @@ at::Tensor tensor_in(const c10::IValue& value) {
   return value.isNone() ? at::Tensor() : value.toTensor();
 }
 
+// A trace has turned `x.to(weight.dtype)` into a cast to float32, so under a 16-bit precision a
+// layer's input may be wider than its weight. The interpreter would narrow it too.
+at::Tensor in_type_of(const at::Tensor& weight, const at::Tensor& input) {
+  return at::autocast::is_autocast_enabled(input.device().type()) ? input
+                                                                  : input.to(weight.dtype());
+}
+
 // As GPT-2 spells it.
 Fusion gelu_with_tanh() {
   const Pattern x = capture(0);
@@ -147,8 +154,9 @@ Fusion output_layer() {
                                          : input.dim() == 3 && dim_at(6) * dim_at(7) == 2 &&
                                                target.sizes() == input.sizes().slice(0, 2);
     if (!rows_follow_targets || !in[9].isNone()) return at::Tensor();
+    const at::Tensor& weight = in[1].toTensor();
     return chunked_cross_entropy(
-        input, in[1].toTensor(), target.flatten(),
+        in_type_of(weight, input), weight, target.flatten(),
         {tensor_in(in[2]), in[10].toInt(), in[11].toInt(), in[12].toDouble()});
   };
   return {call({"cross_entropy_loss"}, with_captures({classes_second}, 8, 12)), run, 13,
@@ -182,9 +190,7 @@ const Fusion& channels_last_convolution() {
         in[4].toListRef().empty() ||
         (input.numel() < kSmallestConverted && input.suggest_memory_format() != kLayout))
       return at::Tensor();
-    // As the interpreter would, for images that are wider than the weights.
-    const bool autocasts = at::autocast::is_autocast_enabled(c10::kCPU);
-    const at::Tensor images = autocasts ? input : input.to(weight.dtype());
+    const at::Tensor images = in_type_of(weight, input);
     return channels_last_conv2d(images.contiguous(kLayout), weight, in[2].toOptional<at::Tensor>(),
                                 in[3].toIntVector(), in[4].toIntVector(), in[5].toIntVector(),
                                 in[6].toInt());

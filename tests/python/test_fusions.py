@@ -147,3 +147,22 @@ def test_ways_to_spell_an_output_layer_and_its_loss(work, ending):
     model, batch = Head(ending), {name: torch.randint(50, (3, 71)) for name in "xy"}
     torch.export.save(torch.export.export(model, (), batch), work.archive)
     expect_pythons_gradients(work, model, batch)
+
+
+class WidenedHead(Head):
+    """As in a traced Llama, where the last norm casts its result to float32."""
+
+    def forward(self, x, y):
+        return self.ending(self.layer(self.embedding(x).float()), y)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true", "O2"])
+def test_an_output_layer_is_fused_though_its_input_is_wider_than_its_weight(work, precision):
+    batch, results = {name: torch.randint(50, (3, 71)) for name in "xy"}, []
+    for build in (Head, WidenedHead):
+        torch.manual_seed(0)
+        model = build(lambda logits, y: flat_loss(logits.float(), y))
+        torch.export.save(torch.export.export(model, (), batch), work.archive)
+        results.append(work.gradients(batch, f"--trainer.precision={precision}"))
+    assert results[0][1]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
