@@ -35,8 +35,7 @@ class Gpt : public detail::LanguageModel, public detail::HasFixedOptions {
   explicit Gpt(const Options& options = {});
 
   void setup(Context& context, Stage stage) override;
-  /// A subclass may have a step of its own that reads them.
-  bool reads_last_gradients() const override { return typeid(*this) != typeid(Gpt); }
+  bool reads_last_gradients() const override { return false; }
   std::vector<detail::FixedOption> fixed_options() const override {
     return {detail::FixedOption::of("n_head", shape_.n_head),
             detail::FixedOption::of("activation", shape_.activation)};
