@@ -102,37 +102,27 @@ struct Blocks : torch::nn::Module {};
 
 }  // namespace gpt2
 
-struct Transformer::Layers {
-  std::shared_ptr<gpt2::Embedding> tokens;
-  std::shared_ptr<gpt2::Embedding> positions;
-  std::vector<std::shared_ptr<gpt2::Block>> blocks;
-  std::shared_ptr<gpt2::LayerNorm> final_norm;
-};
-
-Transformer::Transformer(torch::nn::Module& owner, const GptShape& shape)
-    : layers_(std::make_unique<Layers>()) {
-  layers_->tokens = owner.register_module(
+Transformer::Transformer(torch::nn::Module& owner, const GptShape& shape) {
+  tokens_ = owner.register_module(
       "wte", std::make_shared<gpt2::Embedding>(shape.vocab_size, shape.n_embd));
-  layers_->positions = owner.register_module(
+  positions_ = owner.register_module(
       "wpe", std::make_shared<gpt2::Embedding>(shape.n_positions, shape.n_embd));
   const auto list = owner.register_module("h", std::make_shared<gpt2::Blocks>());
   for (int64_t index = 0; index < shape.n_layer; ++index) {
-    layers_->blocks.push_back(
+    blocks_.push_back(
         list->register_module(std::to_string(index), std::make_shared<gpt2::Block>(shape)));
   }
-  layers_->final_norm = owner.register_module("ln_f", std::make_shared<gpt2::LayerNorm>(shape));
+  final_norm_ = owner.register_module("ln_f", std::make_shared<gpt2::LayerNorm>(shape));
 }
 
-Transformer::~Transformer() = default;
-
-const at::Tensor& Transformer::embedding() const { return layers_->tokens->weight(); }
+const at::Tensor& Transformer::embedding() const { return tokens_->weight(); }
 
 at::Tensor Transformer::features(const at::Tensor& tokens, double dropout) const {
-  at::Tensor x = at::embedding(embedding(), tokens) +
-                 layers_->positions->weight().narrow(0, 0, tokens.size(1));
+  at::Tensor x =
+      at::embedding(embedding(), tokens) + positions_->weight().narrow(0, 0, tokens.size(1));
   x = at::dropout(x, dropout, /*train=*/true);
-  for (const auto& block : layers_->blocks) x = recompute_if_named(block, x);
-  return layers_->final_norm->forward(x);
+  for (const auto& block : blocks_) x = recompute_if_named(block, x);
+  return final_norm_->forward(x);
 }
 
 }  // namespace fulmen::detail

@@ -5,13 +5,16 @@
 
 namespace fulmen::detail {
 
+namespace gpt2 {
+class Block;
+class LayerNorm;
+struct Embedding;
+}  // namespace gpt2
+
 /// GPT-2's layers. They are registered directly on `owner`, under GPT-2's names.
 class Transformer {
  public:
   Transformer(torch::nn::Module& owner, const GptShape& shape);
-  Transformer(const Transformer&) = delete;
-  Transformer& operator=(const Transformer&) = delete;
-  ~Transformer();
 
   /// It is also the weight of the output layer.
   const at::Tensor& embedding() const;
@@ -20,8 +23,10 @@ class Transformer {
   at::Tensor features(const at::Tensor& tokens, double dropout) const;
 
  private:
-  struct Layers;
-  std::unique_ptr<Layers> layers_;
+  std::shared_ptr<gpt2::Embedding> tokens_;
+  std::shared_ptr<gpt2::Embedding> positions_;
+  std::vector<std::shared_ptr<gpt2::Block>> blocks_;
+  std::shared_ptr<gpt2::LayerNorm> final_norm_;
 };
 
 }  // namespace fulmen::detail
