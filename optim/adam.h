@@ -27,38 +27,41 @@ struct AdamWOptions {
   void describe(Schema& schema);
 };
 
-/// `torch.optim.Adam`.
-class Adam final : public detail::OptimizerWith<AdamOptions> {
+namespace detail {
+
+/// Adam and AdamW, which differ only in how they decay the weights.
+template <class Options>
+class AdamWith : public OptimizerWith<Options> {
  public:
-  explicit Adam(const std::vector<ParameterGroup>& groups, const Options& options = {});
-  explicit Adam(const std::vector<at::Tensor>& parameters, const Options& options = {})
-      : Adam({ParameterGroup{parameters}}, options) {}
+  explicit AdamWith(const std::vector<ParameterGroup>& groups, const Options& options = {})
+      : OptimizerWith<Options>(groups, options, {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}) {}
+  explicit AdamWith(const std::vector<at::Tensor>& parameters, const Options& options = {})
+      : AdamWith({ParameterGroup{parameters}}, options) {}
 
  private:
   std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& group) const override;
-  detail::UpdateRule rule_for(const torch::optim::OptimizerOptions& group, int64_t step,
-                              bool slots_are_new) const override;
-  void update_fused(const torch::optim::OptimizerOptions& group,
-                    detail::FusedUpdate& fused) const override;
+  UpdateRule rule_for(const torch::optim::OptimizerOptions& group, int64_t count,
+                      bool slots_are_new) const override;
+  void update_fused(const torch::optim::OptimizerOptions& group, FusedUpdate& fused) const override;
   void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
-              const at::Tensor& gradient, detail::ParameterState& state) const override;
+              const at::Tensor& raw_gradient, ParameterState& state) const override;
+};
+
+extern template class AdamWith<AdamOptions>;
+extern template class AdamWith<AdamWOptions>;
+
+}  // namespace detail
+
+/// `torch.optim.Adam`.
+class Adam final : public detail::AdamWith<AdamOptions> {
+ public:
+  using AdamWith::AdamWith;
 };
 
 /// `torch.optim.AdamW`.
-class AdamW final : public detail::OptimizerWith<AdamWOptions> {
+class AdamW final : public detail::AdamWith<AdamWOptions> {
  public:
-  explicit AdamW(const std::vector<ParameterGroup>& groups, const Options& options = {});
-  explicit AdamW(const std::vector<at::Tensor>& parameters, const Options& options = {})
-      : AdamW({ParameterGroup{parameters}}, options) {}
-
- private:
-  std::array<bool, 3> slots_in_use(const torch::optim::OptimizerOptions& group) const override;
-  detail::UpdateRule rule_for(const torch::optim::OptimizerOptions& group, int64_t step,
-                              bool slots_are_new) const override;
-  void update_fused(const torch::optim::OptimizerOptions& group,
-                    detail::FusedUpdate& fused) const override;
-  void update(const torch::optim::OptimizerOptions& group, const at::Tensor& parameter,
-              const at::Tensor& gradient, detail::ParameterState& state) const override;
+  using AdamWith::AdamWith;
 };
 
 }  // namespace fulmen
