@@ -47,52 +47,32 @@ at::Tensor raw_bytes(const at::Tensor& tensor) {
   return tensor.detach().contiguous().view({-1}).view(at::kByte);
 }
 
-}  // namespace
-
-// The connections of a process that has joined a job.
-class Group::Links {
+// The group of a process that has joined a job.
+class JobGroup final : public Group {
  public:
-  Links(Job job, const StrategyOptions& options, c10::Device device)
-      : job_(std::move(job)), timeout_(options.timeout) {
-    if (job_.rank == 0 && !job_.launcher_hosts_store) hosted_ = host_store(job_);
-    if (hosted_ && job_.is_on_one_machine() && job_.nodes != 1) {
-      note(
-          fmt::format("note: MASTER_ADDR is a loopback address, so rank 0 listens at {}:{} alone. "
-                      "If other ranks "
-                      "come by another address, give rank 0 that one too.",
-                      job_.address, job_.port));
-    }
-    if (job_.launcher_hosts_store && !job_.is_supervised) agree_on_attempt(job_, timeout_);
-    const StorePointer store = connect_to_store(job_, timeout_);
-    // Node 0 may well have been told that the others meet it at localhost.
-    if (!job_.is_on_one_machine()) store->set(kRemoteKey, std::string("yes"));
-    watchdog_.emplace(job_, connect_to_store(job_, timeout_), options.heartbeat_timeout);
-    watchdog_->set_armed(true);
-    try {
-      await_ranks(*store);
-      const bool on_loopback = !store->check({kRemoteKey});
-      gloo_ = connect_gloo(job_, store, on_loopback);
-      if (device.is_cuda() && options.process_group_backend != "gloo") {
-        nccl_ = connect_nccl(job_, store, on_loopback, timeout_);
-        // Connecting now also has NCCL set up its exit handlers before ours, so that ours run
-        // first.
-        std::vector<at::Tensor> nothing = {at::zeros({1}, device)};
-        nccl_->allreduce(nothing)->wait();
-      }
-    } catch (const std::exception& error) {
-      const std::string text =
-          fmt::format("rank {} could not connect: {}", job_.rank, message_of(error));
-      const Failure failure = watchdog_->report({job_.rank, text});
-      throw JobFailed(failure.text);
-    }
-    watchdog_->set_armed(false);
+  JobGroup(Job job, const StrategyOptions& options, c10::Device device);
+  ~JobGroup() override;
+
+  bool is_job() const override { return true; }
+  int64_t rank() const override { return job_.rank; }
+  int64_t size() const override { return job_.size; }
+
+  Work<std::vector<std::string>> start_exchange(std::string_view purpose,
+                                                std::string_view message) override {
+    return start_sharing(purpose, message, /*with_all=*/true);
   }
-  Links(const Links&) = delete;
-  Links& operator=(const Links&) = delete;
-  ~Links();
+  std::vector<std::string> gather(std::string_view purpose, std::string_view message) override;
+  Work<void> all_reduce(const at::Tensor& tensor) override;
+  Work<void> broadcast(const std::vector<at::Tensor>& tensors, int64_t root) override;
+  Work<at::Tensor> all_gather(const at::Tensor& tensor) override;
 
-  Watchdog& watchdog() { return *watchdog_; }
+  void report(const std::exception& error) override;
+  void note_activity(const std::type_info* owner, std::string_view hook) override {
+    watchdog_->note_activity(owner, hook);
+  }
+  void set_armed(bool armed) override { watchdog_->set_armed(armed); }
 
+ private:
   /// Has `start` begin a collective on the back end for this tensor.
   Work<void> begin(const at::Tensor& tensor, const auto& start) {
     throw_if_failed();
@@ -102,13 +82,16 @@ class Group::Links {
     const c10::intrusive_ptr<c10d::Work> work = start(*gloo_);
     return {[work] { return work->isCompleted(); }, [this, work] { wait_for(*work); }};
   }
-
- private:
   void throw_if_failed() const {
     if (const std::optional<Failure> failure = watchdog_->failure()) throw JobFailed(failure->text);
   }
   void await_ranks(c10d::Store& store);
   void wait_for(c10d::Work& work);
+  Work<void> broadcast_bundle(const std::vector<at::Tensor>& bundle, int64_t root);
+  Work<std::vector<std::string>> start_sharing(std::string_view purpose, std::string_view message,
+                                               bool with_all);
+  std::vector<std::string> finish_sharing(const at::Tensor& slots, std::string_view purpose,
+                                          std::string_view message, bool with_all);
 
   Job job_;
   Duration timeout_;
@@ -118,7 +101,45 @@ class Group::Links {
   BackendPointer nccl_;
 };
 
-void Group::Links::await_ranks(c10d::Store& store) {
+JobGroup::JobGroup(Job job, const StrategyOptions& options, c10::Device device)
+    : job_(std::move(job)), timeout_(options.timeout) {
+  if (job_.is_supervised) leave_interrupts_to_launcher();
+  if (job_.rank == 0 && !job_.launcher_hosts_store) hosted_ = host_store(job_);
+  if (hosted_ && job_.is_on_one_machine() && job_.nodes != 1) {
+    note(
+        fmt::format("note: MASTER_ADDR is a loopback address, so rank 0 listens at {}:{} alone. If "
+                    "other ranks come by another address, give rank 0 that one too.",
+                    job_.address, job_.port));
+  }
+  if (job_.launcher_hosts_store && !job_.is_supervised) agree_on_attempt(job_, timeout_);
+  const StorePointer store = connect_to_store(job_, timeout_);
+  // Node 0 may well have been told that the others meet it at localhost.
+  if (!job_.is_on_one_machine()) store->set(kRemoteKey, std::string("yes"));
+  watchdog_.emplace(job_, connect_to_store(job_, timeout_), options.heartbeat_timeout);
+  watchdog_->set_armed(true);
+  try {
+    await_ranks(*store);
+    const bool on_loopback = !store->check({kRemoteKey});
+    gloo_ = connect_gloo(job_, store, on_loopback);
+    if (device.is_cuda() && options.process_group_backend != "gloo") {
+      nccl_ = connect_nccl(job_, store, on_loopback, timeout_);
+      // Connecting now also has NCCL set up its exit handlers before ours, so that ours run
+      // first.
+      std::vector<at::Tensor> nothing = {at::zeros({1}, device)};
+      nccl_->allreduce(nothing)->wait();
+    }
+  } catch (const std::exception& error) {
+    const std::string text =
+        fmt::format("rank {} could not connect: {}", job_.rank, message_of(error));
+    const Failure failure = watchdog_->report({job_.rank, text});
+    mute_console(job_.is_supervised);
+    throw JobFailed(failure.text);
+  }
+  watchdog_->set_armed(false);
+  mute_console(job_.rank != 0);
+}
+
+void JobGroup::await_ranks(c10d::Store& store) {
   int64_t missing = 0;
   for (std::chrono::milliseconds waited(0);; waited += kJoinPause) {
     while (missing < job_.size && store.check({pulse_key(missing)})) ++missing;
@@ -137,7 +158,7 @@ void Group::Links::await_ranks(c10d::Store& store) {
   }
 }
 
-void Group::Links::wait_for(c10d::Work& work) {
+void JobGroup::wait_for(c10d::Work& work) {
   const Span span("waiting for other ranks");
   for (Duration waited(0); waited < timeout_; waited += kWaitSlice) {
     // c10d throws alike for a slice that has run out and for work that has failed.
@@ -153,7 +174,7 @@ void Group::Links::wait_for(c10d::Work& work) {
   throw JobFailed(watchdog_->explain_timeout(timeout_).text);
 }
 
-Group::Links::~Links() {
+JobGroup::~JobGroup() {
   const bool failed = watchdog_->failure().has_value();
   if (failed) {
     // Their destructors would wait for work that never ends.
@@ -177,36 +198,8 @@ Group::Links::~Links() {
   }
 }
 
-Group::Group() = default;
-Group::~Group() = default;
-
-Group::Group(const Job& job, const StrategyOptions& options, c10::Device device) : job_(job) {
-  if (job.is_supervised) leave_interrupts_to_launcher();
-  try {
-    links_ = std::make_unique<Links>(job, options, device);
-  } catch (const JobFailed&) {
-    mute_console(job.is_supervised);
-    throw;
-  }
-  mute_console(job.rank != 0);
-}
-
-Group& Group::alone() {
-  static Group group;
-  return group;
-}
-
-Group& Group::join(const Job& job, const StrategyOptions& options, c10::Device device) {
-  static Group group(job, options, device);
-  joined_group = &group;
-  return group;
-}
-
-Group& Group::current() { return joined_group != nullptr ? *joined_group : alone(); }
-
-Work<std::vector<std::string>> Group::start_sharing(std::string_view purpose,
-                                                    std::string_view message, bool with_all) {
-  if (!is_job()) return {.wait = [own = std::string(message)] { return std::vector{own}; }};
+Work<std::vector<std::string>> JobGroup::start_sharing(std::string_view purpose,
+                                                       std::string_view message, bool with_all) {
   const Work<at::Tensor> slots = all_gather(
       padded_bytes(slot_head(purpose, message).append(message.substr(0, kSlotBytes)), kSlotBytes));
   return {slots.is_ready, [=, this, why = std::string(purpose), own = std::string(message)] {
@@ -214,8 +207,8 @@ Work<std::vector<std::string>> Group::start_sharing(std::string_view purpose,
           }};
 }
 
-std::vector<std::string> Group::finish_sharing(const at::Tensor& slots, std::string_view purpose,
-                                               std::string_view message, bool with_all) {
+std::vector<std::string> JobGroup::finish_sharing(const at::Tensor& slots, std::string_view purpose,
+                                                  std::string_view message, bool with_all) {
   const size_t head_size = slot_head(purpose, message).size();
   std::vector<std::string> messages;
   std::vector<size_t> lengths;
@@ -240,46 +233,29 @@ std::vector<std::string> Group::finish_sharing(const at::Tensor& slots, std::str
     all.push_back(all_gather(own.front()).wait().unbind());
   } else {
     if (rank() == 0) all.push_back(at::empty({size(), own.front().numel()}, at::kByte).unbind());
-    links_->begin(own.front(), [&](c10d::Backend& backend) { return backend.gather(all, own); })
-        .wait();
+    begin(own.front(), [&](c10d::Backend& backend) { return backend.gather(all, own); }).wait();
   }
   for (size_t rank = 0; !all.empty() && rank < messages.size(); ++rank)
     messages[rank] = bytes_of(all.front()[rank]).substr(0, lengths[rank]);
   return messages;
 }
 
-Work<std::vector<std::string>> Group::start_exchange(std::string_view purpose,
-                                                     std::string_view message) {
-  return start_sharing(purpose, message, /*with_all=*/true);
-}
-
-std::vector<std::string> Group::gather(std::string_view purpose, std::string_view message) {
+std::vector<std::string> JobGroup::gather(std::string_view purpose, std::string_view message) {
   std::vector<std::string> messages = start_sharing(purpose, message, /*with_all=*/false).wait();
   if (rank() != 0) messages.clear();
   return messages;
 }
 
-bool Group::any(std::string_view purpose, bool own) {
-  return std::ranges::count(exchange(purpose, own ? "yes" : ""), "yes") > 0;
-}
-
-uint64_t Group::first(std::string_view purpose, uint64_t own) {
-  const std::vector<std::string> all = exchange(purpose, MessageWriter().number(own).bytes());
-  return MessageReader(all.front()).number<uint64_t>();
-}
-
-Work<void> Group::all_reduce(const at::Tensor& tensor) {
-  if (!is_job()) return {.wait = [] {}};
+Work<void> JobGroup::all_reduce(const at::Tensor& tensor) {
   std::vector<at::Tensor> values = {tensor.is_complex() ? at::view_as_real(tensor) : tensor};
-  return links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allreduce(values); });
+  return begin(tensor, [&](c10d::Backend& backend) { return backend.allreduce(values); });
 }
 
-Work<void> Group::broadcast(const std::vector<at::Tensor>& tensors, int64_t root) {
+Work<void> JobGroup::broadcast(const std::vector<at::Tensor>& tensors, int64_t root) {
   std::vector<Work<void>> parts;
   std::map<std::pair<at::ScalarType, c10::DeviceType>, std::vector<at::Tensor>> bundles;
   for (const at::Tensor& tensor : tensors) {
-    if (!is_job() || !tensor.defined() || tensor.layout() != at::kStrided || tensor.numel() == 0)
-      continue;
+    if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.numel() == 0) continue;
     if (tensor.nbytes() < kBundledBytes) {
       bundles[{tensor.scalar_type(), tensor.device().type()}].push_back(tensor.detach());
     } else {
@@ -292,14 +268,14 @@ Work<void> Group::broadcast(const std::vector<at::Tensor>& tensors, int64_t root
       [parts] { std::ranges::for_each(parts, [](auto& part) { part.wait(); }); }};
 }
 
-Work<void> Group::broadcast_bundle(const std::vector<at::Tensor>& bundle, int64_t root) {
+Work<void> JobGroup::broadcast_bundle(const std::vector<at::Tensor>& bundle, int64_t root) {
   const bool in_place = bundle.size() == 1 && bundle.front().is_contiguous();
   std::vector<at::Tensor> flat;
   flat.reserve(bundle.size());
   for (const at::Tensor& tensor : bundle) flat.push_back(tensor.reshape({-1}));
   const at::Tensor values = in_place ? flat.front() : at::cat(flat);
   std::vector<at::Tensor> sent = {raw_bytes(values)};
-  Work<void> work = links_->begin(
+  Work<void> work = begin(
       values, [&](c10d::Backend& backend) { return backend.broadcast(sent, {.rootRank = root}); });
   if (in_place || rank() == root) return work;
   return {work.is_ready, [=] {
@@ -312,35 +288,49 @@ Work<void> Group::broadcast_bundle(const std::vector<at::Tensor>& bundle, int64_
           }};
 }
 
-Work<at::Tensor> Group::all_gather(const at::Tensor& tensor) {
-  if (!is_job()) return {.wait = [tensor] { return tensor.unsqueeze(0); }};
+Work<at::Tensor> JobGroup::all_gather(const at::Tensor& tensor) {
   std::vector<int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), size());
   at::Tensor result = at::empty(sizes, tensor.options());
   std::vector<at::Tensor> own = {raw_bytes(tensor)};
   std::vector<std::vector<at::Tensor>> all = {raw_bytes(result).view({size(), -1}).unbind()};
   const Work<void> work =
-      links_->begin(tensor, [&](c10d::Backend& backend) { return backend.allgather(all, own); });
+      begin(tensor, [&](c10d::Backend& backend) { return backend.allgather(all, own); });
   return {work.is_ready, [work, result] {
             work.wait();
             return result;
           }};
 }
 
-void Group::report(const std::exception& error) {
-  if (!is_job()) return;
+void JobGroup::report(const std::exception& error) {
   const std::string text = fmt::format("rank {} failed: {}", rank(), message_of(error));
-  const Failure failure = links_->watchdog().report({rank(), text, /*is_confessed=*/true});
+  const Failure failure = watchdog_->report({rank(), text, /*is_confessed=*/true});
   // Under another launcher the ranks may have separate logs, so each says why it ends.
   mute_console(job_.is_supervised && !failure.is_printed_by(rank()));
 }
 
-void Group::note_activity(const std::type_info* owner, std::string_view hook) {
-  if (is_job()) links_->watchdog().note_activity(owner, hook);
+}  // namespace
+
+Group& Group::alone() {
+  static Group group;
+  return group;
 }
 
-void Group::set_armed(bool armed) {
-  if (is_job()) links_->watchdog().set_armed(armed);
+Group& Group::join(const Job& job, const StrategyOptions& options, c10::Device device) {
+  static JobGroup group(job, options, device);
+  joined_group = &group;
+  return group;
+}
+
+Group& Group::current() { return joined_group != nullptr ? *joined_group : alone(); }
+
+bool Group::any(std::string_view purpose, bool own) {
+  return std::ranges::count(exchange(purpose, own ? "yes" : ""), "yes") > 0;
+}
+
+uint64_t Group::first(std::string_view purpose, uint64_t own) {
+  const std::vector<std::string> all = exchange(purpose, MessageWriter().number(own).bytes());
+  return MessageReader(all.front()).number<uint64_t>();
 }
 
 }  // namespace fulmen::detail
