@@ -69,10 +69,6 @@ ClassInputs::ClassInputs(const at::Tensor& given_preds, const at::Tensor& target
   if (!preds.is_floating_point()) preds = labels_among(preds, counts, classes);
 }
 
-ClassMetricOptions checked_class_options(const ClassMetricOptions& options) {
-  return checked(options, "metric");
-}
-
 at::Tensor safe_divide(const at::Tensor& dividend, const at::Tensor& divisor) {
   return (dividend.to(at::kDouble) / divisor).masked_fill(divisor.eq(0), 0);
 }

@@ -21,9 +21,6 @@ struct ClassInputs {
   int64_t classes = 2;
 };
 
-/// The options with their checks applied.
-ClassMetricOptions checked_class_options(const ClassMetricOptions& options);
-
 /// Makes one score of those of the classes. `support` counts each class's true samples, and
 /// `is_present` says which take part in a macro average.
 at::Tensor averaged(const at::Tensor& scores, const at::Tensor& support,

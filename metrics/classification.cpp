@@ -3,6 +3,7 @@
 #include <ATen/ops/where.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/schema.h>
 #include <fulmen/metrics/class_inputs.h>
 
 namespace fulmen {
@@ -44,7 +45,7 @@ at::Tensor histogram(const at::Tensor& bins, const at::Tensor& counts, int64_t s
 }  // namespace
 
 detail::CountingMetric::CountingMetric(const ClassMetricOptions& options)
-    : options_(checked_class_options(options)) {}
+    : options_(checked(options, "metric")) {}
 
 void detail::CountingMetric::update(MetricState& state, const at::Tensor& preds,
                                     const at::Tensor& target) const {
@@ -73,7 +74,7 @@ at::Tensor detail::CountingMetric::score(const MetricState& state, double share_
 }
 
 ConfusionMatrix::ConfusionMatrix(const ClassMetricOptions& options)
-    : options_(detail::checked_class_options(options)) {
+    : options_(checked(options, "metric")) {
   if (options.average) throw InputError("ConfusionMatrix has no average. Leave it out.");
 }
 

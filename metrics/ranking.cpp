@@ -5,6 +5,7 @@
 #include <ATen/ops/trapezoid.h>
 #include <ATen/ops/where.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/schema.h>
 #include <fulmen/metrics/class_inputs.h>
 
 #include <cmath>
@@ -48,7 +49,7 @@ class LogOdds {
 }  // namespace
 
 detail::RankingMetric::RankingMetric(const ClassMetricOptions& options)
-    : options_(checked_class_options(options)) {
+    : options_(checked(options, "metric")) {
   if (options_.average == "micro" || options_.top_k != 1 || options_.threshold != 0.5) {
     throw InputError(
         "AUROC and AveragePrecision have no micro average, top_k or threshold. Leave them out.");
