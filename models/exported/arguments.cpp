@@ -101,12 +101,10 @@ Operand ValueNames::single(std::string_view kind, const Json& content) const {
   return {.constant = constant_in(inner_kind, inner)};
 }
 
-std::vector<Operand> ValueNames::flattened(const Json& argument) const {
+void ValueNames::flatten_into(std::vector<Operand>& operands, const Json& argument) const {
   const auto [kind, content] = alternative_in(argument);
-  if (!content.is_array()) return {single(kind, content)};
-  std::vector<Operand> items;
-  for (const Json& item : content) items.push_back(single(item_kind(kind, content), item));
-  return items;
+  if (!content.is_array()) return operands.push_back(single(kind, content));
+  for (const Json& item : content) operands.push_back(single(item_kind(kind, content), item));
 }
 
 Operand ValueNames::conformed(Operand operand, std::string_view kind,
@@ -114,9 +112,9 @@ Operand ValueNames::conformed(Operand operand, std::string_view kind,
   const bool is_constant = operand.kind == OperandKind::constant;
   if (is_constant && operand.constant.isNone() && type->kind() == c10::TypeKind::OptionalType)
     return operand;
-  const bool is_tensor = operand.kind == OperandKind::value && are_tensors_[operand.value];
+  const bool is_tensor = operand.is_value() && are_tensors_[operand.value];
   const bool is_number =
-      is_constant ? operand.constant.isScalar() : operand.kind == OperandKind::value && !is_tensor;
+      is_constant ? operand.constant.isScalar() : operand.is_value() && !is_tensor;
   // The operator itself checks the rest, but it would take any integer for one of an enum's.
   const auto require = [&](bool fits) {
     if (!fits) refuse_argument(fmt::format("{} for {}", kind, type->repr_str()));
@@ -171,9 +169,9 @@ Operand ValueNames::conformed(const Json& argument, const c10::Argument& wanted)
   // `type` has plain integers where `real_type` has symbolic ones.
   Operand list{.kind = OperandKind::list,
                .item_type = without_optional(wanted.type())->containedType(0)};
-  for (Operand& item : flattened(argument))
-    list.items.push_back(
-        conformed(std::move(item), item_kind(kind, content), list_type->getElementType()));
+  flatten_into(list.items, argument);
+  for (Operand& item : list.items)
+    item = conformed(item, item_kind(kind, content), list_type->getElementType());
   // One number stands for all of an `int[2]`.
   if (!content.is_array()) list.items.resize(wanted.N().value_or(1), Operand(list.items.front()));
   if (std::ranges::count(list.items, OperandKind::constant, &Operand::kind) <

@@ -13,8 +13,8 @@ class ValueNames {
   size_t count() const { return are_activations_.size(); }
   bool reads_activations(const Operand& operand) const;
 
-  /// An argument as it stands. A list becomes its items.
-  std::vector<Operand> flattened(const Json& argument) const;
+  /// Appends an argument unconverted, or the items of a list.
+  void flatten_into(std::vector<Operand>& operands, const Json& argument) const;
   /// An argument in the form that an operator's schema wants. Throws InputError if it has none.
   Operand conformed(const Json& argument, const c10::Argument& wanted) const;
 

@@ -11,12 +11,9 @@ constexpr size_t kWidestMatch = 200;
 
 std::set<size_t> values_read_by(const GraphNode& node) {
   std::set<size_t> values;
-  for (const Operand& operand : node.operands)
-    operand.for_each_value([&](size_t value) { values.insert(value); });
+  for_each_value(node.operands, [&](size_t value) { values.insert(value); });
   return values;
 }
-
-bool writes_in_place(const GraphNode& node) { return node.op && node.op->schema().is_mutable(); }
 
 // For each value, the places of the nodes that read it.
 std::vector<std::vector<size_t>> readers_in(const Graph& graph) {
@@ -43,14 +40,12 @@ bool can_run_channels_last(const Graph& graph) {
     if (!node.op || kNeedTracedLayout.contains(name)) return false;
     has_batch_norm = has_batch_norm || name == "batch_norm";
     const Operand& first = node.operands.front();
-    if (first.kind != Operand::Kind::value) continue;
-    if (writes_in_place(node)) {
+    if (!first.is_value()) continue;
+    if (node.writes_in_place()) {
       is_written[first.value] = true;
     } else if (node.op->schema().arguments().front().alias_info() != nullptr) {
-      const auto results = is_written.begin() + static_cast<ptrdiff_t>(node.first_result);
-      if (!is_written[first.value] &&
-          std::count(results, results + static_cast<ptrdiff_t>(node.result_count), true) == 0)
-        continue;
+      const auto written = [&](size_t value) -> bool { return is_written[value]; };
+      if (!written(first.value) && std::ranges::none_of(node.results(), written)) continue;
       if (readers[first.value].size() > 1 || first.value < graph.input_count) return false;
       is_written[first.value] = true;
     }
@@ -74,8 +69,7 @@ class Fuser {
  public:
   explicit Fuser(const Graph& graph)
       : graph_(graph), readers_(readers_in(graph)), is_output_(graph.value_count) {
-    for (const Operand& output : graph.outputs)
-      output.for_each_value([&](size_t value) { is_output_[value] = true; });
+    for_each_value(graph.outputs, [&](size_t value) { is_output_[value] = true; });
   }
 
   /// The node for a match at `place`, if there is one among the nodes that are still free.
@@ -94,19 +88,17 @@ class Fuser {
   // Whether no other node reads what the match computes on its way.
   bool is_closed(const Match& match) const {
     const auto is_inside = [&](size_t place) { return match.nodes.contains(place); };
+    const auto is_captured = [&](size_t value) {
+      return std::ranges::any_of(match.captured | std::views::values, [&](const Operand& operand) {
+        return operand.is_value() && operand.value == value;
+      });
+    };
     return std::ranges::all_of(match.nodes, [&](size_t place) {
       const GraphNode& node = graph_.nodes[place];
-      const auto is_result = [&](const auto& item) {
-        return item.second.kind == Operand::Kind::value && item.second.value == node.first_result;
-      };
-      // As in `shortcut += norm(x)`, whose result others may know by the shortcut's name.
+      // As in `shortcut += norm(x)`, whose result others may read under the shortcut's name.
       const bool writes_outside =
-          writes_in_place(node) && std::ranges::any_of(match.captured, [&](const auto& item) {
-            return item.second.kind == Operand::Kind::value &&
-                   item.second.value == node.operands.front().value;
-          });
-      return !is_taken_[place] && !writes_outside &&
-             std::ranges::none_of(match.captured, is_result) &&
+          node.writes_in_place() && is_captured(node.operands.front().value);
+      return !is_taken_[place] && !writes_outside && !is_captured(node.first_result) &&
              (place == *match.nodes.rbegin() ||
               std::ranges::all_of(readers_[node.first_result], is_inside));
     });
@@ -125,7 +117,7 @@ class Fuser {
       }
       const bool shares =
           std::ranges::any_of(own, [&](size_t value) { return read.contains(value); });
-      if (!node.graphs.empty() || (writes_in_place(node) && (node.reads_activations || shares)) ||
+      if (!node.graphs.empty() || (node.writes_in_place() && (node.reads_activations || shares)) ||
           (shares && operator_name(node) == "batch_norm"))
         return false;
     }
@@ -193,16 +185,15 @@ void fuse(Graph& graph) {
 
 void note_last_reads(Graph& graph) {
   std::vector<bool> is_read_later(graph.value_count);
-  for (const Operand& output : graph.outputs)
-    output.for_each_value([&](size_t value) { is_read_later[value] = true; });
+  for_each_value(graph.outputs, [&](size_t value) { is_read_later[value] = true; });
   for (GraphNode& node : std::views::reverse(graph.nodes)) {
     node.last_reads.clear();
     const auto note = [&](size_t value) {
       if (!is_read_later[value]) node.last_reads.push_back(value);
       is_read_later[value] = true;
     };
-    for (size_t result = 0; result < node.result_count; ++result) note(node.first_result + result);
-    for (const Operand& operand : node.operands) operand.for_each_value(note);
+    std::ranges::for_each(node.results(), note);
+    for_each_value(node.operands, note);
   }
 }
 

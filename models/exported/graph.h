@@ -4,6 +4,8 @@
 #include <fulmen/metrics/metric.h>
 #include <fulmen/models/exported/arithmetic.h>
 
+#include <ranges>
+
 // An exported graph, ready to run. Its values are numbered in the order in which they come about:
 // first the inputs, then each node's results.
 namespace fulmen::detail {
@@ -26,6 +28,7 @@ struct Operand {
   std::vector<Operand> items;
   c10::TypePtr item_type;
 
+  bool is_value() const { return kind == Kind::value; }
   /// Calls `visit` with the number of each value that it reads.
   void for_each_value(c10::function_ref<void(size_t)> visit) const {
     if (kind == Kind::value || kind == Kind::value_as_tensor || kind == Kind::value_as_double)
@@ -33,6 +36,11 @@ struct Operand {
     for (const Operand& item : items) item.for_each_value(visit);
   }
 };
+
+inline void for_each_value(const std::vector<Operand>& operands,
+                           c10::function_ref<void(size_t)> visit) {
+  for (const Operand& operand : operands) operand.for_each_value(visit);
+}
 
 struct PythonModule {
   std::string name;
@@ -43,10 +51,11 @@ struct Fusion;
 struct Graph;
 
 struct GraphNode {
-  enum class Kind : uint8_t { tensor_operator, arithmetic, grad_mode, autocast, cond, while_loop };
+  /// How it runs its `graphs`, if it has any.
+  enum class Kind : uint8_t { plain, grad_mode, autocast, cond, while_loop };
   enum class Number : uint8_t { integer, real, boolean };
 
-  Kind kind = Kind::tensor_operator;
+  Kind kind = Kind::plain;
   std::optional<c10::OperatorHandle> op;
   /// Set for a node that stands for `parts`, which run in its place if the fusion cannot.
   const Fusion* fusion = nullptr;
@@ -61,6 +70,11 @@ struct GraphNode {
   /// For an operator, all that its schema lists.
   std::vector<Operand> operands;
   std::vector<Graph> graphs;
+
+  /// The numbers of its results.
+  auto results() const { return std::views::iota(first_result, first_result + result_count); }
+  /// Whether it writes to one of its operands.
+  bool writes_in_place() const { return op && op->schema().is_mutable(); }
 
   size_t first_result = 0;
   size_t result_count = 0;

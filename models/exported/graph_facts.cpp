@@ -48,17 +48,15 @@ GraphFacts::GraphFacts(const Graph& graph)
   std::iota(bases_.begin(), bases_.end(), 0);
   for (const GraphNode& node : graph.nodes) {
     if (node.result_count > 0) producers_[node.first_result] = &node;
-    const bool is_view = !plain_name(&node).empty() &&
-                         node.operands.front().kind == Operand::Kind::value &&
+    const bool is_view = !plain_name(&node).empty() && node.operands.front().is_value() &&
                          node.op->schema().arguments().front().alias_info() != nullptr;
-    if (!is_view || (!node.op->schema().is_mutable() && is_one_of(&node, {"to"}))) continue;
-    std::fill_n(bases_.begin() + static_cast<ptrdiff_t>(node.first_result), node.result_count,
-                bases_[node.operands.front().value]);
+    if (!is_view || (!node.writes_in_place() && is_one_of(&node, {"to"}))) continue;
+    for (const size_t result : node.results()) bases_[result] = bases_[node.operands.front().value];
   }
 }
 
 const GraphNode* GraphFacts::producer(const Operand& operand) const {
-  return operand.kind == Operand::Kind::value ? producers_[operand.value] : nullptr;
+  return operand.is_value() ? producers_[operand.value] : nullptr;
 }
 
 const GraphNode* GraphFacts::source(const Operand& operand) const {
@@ -74,7 +72,7 @@ bool GraphFacts::is_probability(const Operand& result) const {
 LossTerms GraphFacts::terms_of_cross_entropy(const GraphNode& node) const {
   LossTerms terms{.operands = {node.operands[1]},
                   .ignore_index = integer_in(node, "ignore_index").value_or(-100)};
-  if (node.operands[2].kind == Operand::Kind::value) terms.operands.push_back(node.operands[2]);
+  if (node.operands[2].is_value()) terms.operands.push_back(node.operands[2]);
   const Operand* labels = &node.operands[1];
   for (const GraphNode* step = producer(*labels); step != nullptr; step = producer(*labels)) {
     if (is_one_of(step, {"slice"}) && integer_in(*step, "start") == 1) {
@@ -84,8 +82,7 @@ LossTerms GraphFacts::terms_of_cross_entropy(const GraphNode& node) const {
     }
     labels = &step->operands.front();
   }
-  if (labels->kind == Operand::Kind::value && labels->value < graph_.input_count)
-    terms.labels_input = labels->value;
+  if (labels->is_value() && labels->value < graph_.input_count) terms.labels_input = labels->value;
   return terms;
 }
 
@@ -124,10 +121,9 @@ std::vector<bool> GraphFacts::values_from(const std::vector<size_t>& inputs) con
   for (const GraphNode& node : graph_.nodes) {
     if (is_one_of(&node, {"sym_size", "sym_numel"})) continue;
     bool reads = false;
-    for (const Operand& operand : node.operands)
-      operand.for_each_value([&](size_t value) { reads = reads || flags[bases_[value]]; });
-    for (size_t result = 0; reads && result < node.result_count; ++result)
-      flags[bases_[node.first_result + result]] = true;
+    for_each_value(node.operands, [&](size_t value) { reads = reads || flags[bases_[value]]; });
+    if (!reads) continue;
+    for (const size_t result : node.results()) flags[bases_[result]] = true;
   }
   std::vector<bool> found(graph_.value_count);
   for (size_t value = 0; value < found.size(); ++value) found[value] = flags[bases_[value]];
@@ -137,31 +133,26 @@ std::vector<bool> GraphFacts::values_from(const std::vector<size_t>& inputs) con
 std::optional<Graph> GraphFacts::part_for(const std::vector<Operand>& results,
                                           const std::vector<size_t>& inputs) const {
   std::vector<bool> is_needed(graph_.value_count);
-  const auto need = [&](const std::vector<Operand>& operands) {
-    for (const Operand& operand : operands) {
-      operand.for_each_value(
-          [&](size_t value) { is_needed[value] = is_needed[bases_[value]] = true; });
-    }
-  };
-  need(results);
+  const auto need = [&](size_t value) { is_needed[value] = is_needed[bases_[value]] = true; };
+  const auto needed = [&](size_t value) -> bool { return is_needed[value]; };
+  for_each_value(results, need);
   Graph part{
       .input_count = graph_.input_count, .value_count = graph_.value_count, .outputs = results};
   for (const GraphNode& node : std::views::reverse(graph_.nodes)) {
-    const auto first = is_needed.begin() + static_cast<ptrdiff_t>(node.first_result);
-    if (std::count(first, first + static_cast<ptrdiff_t>(node.result_count), true) == 0) continue;
+    if (std::ranges::none_of(node.results(), needed)) continue;
     if (node.op ? node.op->hasTag(at::Tag::nondeterministic_seeded) : node.arithmetic == nullptr)
       return std::nullopt;
-    need(node.operands);
+    for_each_value(node.operands, need);
     part.nodes.push_back(node);
   }
   std::ranges::reverse(part.nodes);
   for (const GraphNode& node : graph_.nodes) {
-    if (node.op && node.op->schema().is_mutable() && is_needed[bases_[node.operands.front().value]])
-      return std::nullopt;
+    if (node.writes_in_place() && needed(bases_[node.operands.front().value])) return std::nullopt;
   }
   for (const size_t input : inputs) is_needed[input] = false;
-  const auto others = is_needed.begin() + static_cast<ptrdiff_t>(graph_.input_count);
-  return std::find(is_needed.begin(), others, true) == others ? std::optional(part) : std::nullopt;
+  if (std::ranges::any_of(std::views::iota(size_t{0}, graph_.input_count), needed))
+    return std::nullopt;
+  return part;
 }
 
 }  // namespace fulmen::detail

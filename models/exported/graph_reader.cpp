@@ -46,9 +46,7 @@ void read_arguments(const Json& inputs, GraphNode& node, const ValueNames& value
 }
 
 void read_arithmetic(const Json& json, GraphNode& node, const ValueNames& values) {
-  node.kind = NodeKind::arithmetic;
-  for (const Json& input : json.at("inputs"))
-    std::ranges::move(values.flattened(input.at("arg")), std::back_inserter(node.operands));
+  for (const Json& input : json.at("inputs")) values.flatten_into(node.operands, input.at("arg"));
   if (!node.arithmetic->takes(node.operands.size())) throw InputError("its graph is damaged");
   const std::string_view result = alternative_in(json.at("outputs").at(0)).first;
   if (result == "as_sym_float") node.number = GraphNode::Number::real;
@@ -56,9 +54,7 @@ void read_arithmetic(const Json& json, GraphNode& node, const ValueNames& values
 }
 
 void read_metric(const Json& inputs, GraphNode& node, const ValueNames& values) {
-  for (const size_t place : {0, 1})
-    std::ranges::move(values.flattened(inputs.at(place).at("arg")),
-                      std::back_inserter(node.operands));
+  for (const size_t place : {0, 1}) values.flatten_into(node.operands, inputs.at(place).at("arg"));
   if (node.operands.size() != 2) throw InputError("its graph is damaged");
   node.metric =
       metric_of_spec(Json::parse(inputs.at(2).at("arg").at("as_string").get<std::string>()));
@@ -76,8 +72,7 @@ Graph GraphReader::read(const Json& graph, const std::vector<bool>& are_activati
   throw InputError(fmt::format(
       "it calls operators that fulmen does not run: {:.2000}. A graph may call only LibTorch's own "
       "tensor operations, and none that reads files or prints. Replace them in the model, and "
-      "export "
-      "it again.",
+      "export it again.",
       fmt::format("{}", fmt::join(missing_operators_, ", "))));
 }
 
@@ -110,8 +105,7 @@ Graph GraphReader::read_graph(const Json& json, const std::vector<bool>& are_act
     node.result_count = values.count() - node.first_result;
     graph.nodes.push_back(std::move(node));
   }
-  for (const Json& output : json.at("outputs"))
-    std::ranges::move(values.flattened(output), std::back_inserter(graph.outputs));
+  for (const Json& output : json.at("outputs")) values.flatten_into(graph.outputs, output);
   graph.value_count = values.count();
   note_last_reads(graph);
   return graph;
@@ -147,7 +141,7 @@ void GraphReader::read_control_flow(const Json& inputs, GraphNode& node, const V
     if (argument.contains("as_graph")) {
       graphs.push_back(&argument.at("as_graph").at("graph"));
     } else {
-      std::ranges::move(values.flattened(argument), std::back_inserter(node.operands));
+      values.flatten_into(node.operands, argument);
     }
   }
   const size_t settings = setting_count(node.kind);

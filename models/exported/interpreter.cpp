@@ -129,9 +129,7 @@ size_t Interpreter::run_recomputed(std::span<const GraphNode> nodes, Values& val
     (program->state.contains(value.unsafeToTensorImpl()) ? buffers : inputs)
         .push_back(value.toTensor());
   };
-  for (const GraphNode& node : segment) {
-    for (const Operand& operand : node.operands) operand.for_each_value(keep);
-  }
+  for (const GraphNode& node : segment) for_each_value(node.operands, keep);
   Interpreter inner = *this;
   inner.may_recompute = false;
   const auto again = [inner, segment, read, count = values.size()] {

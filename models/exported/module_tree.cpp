@@ -68,8 +68,7 @@ class ModuleTree {
  private:
   static std::string owner_of(const Program& program, const GraphNode& node, const char* argument) {
     const Operand& operand = node.operands[argument_named(node, argument).value_or(0)];
-    const bool is_input =
-        operand.kind == Operand::Kind::value && operand.value < program.inputs.size();
+    const bool is_input = operand.is_value() && operand.value < program.inputs.size();
     return is_input ? owner_and_name(program.inputs[operand.value].name).first : "";
   }
 

@@ -57,7 +57,7 @@ bool Matcher::try_to_match(const Pattern& pattern, const Operand& operand, Match
 }
 
 bool Matcher::matches(const Pattern& pattern, const Operand& operand, Match& match) const {
-  const bool is_value = operand.kind == Operand::Kind::value;
+  const bool is_value = operand.is_value();
   switch (pattern.kind) {
     case Pattern::Kind::anything:
       return true;

@@ -42,12 +42,9 @@ Program::Input input_of(const Json& spec, const State& weights, const State& con
 
 std::vector<bool> values_read_in(const Graph& graph) {
   std::vector<bool> are_read(graph.value_count);
-  const auto note = [&](const std::vector<Operand>& operands) {
-    for (const Operand& operand : operands)
-      operand.for_each_value([&](size_t value) { are_read[value] = true; });
-  };
-  for (const GraphNode& node : graph.nodes) note(node.operands);
-  note(graph.outputs);
+  const auto note = [&](size_t value) { are_read[value] = true; };
+  for (const GraphNode& node : graph.nodes) for_each_value(node.operands, note);
+  for_each_value(graph.outputs, note);
   return are_read;
 }
 
