@@ -27,7 +27,7 @@ struct Job {
   // The store through which the ranks find each other.
   std::string address;
   uint16_t port = 0;
-  /// If not, rank 0 does.
+  /// If false, rank 0 hosts it.
   bool launcher_hosts_store = false;
   /// Sets its keys apart from those of an earlier job in the same store.
   std::string attempt;

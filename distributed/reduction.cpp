@@ -121,18 +121,18 @@ void Reduction::stop_following() {
 
 void Reduction::on_gradient(size_t parameter) {
   const std::scoped_lock lock(mutex_);
-  // A backward pass inside the backward pass, as for recomputed activations, can come again.
+  // A nested backward pass, as for recomputed activations, can add to a gradient that was sent.
   if (has_left_[parameter]) sent_too_early_ = true;
   arrived_[parameter] = true;
-  // A rank that is ahead carries on.
+  // A rank that is ahead of the others goes on with its backward pass, and sends later.
   if (agreement_ && !agreement_->is_ready()) return;
   await_agreement();
-  // In order, which is the one thing that the ranks have in common.
+  // Buckets are sent in order, since gradients may arrive in another order on each rank.
   while (sent_ < buckets_.size() && is_complete(buckets_[sent_])) send(buckets_[sent_++]);
 }
 
 bool Reduction::is_complete(const Bucket& bucket) const {
-  // From the end, where the one that is missing mostly is.
+  // The last member is the likeliest to be missing, so it is checked first.
   return std::all_of(bucket.members.rbegin(), bucket.members.rend(), [this](size_t index) {
     return arrived_[index] || !parameters_[index].requires_grad();
   });

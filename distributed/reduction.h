@@ -27,8 +27,8 @@ class Reduction {
   void follow_backward();
   /// Sends the others. Call it once the gradients are final.
   void send_rest();
-  /// That, and then it replaces each gradient by the sum, in float32 at least. One that no rank
-  /// has stays undefined.
+  /// Calls `send_rest`, and replaces each gradient by the sum, in float32 at least. A gradient that
+  /// no rank has stays undefined.
   void finish();
 
  private:
@@ -37,7 +37,7 @@ class Reduction {
     std::vector<size_t> members;
     size_t bytes = 0;
     at::Tensor values;
-    /// The same, unless they are compressed.
+    /// `values`, or their 16-bit copy under a compression hook.
     at::Tensor sent;
     std::vector<at::Tensor> views;
     std::function<void()> wait;

@@ -38,11 +38,11 @@ struct Failure {
   bool is_confessed = false;
 };
 
-/// Only the first one stands, since the others follow from it. Returns that one.
+/// Keeps only the job's first failure, since later ones follow from it. Returns the first.
 Failure record_failure(c10d::Store& store, const Failure& failure);
 std::optional<Failure> recorded_failure(c10d::Store& store);
 
-/// What the ranks get to wind down in after a failure, before they are ended by force.
+/// How long the ranks have to wind down after a failure, before they are ended by force.
 constexpr Duration kTimeToWindDown(15);
 
 }  // namespace fulmen::detail

@@ -60,7 +60,7 @@ void check_class_count(const DataInfo& info, int64_t outputs, const std::string&
       fmt::format("gives the model {} outputs, but the data has {} classes. Make them equal.",
                   outputs, classes);
   if (outputs < classes) throw OptionError(option, problem);
-  // The others would be classes without a name, and F1 of two classes would become a mean.
+  // Spare outputs would be classes without a name, and a binary F1 would become a macro average.
   refuse_unless_saved(std::to_string(outputs), option + " " + problem);
 }
 

@@ -58,7 +58,7 @@ LanguageModel::OutputLayer LanguageModel::run_to_output_layer(const at::Tensor& 
   if (tokens.dim() != 2)
     throw InputError(
         "a language model takes 'x' as tokens of shape [batch, length], as TextData gives them.");
-  // On a GPU that would be a wait, so the steps check the batch's original instead.
+  // On a GPU this check would make the host wait, so the steps check the host's copy instead.
   if (tokens.is_cpu()) check_vocabulary(tokens);
   return output_layer(as_integers(tokens));
 }

@@ -15,7 +15,7 @@ bool is_lbfgs(torch::optim::Optimizer& optimizer);
 
 std::vector<GroupSettings> group_settings(torch::optim::Optimizer& optimizer);
 
-/// Throws OptionError if the optimizer has no momentum, as the second always does.
+/// Calls `refuse_momentum`, which throws OptionError, if the optimizer has no momentum.
 void set_momentum(torch::optim::Optimizer& optimizer, size_t group, double momentum);
 [[noreturn]] void refuse_momentum();
 

@@ -11,7 +11,7 @@ class Optimizer;
 // through Stateful, or else through LibTorch's `save` and `load`.
 namespace fulmen::detail {
 
-/// Leads between a parameter's whole state and the part that this rank keeps.
+/// Converts between a parameter's whole state and the part that this rank keeps.
 class StateShards {
  public:
   virtual ~StateShards() = default;
@@ -20,8 +20,8 @@ class StateShards {
   virtual State scatter(const at::Tensor& parameter, const State& whole) const = 0;
 };
 
-/// The options that such a `save` includes. Take them while the optimizer is new, and pass them
-/// below: they tell a changed config from an option that the optimizer has moved.
+/// The options that the optimizer's own `save` writes. Take them before its first step, and pass
+/// them as `first_options`: they tell a changed config from an option that changed during the run.
 State archived_options(torch::optim::Optimizer& optimizer);
 
 State save_optimizer(torch::optim::Optimizer& optimizer,

@@ -28,7 +28,7 @@ class Archive {
   State tensors(const std::string& folder, const std::string& config);
 
   ZipReader zip_;
-  /// By their description.
+  /// By record, type, sizes, strides and offset, so that tied names give one tensor.
   std::map<std::string, at::Tensor> tensors_;
 };
 
@@ -39,7 +39,7 @@ void with_archive(const std::filesystem::path& path, const std::function<void(Ar
 void write_archive_with_weights(const std::filesystem::path& source, const State& weights,
                                 const std::filesystem::path& output);
 
-/// From an archive's number for it.
+/// The dtype that an archive's number stands for.
 at::ScalarType scalar_type_in(const Json& number);
 
 }  // namespace fulmen::detail

@@ -35,7 +35,7 @@ at::Tensor model_labels_of(const std::vector<std::string>& of_data,
   return std::ranges::is_sorted(labels) ? at::Tensor() : at::tensor(labels);
 }
 
-// An archive of format 1 does not list them.
+// An archive of format 1 does not list its omitted inputs, so this looks for BERT's embedding.
 bool has_token_types(const Program& program) {
   return std::ranges::any_of(program.inputs, [](const Program::Input& input) {
     return input.name.ends_with("token_type_embeddings.weight") && input.tensor.defined() &&

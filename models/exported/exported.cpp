@@ -28,7 +28,7 @@ std::string described(const Batch& results) {
   return parts.empty() ? "nothing" : fmt::format("{}", fmt::join(parts, ", "));
 }
 
-// Empty if there is none.
+// The name of the result that metrics score. Empty if there is none.
 std::string scored_output(const Batch& results, const std::optional<std::string>& wanted) {
   if (std::string name = wanted.value_or("logits"); results.contains(name)) return name;
   const auto first = std::ranges::find_if(results, [](const Batch::Entry& entry) {
@@ -113,7 +113,7 @@ const detail::PretrainedBase& Exported::pretrained_base() const {
 void Exported::setup(Context& context, Stage stage) {
   has_trainer_ = true;
   check_mode(context, stage == Stage::fit);
-  // The fit's plan will say so too, but only once the run has its folder.
+  // `on_train_start` checks this too, but by then the run's folder has been made.
   if (stage == Stage::fit && network_->baked_mode_problem(/*is_training=*/false) &&
       context.options().limit_val_batches.value() > 0 && !context.data().val_dataloaders().empty())
     check_mode(context, /*is_training=*/false);
@@ -180,7 +180,7 @@ double Exported::weight_of_loss(Stage stage, const Batch& batch,
   if (!terms.empty() && !terms.front().is_cpu() && network_->program(stage).graph_of_terms)
     terms =
         network_->loss_terms_on_host(stage, agreement_->for_graph(stage, detail::on_host(batch)));
-  // To count on a GPU is a wait, and a batch that makes a step by itself needs no count.
+  // Counting on a GPU makes the host wait. A batch that is the whole step needs no weight anyway.
   const bool is_alone = stage == Stage::fit && has_trainer_ && context().world_size() == 1 &&
                         context().accumulate_grad_batches() == 1;
   if (!terms.empty() && (!is_alone || terms.front().is_cpu())) {

@@ -93,7 +93,7 @@ struct Graph {
   size_t value_count = 0;
   std::vector<GraphNode> nodes;
   std::vector<Operand> outputs;
-  /// Whether images may have that layout where Python had the usual one.
+  /// Whether images may be channels-last here, where they were contiguous in Python.
   bool may_be_channels_last = false;
 };
 

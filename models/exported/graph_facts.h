@@ -46,7 +46,7 @@ class GraphFacts {
  private:
   /// Null for an input or a constant.
   const GraphNode* producer(const Operand& operand) const;
-  /// The same, behind any views and casts.
+  /// The producer, looking through views and casts.
   const GraphNode* source(const Operand& operand) const;
   LossTerms terms_of_cross_entropy(const GraphNode& node) const;
   std::optional<LossTerms> terms_of(const Operand& loss, const std::vector<bool>& are_trained,
@@ -54,7 +54,7 @@ class GraphFacts {
 
   const Graph& graph_;
   std::vector<const GraphNode*> producers_;
-  /// For each value, the first of which it is a view. A write to one changes them all.
+  /// For each value, the value that it is a view of, or itself. A write to a view changes its base.
   std::vector<size_t> bases_;
 };
 

@@ -14,7 +14,7 @@ class GraphReader {
   /// InputError with the bare cause, in which all the operators are listed that cannot be run.
   Graph read(const Json& graph, const std::vector<bool>& are_activations);
 
-  /// By the numbers that the nodes have for them.
+  /// `GraphNode::modules` holds indices into this.
   std::vector<PythonModule> modules;
   BakedMode mode;
 
@@ -30,7 +30,7 @@ class GraphReader {
   size_t node_count_ = 0;
 };
 
-/// The node's first operands, which say how to run its graphs. The others are the graphs' inputs.
+/// How many of a node's first operands say how to run its graphs. The others are their inputs.
 size_t setting_count(GraphNode::Kind kind);
 
 }  // namespace fulmen::detail

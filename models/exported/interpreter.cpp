@@ -60,7 +60,8 @@ void store_results(const GraphNode& node, Values& stack, Values& values) {
   stack.clear();
 }
 
-// Callbacks freeze one batch norm's statistics, or take them anew, through its module.
+// A callback may have put a batch norm's module in eval mode, or cleared its momentum. This passes
+// those settings on to the operator.
 void follow_batch_norm(const torch::nn::Module& module, Values& stack) {
   constexpr size_t kTraining = 5;
   constexpr size_t kMomentum = 6;
@@ -94,7 +95,7 @@ Values Interpreter::run(const Graph& graph, Values inputs) const {
   Values outputs;
   for (const Operand& output : graph.outputs) {
     c10::IValue& value = outputs.emplace_back(value_of(output, values));
-    // Whoever gets it may take a view.
+    // The caller may take a view, which needs the usual layout.
     if (graph.may_be_channels_last && value.isTensor() && value.toTensor().layout() == at::kStrided)
       value = value.toTensor().contiguous();
   }
@@ -198,7 +199,8 @@ void Interpreter::push_operands(const GraphNode& node, const Values& values, Val
   if (node.op && !device.is_cpu()) adapt_to_gpu(node.op->schema(), stack);
 }
 
-// A decomposed graph has it as a batch norm of one sample, which the ranks must not synchronize.
+// A decomposed graph spells an instance norm as a batch norm of one sample. The ranks must not
+// synchronize that one.
 bool Interpreter::is_instance_norm(const GraphNode& node, const Values& stack) const {
   if (!c10::impl::tls_is_dispatch_key_included(kSyncBatchNormKey) ||
       node.op.value().schema().name().find("native_batch_norm") == std::string::npos)
@@ -211,14 +213,16 @@ bool Interpreter::is_instance_norm(const GraphNode& node, const Values& stack) c
 void Interpreter::call_operator(const GraphNode& node, const Values& values, Values& stack) const {
   const c10::OperatorHandle& op = node.op.value();
   if (is_training) refuse_batch_norm_of_one_value(node, stack);
-  // Models turn autocast off for rotary angles and the like, which a trace without it does not
-  // show.
+  // Models turn autocast off for tables such as rotary angles. A trace made without autocast does
+  // not record that, so it is turned off here for every node that reads no activations.
   const c10::impl::ExcludeDispatchKeyGuard in_own_types(
       node.reads_activations ? c10::DispatchKeySet() : c10::autocast_dispatch_keyset);
   const c10::impl::ExcludeDispatchKeyGuard of_own_rank(is_instance_norm(node, stack)
                                                            ? c10::DispatchKeySet(kSyncBatchNormKey)
                                                            : c10::DispatchKeySet());
-  // Not from this very call on: recomputation must do just what the first pass did.
+  // No schema says whether an operator promotes mixed types, takes them as they are, or refuses
+  // them, and that differs between devices. So it is tried once, and the node remembers a refusal.
+  // That takes effect in the network's next call, since recomputation must repeat this one exactly.
   if (node.has_mixed_types_since < call_number) {
     unify_types(op.schema(), stack, weight_type);
     return op.callBoxed(stack);

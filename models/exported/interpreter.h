@@ -21,12 +21,13 @@ struct Interpreter {
   int64_t call_number;
   bool is_training;
   bool may_recompute;
-  /// Then other outputs may come back as None.
+  /// If set, outputs that are not scalars may come back as None.
   bool needs_only_scalars;
 
  private:
   void run_nodes(std::span<const GraphNode> nodes, Values& values) const;
-  /// Runs those of the first nodes that belong to a module which is to be recomputed, if any.
+  /// If the first node is in a module that is to be recomputed, runs all of that module's nodes.
+  /// Returns how many it ran.
   size_t run_recomputed(std::span<const GraphNode> nodes, Values& values) const;
   void run_node(const GraphNode& node, Values& values, Values& stack) const;
   /// Leaves the stack empty if the fusion cannot run.

@@ -18,7 +18,7 @@ struct Manifest {
     LogOptions options;
     /// The result that is its `batch_size`, if any.
     std::string weight;
-    /// Then `output` holds the predictions, and the result `target` what they are compared with.
+    /// If set, `output` names the predictions, and `target` the result they are compared with.
     std::shared_ptr<const Metric> metric;
     std::string target;
     /// For a metric that fulmen lacks: the program that turns the sum of `output` into its value.
@@ -27,7 +27,7 @@ struct Manifest {
   struct Step {
     std::string program;
     std::vector<LoggedValue> logs;
-    /// In these, a size of 1 takes Python another way than the graph.
+    /// The dimensions in which a size of 1 would make Python take another branch than the graph.
     std::vector<size_t> dims_above_one;
   };
   struct Group {

@@ -32,9 +32,9 @@ class Network {
   std::vector<at::Tensor> loss_terms_on_host(Stage stage, const Batch& batch) const;
   /// As `run`, for prediction, without the results that need a tensor which the batch lacks.
   Batch predict(const Batch& batch);
-  /// The value of a metric that is a program of its sums.
+  /// Runs the program that turns a metric's sums into its value.
   at::Tensor compute_metric(const std::string& program, const at::Tensor& sums);
-  /// For an archive with one graph: how that differs from the model in this mode, if it does.
+  /// A message if the archive's only graph was exported in the other mode, and that matters.
   std::optional<std::string> baked_mode_problem(bool is_training) const;
   /// Throws InputError if it would refuse the batch. `what` says which batch that is.
   void check(Stage stage, const Batch& batch, std::string_view what) const;

@@ -16,7 +16,7 @@ struct Program {
     enum class Kind : uint8_t { parameter, buffer, unsaved_buffer, constant, argument, unused };
 
     Kind kind = Kind::unused;
-    /// Of an argument, the batch's.
+    /// For an argument, this is the tensor's name in the batch.
     std::string name;
     at::Tensor tensor;
   };
@@ -35,7 +35,7 @@ struct Program {
 
   /// Whether its loss scores each position on the next label. Nothing if that is not known.
   std::optional<bool> shifts_labels() const;
-  /// The batch's name for those labels, if it is.
+  /// The batch's name for those labels. Call it only if `shifts_labels` has a value.
   const std::string& labels_name() const {
     return inputs[loss_terms.value().labels_input.value()].name;
   }
@@ -52,7 +52,7 @@ struct Program {
   BakedMode mode;
   /// Of what it computes: its operations and constants, but not its weights or its source lines.
   uint64_t checksum = 0;
-  /// By the numbers that the nodes have for them.
+  /// `GraphNode::modules` holds indices into this.
   std::vector<PythonModule> python_modules;
 
   // Filled in once the tensors are registered with a module.
@@ -64,7 +64,8 @@ struct Program {
   void note_facts();
 };
 
-/// In this order. transformers puts the loss first when it returns a tuple.
+/// The results that may be the loss, best first. transformers puts the loss first when it returns a
+/// tuple.
 inline constexpr const char* kLossNames[] = {"loss", "output", "output.0"};
 
 }  // namespace fulmen::detail
