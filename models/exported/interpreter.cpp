@@ -36,6 +36,12 @@ c10::IValue computed(const GraphNode& node, const Values& operands) {
   return static_cast<int64_t>(result);
 }
 
+// Some of LibTorch's messages end in a full stop, and some do not.
+std::string as_sentence(std::string text) {
+  text.erase(text.find_last_not_of(". \n") + 1);
+  return text.ends_with('?') || text.ends_with('!') ? text : text + ".";
+}
+
 void store_results(const GraphNode& node, Values& stack, Values& values) {
   size_t count = 0;
   const auto store = [&](c10::IValue result) {
@@ -54,7 +60,8 @@ void store_results(const GraphNode& node, Values& stack, Values& values) {
   stack.clear();
 }
 
-// Callbacks freeze one batch norm's statistics, or take them anew, through its module.
+// A callback may have put a batch norm's module in eval mode, or cleared its momentum. This passes
+// those settings on to the operator.
 void follow_batch_norm(const torch::nn::Module& module, Values& stack) {
   constexpr size_t kTraining = 5;
   constexpr size_t kMomentum = 6;
@@ -62,6 +69,21 @@ void follow_batch_norm(const torch::nn::Module& module, Values& stack) {
   if (norm == nullptr || !stack[kTraining].toBool()) return;
   stack[kTraining] = norm->is_training();
   if (!norm->options.momentum()) stack[kMomentum] = 1 / norm->num_batches_tracked.item<double>();
+}
+
+// PyTorch makes this check in Python, so a graph lacks it. sync_batchnorm makes its own, over all
+// ranks.
+void refuse_batch_norm_of_one_value(const GraphNode& node, const Values& stack) {
+  if (node.op.value().schema().name().find("batch_norm") == std::string::npos ||
+      c10::impl::tls_is_dispatch_key_included(kSyncBatchNormKey))
+    return;
+  const std::optional<size_t> training = argument_named(node, "training");
+  if (!training || !stack[*training].toBool()) return;
+  const at::Tensor& input = stack.front().toTensor();
+  if (input.dim() < 2 || input.numel() != input.size(1)) return;
+  throw InputError(
+      "a batch norm cannot train on one value for each channel, as in a batch of one row. Set the "
+      "data's drop_last, or change its batch_size.");
 }
 
 }  // namespace
@@ -73,7 +95,7 @@ Values Interpreter::run(const Graph& graph, Values inputs) const {
   Values outputs;
   for (const Operand& output : graph.outputs) {
     c10::IValue& value = outputs.emplace_back(value_of(output, values));
-    // Whoever gets it may take a view.
+    // The caller may take a view, which needs the usual layout.
     if (graph.may_be_channels_last && value.isTensor() && value.toTensor().layout() == at::kStrided)
       value = value.toTensor().contiguous();
   }
@@ -108,9 +130,7 @@ size_t Interpreter::run_recomputed(std::span<const GraphNode> nodes, Values& val
     (program->state.contains(value.unsafeToTensorImpl()) ? buffers : inputs)
         .push_back(value.toTensor());
   };
-  for (const GraphNode& node : segment) {
-    for (const Operand& operand : node.operands) operand.for_each_value(keep);
-  }
+  for (const GraphNode& node : segment) for_each_value(node.operands, keep);
   Interpreter inner = *this;
   inner.may_recompute = false;
   const auto again = [inner, segment, read, count = values.size()] {
@@ -131,10 +151,10 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
     } catch (const c10::Error& error) {
       const GraphNode& failed = node.parts.empty() ? node : node.parts.back();
       throw InputError(fmt::format(
-          "{} failed{}: {}. Check that the batch suits the model, as the example batch did.",
+          "{} failed{}: {} Check that the batch suits the model, as the example batch did.",
           failed.op ? failed.op->schema().name() : "the graph",
           failed.modules.empty() ? "" : " in '" + modules[failed.modules.back()].name + "'",
-          message_of(error)));
+          as_sentence(message_of(error))));
     }
   };
   Backlog::within(naming_node, [&] {
@@ -179,7 +199,8 @@ void Interpreter::push_operands(const GraphNode& node, const Values& values, Val
   if (node.op && !device.is_cpu()) adapt_to_gpu(node.op->schema(), stack);
 }
 
-// A decomposed graph has it as a batch norm of one sample, which the ranks must not synchronize.
+// A decomposed graph spells an instance norm as a batch norm of one sample. The ranks must not
+// synchronize that one.
 bool Interpreter::is_instance_norm(const GraphNode& node, const Values& stack) const {
   if (!c10::impl::tls_is_dispatch_key_included(kSyncBatchNormKey) ||
       node.op.value().schema().name().find("native_batch_norm") == std::string::npos)
@@ -191,14 +212,17 @@ bool Interpreter::is_instance_norm(const GraphNode& node, const Values& stack) c
 
 void Interpreter::call_operator(const GraphNode& node, const Values& values, Values& stack) const {
   const c10::OperatorHandle& op = node.op.value();
-  // Models turn autocast off for rotary angles and the like, which a trace without it does not
-  // show.
+  if (is_training) refuse_batch_norm_of_one_value(node, stack);
+  // Models turn autocast off for tables such as rotary angles. A trace made without autocast does
+  // not record that, so it is turned off here for every node that reads no activations.
   const c10::impl::ExcludeDispatchKeyGuard in_own_types(
       node.reads_activations ? c10::DispatchKeySet() : c10::autocast_dispatch_keyset);
   const c10::impl::ExcludeDispatchKeyGuard of_own_rank(is_instance_norm(node, stack)
                                                            ? c10::DispatchKeySet(kSyncBatchNormKey)
                                                            : c10::DispatchKeySet());
-  // Not from this very call on: recomputation must do just what the first pass did.
+  // No schema says whether an operator promotes mixed types, takes them as they are, or refuses
+  // them, and that differs between devices. So it is tried once, and the node remembers a refusal.
+  // That takes effect in the network's next call, since recomputation must repeat this one exactly.
   if (node.has_mixed_types_since < call_number) {
     unify_types(op.schema(), stack, weight_type);
     return op.callBoxed(stack);
