@@ -39,14 +39,16 @@ void time_device_update(const std::string& accelerator, const std::string& kerne
   optimizer.use_kernels(kernels == "cuda" ? detail::Kernels::cuda : detail::Kernels::aten);
   for (size_t index = 0; index < weights.size(); ++index)
     weights[index].mutable_grad() = gradients[index];
-  const auto judge = kernels == "cuda" ? detail::judge_with_cuda : detail::judge_with_aten;
+  const auto check_on_device =
+      kernels == "cuda" ? detail::check_finite_and_norm_cuda : detail::check_finite_and_norm;
   const double update = seconds_per_run(
       runs,
       [&] {
         // A rehearsal has only the CPU's kernels.
         if (there.device().is_cpu()) return optimizer.update_all(nullptr, {}, nullptr, true);
-        const detail::Verdict verdict = judge(gradients, /*unscale=*/1, /*max_norm=*/1);
-        optimizer.update_all(nullptr, {}, &verdict, /*keeps_gradients=*/true);
+        const detail::DeviceGradStats device_stats =
+            check_on_device(gradients, /*unscale=*/1, /*max_norm=*/1);
+        optimizer.update_all(nullptr, {}, &device_stats, /*keeps_gradients=*/true);
       },
       weights.back());
 

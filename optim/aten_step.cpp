@@ -41,23 +41,23 @@ void adopt_all_changes(const Tensors& narrow, const Tensors& masters) {
 }
 
 // The fused operations take one float32 divisor, which covers neither float64 nor a clip by value.
-void prepare_gradients(FusedUpdate& update, const GradientTreatment& treatment,
-                       const Verdict* verdict) {
+void prepare_gradients(FusedUpdate& update, const PendingScale& pending,
+                       const DeviceGradStats* device_stats) {
   const at::Tensor& first = update.gradients.front();
-  if (verdict != nullptr) update.non_finite = verdict->non_finite;
-  const double factor = treatment.unscale * treatment.clip;
-  if (verdict != nullptr && verdict->clip.defined()) {
-    update.divisor = verdict->clip.mul(factor).reciprocal_();
+  if (device_stats != nullptr) update.non_finite = device_stats->non_finite;
+  const double factor = pending.unscale * pending.clip;
+  if (device_stats != nullptr && device_stats->clip.defined()) {
+    update.divisor = device_stats->clip.mul(factor).reciprocal_();
   } else if (factor != 1) {
     update.divisor = at::full({}, 1 / factor, first.options().dtype(at::kDouble));
   }
   if (update.divisor && first.scalar_type() != at::kDouble)
     update.divisor = update.divisor->to(at::kFloat);
-  const bool limits = treatment.limit != GradientTreatment::kNoLimit;
+  const bool limits = pending.limit != PendingScale::kNoLimit;
   if (limits || first.scalar_type() == at::kDouble) update.divide_gradients();
   if (!limits) return;
-  at::_foreach_clamp_min_(update.gradients, -treatment.limit);
-  at::_foreach_clamp_max_(update.gradients, treatment.limit);
+  at::_foreach_clamp_min_(update.gradients, -pending.limit);
+  at::_foreach_clamp_max_(update.gradients, pending.limit);
 }
 
 // Tensors that one launch can take, or stretches of them.
@@ -110,8 +110,9 @@ void widen_gradients(std::vector<UpdateTensors>& alike) {
     alike[index].parameter.mutable_grad() = alike[index].gradient = gradients[index];
 }
 
-void update_alike(std::vector<UpdateTensors>& alike, const GradientTreatment& treatment,
-                  const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule) {
+void update_alike(std::vector<UpdateTensors>& alike, const PendingScale& pending,
+                  const DeviceGradStats* device_stats,
+                  c10::function_ref<void(size_t, FusedUpdate&)> rule) {
   const UpdateTensors& first = alike.front();
   const bool widens = first.parameter.scalar_type() != first.type;
   if (first.gradient.scalar_type() != first.type) widen_gradients(alike);
@@ -121,7 +122,7 @@ void update_alike(std::vector<UpdateTensors>& alike, const GradientTreatment& tr
     } else if (widens) {
       update.weights = copies_as(parameters, first.type);
     }
-    prepare_gradients(update, treatment, verdict);
+    prepare_gradients(update, pending, device_stats);
     rule(first.group, update);
     if (widens) at::_foreach_copy_(parameters, std::exchange(update.weights, {}));
   }
@@ -129,7 +130,7 @@ void update_alike(std::vector<UpdateTensors>& alike, const GradientTreatment& tr
 
 }  // namespace
 
-Verdict judge_with_aten(const Tensors& gradients, double unscale, double max_norm) {
+DeviceGradStats check_finite_and_norm(const Tensors& gradients, double unscale, double max_norm) {
   const at::Tensor norms = norms_on_device(gradients).mul_(unscale);
   const at::Tensor norm = norms.norm();
   // A comparison is one launch, where isfinite is several. NaN fails it too.
@@ -151,8 +152,9 @@ void FusedUpdate::subtract(at::TensorList targets, at::TensorList amounts, doubl
                   /*grad_scale=*/std::nullopt, non_finite);
 }
 
-void update_with_aten(std::vector<UpdateTensors> updates, const GradientTreatment& treatment,
-                      const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule) {
+void update_with_aten(std::vector<UpdateTensors> updates, const PendingScale& pending,
+                      const DeviceGradStats* device_stats,
+                      c10::function_ref<void(size_t, FusedUpdate&)> rule) {
   using Likeness = std::tuple<size_t, int64_t, bool, bool, at::ScalarType, at::ScalarType>;
   std::map<Likeness, std::vector<UpdateTensors>> lists;
   for (UpdateTensors& tensors : updates) {
@@ -161,7 +163,7 @@ void update_with_aten(std::vector<UpdateTensors> updates, const GradientTreatmen
            tensors.parameter.scalar_type(), tensors.gradient.scalar_type()}]
         .push_back(std::move(tensors));
   }
-  for (auto& [likeness, alike] : lists) update_alike(alike, treatment, verdict, rule);
+  for (auto& [likeness, alike] : lists) update_alike(alike, pending, device_stats, rule);
 }
 
 }  // namespace fulmen::detail

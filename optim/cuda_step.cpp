@@ -43,7 +43,8 @@ void run_on(c10::Device device, const auto& work) {
 
 }  // namespace
 
-Verdict judge_with_cuda(const std::vector<at::Tensor>& gradients, double unscale, double max_norm) {
+DeviceGradStats check_finite_and_norm_cuda(const std::vector<at::Tensor>& gradients, double unscale,
+                                           double max_norm) {
   const c10::Device device = gradients.front().device();
   std::vector<cuda::MeasureJob> jobs;
   jobs.reserve(gradients.size());
@@ -52,9 +53,9 @@ Verdict judge_with_cuda(const std::vector<at::Tensor>& gradients, double unscale
   const Table table(jobs, device);
   const at::TensorOptions doubles = at::device(device).dtype(at::kDouble);
   const at::Tensor sums = at::empty({static_cast<int64_t>(table.blocks)}, doubles);
-  Verdict verdict{.findings = at::empty({2}, doubles),
-                  .non_finite = at::empty({}, doubles.dtype(at::kFloat)),
-                  .clip = at::empty({}, doubles)};
+  DeviceGradStats device_stats{.findings = at::empty({2}, doubles),
+                               .non_finite = at::empty({}, doubles.dtype(at::kFloat)),
+                               .clip = at::empty({}, doubles)};
   run_on(device, cuda::MeasureLaunch{.rows = table.rows(),
                                      .row_count = table.row_count,
                                      .blocks = table.blocks,
@@ -62,26 +63,26 @@ Verdict judge_with_cuda(const std::vector<at::Tensor>& gradients, double unscale
                                      .max_norm = max_norm,
                                      .sums = sums.data_ptr<double>(),
                                      .blocks_done = table.counter(),
-                                     .findings = verdict.findings.data_ptr<double>(),
-                                     .non_finite = verdict.non_finite.data_ptr<float>(),
-                                     .clip = verdict.clip.data_ptr<double>()});
-  if (max_norm == 0) verdict.clip.reset();
-  return verdict;
+                                     .findings = device_stats.findings.data_ptr<double>(),
+                                     .non_finite = device_stats.non_finite.data_ptr<float>(),
+                                     .clip = device_stats.clip.data_ptr<double>()});
+  if (max_norm == 0) device_stats.clip.reset();
+  return device_stats;
 }
 
-void update_with_cuda(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
-                      const Verdict* verdict, c10::Device device) {
+void update_with_cuda(const std::vector<UpdateJob>& jobs, const PendingScale& pending,
+                      const DeviceGradStats* device_stats, c10::Device device) {
   const Table table(jobs, device);
-  run_on(
-      device,
-      cuda::UpdateLaunch{
-          .rows = table.rows(),
-          .row_count = table.row_count,
-          .blocks = table.blocks,
-          .treatment = treatment,
-          .non_finite = verdict != nullptr ? verdict->non_finite.data_ptr<float>() : nullptr,
-          .clip = verdict != nullptr && verdict->clip.defined() ? verdict->clip.data_ptr<double>()
-                                                                : nullptr});
+  run_on(device, cuda::UpdateLaunch{.rows = table.rows(),
+                                    .row_count = table.row_count,
+                                    .blocks = table.blocks,
+                                    .pending = pending,
+                                    .non_finite = device_stats != nullptr
+                                                      ? device_stats->non_finite.data_ptr<float>()
+                                                      : nullptr,
+                                    .clip = device_stats != nullptr && device_stats->clip.defined()
+                                                ? device_stats->clip.data_ptr<double>()
+                                                : nullptr});
 }
 
 }  // namespace fulmen::detail

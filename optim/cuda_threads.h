@@ -36,7 +36,7 @@ struct MeasureLaunch {
   double* sums;
   /// Starts at 0.
   unsigned* blocks_done;
-  // The parts of a Verdict.
+  // The parts of a DeviceGradStats.
   double* findings;
   float* non_finite;
   double* clip;
@@ -46,8 +46,8 @@ struct UpdateLaunch {
   const Row<UpdateJob>* rows;
   size_t row_count;
   size_t blocks;
-  GradientTreatment treatment;
-  // Null where there is no Verdict, or it has no such part.
+  PendingScale pending;
+  // Null where there is no DeviceGradStats, or it has no such part.
   const float* non_finite;
   const double* clip;
 };
@@ -208,16 +208,16 @@ struct ThreadUpdate {
   const Row<UpdateJob>& row;
   size_t block;
   size_t thread;
-  ValueTreatment treat;
+  ValueScale treat;
 };
 
 /// The update.
 FULMEN_SHARED void update_of_thread(const UpdateLaunch& work, const Row<UpdateJob>& row,
                                     size_t block, size_t thread) {
   if (work.non_finite != nullptr && *work.non_finite != 0) return;
-  GradientTreatment treatment = work.treatment;
-  if (work.clip != nullptr) treatment.clip *= *work.clip;
-  row.job.with_rule(ThreadUpdate{row, block, thread, ValueTreatment(treatment)});
+  PendingScale pending = work.pending;
+  if (work.clip != nullptr) pending.clip *= *work.clip;
+  row.job.with_rule(ThreadUpdate{row, block, thread, ValueScale(pending)});
 }
 
 }  // namespace fulmen::detail::cuda

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
-#include <fulmen/precision/gradient_treatment.h>
+#include <fulmen/precision/pending_scale.h>
 
 #include <array>
 #include <optional>
@@ -19,7 +19,7 @@ enum class Kernels : uint8_t {
 };
 
 /// What the check of the gradients has found, still on the device.
-struct Verdict {
+struct DeviceGradStats {
   /// Two float64 values: the norm, and the number of the first gradient that is not finite.
   at::Tensor findings;
   /// float32; 1 or 0.
@@ -40,8 +40,10 @@ class SkippableStep {
 
 /// Checks dense tensors that are yet to be multiplied by `unscale`. It writes none of them.
 /// A `max_norm` of 0 is no clip.
-Verdict judge_with_aten(const std::vector<at::Tensor>& gradients, double unscale, double max_norm);
-Verdict judge_with_cuda(const std::vector<at::Tensor>& gradients, double unscale, double max_norm);
+DeviceGradStats check_finite_and_norm(const std::vector<at::Tensor>& gradients, double unscale,
+                                      double max_norm);
+DeviceGradStats check_finite_and_norm_cuda(const std::vector<at::Tensor>& gradients, double unscale,
+                                           double max_norm);
 
 /// One parameter's part in a step.
 struct UpdateTensors {
@@ -75,13 +77,14 @@ struct FusedUpdate {
   std::optional<at::Tensor> non_finite;
 };
 
-/// The update. With a verdict, its clip applies too, and nothing changes if it found an overflow.
+/// The update. With `device_stats`, their clip applies too, and nothing changes after an overflow.
 /// `rule` is called for each list with its group's number. The true gradients are left in `grad()`.
-void update_with_aten(std::vector<UpdateTensors> updates, const GradientTreatment& treatment,
-                      const Verdict* verdict, c10::function_ref<void(size_t, FusedUpdate&)> rule);
+void update_with_aten(std::vector<UpdateTensors> updates, const PendingScale& pending,
+                      const DeviceGradStats* device_stats,
+                      c10::function_ref<void(size_t, FusedUpdate&)> rule);
 
 struct UpdateJob;
-void update_with_cuda(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
-                      const Verdict* verdict, c10::Device device);
+void update_with_cuda(const std::vector<UpdateJob>& jobs, const PendingScale& pending,
+                      const DeviceGradStats* device_stats, c10::Device device);
 
 }  // namespace fulmen::detail

@@ -4,6 +4,7 @@
 #include <fulmen/core/schema.h>
 #include <fulmen/optim/custom_optimizer.h>
 #include <fulmen/optim/device_step.h>
+#include <fulmen/optim/group_of.h>
 #include <fulmen/optim/step_guard.h>
 
 #include <unordered_map>
@@ -39,12 +40,12 @@ class BuiltinOptimizer : public torch::optim::Optimizer,
   /// Those of device_step.h that will take the gradients as they are now, if any.
   std::optional<Kernels> device_kernels(const MasterWeights* masters) const;
   /// Whether a kernel can take every parameter that has a gradient.
-  bool can_treat_gradients(const MasterWeights& masters) const;
-  /// The step. With `masters`, which needs the above, it reads the gradients through `treatment`,
-  /// and steps 16-bit parameters in float32 where `masters` says so. A `verdict` needs
+  bool can_scale_in_kernel(const MasterWeights& masters) const;
+  /// The step. With `masters`, which needs the above, it reads the gradients through `pending`,
+  /// and steps 16-bit parameters in float32 where `masters` says so. `device_stats` need
   /// device kernels.
-  void update_all(const MasterWeights* masters, const GradientTreatment& treatment,
-                  const Verdict* verdict, bool keeps_gradients);
+  void update_all(const MasterWeights* masters, const PendingScale& pending,
+                  const DeviceGradStats* device_stats, bool keeps_gradients);
   void step_unless(const at::Tensor& skips) final;
   void uncount_update() final;
 
@@ -86,8 +87,6 @@ class BuiltinOptimizer : public torch::optim::Optimizer,
 /// The options that PyTorch's optimizers have in common, beside `lr` and `weight_decay`.
 void describe_common_options(Schema& schema, bool& maximize);
 
-void check_nesterov(bool nesterov, double momentum, double dampening);
-
 /// The gradient of the objective: negated to maximize, plus the L2 penalty.
 at::Tensor penalized(const at::Tensor& gradient, const at::Tensor& parameter, bool maximize,
                      double weight_decay);
@@ -106,12 +105,8 @@ class OptimizerWith : public BuiltinOptimizer {
   OptimizerWith(const std::vector<ParameterGroup>& groups, const Options& options,
                 SlotNames slot_names)
       : BuiltinOptimizer(std::make_unique<Held>(options), slot_names) {
-    for (const ParameterGroup& group : groups) {
-      Options own = options;
-      own.lr = group.lr.value_or(options.lr);
-      own.weight_decay = group.weight_decay.value_or(options.weight_decay);
-      add_group(group.parameters, own);
-    }
+    for (const ParameterGroup& group : groups)
+      param_groups_.emplace_back(group.parameters, Held::make(group, options));
   }
 
   static const Options& unpack(const torch::optim::OptimizerOptions& options) {
@@ -120,7 +115,7 @@ class OptimizerWith : public BuiltinOptimizer {
 
  private:
   // These are for the trainer, which calls them on the base class.
-  using BuiltinOptimizer::can_treat_gradients;
+  using BuiltinOptimizer::can_scale_in_kernel;
   using BuiltinOptimizer::device_kernels;
   using BuiltinOptimizer::load_state_of;
   using BuiltinOptimizer::report_to;
@@ -130,32 +125,7 @@ class OptimizerWith : public BuiltinOptimizer {
   using BuiltinOptimizer::update_all;
   using BuiltinOptimizer::use_kernels;
 
-  struct Held final : GroupOptions {
-    explicit Held(const Options& options) : values(checked(options, "optimizer")) {
-      if constexpr (requires { values.nesterov; })
-        check_nesterov(values.nesterov, values.momentum, values.dampening);
-    }
-
-    std::unique_ptr<OptimizerOptions> clone() const override {
-      return std::make_unique<Held>(values);
-    }
-    double get_lr() const override { return values.lr; }
-    void set_lr(double lr) override { values.lr = lr; }
-    void set_momentum(double momentum) override { momentum_in(values) = momentum; }
-    GroupSettings settings() const override {
-      return {values.lr, momentum_in(values), values.weight_decay};
-    }
-
-    static auto& momentum_in(auto& options) {
-      if constexpr (requires { options.betas; }) {
-        return options.betas[0];
-      } else {
-        return options.momentum;
-      }
-    }
-
-    Options values;
-  };
+  using Held = GroupOf<Options>;
 };
 
 }  // namespace fulmen::detail

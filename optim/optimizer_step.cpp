@@ -121,7 +121,7 @@ std::optional<Kernels> BuiltinOptimizer::device_kernels(const MasterWeights* mas
   return kernels_ == Kernels::cuda && !has_float64 ? Kernels::cuda : Kernels::aten;
 }
 
-bool BuiltinOptimizer::can_treat_gradients(const MasterWeights& masters) const {
+bool BuiltinOptimizer::can_scale_in_kernel(const MasterWeights& masters) const {
   return device_kernels(&masters) ||
          std::ranges::all_of(with_gradients(), [&](const at::Tensor* parameter) {
            return suits_cpu_kernel(*parameter, &masters);
@@ -138,7 +138,7 @@ at::Tensor BuiltinOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_grad(true);
     loss = closure();
   }
-  update_all(nullptr, {}, /*verdict=*/nullptr, /*keeps_gradients=*/true);
+  update_all(nullptr, {}, /*device_stats=*/nullptr, /*keeps_gradients=*/true);
   return loss;
 }
 
@@ -163,17 +163,18 @@ void BuiltinOptimizer::begin_update(const MasterWeights* masters, bool takes_all
   }
 }
 
-void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTreatment& treatment,
-                                  const Verdict* verdict, bool keeps_gradients) {
+void BuiltinOptimizer::update_all(const MasterWeights* masters, const PendingScale& pending,
+                                  const DeviceGradStats* device_stats, bool keeps_gradients) {
   const c10::AutoGradMode no_grad(false);
   const std::optional<Kernels> on_device = device_kernels(masters);
   const bool takes_all = masters != nullptr || on_device;
   if (on_device == Kernels::aten) {
     std::vector<UpdateTensors> updates;
     begin_update(masters, takes_all, [&](const UpdateTensors& next) { updates.push_back(next); });
-    update_with_aten(std::move(updates), treatment, verdict, [&](size_t group, FusedUpdate& fused) {
-      update_fused(param_groups_[group].options(), fused);
-    });
+    update_with_aten(std::move(updates), pending, device_stats,
+                     [&](size_t group, FusedUpdate& fused) {
+                       update_fused(param_groups_[group].options(), fused);
+                     });
     return;
   }
   // Each job is made while its tensors are in the cache, which counts when there are thousands.
@@ -185,7 +186,7 @@ void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTr
   std::optional<std::tuple<size_t, int64_t, bool>> rule_is_for;
   UpdateRule rule{};
   c10::Device device = c10::kCPU;
-  const bool keeps_treated = keeps_gradients && (verdict != nullptr || !treatment.is_none());
+  const bool keeps_treated = keeps_gradients && (device_stats != nullptr || !pending.is_none());
   begin_update(masters, takes_all, [&](const UpdateTensors& next) {
     const std::tuple key(next.group, next.step, next.slots_are_new);
     if (std::exchange(rule_is_for, key) != key)
@@ -198,17 +199,17 @@ void BuiltinOptimizer::update_all(const MasterWeights* masters, const GradientTr
     device = next.parameter.device();
   });
   if (on_device) {
-    update_with_cuda(jobs, treatment, verdict, device);
+    update_with_cuda(jobs, pending, device_stats, device);
   } else {
-    update_on_cpu(jobs, treatment, /*on_one_thread=*/overlap(written));
+    update_on_cpu(jobs, pending, /*on_one_thread=*/overlap(written));
   }
 }
 
 void BuiltinOptimizer::step_unless(const at::Tensor& skips) {
-  const Verdict verdict{.non_finite = skips};
+  const DeviceGradStats device_stats{.non_finite = skips};
   last_updated_.clear();
   if (device_kernels(nullptr) || skips.item<float>() == 0)
-    update_all(nullptr, {}, &verdict, /*keeps_gradients=*/true);
+    update_all(nullptr, {}, &device_stats, /*keeps_gradients=*/true);
 }
 
 void BuiltinOptimizer::uncount_update() {

@@ -7,6 +7,7 @@
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/custom_optimizer.h>
 #include <fulmen/optim/device_step.h>
+#include <fulmen/optim/group_of.h>
 
 #include <unordered_map>
 
@@ -23,12 +24,8 @@ class PlainOptimizer : public torch::optim::Optimizer,
   explicit PlainOptimizer(const std::vector<ParameterGroup>& groups, const Options& options = {})
       : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
                   std::make_unique<Group>(options)) {
-    for (const ParameterGroup& group : groups) {
-      Options own = options;
-      own.lr = group.lr.value_or(options.lr);
-      own.weight_decay = group.weight_decay.value_or(options.weight_decay);
-      param_groups_.emplace_back(group.parameters, std::make_unique<Group>(own));
-    }
+    for (const ParameterGroup& group : groups)
+      param_groups_.emplace_back(group.parameters, Group::make(group, options));
   }
   explicit PlainOptimizer(const std::vector<at::Tensor>& parameters, const Options& options = {})
       : PlainOptimizer({ParameterGroup{parameters}}, options) {}
@@ -88,29 +85,7 @@ class PlainOptimizer : public torch::optim::Optimizer,
       states_[parameter] = state;
   }
 
-  struct Group final : GroupOptions {
-    explicit Group(const Options& options) : values(checked(options, "optimizer")) {}
-
-    std::unique_ptr<OptimizerOptions> clone() const override {
-      return std::make_unique<Group>(values);
-    }
-    double get_lr() const override { return values.lr; }
-    void set_lr(double lr) override { values.lr = lr; }
-    void set_momentum([[maybe_unused]] double momentum) override {
-      if constexpr (requires { values.momentum; }) {
-        values.momentum = momentum;
-      } else {
-        refuse_momentum();
-      }
-    }
-    GroupSettings settings() const override {
-      GroupSettings all{.lr = values.lr, .weight_decay = values.weight_decay};
-      if constexpr (requires { values.momentum; }) all.momentum = values.momentum;
-      return all;
-    }
-
-    Options values;
-  };
+  using Group = GroupOf<Options>;
 
   std::unordered_map<const void*, State> states_;
   /// They share the tensors, but lack the last update's count and what it has added.

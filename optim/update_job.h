@@ -36,7 +36,7 @@ struct UpdateJob {
 };
 
 /// The update on the CPU's threads, in one pass over memory.
-void update_on_cpu(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
+void update_on_cpu(const std::vector<UpdateJob>& jobs, const PendingScale& pending,
                    bool on_one_thread);
 
 }  // namespace fulmen::detail

@@ -10,12 +10,12 @@ namespace {
 
 template <bool writes_gradients>
 void update_floats(float* weights, float* gradients, SlotPointers slots, size_t count,
-                   ValueTreatment treatment, const auto& rule) {
+                   ValueScale pending, const auto& rule) {
   vectorized([=] {
     // Copies of its own, which the compiler can see that no store changes.
     const auto own_rule = rule;
     const SlotPointers own_slots = slots;
-    const ValueTreatment treat = treatment;
+    const ValueScale treat = pending;
 #pragma omp simd
     for (size_t i = 0; i < count; ++i) {
       const float gradient = treat(gradients[i]);
@@ -25,7 +25,7 @@ void update_floats(float* weights, float* gradients, SlotPointers slots, size_t 
   });
 }
 
-void run_update(const UpdateJob& whole, ValueTreatment treatment, const auto& rule) {
+void run_update(const UpdateJob& whole, ValueScale pending, const auto& rule) {
   const bool has_master = whole.rounded_copy.data != nullptr;
   const bool converts = has_master || whole.weights.is_narrow() || whole.gradients.is_narrow();
   const size_t block_size = converts ? Float32Block::kSize : whole.count;
@@ -38,14 +38,14 @@ void run_update(const UpdateJob& whole, ValueTreatment treatment, const auto& ru
     const SlotPointers pointers = {{slots[0].data(), slots[1].data(), slots[2].data()}};
     if (has_master) adopt_changes(job.rounded_copy, weights.data(), job.count);
     if (job.treated_gradients.data != nullptr) {
-      update_floats<true>(weights.data(), gradients.data(), pointers, job.count, treatment, rule);
+      update_floats<true>(weights.data(), gradients.data(), pointers, job.count, pending, rule);
       if (job.treated_gradients.data == job.gradients.data) {
         gradients.write_back();
       } else {
         std::copy_n(gradients.data(), job.count, static_cast<float*>(job.treated_gradients.data));
       }
     } else {
-      update_floats<false>(weights.data(), gradients.data(), pointers, job.count, treatment, rule);
+      update_floats<false>(weights.data(), gradients.data(), pointers, job.count, pending, rule);
     }
     weights.write_back();
     for (const Float32Block& slot : slots) slot.write_back();
@@ -55,14 +55,14 @@ void run_update(const UpdateJob& whole, ValueTreatment treatment, const auto& ru
 
 }  // namespace
 
-void update_on_cpu(const std::vector<UpdateJob>& jobs, const GradientTreatment& treatment,
+void update_on_cpu(const std::vector<UpdateJob>& jobs, const PendingScale& pending,
                    bool on_one_thread) {
   Chunks chunks;
   for (size_t index = 0; index < jobs.size(); ++index) chunks.add(index, jobs[index].count);
   const auto order = on_one_thread ? Chunks::Order::forward_on_one_thread : Chunks::Order::backward;
   chunks.run(order, [&](const Chunks::Chunk& chunk, size_t /*number*/) {
     const UpdateJob job = jobs[chunk.tensor].part(chunk.start, chunk.count);
-    job.with_rule([&](const auto& rule) { run_update(job, ValueTreatment(treatment), rule); });
+    job.with_rule([&](const auto& rule) { run_update(job, ValueScale(pending), rule); });
   });
 }
 

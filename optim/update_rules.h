@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/precision/gradient_treatment.h>
+#include <fulmen/precision/pending_scale.h>
 
 #include <cmath>
 #include <cstddef>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <fulmen/precision/gradient_treatment.h>
+#include <fulmen/precision/pending_scale.h>
 
 #include <vector>
 

@@ -88,7 +88,9 @@ add_library(test_objects OBJECT
   backend/device/input_checks_test.cpp
   backend/device/memory_test.cpp
   backend/device/waits_test.cpp
-  distributed/sync_batch_norm_test.cpp)
+  distributed/sync_batch_norm_test.cpp
+  trainer/later_test.cpp
+  trainer/parts_test.cpp)
 if(FULMEN_TABLES)
   target_sources(test_objects PRIVATE
     data/tables/column_types_test.cpp data/tables/predictions_test.cpp data/tables/table_data_test.cpp
@@ -104,6 +106,10 @@ if(FULMEN_IMAGES)
 endif()
 target_include_directories(test_objects PUBLIC .)
 target_compile_definitions(test_objects PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# A wheel's LibTorch has no oneDNN beside it, so the fast products are off there.
+if(NOT EXISTS "${FULMEN_TORCH_ROOT}/version.py")
+  target_compile_definitions(test_objects PRIVATE FULMEN_EXPECT_ONEDNN)
+endif()
 # The time goes to compiling the tests, not to running their own code.
 target_compile_options(test_objects PUBLIC -O0)
 target_link_libraries(test_objects PUBLIC
@@ -126,6 +132,18 @@ set(properties \"${environment}\")
 include(\"${CMAKE_CURRENT_SOURCE_DIR}/add_suites.cmake\")
 ")
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/suites.cmake)
+
+# The tests of the step and the kernels, which need only half of the library. CI runs them under
+# the sanitizers.
+add_executable(core_tests EXCLUDE_FROM_ALL
+  backend/allocator_test.cpp backend/kernels/attention_test.cpp backend/kernels/convolution_test.cpp
+  backend/kernels/products_test.cpp plugins/native_amp_test.cpp support/files.cpp
+  trainer/step_property_test.cpp trainer/step_test.cpp)
+target_include_directories(core_tests PRIVATE . $<TARGET_PROPERTY:fulmen_cli,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_definitions(core_tests PRIVATE $<TARGET_PROPERTY:test_objects,COMPILE_DEFINITIONS>)
+target_compile_options(core_tests PRIVATE -O0)
+target_link_libraries(core_tests PRIVATE fulmen_trainer GTest::gmock GTest::gtest_main rapidcheck ${FULMEN_FMT})
+set_target_properties(core_tests PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)
 
 if(NOT FULMEN_CUDA)
   add_subdirectory(simulated_gpu)
@@ -181,6 +199,12 @@ expect_compile_error(MOVE_GRADIENTS "deleted")
 expect_compile_error(STEP_GRADIENTS "no member named [^\n]*step")
 expect_compile_error(REACH_OPTIMIZER "no member named [^\n]*optimizer")
 expect_compile_error(STEP_PLUGIN "no member named [^\n]*step")
+
+# A part of the trainer cannot include one above it.
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/layers/trainer/hooks/wrong.h "#include <fulmen/trainer/run/run.h>\n")
+add_test(NAME DoesNotCompile.REACH_RUN COMMAND ${CMAKE_COMMAND} -DLAYERS=hooks,run
+  -DFOLDER=${CMAKE_CURRENT_BINARY_DIR}/layers/trainer -P ${PROJECT_SOURCE_DIR}/cmake/check_layers.cmake)
+set_tests_properties(DoesNotCompile.REACH_RUN PROPERTIES PASS_REGULAR_EXPRESSION "wrong.h reaches up")
 
 function(expect_output name pattern)
   add_test(NAME ${name} COMMAND ${ARGN})

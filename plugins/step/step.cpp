@@ -126,7 +126,7 @@ void Step::step_optimizer(Update& update, const Request& request) {
     update.step({[this] { return window_.accumulator().mean_loss(); }, std::cref(evaluate)},
                 request.keeps_gradients);
   });
-  if (update.verdict) return;
+  if (update.device_stats) return;
   update.record(windows_);
   outcomes_.push_back(update.outcome);
 }
@@ -135,8 +135,8 @@ void Step::step_optimizer(Update& update, const Request& request) {
 Step::Outcomes Step::take_outcomes() {
   guard_.device_checks().read();
   for (const auto& update : model_.updates()) {
-    if (!update->verdict) continue;
-    update->read_verdict();
+    if (!update->device_stats) continue;
+    update->read_device_stats();
     update->record(windows_);
     outcomes_.push_back(update->outcome);
   }

@@ -76,7 +76,7 @@ class Step {
   void step_optimizer(Update& update, const Request& request);
   Outcomes take_outcomes();
   void update_scale(const Outcomes& outcomes, bool had_gradients);
-  bool is_queued() const { return model_.update(0).verdict.has_value(); }
+  bool is_queued() const { return model_.update(0).device_stats.has_value(); }
 
   Window& window_;
   ManagedModel& model_;

@@ -314,7 +314,7 @@ void StrategyConnector::sum(const std::vector<NamedParameter>& parameters,
 
 void StrategyConnector::after_hook(Update& update) {
   if (!group_.is_job()) return;
-  const double norm = update.verdict ? 0 : gradient_norm(update.parameters);
+  const double norm = update.device_stats ? 0 : gradient_norm(update.parameters);
   if (!std::isfinite(norm) && update.outcome.applied()) update.veto(kSpoiledByHook);
   MessageWriter own;
   own.number(!update.outcome.applied()).text(update.outcome.reason).number(norm);
@@ -329,11 +329,12 @@ void StrategyConnector::after_hook(Update& update) {
     update.veto(rank == 0 ? reason : fmt::format("{} (on rank {})", reason, rank));
     return;
   }
-  if (update.verdict) {
-    guard_.device_checks().fail_if(differs_among_ranks(group_, update.verdict->findings[0]), [] {
-      return "a hook has changed each rank's gradients in another way, which only the host can "
-             "even out. Have its class return false from runs_ahead.";
-    });
+  if (update.device_stats) {
+    guard_.device_checks().fail_if(
+        differs_among_ranks(group_, update.device_stats->findings[0]), [] {
+          return "a hook has changed each rank's gradients in another way, which only the host can "
+                 "even out. Have its class return false from runs_ahead.";
+        });
   }
   if (!differ) return;
   // A hook has treated the ranks' gradients differently, as by adding noise. Their mean keeps the

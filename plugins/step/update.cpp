@@ -53,7 +53,7 @@ Update::Update(const torch::nn::Module& model, const MasterWeights& masters,
 bool Update::can_fuse() const {
   if (builtin == nullptr || masters_.settings().stochastic_rounding) return false;
   // A master that holds only this rank's rows fits once its parameter is narrowed to them.
-  return builtin->can_treat_gradients(masters_) ||
+  return builtin->can_scale_in_kernel(masters_) ||
          (!sharding_.empty() && builtin->device_kernels(nullptr));
 }
 
@@ -66,12 +66,12 @@ bool Update::can_decide_on_device() const {
   return are_dense_on_one_gpu(gradients);
 }
 
-Verdict Update::judge(double unscale) const {
+DeviceGradStats Update::check_on_device(double unscale) const {
   const double max_norm = clip_options.by_value ? 0 : clip_options.threshold;
   const bool has_own_kernels =
       builtin != nullptr && builtin->device_kernels(&masters_) == Kernels::cuda;
-  return (has_own_kernels ? judge_with_cuda : judge_with_aten)(gradient_values(parameters), unscale,
-                                                               max_norm);
+  return (has_own_kernels ? check_finite_and_norm_cuda : check_finite_and_norm)(
+      gradient_values(parameters), unscale, max_norm);
 }
 
 void Update::unscale(double factor, double loss_scale, Way way) {
@@ -88,13 +88,13 @@ void Update::unscale(double factor, double loss_scale, Way way) {
   };
   if (way.on_device) {
     list_gradients();
-    verdict = judge(factor);
-    overflowed = verdict->non_finite;
-    findings_ = Readback(verdict->findings);
+    device_stats = check_on_device(factor);
+    overflowed = device_stats->non_finite;
+    findings_ = Readback(device_stats->findings);
     spoiled_by_hook_ = {};
     pending_.unscale = factor;
     if (!way.for_hook) return;
-    verdict->clip.reset();
+    device_stats->clip.reset();
     show_masters();
     apply_pending();
     return;
@@ -145,15 +145,15 @@ void Update::show_masters() {
 void Update::show_gradients(const std::function<void(Gradients&)>& hook) {
   const AutocastGuard no_autocast = without_autocast(parameters);
   was_shown_ = true;
-  Gradients gradients(parameters, index, verdict ? overflowed : at::Tensor());
+  Gradients gradients(parameters, index, device_stats ? overflowed : at::Tensor());
   const auto before = versions_of_gradients(parameters);
   hook(gradients);
   was_altered_ = was_altered_ || versions_of_gradients(parameters) != before;
   if (gradients.veto_) veto(*gradients.veto_);
-  if (!verdict || !outcome.applied() || gradient_values(parameters).empty()) return;
-  verdict = judge(/*unscale=*/1);
-  spoiled_by_hook_ = Readback(verdict->non_finite);
-  verdict->non_finite = verdict->non_finite.maximum(overflowed);
+  if (!device_stats || !outcome.applied() || gradient_values(parameters).empty()) return;
+  device_stats = check_on_device(/*unscale=*/1);
+  spoiled_by_hook_ = Readback(device_stats->non_finite);
+  device_stats->non_finite = device_stats->non_finite.maximum(overflowed);
 }
 
 void Update::veto(std::string reason) {
@@ -163,7 +163,7 @@ void Update::veto(std::string reason) {
 
 void Update::clip(bool at_once) {
   if ((clip_options.threshold > 0 || was_altered_) && outcome.applied()) plan_clip();
-  const bool kernel_clips = (sharding_.empty() && !view_ && !verdict) || can_fuse();
+  const bool kernel_clips = (sharding_.empty() && !view_ && !device_stats) || can_fuse();
   // After a skipped step, hooks may read the true gradients.
   if (at_once || !outcome.applied() || !kernel_clips) apply_pending();
 }
@@ -173,12 +173,12 @@ void Update::plan_clip() {
   const auto [threshold, by_value] = clip_options;
   const bool by_norm = threshold > 0 && !by_value;
   const bool measures = std::exchange(was_altered_, false) || (was_shown_ && by_norm);
-  const double norm = measures && !verdict
+  const double norm = measures && !device_stats
                           ? combined_norm(scale_and_measure(gradient_values(parameters), 1))
                           : outcome.grad_norm;
   if (!std::isfinite(norm)) {
     veto(kSpoiledByHook);
-  } else if (by_norm && !verdict) {
+  } else if (by_norm && !device_stats) {
     pending_.clip = clip_factor(norm, threshold);
   } else if (by_value && threshold > 0) {
     pending_.limit = threshold;
@@ -188,14 +188,14 @@ void Update::plan_clip() {
 void Update::apply_pending() {
   if (sharding_.empty()) show_masters();
   if (!has_pending()) return;
-  const GradientTreatment treatment = std::exchange(pending_, {});
-  const at::Tensor clip = verdict ? std::exchange(verdict->clip, {}) : at::Tensor();
+  const PendingScale pending = std::exchange(pending_, {});
+  const at::Tensor clip = device_stats ? std::exchange(device_stats->clip, {}) : at::Tensor();
   const c10::AutoGradMode no_grad(false);
   const std::vector<at::Tensor> gradients = gradient_values(parameters);
-  for (const double factor : {treatment.unscale, treatment.clip}) scale_all(gradients, factor);
+  for (const double factor : {pending.unscale, pending.clip}) scale_all(gradients, factor);
   if (clip.defined() && outcome.applied()) scale_all(gradients, clip);
-  if (treatment.limit == GradientTreatment::kNoLimit) return;
-  for (const at::Tensor& gradient : gradients) gradient.clamp_(-treatment.limit, treatment.limit);
+  if (pending.limit == PendingScale::kNoLimit) return;
+  for (const at::Tensor& gradient : gradients) gradient.clamp_(-pending.limit, pending.limit);
 }
 
 void Update::step(const Closure& closure, bool keeps_gradients) {
@@ -210,7 +210,7 @@ void Update::step(const Closure& closure, bool keeps_gradients) {
     own.emplace(sharding_, parameters);
     if (!can_fuse()) view_.emplace(masters_, own->parameters());
   }
-  // A GPU's kernels treat gradients in place, and the whole of them is treated below.
+  // A GPU's kernels scale gradients in place, but the whole gradient is scaled below.
   for (const at::Tensor& shard :
        own&& has_pending() ? own->parameters() : std::vector<at::Tensor>()) {
     if (shard.grad().defined() && !shard.is_cpu()) shard.mutable_grad() = shard.grad().clone();
@@ -218,7 +218,7 @@ void Update::step(const Closure& closure, bool keeps_gradients) {
   if (view_ && !has_pending()) {
     step_optimizer(closure);
   } else {
-    builtin->update_all(&masters_, pending_, verdict ? &*verdict : nullptr,
+    builtin->update_all(&masters_, pending_, device_stats ? &*device_stats : nullptr,
                         keeps_gradients && !own);
   }
   if (masters_.settings().stochastic_rounding && view_ && outcome.applied())
@@ -230,8 +230,8 @@ void Update::step(const Closure& closure, bool keeps_gradients) {
 }
 
 void Update::step_optimizer(const Closure& closure) {
-  if (verdict) {
-    skippable_->step_unless(verdict->non_finite);
+  if (device_stats) {
+    skippable_->step_unless(device_stats->non_finite);
     return;
   }
   if (!may_use_closure) {
@@ -260,8 +260,8 @@ void Update::step_optimizer(const Closure& closure) {
   }
 }
 
-void Update::read_verdict() {
-  verdict.reset();
+void Update::read_device_stats() {
+  device_stats.reset();
   const std::span<const double> found = findings_.values();
   outcome.grad_norm = found[0];
   const bool has_stepped = outcome.applied();

@@ -30,7 +30,7 @@ class Update {
   struct Way {
     /// A hook is going to read the true gradients before the optimizer does.
     bool for_hook;
-    /// The GPU decides whether to skip the step, and the host learns of it in `read_verdict`.
+    /// The GPU decides whether to skip the step, and the host learns of it in `read_device_stats`.
     bool on_device;
   };
   /// For an optimizer that evaluates the loss inside its step, as LBFGS does.
@@ -53,7 +53,7 @@ class Update {
   /// The only place where an optimizer is stepped. Does nothing else if the step is skipped.
   void step(const Closure& closure, bool keeps_gradients);
   /// Completes the outcome of a step that the device has decided. It waits for the device.
-  void read_verdict();
+  void read_device_stats();
   /// Counts the outcome, and reports a skip.
   void record(int64_t global_step);
   /// Counts a skip that nobody asked for, once it is known what the scaler has made of it.
@@ -76,9 +76,9 @@ class Update {
   std::optional<ScaledGradientGuard> gradient_guard;
 
   Phase phase = Phase::empty;
-  /// From an unscale on the device to `read_verdict`. After a hook, it is of the gradients as that
-  /// has left them, while `overflowed` stays as it was.
-  std::optional<Verdict> verdict;
+  /// From an unscale on the device to `read_device_stats`. After a hook, it is of the gradients as
+  /// that has left them, while `overflowed` stays as it was.
+  std::optional<DeviceGradStats> device_stats;
   at::Tensor overflowed;
   StepOutcome outcome;
   int64_t applied_steps = 0;
@@ -92,8 +92,10 @@ class Update {
 
  private:
   bool can_fuse() const;
-  Verdict judge(double unscale) const;
-  bool has_pending() const { return !pending_.is_none() || (verdict && verdict->clip.defined()); }
+  DeviceGradStats check_on_device(double unscale) const;
+  bool has_pending() const {
+    return !pending_.is_none() || (device_stats && device_stats->clip.defined());
+  }
   void show_masters();
   void plan_clip();
   void apply_pending();
@@ -105,7 +107,7 @@ class Update {
   SkippableStep* skippable_;
   const MasterWeights& masters_;
   const Sharding& sharding_;
-  GradientTreatment pending_;
+  PendingScale pending_;
   /// Without it, only the fused kernel can step the parameters.
   std::optional<Float32View> view_;
   bool was_shown_ = false;

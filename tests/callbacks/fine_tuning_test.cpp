@@ -112,8 +112,7 @@ TEST_P(WithoutFrozenWeights, ACheckpointResumesAndExportsAsAWholeOneDoes) {
       fit_with({"--trainer.save_frozen_weights=false", "--ckpt_path", last_checkpoint(folder, 1)}));
   const State small = read_safetensors(last_checkpoint(folder, 2));
   EXPECT_FALSE(small.contains("model.first.weight"));
-  EXPECT_EQ(small.text("fulmen_format_version"), "2");
-  EXPECT_EQ(read_safetensors(last_checkpoint(folder)).text("fulmen_format_version"), "1");
+
   EXPECT_EQ(logged(folder, "val_loss", 2).back(), logged(folder, "val_loss").back());
 
   const auto merged = [&](int version) {

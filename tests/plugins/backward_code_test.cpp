@@ -351,7 +351,7 @@ TEST(UpdateFromScaledGradients, EndsTheRun) {
                   HasSubstr("Spy::on_train_batch_end updated 'w' from its gradient"));
     }
   }
-  const Probe model;
+  Probe model;
   torch::optim::SGD optimizer(model.parameters(), 1);
   NativeAmp amp(model, optimizer);
   amp.backward(model.w.sum());
@@ -415,8 +415,8 @@ TEST(HalfConvertedLoop, Throws) {
 }
 
 TEST(TwoPlugins, MayShareAGraph) {
-  const Probe one;
-  const Probe two;
+  Probe one;
+  Probe two;
   torch::optim::SGD first(one.parameters(), 1);
   torch::optim::SGD second(two.parameters(), 1);
   NativeAmp first_amp(one, first);

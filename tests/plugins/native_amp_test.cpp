@@ -47,7 +47,7 @@ TEST_F(OwnLoop, SkipsAnOverflowAndLowersTheScale) {
   EXPECT_EQ(amp.step().kind, StepOutcome::Kind::non_finite);
   EXPECT_EQ(model.moved(), 0);
 
-  const Probe later;
+  Probe later;
   torch::optim::SGD other(later.parameters(), 1);
   NativeAmp resumed(later, other);
   resumed.load_state_dict(amp.state_dict());

@@ -2,6 +2,9 @@
 
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
+#include <fulmen/backend/kernels/fast_kernels.h>
+#include <fulmen/backend/kernels/gemm.h>
+#include <fulmen/backend/kernels/vector_code.h>
 #include <fulmen/plugins/native_amp.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -65,6 +68,33 @@ inline void expect_as_in_libtorch(const Computation& compute, const Tensors& inp
         << inputs[0].strides();
   }
 }
+
+/// For the kernels that are built on `gemm`. Where it is slow, they leave everything to LibTorch,
+/// and a test would compare LibTorch with itself.
+class OnFastGemm : public testing::Test {
+ protected:
+  void SetUp() override {
+#ifdef FULMEN_EXPECT_ONEDNN
+    if (detail::vector_code() != detail::VectorCode::portable) {
+      ASSERT_TRUE(detail::has_fast_gemm()) << "oneDNN is missing";
+    }
+#endif
+    if (!detail::has_fast_gemm()) GTEST_SKIP() << "they need oneDNN and AVX2";
+  }
+
+  /// As `expect_as_in_libtorch`, with or without the help of a fast kernel.
+  static void expect_fast(bool is_fast, const Computation& compute, const Tensors& inputs,
+                          int order = 1) {
+    const int64_t before = detail::fast_kernel_calls();
+    in_a_step([&] { return compute(inputs); });
+    const int64_t forward = detail::fast_kernel_calls() - before;
+    EXPECT_EQ(forward > 0, is_fast) << inputs[0].sizes() << " with strides " << inputs[0].strides();
+    expect_as_in_libtorch(compute, inputs, 2e-6, order);
+    if (is_fast) {
+      EXPECT_GT(detail::fast_kernel_calls() - before, 2 * forward) << "in the backward pass";
+    }
+  }
+};
 
 /// Calls `see` with each operator that this thread calls in `work`, and with its results.
 inline void watch_operators(const std::function<void()>& work,

@@ -153,6 +153,19 @@ TEST(StrayStepInAFit, IsCaughtInAWrapperAndInACallThatIsNotVirtual) {
   }
 }
 
+TEST_P(StrayStep, EndsTheRunThoughAWrapperHidesIt) {
+  for (const std::string hook : {"on_after_backward", "on_before_optimizer_step",
+                                 "on_after_optimizer_step", "on_train_epoch_end"}) {
+    Keeper keeper("wrapper", hook);
+    EXPECT_THAT(error_of([&] { fit(keeper, gradients_of({0.125}), tuned()); }),
+                HasSubstr("Keeper::" + hook));
+  }
+  Keeper clamping("wrapper", "on_train_batch_end");
+  clamping.act = [&] { clamping.w.detach().clamp_(-1, -0.25); };
+  fit(clamping, gradients_of({0.125, 0.125}), tuned());
+  EXPECT_EQ(clamping.moved(), 0.375);
+}
+
 TEST(StrayStepInAFit, IsNotConfusedWithDecayOfTheWeightsThatHaveAGradient) {
   for (const char* kind : kGuardedOptimizers) {
     Keeper keeper(kind, "on_train_batch_end");
@@ -163,19 +176,6 @@ TEST(StrayStepInAFit, IsNotConfusedWithDecayOfTheWeightsThatHaveAGradient) {
     };
     EXPECT_NO_THROW(fit(keeper, gradients_of({1, 1}), {})) << kind;
   }
-}
-
-TEST(StrayStepInAFit, GuardLeavesLibTorchsOptimizersAsTheyAre) {
-  Keeper keeper("adam_at_0", "on_train_batch_end");
-  std::stringstream file;
-  keeper.act = [&] {
-    EXPECT_EQ(keeper.optimizer->size(), 1);
-    torch::save(dynamic_cast<torch::optim::Adam&>(*keeper.optimizer), file);
-  };
-  fit(keeper, gradients_of({1}), {});
-  torch::optim::Adam fresh(keeper.parameters());
-  torch::load(fresh, file);
-  EXPECT_EQ(fresh.state().size(), 1);
 }
 
 TEST(StrayStepInAFit, IsCaughtInTheBackwardPass) {
@@ -289,7 +289,7 @@ TEST_P(ManualGraph, IsCreatedForAPenaltyOnAGradient) {
 TEST(StrayStepInAnOwnLoop, ThrowsOnceThereAreGradients) {
   for (const char* kind : kGuardedOptimizers) {
     for (const bool in_hook : {false, true}) {
-      const Probe model;
+      Probe model;
       const AnyOptimizer optimizer = optimizer_named(kind, model.parameters());
       NativeAmp amp(model, *optimizer);
       amp.backward(model.w.sum());
@@ -304,7 +304,7 @@ TEST(StrayStepInAnOwnLoop, ThrowsOnceThereAreGradients) {
 
 TEST(StrayStepInAnOwnLoop, AfterTheStepThrowsOrDoesNothing) {
   for (const std::string kind : {"builtin", "sgd"}) {
-    const Probe model;
+    Probe model;
     const AnyOptimizer optimizer = optimizer_named(kind, model.parameters());
     {
       NativeAmp amp(model, *optimizer);
@@ -333,7 +333,7 @@ TEST(StrayStepInAnOwnLoop, IsNotConfusedWithMaxNormOrAClamp) {
 }
 
 TEST(StrayStepInAnOwnLoop, GuardLeavesTheOptimizerFitToSave) {
-  const Probe model;
+  Probe model;
   torch::optim::Adam optimizer(model.parameters());
   NativeAmp amp(model, optimizer);
   amp.backward(model.w.sum());

@@ -21,10 +21,9 @@ class Dispatcher {
   };
 
   /// The callbacks that save must be last in the list.
-  Dispatcher(Context& context, Module& module,
-             const std::vector<std::shared_ptr<Callback>>& callbacks, ErrorContext& errors,
-             OrderGuard& guard, RankSync& sync)
-      : context_(context), errors_(errors), guard_(guard), sync_(sync) {
+  Dispatcher(Module& module, const std::vector<std::shared_ptr<Callback>>& callbacks,
+             ErrorContext& errors, OrderGuard& guard, RankSync& sync)
+      : module_(module), errors_(errors), guard_(guard), sync_(sync) {
     for (const auto& callback : callbacks) all_.push_back({callback.get(), callback->role()});
     // Ahead of the callbacks that save, or a checkpoint would miss what the module does in a hook.
     all_.insert(std::ranges::find_if(all_, saves), {&module, Callback::Role::general});
@@ -37,7 +36,7 @@ class Dispatcher {
     const auto savers = std::ranges::find_if(listening, saves);
     const auto call_one = [&](const Listener& listener) {
       auto& owner = static_cast<Owner&>(*listener.hooks);
-      invoke(owner, hook.name, [&] { (owner.*hook.function)(context_, arguments...); });
+      invoke(owner, hook.name, [&] { (owner.*hook.function)(module_.context(), arguments...); });
     };
     std::for_each(listening.begin(), savers, call_one);
     if (hook.sync != Sync::none) sync_.meet(hook.name);
@@ -88,7 +87,7 @@ class Dispatcher {
     return listener.role == Callback::Role::checkpoint;
   }
 
-  Context& context_;
+  Module& module_;
   ErrorContext& errors_;
   OrderGuard& guard_;
   RankSync& sync_;

@@ -71,7 +71,7 @@ class Run {
   // Logs and hooks.
   MetricLog log{trainer.output, group, device, backlog, progress, window};
   RankSync sync{group, log, backlog, progress, options.handle_signals};
-  Dispatcher hooks{context, module, trainer.callbacks, errors, guard, sync};
+  Dispatcher hooks{module, trainer.callbacks, errors, guard, sync};
   std::unique_ptr<SyncBatchNorm> sync_batch_norm = options.sync_batchnorm && group.size() > 1
                                                        ? std::make_unique<SyncBatchNorm>(group)
                                                        : nullptr;

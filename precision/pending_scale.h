@@ -13,7 +13,7 @@ namespace fulmen::detail {
 
 /// What is still to be done to gradients as they lie in memory. The update does it on its way,
 /// which saves a pass for each.
-struct GradientTreatment {
+struct PendingScale {
   bool is_none() const { return unscale == 1 && clip == 1 && limit == kNoLimit; }
 
   static constexpr double kNoLimit = std::numeric_limits<double>::infinity();
@@ -23,12 +23,12 @@ struct GradientTreatment {
   double limit = kNoLimit;
 };
 
-/// A treatment as a kernel applies it to one value.
-struct ValueTreatment {
-  FULMEN_SHARED explicit ValueTreatment(const GradientTreatment& treatment)
-      : unscale(static_cast<float>(treatment.unscale)),
-        clip(static_cast<float>(treatment.clip)),
-        limit(static_cast<float>(treatment.limit)) {}
+/// The same, as a kernel applies it to one value.
+struct ValueScale {
+  FULMEN_SHARED explicit ValueScale(const PendingScale& pending)
+      : unscale(static_cast<float>(pending.unscale)),
+        clip(static_cast<float>(pending.clip)),
+        limit(static_cast<float>(pending.limit)) {}
 
   FULMEN_SHARED float operator()(float scaled) const {
     float gradient = scaled * unscale * clip;
