@@ -2,6 +2,11 @@
 
 namespace fulmen::detail {
 
+DataLoaderOptions options_for(Split split, DataLoaderOptions options) {
+  if (split != Split::train) options.shuffle = options.drop_last = false;
+  return options;
+}
+
 void describe_allow_overlap(Schema& schema, bool& allow_overlap) {
   schema.field("allow_overlap", allow_overlap, "Let a score have samples that were trained on");
 }

@@ -2,17 +2,29 @@
 
 #include <fulmen/data/data_module.h>
 #include <fulmen/data/fixed_options.h>
+#include <fulmen/data/split.h>
 
 namespace fulmen::detail {
 
 /// A data module whose state records what was trained on.
 class BuiltInData : public DataModule, public HasFixedOptions {
  public:
+  std::optional<DataLoader> train_dataloader() override { return loader_of(Split::train); }
+  std::optional<DataLoader> val_dataloader() override { return loader_of(Split::val); }
+  std::optional<DataLoader> test_dataloader() override { return loader_of(Split::test); }
+  std::optional<DataLoader> predict_dataloader() override { return loader_of(Split::predict); }
+
   /// Takes only that record from the state, for a run that starts from a part of the weights.
   virtual void load_split(const State& state) = 0;
   /// For a new fit from all of the weights, whose data may be quite another.
   virtual void load_for_fine_tuning(const State& state) { load_split(state); }
+
+ private:
+  virtual std::optional<DataLoader> loader_of(Split split) = 0;
 };
+
+/// Outside training, a loader gives every sample, in order.
+DataLoaderOptions options_for(Split split, DataLoaderOptions options);
 
 /// The last sentence of a message about training samples in a score.
 constexpr std::string_view kOverlapAdvice =

@@ -73,14 +73,4 @@ class DataModule : public Stateful {
   int64_t loader_epoch_ = 0;
 };
 
-namespace detail {
-
-/// Evaluation sees every sample, in order.
-inline DataLoaderOptions for_evaluation(DataLoaderOptions options) {
-  options.shuffle = false;
-  options.drop_last = false;
-  return options;
-}
-
-}  // namespace detail
 }  // namespace fulmen

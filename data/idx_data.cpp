@@ -10,7 +10,6 @@
 #include <fulmen/data/idx_data.h>
 #include <fulmen/data/subset.h>
 
-#include <numeric>
 #include <set>
 
 namespace fulmen {
@@ -157,41 +156,25 @@ void IdxData::read_training_files() {
   spread_ = sample.sub(mean_).square().mean({0, 2, 3}, /*keepdim=*/true).sqrt().clamp_min(1e-6);
 }
 
-std::optional<DataLoader> IdxData::loader_over(const Files& files, std::vector<int64_t> rows,
-                                               bool training) const {
-  if (rows.empty()) return std::nullopt;
-  const Images::Treatment treatment{mean_, spread_, training ? options_.crop_padding : 0,
-                                    training && options_.flip};
-  const Batch all{{"x", files.images}, {"y", files.labels}};
-  return DataLoader(
-      detail::subset_of(std::make_shared<Images>(all, files.source, treatment), std::move(rows)),
-      training ? options_.loader : detail::for_evaluation(options_.loader));
-}
-
-std::optional<DataLoader> IdxData::train_dataloader() {
-  read_training_files();
-  holdout_.begin_training();
-  return loader_over(training_files_, rows_[0], /*training=*/true);
-}
-
-std::optional<DataLoader> IdxData::val_dataloader() {
-  read_training_files();
-  return loader_over(training_files_, rows_[1], /*training=*/false);
-}
-
-std::optional<DataLoader> IdxData::test_dataloader() {
-  const Files files = read_files({"t10k", "test"});
+std::optional<DataLoader> IdxData::loader_of(detail::Split split) {
+  const bool trains = split == detail::Split::train;
+  const bool is_share = trains || split == detail::Split::val;
+  if (is_share) read_training_files();
+  const Files files = is_share ? training_files_ : read_files({"t10k", "test"});
   if (!mean_.defined()) read_training_files();
-  return loader_over(files, holdout_.rows_to_score(samples_in(files), "data.path"),
-                     /*training=*/false);
-}
+  if (trains) holdout_.begin_training();
 
-std::optional<DataLoader> IdxData::predict_dataloader() {
-  const Files files = read_files({"t10k", "test"});
-  if (!mean_.defined()) read_training_files();
-  std::vector<int64_t> rows(files.labels.size(0));
-  std::iota(rows.begin(), rows.end(), 0);
-  return loader_over(files, std::move(rows), /*training=*/false);
+  const Images::Treatment treatment{mean_, spread_, trains ? options_.crop_padding : 0,
+                                    trains && options_.flip};
+  std::shared_ptr<const Dataset> images = std::make_shared<Images>(
+      Batch{{"x", files.images}, {"y", files.labels}}, files.source, treatment);
+  if (split != detail::Split::predict) {
+    images = detail::subset_of(images,
+                               is_share ? rows_.at(static_cast<size_t>(split))
+                                        : holdout_.rows_to_score(samples_in(files), "data.path"));
+  }
+  if (images->size() == 0) return std::nullopt;
+  return DataLoader(images, detail::options_for(split, options_.loader));
 }
 
 State IdxData::state_dict() const {

@@ -24,11 +24,6 @@ class IdxData : public detail::BuiltInData {
   using Options = IdxDataOptions;
   explicit IdxData(const Options& options);
 
-  std::optional<DataLoader> train_dataloader() override;
-  std::optional<DataLoader> val_dataloader() override;
-  std::optional<DataLoader> test_dataloader() override;
-  std::optional<DataLoader> predict_dataloader() override;
-
   State state_dict() const override;
   void load_state_dict(const State& state) override;
   void load_split(const State& state) override;
@@ -45,8 +40,7 @@ class IdxData : public detail::BuiltInData {
   detail::Samples samples_in(const Files& files) const;
   /// Splits them, and takes the mean and the spread from them unless a checkpoint has told those.
   void read_training_files();
-  std::optional<DataLoader> loader_over(const Files& files, std::vector<int64_t> rows,
-                                        bool training) const;
+  std::optional<DataLoader> loader_of(detail::Split split) override;
 
   Options options_;
   detail::Holdout holdout_;

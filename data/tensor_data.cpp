@@ -5,8 +5,19 @@
 #include <fulmen/data/names_state.h>
 #include <fulmen/data/subset.h>
 #include <fulmen/data/tensor_data.h>
+#include <fulmen/data/tensor_file.h>
 
 namespace fulmen {
+namespace {
+
+// Each split's file, and the option that names it.
+auto files_by_split(const TensorDataOptions& options) {
+  return std::array{std::pair(options.train, "data.train"), std::pair(options.val, "data.val"),
+                    std::pair(options.test, "data.test"),
+                    std::pair(options.predict, "data.predict")};
+}
+
+}  // namespace
 
 void TensorDataOptions::describe(Schema& schema) {
   schema.field("train", train, "Safetensors file to train on; built-in models want x and y");
@@ -36,9 +47,7 @@ void TensorData::setup(Stage stage) {
   names.reserve(options_.padding.size());
   for (const auto& [name, value] : options_.padding) names.push_back(name);
   detail::NamePatterns padded(names);
-  for (const auto& [path, option] :
-       {std::pair(options_.train, "data.train"), std::pair(options_.val, "data.val"),
-        std::pair(options_.test, "data.test"), std::pair(options_.predict, "data.predict")}) {
+  for (const auto& [path, option] : files_by_split(options_)) {
     if (path) detail::require_existing(*path, option);
     if (!path || names.empty()) continue;
     const detail::SafetensorsFile file(*path);
@@ -47,50 +56,26 @@ void TensorData::setup(Stage stage) {
   padded.refuse_unmatched("data.padding", "no tensor of the files");
 }
 
-detail::TensorFile TensorData::read(const std::filesystem::path& path,
-                                    const std::string& option) const {
-  detail::require_existing(path, option);
-  return {
-      path, {options_.padding, options_.padding_side == "left", options_.keep_float64}, inputs_};
-}
-
-DataLoaderOptions TensorData::for_evaluation(std::optional<int64_t> batch_size) const {
-  DataLoaderOptions options = detail::for_evaluation(options_.loader);
-  options.batch_size = batch_size.value_or(options.batch_size);
-  return options;
-}
-
-std::optional<DataLoader> TensorData::train_dataloader() {
-  if (!options_.train) return std::nullopt;
-  const detail::TensorFile file = read(*options_.train, "data.train");
-  inputs_ = file.inputs;
-  holdout_.split(file.samples);
-  holdout_.begin_training();
-  return DataLoader(file.dataset, options_.loader);
-}
-
-std::optional<DataLoader> TensorData::loader_to_score(
-    const std::optional<std::filesystem::path>& path, const std::string& option,
-    std::optional<int64_t> batch_size) const {
+std::optional<DataLoader> TensorData::loader_of(detail::Split split) {
+  using detail::Split;
+  const Split source = split == Split::predict && !options_.predict ? Split::test : split;
+  const auto [path, option] = files_by_split(options_).at(static_cast<size_t>(source));
   if (!path) return std::nullopt;
-  const detail::TensorFile file = read(*path, option);
-  return DataLoader(detail::subset_of(file.dataset, holdout_.rows_to_score(file.samples, option)),
-                    for_evaluation(batch_size));
-}
-
-std::optional<DataLoader> TensorData::val_dataloader() {
-  return loader_to_score(options_.val, "data.val", options_.val_batch_size);
-}
-
-std::optional<DataLoader> TensorData::test_dataloader() {
-  return loader_to_score(options_.test, "data.test", options_.test_batch_size);
-}
-
-std::optional<DataLoader> TensorData::predict_dataloader() {
-  const auto& path = options_.predict ? options_.predict : options_.test;
-  if (!path) return std::nullopt;
-  return DataLoader(read(*path, options_.predict ? "data.predict" : "data.test").dataset,
-                    for_evaluation(options_.predict_batch_size));
+  detail::require_existing(*path, option);
+  detail::TensorFile file(
+      *path, {options_.padding, options_.padding_side == "left", options_.keep_float64}, inputs_);
+  if (split == Split::train) {
+    inputs_ = file.inputs;
+    holdout_.split(file.samples);
+    holdout_.begin_training();
+  } else if (split != Split::predict) {
+    file.dataset = detail::subset_of(file.dataset, holdout_.rows_to_score(file.samples, option));
+  }
+  const std::array<std::optional<int64_t>, 4> batch_sizes = {
+      std::nullopt, options_.val_batch_size, options_.test_batch_size, options_.predict_batch_size};
+  DataLoaderOptions loader = detail::options_for(split, options_.loader);
+  loader.batch_size = batch_sizes.at(static_cast<size_t>(split)).value_or(loader.batch_size);
+  return DataLoader(file.dataset, loader);
 }
 
 State TensorData::state_dict() const {

@@ -2,7 +2,6 @@
 
 #include <fulmen/data/built_in_data.h>
 #include <fulmen/data/holdout.h>
-#include <fulmen/data/tensor_file.h>
 
 namespace fulmen {
 
@@ -32,21 +31,12 @@ class TensorData : public detail::BuiltInData {
   explicit TensorData(const Options& options);
 
   void setup(Stage stage) override;
-  std::optional<DataLoader> train_dataloader() override;
-  std::optional<DataLoader> val_dataloader() override;
-  std::optional<DataLoader> test_dataloader() override;
-  std::optional<DataLoader> predict_dataloader() override;
-
   State state_dict() const override;
   void load_state_dict(const State& state) override { load_split(state); }
   void load_split(const State& state) override;
 
  private:
-  detail::TensorFile read(const std::filesystem::path& path, const std::string& option) const;
-  DataLoaderOptions for_evaluation(std::optional<int64_t> batch_size) const;
-  std::optional<DataLoader> loader_to_score(const std::optional<std::filesystem::path>& path,
-                                            const std::string& option,
-                                            std::optional<int64_t> batch_size) const;
+  std::optional<DataLoader> loader_of(detail::Split split) override;
 
   Options options_;
   detail::Holdout holdout_;

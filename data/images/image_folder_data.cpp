@@ -230,11 +230,10 @@ std::optional<DataLoader> ImageFolderData::loader_of(Split split) {
                          : holdout_.rows_to_score(samples_of(*files, labels), option);
   }
   if (indices.empty()) return std::nullopt;
-  const bool is_training = split == Split::train;
+  const detail::ImageTransform transform(options_.transform, split == Split::train);
   return DataLoader(
-      std::make_shared<Pictures>(files, std::move(labels), std::move(indices),
-                                 detail::ImageTransform(options_.transform, is_training)),
-      is_training ? options_.loader : detail::for_evaluation(options_.loader));
+      std::make_shared<Pictures>(files, std::move(labels), std::move(indices), transform),
+      detail::options_for(split, options_.loader));
 }
 
 DataInfo ImageFolderData::data_info() {

@@ -36,13 +36,6 @@ class ImageFolderData : public detail::BuiltInData {
   using Options = ImageFolderDataOptions;
   explicit ImageFolderData(const Options& options);
 
-  std::optional<DataLoader> train_dataloader() override { return loader_of(detail::Split::train); }
-  std::optional<DataLoader> val_dataloader() override { return loader_of(detail::Split::val); }
-  std::optional<DataLoader> test_dataloader() override { return loader_of(detail::Split::test); }
-  std::optional<DataLoader> predict_dataloader() override {
-    return loader_of(detail::Split::predict);
-  }
-
   DataInfo data_info() override;
   std::string sample_name_column() const override { return "file"; }
   std::string name_of_sample(int64_t index) const override;
@@ -57,7 +50,7 @@ class ImageFolderData : public detail::BuiltInData {
                                                      const std::string& option);
   /// Takes them from the training folder, unless a checkpoint has told them.
   void find_classes();
-  std::optional<DataLoader> loader_of(detail::Split split);
+  std::optional<DataLoader> loader_of(detail::Split split) override;
 
   Options options_;
   std::vector<std::string> classes_;

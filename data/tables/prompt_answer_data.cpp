@@ -124,9 +124,8 @@ std::vector<detail::FixedOption> PromptAnswerData::fixed_options() const {
           FixedOption::of("answer_end", options_.answer_end, kForEvaluation)};
 }
 
-DataLoaderOptions PromptAnswerData::loader_options(detail::Split split,
-                                                   const DataLoaderOptions& given) const {
-  DataLoaderOptions options = split == detail::Split::train ? given : detail::for_evaluation(given);
+DataLoaderOptions PromptAnswerData::loader_options(detail::Split split) const {
+  DataLoaderOptions options = options_.loader;
   // Padding would come between a prompt and what is sampled after it.
   if (split == detail::Split::predict) options.batch_size = 1;
   return options;

@@ -47,8 +47,7 @@ class PromptAnswerData : public detail::TableModule {
                       const std::vector<int64_t>& rows, const State& state) override;
   detail::TableRequest request(detail::Split split) const override;
   std::shared_ptr<const Dataset> dataset_of(Rows rows) override;
-  DataLoaderOptions loader_options(detail::Split split,
-                                   const DataLoaderOptions& given) const override;
+  DataLoaderOptions loader_options(detail::Split split) const override;
   std::vector<int32_t> prompt_ids(std::string_view prompt);
 
   Options options_;

@@ -171,10 +171,6 @@ std::optional<TableModule::Rows> TableModule::rows_of(Split split) {
   return rows;
 }
 
-DataLoaderOptions TableModule::loader_options(Split split, const DataLoaderOptions& given) const {
-  return split == Split::train ? given : for_evaluation(given);
-}
-
 std::optional<DataLoader> TableModule::loader_of(Split split) {
   // Without a target, there is nothing that prediction needs of the training file.
   if (setup_.target || split != Split::predict) prepare();
@@ -185,7 +181,7 @@ std::optional<DataLoader> TableModule::loader_of(Split split) {
     dataset = dataset_of(std::move(*rows));
   }
   if (split == Split::train) holdout_.begin_training();
-  return DataLoader(dataset, loader_options(split, setup_.loader));
+  return DataLoader(dataset, options_for(split, loader_options(split)));
 }
 
 DataInfo TableModule::data_info() {

@@ -10,11 +10,6 @@ namespace fulmen::detail {
 /// A file is read when it is first needed, so prediction needs no training file.
 class TableModule : public BuiltInData {
  public:
-  std::optional<DataLoader> train_dataloader() override { return loader_of(Split::train); }
-  std::optional<DataLoader> val_dataloader() override { return loader_of(Split::val); }
-  std::optional<DataLoader> test_dataloader() override { return loader_of(Split::test); }
-  std::optional<DataLoader> predict_dataloader() override { return loader_of(Split::predict); }
-
   DataInfo data_info() override;
   std::string sample_name_column() const override;
   std::string name_of_sample(int64_t index) const override;
@@ -71,7 +66,7 @@ class TableModule : public BuiltInData {
   /// What it has learned.
   virtual Stateful* learned() { return nullptr; }
   virtual std::shared_ptr<const Dataset> dataset_of(Rows rows) = 0;
-  virtual DataLoaderOptions loader_options(Split split, const DataLoaderOptions& given) const;
+  virtual DataLoaderOptions loader_options(Split /*split*/) const { return setup_.loader; }
 
   std::shared_ptr<const Table> read(const std::filesystem::path& path, const std::string& option,
                                     Split split) const;
@@ -80,7 +75,7 @@ class TableModule : public BuiltInData {
   Samples samples_in(const Table& table, const std::vector<double>& targets);
   void read_main_file();
   std::optional<Rows> rows_of(Split split);
-  std::optional<DataLoader> loader_of(Split split);
+  std::optional<DataLoader> loader_of(Split split) override;
 
   Setup setup_;
   Holdout holdout_;

@@ -145,25 +145,6 @@ detail::TextHoldout::Text TextData::read_text() {
   return {path, corpus_.get(), bytes_};
 }
 
-std::optional<DataLoader> TextData::train_dataloader() {
-  const detail::TextHoldout::Text text = read_text();
-  const int64_t end = holdout_.train_size(text);
-  holdout_.begin_training(text, end);
-  const auto cut = options_.loader.shuffle ? Blocks::Cut::shifted : Blocks::Cut::fixed;
-  return DataLoader(std::make_shared<Blocks>(corpus_, text.path, 0, end, options_.block_size, cut),
-                    options_.loader);
-}
-
-std::optional<DataLoader> TextData::val_dataloader() {
-  const detail::TextHoldout::Text text = read_text();
-  const int64_t begin = holdout_.train_size(text);
-  if (begin == corpus_->size()) return std::nullopt;
-  // The last training token is the context of the first validation target.
-  return DataLoader(std::make_shared<Blocks>(corpus_, text.path, begin - 1, corpus_->size(),
-                                             options_.block_size, Blocks::Cut::complete),
-                    detail::for_evaluation(options_.loader));
-}
-
 std::vector<detail::FixedOption> TextData::fixed_options() const {
   return {detail::tokenizer_option(tokenizer_.get())};
 }
@@ -180,12 +161,29 @@ at::Tensor TextData::tokens_of(const std::string& prompt) {
   return at::tensor(ids, at::kInt).to(at::kLong).unsqueeze(0);
 }
 
-std::optional<DataLoader> TextData::predict_dataloader() {
-  std::vector<at::Tensor> prompts;
-  prompts.reserve(options_.prompts.size());
-  for (const std::string& prompt : options_.prompts) prompts.push_back(tokens_of(prompt));
-  return DataLoader(std::make_shared<Prompts>(std::move(prompts)),
-                    {.batch_size = 1, .prefetch = 0});
+std::optional<DataLoader> TextData::loader_of(detail::Split split) {
+  if (split == detail::Split::predict) {
+    std::vector<at::Tensor> prompts;
+    prompts.reserve(options_.prompts.size());
+    for (const std::string& prompt : options_.prompts) prompts.push_back(tokens_of(prompt));
+    return DataLoader(std::make_shared<Prompts>(std::move(prompts)),
+                      {.batch_size = 1, .prefetch = 0});
+  }
+  const detail::TextHoldout::Text text = read_text();
+  const int64_t train_size = holdout_.train_size(text);
+  const auto blocks = [&](int64_t begin, int64_t end, Blocks::Cut cut) {
+    return DataLoader(
+        std::make_shared<Blocks>(corpus_, text.path, begin, end, options_.block_size, cut),
+        detail::options_for(split, options_.loader));
+  };
+  if (split == detail::Split::train) {
+    holdout_.begin_training(text, train_size);
+    return blocks(0, train_size,
+                  options_.loader.shuffle ? Blocks::Cut::shifted : Blocks::Cut::fixed);
+  }
+  if (train_size == corpus_->size()) return std::nullopt;
+  // The last training token is the context of the first validation target.
+  return blocks(train_size - 1, corpus_->size(), Blocks::Cut::complete);
 }
 
 std::optional<std::string> TextData::render(const Batch& prediction) const {

@@ -37,12 +37,9 @@ class TextData : public detail::BuiltInData {
   explicit TextData(const Options& options);
 
   void setup(Stage stage) override;
-  std::optional<DataLoader> train_dataloader() override;
-  std::optional<DataLoader> val_dataloader() override;
   std::optional<DataLoader> test_dataloader() override { return val_dataloader(); }
-  std::optional<DataLoader> predict_dataloader() override;
-  /// The text of a prediction's "tokens".
   DataInfo data_info() override { return {.has_next_tokens = true}; }
+  /// The text of a prediction's "tokens".
   std::optional<std::string> render(const Batch& prediction) const override;
 
   State state_dict() const override { return holdout_.state_dict(); }
@@ -57,6 +54,7 @@ class TextData : public detail::BuiltInData {
  private:
   detail::TextHoldout::Text read_text();
   at::Tensor tokens_of(const std::string& prompt);
+  std::optional<DataLoader> loader_of(detail::Split split) override;
 
   Options options_;
   std::shared_ptr<detail::Tokenizer> tokenizer_;
