@@ -2,7 +2,6 @@
 #include <fulmen/core/progress_note.h>
 #include <fulmen/data/tables/prompt_answer_data.h>
 #include <fulmen/data/tables/token_rows.h>
-#include <fulmen/data/text/tokenizer.h>
 
 namespace fulmen {
 namespace {
@@ -70,20 +69,19 @@ std::vector<int32_t> PromptAnswerData::prompt_ids(std::string_view prompt) {
   return ids;
 }
 
-std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(Rows rows) {
+std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(detail::TableRows rows) {
   const detail::Table& table = *rows.table;
   const bool predicts = rows.split == detail::Split::predict;
-  const detail::Vocabulary::Roles& roles = tokenizer_->roles();
-  const auto samples = std::make_shared<detail::TokenRows>(detail::TokenRows::Layout{
-      detail::TokenRows::SecondPart::answer, roles.padding.value_or(roles.end_of_text.value_or(0)),
-      predicts ? std::nullopt : options_.tokens.padded_length(), table.path});
+  // A prompt that is to be continued is never padded.
+  const auto samples =
+      std::make_shared<detail::TokenRows>(detail::TokenRows::SecondPart::answer, rows,
+                                          predicts ? TokenOptions() : options_.tokens, *tokenizer_);
   const size_t prompts = table.find(options_.prompt).value();
   const size_t answers = predicts ? 0 : table.find(options_.answer).value();
   const int64_t most = options_.tokens.length();
   detail::ProgressNote progress("Tokenizing " + table.path.string(), rows.indices.size());
   std::vector<int64_t> unanswered;
   std::vector<int64_t> cut_off;
-  detail::LongRows long_rows(options_.tokens);
   for (const int64_t row : rows.indices) {
     progress.advance(1);
     std::vector<int32_t> ids = prompt_ids(table.text(row, prompts));
@@ -95,13 +93,13 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(Rows rows) {
     } else {
       tokenizer_->encode(table.text(row, answers), /*more_follows=*/false, ids);
       ids.insert(ids.end(), end_ids_.begin(), end_ids_.end());
-      long_rows.check(row, std::ssize(ids));
+      samples->count_tokens(row, std::ssize(ids));
       prompt_length < most
           ? samples->add(std::span(ids).first(std::min(std::ssize(ids), most)), prompt_length)
           : cut_off.push_back(row);
     }
   }
-  long_rows.report(table);
+  samples->report_long_rows(table);
   leave_out(table, unanswered, rows.indices.size(), "have no answer");
   leave_out(table, cut_off, rows.indices.size() - unanswered.size(),
             "have no answer within data.max_length");

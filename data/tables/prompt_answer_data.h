@@ -46,7 +46,7 @@ class PromptAnswerData : public detail::TableModule {
   bool was_trained_on(const std::shared_ptr<const detail::Table>& table,
                       const std::vector<int64_t>& rows, const State& state) override;
   detail::TableRequest request(detail::Split split) const override;
-  std::shared_ptr<const Dataset> dataset_of(Rows rows) override;
+  std::shared_ptr<const Dataset> dataset_of(detail::TableRows rows) override;
   DataLoaderOptions loader_options(detail::Split split) const override;
   std::vector<int32_t> prompt_ids(std::string_view prompt);
 

@@ -16,33 +16,28 @@ using detail::ColumnKind;
 // Rows are encoded batch by batch, since one-hot columns would take far more memory.
 class EncodedRows : public Dataset {
  public:
-  EncodedRows(std::shared_ptr<const detail::Table> table, std::vector<int64_t> indices,
-              detail::FeatureEncoder encoder, Batch others)
-      : table_(std::move(table)),
-        indices_(std::move(indices)),
-        encoder_(std::move(encoder)),
-        others_(std::move(others)) {}
+  EncodedRows(detail::TableRows rows, detail::FeatureEncoder encoder)
+      : rows_(std::move(rows)), encoder_(std::move(encoder)), targets_(rows_.targets) {}
 
-  int64_t size() const override { return std::ssize(indices_); }
-  std::string source() const override { return table_->path; }
+  int64_t size() const override { return std::ssize(rows_.indices); }
+  std::string source() const override { return rows_.table->path; }
 
   Batch load(std::span<const int64_t> rows, uint64_t seed) const override {
     const at::Tensor x = at::zeros({std::ssize(rows), encoder_.width()}, at::kFloat);
     auto* next = x.data_ptr<float>();
     for (const int64_t row : rows) {
-      encoder_.encode(table_->row(indices_.at(row)), next);
+      encoder_.encode(rows_.table->row(rows_.indices.at(row)), next);
       next += encoder_.width();
     }
     Batch batch{{"x", x}};
-    for (const auto& [name, tensor] : others_.load(rows, seed)) batch.set(name, tensor);
+    for (const auto& [name, tensor] : targets_.load(rows, seed)) batch.set(name, tensor);
     return batch;
   }
 
  private:
-  std::shared_ptr<const detail::Table> table_;
-  std::vector<int64_t> indices_;
+  detail::TableRows rows_;
   detail::FeatureEncoder encoder_;
-  TensorDataset others_;
+  TensorDataset targets_;
 };
 
 }  // namespace
@@ -169,13 +164,10 @@ DataInfo TableData::data_info() {
   return info;
 }
 
-std::shared_ptr<const Dataset> TableData::dataset_of(Rows rows) {
+std::shared_ptr<const Dataset> TableData::dataset_of(detail::TableRows rows) {
   detail::FeatureEncoder encoder(features_, *rows.table, rows.indices, options_.standardize,
                                  options_.allow_unseen);
-  Batch others{{"y", rows.target}};
-  if (rows.weights) others.set("sample_weight", *rows.weights);
-  return std::make_shared<EncodedRows>(rows.table, std::move(rows.indices), std::move(encoder),
-                                       std::move(others));
+  return std::make_shared<EncodedRows>(std::move(rows), std::move(encoder));
 }
 
 }  // namespace fulmen

@@ -43,7 +43,7 @@ class TableData : public detail::TableModule {
                       const std::vector<int64_t>& rows, const State& state) override;
   void learn(const detail::Table& table, const std::vector<int64_t>& training_rows) override;
   Stateful* learned() override { return &features_; }
-  std::shared_ptr<const Dataset> dataset_of(Rows rows) override;
+  std::shared_ptr<const Dataset> dataset_of(detail::TableRows rows) override;
 
   Options options_;
   detail::Features features_;

@@ -136,18 +136,15 @@ void TableModule::prepare() {
   is_prepared_ = true;
 }
 
-std::optional<TableModule::Rows> TableModule::rows_of(Split split) {
+TableRows TableModule::rows_of(Split split) {
   const TableSplitOptions& files = setup_.split;
-  Rows rows{split};
+  TableRows rows{split};
   std::vector<double> own_targets;
   if (split == Split::predict) {
     const auto& path = files.predict ? files.predict : files.test ? files.test : setup_.path;
-    if (!path) return std::nullopt;
-    rows.table = predicted_table_ = read(*path,
-                                         files.predict ? "data.predict"
-                                         : files.test  ? "data.test"
-                                                       : "data.path",
-                                         split);
+    const char* option = files.predict ? "data.predict" : files.test ? "data.test" : "data.path";
+    if (!path) return rows;
+    rows.table = predicted_table_ = read(*path, option, split);
     own_targets = targets_in(*rows.table, split);
     rows.indices.resize(rows.table->size());
     std::iota(rows.indices.begin(), rows.indices.end(), 0);
@@ -162,12 +159,9 @@ std::optional<TableModule::Rows> TableModule::rows_of(Split split) {
     rows.table = main_table_;
     rows.indices = main_rows_.at(static_cast<size_t>(split));
   }
-  if (rows.indices.empty()) return std::nullopt;
-  if (const std::optional<Target>& target = setup_.target) {
-    rows.target = target->tensor_of(
-        values_at(rows.table == main_table_ ? main_targets_ : own_targets, rows.indices));
-    rows.weights = target->weights_of(rows.target, split == Split::train);
-  }
+  const std::vector<double>& targets = rows.table == main_table_ ? main_targets_ : own_targets;
+  if (setup_.target)
+    rows.targets = setup_.target->batch_of(values_at(targets, rows.indices), split == Split::train);
   return rows;
 }
 
@@ -176,9 +170,9 @@ std::optional<DataLoader> TableModule::loader_of(Split split) {
   if (setup_.target || split != Split::predict) prepare();
   std::shared_ptr<const Dataset>& dataset = datasets_.at(static_cast<size_t>(split));
   if (!dataset) {
-    std::optional<Rows> rows = rows_of(split);
-    if (!rows) return std::nullopt;
-    dataset = dataset_of(std::move(*rows));
+    TableRows rows = rows_of(split);
+    if (rows.indices.empty()) return std::nullopt;
+    dataset = dataset_of(std::move(rows));
   }
   if (split == Split::train) holdout_.begin_training();
   return DataLoader(dataset, options_for(split, loader_options(split)));

@@ -6,6 +6,15 @@
 
 namespace fulmen::detail {
 
+/// The samples of one split.
+struct TableRows {
+  Split split;
+  std::shared_ptr<const Table> table;
+  std::vector<int64_t> indices;
+  /// From `Target::batch_of`, with a row for each index. Empty if there is no target.
+  Batch targets;
+};
+
 /// What the data modules on tables share: their files, the split, the target and the checkpoint.
 /// A file is read when it is first needed, so prediction needs no training file.
 class TableModule : public BuiltInData {
@@ -30,15 +39,6 @@ class TableModule : public BuiltInData {
     std::optional<std::string> id_column;
     /// The options that a checkpoint must agree with, by name.
     std::map<std::string, std::string> fixed_options;
-  };
-  /// The samples of one split.
-  struct Rows {
-    Split split;
-    std::shared_ptr<const Table> table;
-    std::vector<int64_t> indices;
-    /// If there is a target: its tensor, and perhaps "sample_weight".
-    at::Tensor target;
-    std::optional<at::Tensor> weights;
   };
 
   explicit TableModule(Setup setup);
@@ -65,7 +65,7 @@ class TableModule : public BuiltInData {
   virtual void learn(const Table& /*table*/, const std::vector<int64_t>& /*training_rows*/) {}
   /// What it has learned.
   virtual Stateful* learned() { return nullptr; }
-  virtual std::shared_ptr<const Dataset> dataset_of(Rows rows) = 0;
+  virtual std::shared_ptr<const Dataset> dataset_of(TableRows rows) = 0;
   virtual DataLoaderOptions loader_options(Split /*split*/) const { return setup_.loader; }
 
   std::shared_ptr<const Table> read(const std::filesystem::path& path, const std::string& option,
@@ -74,7 +74,7 @@ class TableModule : public BuiltInData {
   std::vector<double> targets_in(const Table& table, Split split) const;
   Samples samples_in(const Table& table, const std::vector<double>& targets);
   void read_main_file();
-  std::optional<Rows> rows_of(Split split);
+  TableRows rows_of(Split split);
   std::optional<DataLoader> loader_of(Split split) override;
 
   Setup setup_;

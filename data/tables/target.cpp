@@ -177,16 +177,16 @@ void Target::fit(const std::vector<double>& values) {
   if (options_.classes.empty()) info_.positive_class = positive_class_of(info_.classes, counts_);
 }
 
-at::Tensor Target::tensor_of(std::vector<double> values) const {
+Batch Target::batch_of(std::vector<double> values, bool is_training) const {
   const at::Tensor all = at::from_blob(values.data(), {std::ssize(values)}, at::kDouble);
-  return is_class() ? all.nan_to_num_(-100).to(at::kLong)
-                    : all.sub_(info_.target_mean).div_(info_.target_std).to(at::kFloat);
-}
-
-std::optional<at::Tensor> Target::weights_of(const at::Tensor& labels, bool is_training) const {
-  if (info_.class_weights.empty()) return std::nullopt;
-  if (!is_training) return labels.new_ones(labels.sizes(), at::kFloat);
-  return at::tensor(info_.class_weights, at::kDouble).to(at::kFloat).index_select(0, labels);
+  const at::Tensor y = is_class()
+                           ? all.nan_to_num_(-100).to(at::kLong)
+                           : all.sub_(info_.target_mean).div_(info_.target_std).to(at::kFloat);
+  if (info_.class_weights.empty()) return {{"y", y}};
+  const at::Tensor weights = at::tensor(info_.class_weights, at::kDouble).to(at::kFloat);
+  return {
+      {"y", y},
+      {"sample_weight", is_training ? weights.index_select(0, y) : weights.new_ones(y.sizes())}};
 }
 
 State Target::state_dict() const {

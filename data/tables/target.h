@@ -27,10 +27,9 @@ class Target : public Stateful {
   void fit(const std::vector<double>& values);
 
   bool is_class() const { return !info_.classes.empty(); }
-  /// Int64 or float32. Where there is no value, it holds -100 or NaN.
-  at::Tensor tensor_of(std::vector<double> values) const;
-  /// Each sample's weight in the loss, if there are class weights.
-  std::optional<at::Tensor> weights_of(const at::Tensor& labels, bool is_training) const;
+  /// "y" as int64 or float32, with -100 or NaN where there is no value. With class weights, also
+  /// each sample's "sample_weight".
+  Batch batch_of(std::vector<double> values, bool is_training) const;
   const DataInfo& info() const { return info_; }
 
   State state_dict() const override;

@@ -3,7 +3,6 @@
 #include <fulmen/core/progress_note.h>
 #include <fulmen/data/tables/text_classification_data.h>
 #include <fulmen/data/tables/token_rows.h>
-#include <fulmen/data/text/tokenizer.h>
 
 namespace fulmen {
 namespace {
@@ -82,7 +81,7 @@ std::vector<detail::FixedOption> TextClassificationData::fixed_options() const {
           detail::FixedOption::of("text_pair", options_.text_pair)};
 }
 
-std::shared_ptr<const Dataset> TextClassificationData::dataset_of(Rows rows) {
+std::shared_ptr<const Dataset> TextClassificationData::dataset_of(detail::TableRows rows) {
   const detail::Table& table = *rows.table;
   const detail::Pipeline::Template& parts =
       tokenizer_->template_for(options_.text_pair.has_value());
@@ -90,22 +89,18 @@ std::shared_ptr<const Dataset> TextClassificationData::dataset_of(Rows rows) {
       std::ranges::count_if(parts, [](const auto& part) { return part.id >= 0; });
   const int64_t room = options_.tokens.length() - special;
   if (room < 1) throw OptionError("data.max_length", "leaves no room for the text. Raise it.");
-  const detail::Vocabulary::Roles& roles = tokenizer_->roles();
   const auto samples = std::make_shared<detail::TokenRows>(
-      detail::TokenRows::Layout{detail::TokenRows::SecondPart::second_text,
-                                roles.padding.value_or(roles.end_of_text.value_or(0)),
-                                options_.tokens.padded_length(), table.path});
+      detail::TokenRows::SecondPart::second_text, rows, options_.tokens, *tokenizer_);
   const size_t first_column = table.find(options_.text).value();
   const auto second_column = options_.text_pair ? table.find(*options_.text_pair) : std::nullopt;
   detail::ProgressNote progress("Tokenizing " + table.path.string(), rows.indices.size());
-  detail::LongRows long_rows(options_.tokens);
   std::vector<int64_t> empty;
   for (const int64_t row : rows.indices) {
     std::vector<int32_t> first = tokenizer_->encode(table.text(row, first_column));
     std::vector<int32_t> second =
         tokenizer_->encode(second_column ? table.text(row, *second_column) : "");
     if (first.empty()) empty.push_back(row);
-    long_rows.check(row, std::ssize(first) + std::ssize(second) + special);
+    samples->count_tokens(row, std::ssize(first) + std::ssize(second) + special);
     truncate_pair(first, second, room);
     add_in_template(*samples, parts, first, second);
     progress.advance(1);
@@ -114,10 +109,7 @@ std::shared_ptr<const Dataset> TextClassificationData::dataset_of(Rows rows) {
     warn(fmt::format("{}: the text is empty in {} row(s), from this one on.",
                      table.place(empty.front()), empty.size()));
   }
-  long_rows.report(table);
-  Batch others{{"labels", rows.target}};
-  if (rows.weights) others.set("sample_weight", *rows.weights);
-  samples->set_others(std::move(others));
+  samples->report_long_rows(table);
   return samples;
 }
 

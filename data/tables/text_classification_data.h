@@ -37,7 +37,7 @@ class TextClassificationData : public detail::TableModule {
   std::vector<std::string> input_columns(const detail::Table& table,
                                          const std::vector<int64_t>& rows) override;
   detail::TableRequest request(detail::Split split) const override;
-  std::shared_ptr<const Dataset> dataset_of(Rows rows) override;
+  std::shared_ptr<const Dataset> dataset_of(detail::TableRows rows) override;
 
   Options options_;
   std::shared_ptr<detail::Tokenizer> tokenizer_;

@@ -25,10 +25,6 @@ struct TokenOptions {
     schema.field("padding", padding, "Pad to the batch's longest sample, or always to max_length")
         .one_of({"longest", "max_length"});
   }
-  /// Unset if it depends on the batch.
-  std::optional<int64_t> padded_length() const {
-    return padding == "max_length" ? std::optional(length()) : std::nullopt;
-  }
   int64_t length() const { return max_length.value_or(kUsualLength); }
 };
 

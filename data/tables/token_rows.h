@@ -1,8 +1,8 @@
 #pragma once
 
-#include <fulmen/data/dataset.h>
-#include <fulmen/data/tables/table.h>
+#include <fulmen/data/tables/table_module.h>
 #include <fulmen/data/tables/token_options.h>
+#include <fulmen/data/text/tokenizer.h>
 
 namespace fulmen::detail {
 
@@ -11,29 +11,25 @@ class TokenRows : public Dataset {
  public:
   /// What becomes of the second part of each sample.
   enum class SecondPart : uint8_t {
-    /// It is 1 in "token_type_ids".
+    /// It is 1 in "token_type_ids". The table's target is "labels".
     second_text,
     /// It is all that "labels" holds. "x" and "y" are the same for fulmen's own models, which
     /// take the labels shifted.
     answer,
   };
-  struct Layout {
-    SecondPart second_part;
-    int32_t padding_id;
-    /// Unset, a batch is as long as its longest sample.
-    std::optional<int64_t> length;
-    std::string source;
-  };
 
-  explicit TokenRows(Layout layout) : layout_(std::move(layout)) {}
+  TokenRows(SecondPart second_part, const TableRows& rows, TokenOptions options,
+            const Tokenizer& tokenizer);
 
   void add(std::span<const int32_t> ids, int64_t second_start);
-  /// Tensors with a row for each sample, to go along.
-  void set_others(Batch others) { others_.emplace(std::move(others)); }
+  /// Notes how many tokens a row of the table has before it is cut.
+  void count_tokens(int64_t row, int64_t tokens);
+  /// Throws InputError if some had too many, unless the user has asked for them to be cut.
+  void report_long_rows(const Table& table) const;
 
   int64_t size() const override { return std::ssize(samples_); }
   Batch load(std::span<const int64_t> rows, uint64_t seed) const override;
-  std::string source() const override { return layout_.source; }
+  std::string source() const override { return source_; }
 
  private:
   struct Sample {
@@ -42,25 +38,15 @@ class TokenRows : public Dataset {
     int64_t second_start;
   };
 
-  Layout layout_;
+  SecondPart second_part_;
+  TokenOptions options_;
+  int32_t padding_id_;
+  std::string source_;
+  TensorDataset targets_;
   std::vector<int32_t> ids_;
   std::vector<Sample> samples_;
-  std::optional<TensorDataset> others_;
-};
-
-/// The rows that have more tokens than `max_length`.
-class LongRows {
- public:
-  explicit LongRows(TokenOptions options) : options_(std::move(options)) {}
-
-  void check(int64_t row, int64_t tokens);
-  /// Throws InputError if there are any, unless the user has asked for them to be cut.
-  void report(const Table& table) const;
-
- private:
-  TokenOptions options_;
-  std::vector<int64_t> rows_;
-  int64_t longest_ = 0;
+  std::vector<int64_t> long_rows_;
+  int64_t most_tokens_ = 0;
 };
 
 }  // namespace fulmen::detail
