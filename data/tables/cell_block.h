@@ -63,7 +63,11 @@ class CellBlock {
   }
   /// `is_typed` if the format tells text from numbers and from missing values, as CSV does not.
   void set_text(int64_t row, size_t column, std::string_view text, bool is_typed = false);
-  /// For a column that is to hold numbers, or may.
+  /// Whether the column holds numbers, or may. Only such a column takes `set_number`.
+  bool takes_numbers(size_t column) const {
+    return columns_[column].kind == ColumnKind::infer ||
+           columns_[column].kind == ColumnKind::number;
+  }
   void set_number(int64_t row, size_t column, double number);
 
  private:

@@ -23,11 +23,8 @@ constexpr size_t kMostRowBytes = size_t{64} << 20U;
 struct CsvChunk {
   std::optional<CellBlock> block;
   int64_t lines = 0;
-  /// The first row with a wrong number of cells, by its line in the chunk.
-  CellCounts::Example ragged;
-  int64_t ragged_cells = 0;
-  /// The line of a row in which stray quotes seem to enclose other rows, or 0.
-  int64_t swallowing_line = 0;
+  /// Why a row is refused, with its line in the chunk. The line in the file is known only later.
+  CellCounts::Example problem;
   bool has_filled_row = false;
   /// The rows of empty cells that were kept after the last filled one.
   int64_t empty_rows_at_end = 0;
@@ -60,11 +57,11 @@ class CsvReader {
 
  private:
   [[noreturn]] void refuse_endless_row() const {
-    throw InputError(fmt::format(
-        "{}: {}", builder_.table().place_of_line(lines_ + 1),
-        pending_.empty() ? "there is no header here. Add one, or lower data.skip_rows."
-                         : "a quote is not closed, or the row is longer than 64 MB. Close the "
-                           "quote, or set data.quoting to false if quotes are ordinary text."));
+    builder_.refuse_row(lines_ + 1,
+                        pending_.empty()
+                            ? "there is no header here. Add one, or lower data.skip_rows."
+                            : "a quote is not closed, or the row is longer than 64 MB. Close the "
+                              "quote, or set data.quoting to false if quotes are ordinary text.");
   }
 
   void read_header() {
@@ -89,19 +86,18 @@ class CsvReader {
 
   // The bytes of the whole rows at the text's start: about a chunk's worth, if there are as many.
   size_t whole_rows_in(std::string_view text) const {
+    arrow::csv::ParseOptions options = dialect_.parse_options();
+    std::shared_ptr<arrow::Buffer> whole;
+    std::shared_ptr<arrow::Buffer> partial;
     // A chunk has a cost for each column, so it should have some dozens of rows.
     for (size_t size = std::max(kChunkBytes, 256 * columns_.size());; size *= 2) {
       const std::string_view start = text.substr(0, size);
-      size_t length = start.rfind('\n') + 1;
-      if (dialect_.quoting && start.find('"') != std::string_view::npos) {
-        std::shared_ptr<arrow::Buffer> whole;
-        std::shared_ptr<arrow::Buffer> partial;
-        check_arrow(arrow::csv::MakeChunker(dialect_.parse_options())
-                        ->Process(std::make_shared<arrow::Buffer>(start), &whole, &partial),
-                    builder_.table().path);
-        length = whole->size();
-      }
-      if (length > 0 || size >= text.size()) return length;
+      // Without quotes, Arrow need only look for the last line feed.
+      options.newlines_in_values = dialect_.quoting && start.find('"') != std::string_view::npos;
+      check_arrow(arrow::csv::MakeChunker(options)->Process(std::make_shared<arrow::Buffer>(start),
+                                                            &whole, &partial),
+                  builder_.table().path);
+      if (whole->size() > 0 || size >= text.size()) return whole->size();
     }
   }
 
@@ -117,9 +113,14 @@ class CsvReader {
     arrow::csv::ParseOptions options = dialect_.parse_options();
     std::unordered_set<int64_t> blank_lines;
     options.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
-      if (is_sample(row.text) && chunk.ragged.line == 0) {
-        chunk.ragged = {row.number, std::string(row.text)};
-        chunk.ragged_cells = row.actual_columns;
+      if (is_sample(row.text) && chunk.problem.line == 0) {
+        chunk.problem = {
+            row.number,
+            fmt::format(
+                "has {} cell(s), and the header has {}: {}. Correct or remove the row. A cell that "
+                "holds the delimiter {} needs quotes around it.",
+                row.actual_columns, columns_.size(), quoted_cell(row.text),
+                quoted_cell({&dialect_.delimiter, 1}))};
       }
       blank_lines.insert(row.number);
       return arrow::csv::InvalidRowResult::Skip;
@@ -145,9 +146,16 @@ class CsvReader {
         return true;
       });
     }
-    if (!builder_.format().quoting && text.find('"') != std::string_view::npos &&
-        std::ranges::count(text, '\n') > chunk.lines)
-      chunk.swallowing_line = dialect_.row_that_swallows_others(text, columns_.size());
+    const bool may_swallow = !builder_.format().quoting &&
+                             text.find('"') != std::string_view::npos &&
+                             std::ranges::count(text, '\n') > chunk.lines;
+    if (const int64_t line =
+            may_swallow ? dialect_.row_that_swallows_others(text, columns_.size()) : 0) {
+      chunk.problem = {
+          line,
+          "a quote opens here and closes further down, around lines that look like whole rows. "
+          "Set data.quoting to false if quotes are ordinary text, or to true if that is one cell."};
+    }
     return chunk;
   }
 
@@ -173,19 +181,8 @@ class CsvReader {
   }
 
   void append(CsvChunk chunk) {
-    if (chunk.swallowing_line != 0) {
-      throw InputError(fmt::format(
-          "{}: a quote opens here and closes further down, around lines that look like whole rows. "
-          "Set data.quoting to false if quotes are ordinary text, or to true if that is one cell.",
-          builder_.table().place_of_line(lines_ + chunk.swallowing_line)));
-    }
-    if (chunk.ragged.line != 0) {
-      throw InputError(fmt::format(
-          "{}: has {} cell(s), and the header has {}: {}. Correct or remove the row. A cell that "
-          "holds the delimiter {} needs quotes around it.",
-          builder_.table().place_of_line(lines_ + chunk.ragged.line), chunk.ragged_cells,
-          columns_.size(), quoted_cell(chunk.ragged.text), quoted_cell({&dialect_.delimiter, 1})));
-    }
+    if (chunk.problem.line != 0)
+      builder_.refuse_row(lines_ + chunk.problem.line, chunk.problem.text);
     empty_rows_at_end_ = (chunk.has_filled_row ? 0 : empty_rows_at_end_) + chunk.empty_rows_at_end;
     builder_.append(chunk.block.value(), std::exchange(lines_, lines_ + chunk.lines));
   }

@@ -93,8 +93,9 @@ class JsonReader final : public nlohmann::json::json_sax_t {
                    const nlohmann::json::exception& error) override {
     const std::string_view message = error.what();
     const size_t start = message.find(record_depth_ == 1 ? "] " : ": ");
-    refuse(line_, fmt::format("is not JSON: {:.200}. Write one whole object on each line.",
-                              message.substr(start + 2)));
+    builder_.refuse_row(line_,
+                        fmt::format("is not JSON: {:.200}. Write one whole object on each line.",
+                                    message.substr(start + 2)));
   }
 
  private:
@@ -107,13 +108,9 @@ class JsonReader final : public nlohmann::json::json_sax_t {
     double number;
   };
 
-  [[noreturn]] void refuse(int64_t line, std::string_view problem) const {
-    throw InputError(fmt::format("{}: {}", builder_.table().place_of_line(line), problem));
-  }
-
   bool add(Type type, std::string text = {}, double number = NAN) {
     if (depth_ == record_depth_)
-      refuse(line_, R"(is no object, such as {"text": "..."}. Make it one.)");
+      builder_.refuse_row(line_, R"(is no object, such as {"text": "..."}. Make it one.)");
     if (depth_ == record_depth_ + 1 && type != Type::null && !lacks_keys_)
       cells_.push_back(
           {static_cast<int32_t>(lines_.size() - 1), key_, type, std::move(text), number});
@@ -132,7 +129,7 @@ class JsonReader final : public nlohmann::json::json_sax_t {
                      builder_.table().columns.size() < request.columns.size());
       return;
     }
-    if (lines_.empty()) refuse(1, "is empty. Write an object on each line.");
+    if (lines_.empty()) builder_.refuse_row(1, "is empty. Write an object on each line.");
     try {
       columns_ = builder_.set_header({keys.begin(), keys.end()});
     } catch (const OptionError&) {
@@ -157,12 +154,11 @@ class JsonReader final : public nlohmann::json::json_sax_t {
     if (cell.key >= std::ssize(*columns_) || !(*columns_)[cell.key]) return;
     const size_t column = *(*columns_)[cell.key];
     if (cell.type == Type::structure) {
-      refuse(lines_[cell.row],
-             fmt::format("{} holds a list or an object. Give it a text or a number.",
-                         quoted_cell(keys_.texts()[cell.key])));
+      builder_.refuse_row(lines_[cell.row],
+                          fmt::format("{} holds a list or an object. Give it a text or a number.",
+                                      quoted_cell(keys_.texts()[cell.key])));
     }
-    const ColumnKind kind = builder_.table().columns[column].kind;
-    if (cell.type == Type::number && (kind == ColumnKind::infer || kind == ColumnKind::number)) {
+    if (cell.type == Type::number && block.takes_numbers(column)) {
       block.set_number(cell.row, column, cell.number);
     } else {
       block.set_text(cell.row, column, cell.text, /*is_typed=*/cell.type == Type::text);

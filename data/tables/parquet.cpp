@@ -29,7 +29,7 @@ struct ArrowCell {
     using Type = Array::TypeClass;
     if (array.IsNull(index)) return arrow::Status::OK();
     if constexpr (std::is_same_v<Type, arrow::DictionaryType>) {
-      const ArrowCell value{block, column, row, array.GetValueIndex(index), takes_numbers};
+      const ArrowCell value{block, column, row, array.GetValueIndex(index)};
       return arrow::VisitArrayInline(*array.dictionary(), &value);
     } else if constexpr (arrow::is_base_binary_type<Type>::value ||
                          arrow::is_binary_view_like_type<Type>::value) {
@@ -37,9 +37,11 @@ struct ArrowCell {
     } else if constexpr (arrow::is_number_type<Type>::value &&
                          !std::is_same_v<Type, arrow::HalfFloatType>) {
       const auto number = static_cast<double>(array.Value(index));
-      if (takes_numbers) block->set_number(row, column, number);
-      if (!takes_numbers && !std::isnan(number))
+      if (block->takes_numbers(column)) {
+        block->set_number(row, column, number);
+      } else if (!std::isnan(number)) {
         block->set_text(row, column, fmt::format("{}", array.Value(index)));
+      }
     } else {
       ARROW_ASSIGN_OR_RAISE(const auto scalar, array.GetScalar(index));
       block->set_text(row, column, scalar->ToString());
@@ -51,7 +53,6 @@ struct ArrowCell {
   size_t column;
   int64_t row;
   int64_t index;
-  bool takes_numbers;
 };
 
 class ParquetWriter final : public TableWriter {
@@ -108,19 +109,9 @@ class ParquetWriter final : public TableWriter {
   std::unique_ptr<parquet::arrow::FileWriter> writer_;
 };
 
-void add_leaves(const parquet::arrow::SchemaField& field, const fs::path& path,
-                std::vector<int>& leaves) {
-  if (!field.is_leaf()) {
-    throw InputError(fmt::format(
-        "{}: the column {} holds lists or records. Give each value a column, or drop it.",
-        path.string(), quoted_cell(field.field->name())));
-  }
-  leaves.push_back(field.column_index);
-}
-
 // pandas notes which columns are its index, and which numbers stand for categories.
-std::unordered_map<size_t, ColumnKind> kinds_from_pandas(const parquet::FileMetaData& metadata,
-                                                         const std::vector<std::string>& names) {
+std::unordered_map<std::string, ColumnKind> kinds_from_pandas(
+    const parquet::FileMetaData& metadata) {
   const auto& entries = metadata.key_value_metadata();
   nlohmann::json note = nlohmann::json::parse(entries ? entries->Get("pandas").ValueOr("") : "",
                                               nullptr, /*allow_exceptions=*/false);
@@ -134,11 +125,7 @@ std::unordered_map<size_t, ColumnKind> kinds_from_pandas(const parquet::FileMeta
         column["field_name"].is_string())
       by_name.emplace(column["field_name"].get<std::string>(), ColumnKind::category);
   }
-  std::unordered_map<size_t, ColumnKind> kinds;
-  for (size_t place = 0; place < names.size(); ++place) {
-    if (by_name.contains(names[place])) kinds[place] = by_name.at(names[place]);
-  }
-  return kinds;
+  return by_name;
 }
 
 }  // namespace
@@ -156,12 +143,17 @@ void read_parquet(TableBuilder& builder) {
   std::vector<std::string> names;
   names.reserve(fields.size());
   for (const auto& field : fields) names.push_back(field.field->name());
+  const auto columns =
+      builder.set_header(names, kinds_from_pandas(*file->parquet_reader()->metadata()));
   std::vector<int> leaves;
-  const auto declared = kinds_from_pandas(*file->parquet_reader()->metadata(), names);
-  for (size_t place = 0;
-       const std::optional<size_t>& column : builder.set_header(names, declared)) {
-    if (column) add_leaves(fields[place], path, leaves);
-    ++place;
+  for (size_t place = 0; place < fields.size(); ++place) {
+    if (!columns[place]) continue;
+    if (!fields[place].is_leaf()) {
+      throw InputError(fmt::format(
+          "{}: the column {} holds lists or records. Give each value a column, or drop it.",
+          path.string(), quoted_cell(names[place])));
+    }
+    leaves.push_back(fields[place].column_index);
   }
 
   std::vector<int> groups(file->num_row_groups());
@@ -173,9 +165,7 @@ void read_parquet(TableBuilder& builder) {
     CellBlock block = builder.new_block(batch->num_rows());
     for (int64_t row = 0; row < batch->num_rows(); ++row) block.set_line(row, row + 1);
     for (size_t column = 0; const auto& array : batch->columns()) {
-      const ColumnKind kind = builder.table().columns[column].kind;
-      ArrowCell cell{&block, column++, 0, 0,
-                     kind == ColumnKind::infer || kind == ColumnKind::number};
+      ArrowCell cell{&block, column++, 0, 0};
       for (; cell.row < batch->num_rows(); cell.index = ++cell.row)
         check_arrow(arrow::VisitArrayInline(*array, &cell), path);
     }

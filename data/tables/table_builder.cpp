@@ -59,7 +59,7 @@ TableBuilder::TableBuilder(const std::filesystem::path& path, const TableFormatO
 }
 
 // "Species" serves for "species", unless the file has that too.
-void TableBuilder::respell(std::vector<std::string>& names) const {
+std::vector<std::string> TableBuilder::respelled(std::vector<std::string> names) const {
   const std::unordered_set<std::string> given(names.begin(), names.end());
   for (size_t place = 0; place < names.size(); ++place) {
     // Zeros are the other half of UTF-16 that has no byte-order mark.
@@ -97,11 +97,13 @@ void TableBuilder::respell(std::vector<std::string>& names) const {
                                            fmt::format("{}", fmt::join(listed, " | "))))));
     }
   }
+  return names;
 }
 
 std::vector<std::optional<size_t>> TableBuilder::set_header(
-    std::vector<std::string> names, const std::unordered_map<size_t, ColumnKind>& declared) {
-  respell(names);
+    const std::vector<std::string>& header,
+    const std::unordered_map<std::string, ColumnKind>& declared) {
+  const std::vector<std::string> names = respelled(header);
   const std::filesystem::path path = table_.path;
   table_ = {};
   table_.path = path;
@@ -113,9 +115,9 @@ std::vector<std::optional<size_t>> TableBuilder::set_header(
     const std::string& name = names[place];
     const bool is_wanted = kinds.contains(name);
     ColumnKind kind = is_wanted ? kinds.at(name) : request_.others;
-    if (kind == ColumnKind::infer && declared.contains(place) &&
-        (!is_wanted || declared.at(place) != ColumnKind::skip))
-      kind = declared.at(place);
+    if (kind == ColumnKind::infer && declared.contains(header[place]) &&
+        (!is_wanted || declared.at(header[place]) != ColumnKind::skip))
+      kind = declared.at(header[place]);
     if (kind == ColumnKind::skip) continue;
     columns[place] = table_.columns.size();
     if (!table_.add_column({name, kind})) {
@@ -129,11 +131,15 @@ std::vector<std::optional<size_t>> TableBuilder::set_header(
   return columns;
 }
 
+void TableBuilder::refuse_row(int64_t line, std::string_view problem) const {
+  throw InputError(fmt::format("{}: {}", table_.place_of_line(line), problem));
+}
+
 void TableBuilder::refuse(size_t column, const CellCounts::Example& cell,
                           std::string_view problem) const {
-  throw InputError(fmt::format("{}: the column {} holds {}{}", table_.place_of_line(cell.line),
-                               quoted_cell(table_.columns[column].name), quoted_cell(cell.text),
-                               problem));
+  refuse_row(cell.line,
+             fmt::format("the column {} holds {}{}", quoted_cell(table_.columns[column].name),
+                         quoted_cell(cell.text), problem));
 }
 
 void TableBuilder::check_encoding(CellBlock& block, int64_t lines_before) const {
@@ -257,8 +263,8 @@ void TableBuilder::check_decimal_marks() const {
   }
 }
 
-std::vector<std::string> TableBuilder::finish() {
-  std::vector<std::string> to_read_again;
+std::vector<TableRequest::Wanted> TableBuilder::finish() {
+  std::vector<TableRequest::Wanted> to_read_again;
   for (size_t index = 0; index < counts_.size(); ++index) {
     Column& column = table_.columns[index];
     const std::deque<std::string>& words = dictionaries_[index].texts();
@@ -270,7 +276,7 @@ std::vector<std::string> TableBuilder::finish() {
       continue;
     }
     if ((counts_[index].numbers > 0 || counts_[index].has_lost_marker) && !column.has_too_many)
-      to_read_again.push_back(column.name);
+      to_read_again.push_back({column.name, ColumnKind::category});
     column.has_na = counts_[index].has_na;
     column.is_typed = counts_[index].typed > 0;
     column.kind = ColumnKind::category;
@@ -285,7 +291,7 @@ Table read_table(const std::filesystem::path& path, const TableFormatOptions& fo
   while (true) {
     TableBuilder builder(path, format, request);
     read_any_format(path, builder);
-    const std::vector<std::string> categories = builder.finish();
+    const std::vector<TableRequest::Wanted> categories = builder.finish();
     if (builder.table().size() == 0)
       throw InputError(fmt::format("{}: has no rows of data. Add some.", path.string()));
     if (categories.empty()) {
@@ -295,10 +301,7 @@ Table read_table(const std::filesystem::path& path, const TableFormatOptions& fo
         table.truncate(std::exchange(table.totals_row, std::nullopt).value());
       return table;
     }
-    std::vector<TableRequest::Wanted> settled;
-    settled.reserve(categories.size());
-    for (const std::string& name : categories) settled.push_back({name, ColumnKind::category});
-    request.columns.insert(request.columns.begin(), settled.begin(), settled.end());
+    request.columns.insert(request.columns.begin(), categories.begin(), categories.end());
   }
 }
 

@@ -18,14 +18,16 @@ class TableBuilder {
   /// Starts the table afresh. Returns its column for each of the file's, unless that is not read.
   /// `declared` has what the file says of its columns: `skip` for an index, or `category`.
   std::vector<std::optional<size_t>> set_header(
-      std::vector<std::string> names, const std::unordered_map<size_t, ColumnKind>& declared = {});
+      const std::vector<std::string>& header,
+      const std::unordered_map<std::string, ColumnKind>& declared = {});
   /// Any thread may call it.
   CellBlock new_block(int64_t rows) const { return {table_.columns, format_, rows}; }
   void append(CellBlock& block, int64_t lines_before);
+  [[noreturn]] void refuse_row(int64_t line, std::string_view problem) const;
 
   /// Throws InputError if a column's cells do not fit together. Returns the columns that turned out
   /// to be categories after some cells were taken for numbers, and must be read again.
-  std::vector<std::string> finish();
+  std::vector<TableRequest::Wanted> finish();
   void drop_last_rows(int64_t count) { table_.truncate(table_.size() - count); }
   Table take() { return std::move(table_); }
 
@@ -33,7 +35,7 @@ class TableBuilder {
   bool has_semicolons = false;
 
  private:
-  void respell(std::vector<std::string>& names) const;
+  std::vector<std::string> respelled(std::vector<std::string> names) const;
   /// The table's code for each of the block's words or texts.
   std::vector<double> merge_values(size_t column, CellBlock::ColumnPart& part);
   void place_markers(CellBlock& block, size_t column);
