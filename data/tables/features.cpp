@@ -12,7 +12,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <set>
 #include <variant>
 
 namespace fulmen::detail {
@@ -169,17 +168,14 @@ int32_t index_or_truth(const ValueIndex& index_of, const std::string& value) {
 
 void Features::fit(const Table& table, std::span<const int64_t> rows, const Choice& choice) {
   *this = {};
-  const std::set left_out(choice.left_out.begin(), choice.left_out.end());
-  const std::set insisted_on(choice.insisted_on.begin(), choice.insisted_on.end());
-  const std::set asked_for(choice.asked_for.begin(), choice.asked_for.end());
   std::vector<size_t> targets;
-  for (const std::string& name : left_out) {
+  for (const std::string& name : choice.left_out) {
     if (const std::optional<size_t> column = table.find(name)) targets.push_back(*column);
   }
   const auto use_of = [&](size_t index, const ColumnSums& sums) -> ColumnUse {
     const Column& column = table.columns[index];
-    const bool is_insisted_on = insisted_on.contains(column.name);
-    const bool is_asked_for = asked_for.contains(column.name);
+    const bool is_insisted_on = choice.insisted_on.contains(column.name);
+    const bool is_asked_for = choice.asked_for.contains(column.name);
     if (sums.count == 0) return LeftOut{"no value in the training rows"};
     if (!is_insisted_on && !is_asked_for &&
         is_index_or_remarks(column.name, sums.count, std::ssize(rows)))
@@ -196,7 +192,7 @@ void Features::fit(const Table& table, std::span<const int64_t> rows, const Choi
   for (size_t index = 0; index < all.size(); ++index) {
     const std::string& name = table.columns[index].name;
     // Spreadsheets add columns without a name or a value.
-    if (left_out.contains(name) || (name.starts_with("Unnamed: ") && all[index].count == 0))
+    if (choice.left_out.contains(name) || (name.starts_with("Unnamed: ") && all[index].count == 0))
       continue;
     ColumnUse use = use_of(index, all[index]);
     if (auto* const feature = std::get_if<Feature>(&use)) {
@@ -219,10 +215,10 @@ void Features::fit(const Table& table, std::span<const int64_t> rows, const Choi
 }
 
 void Features::refit(const Table& table, std::span<const int64_t> rows) {
-  Choice same{.insisted_on = names()};
-  const std::set chosen(same.insisted_on.begin(), same.insisted_on.end());
+  Choice same;
+  for (const Feature& feature : features_) same.insisted_on.insert(feature.name);
   for (const Column& column : table.columns) {
-    if (!chosen.contains(column.name)) same.left_out.push_back(column.name);
+    if (!same.insisted_on.contains(column.name)) same.left_out.insert(column.name);
   }
   const std::vector<std::string> unused = unused_;
   fit(table, rows, same);

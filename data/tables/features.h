@@ -3,6 +3,7 @@
 #include <fulmen/core/state.h>
 #include <fulmen/data/tables/table.h>
 
+#include <set>
 #include <span>
 
 namespace fulmen::detail {
@@ -20,11 +21,11 @@ class Features : public Stateful {
   };
   struct Choice {
     /// A column that the user has named is never left out for looking like IDs.
-    std::vector<std::string> insisted_on;
+    std::set<std::string> insisted_on;
     /// The target and the like.
-    std::vector<std::string> left_out;
+    std::set<std::string> left_out;
     /// Columns of text that must be used, though the user has not said how.
-    std::vector<std::string> asked_for;
+    std::set<std::string> asked_for;
   };
 
   /// Throws InputError, which names them, if it is not clear what some columns hold.

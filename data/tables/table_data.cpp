@@ -120,13 +120,13 @@ detail::TableRequest TableData::request(detail::Split split) const {
 std::vector<std::string> TableData::input_columns(const detail::Table& table,
                                                   const std::vector<int64_t>& rows) {
   if (is_prepared()) return features_.names();
-  detail::Features::Choice choice{options_.categorical, {options_.target}, options_.features};
-  choice.insisted_on.insert(choice.insisted_on.end(), options_.numeric.begin(),
-                            options_.numeric.end());
+  detail::Features::Choice choice{.left_out = {options_.target}};
+  choice.insisted_on.insert(options_.categorical.begin(), options_.categorical.end());
+  choice.insisted_on.insert(options_.numeric.begin(), options_.numeric.end());
   for (const std::string& name : options_.features) {
     const std::optional<size_t> column = table.find(name);
-    if (column && table.columns[*column].kind == ColumnKind::number)
-      choice.insisted_on.push_back(name);
+    const bool is_number = column && table.columns[*column].kind == ColumnKind::number;
+    (is_number ? choice.insisted_on : choice.asked_for).insert(name);
   }
   features_.fit(table, rows, choice);
   return features_.names();
