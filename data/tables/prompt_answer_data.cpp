@@ -131,8 +131,7 @@ DataLoaderOptions PromptAnswerData::loader_options(detail::Split split) const {
 
 std::optional<std::string> PromptAnswerData::render(const Batch& prediction) const {
   if (!prediction.contains("tokens")) return std::nullopt;
-  const at::Tensor ids = prediction["tokens"].to(at::kCPU, at::kLong).contiguous();
-  return tokenizer_->decode({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())});
+  return tokenizer_->decode(prediction["tokens"]);
 }
 
 }  // namespace fulmen

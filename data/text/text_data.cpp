@@ -189,10 +189,7 @@ std::optional<DataLoader> TextData::loader_of(detail::Split split) {
 std::optional<std::string> TextData::render(const Batch& prediction) const {
   if (!prediction.contains("tokens")) return std::nullopt;
   const at::Tensor& tokens = prediction["tokens"];
-  if (tokenizer_) {
-    const at::Tensor ids = tokens.to(at::kCPU, at::kLong).contiguous();
-    return tokenizer_->decode({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())});
-  }
+  if (tokenizer_) return tokenizer_->decode(tokens);
   // A model with a larger vocabulary may sample a token that is no byte; 0 renders as U+FFFD.
   const at::Tensor bytes = tokens.masked_fill(tokens.gt(255), 0).to(at::kByte).cpu().contiguous();
   return detail::printable({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});

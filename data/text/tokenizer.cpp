@@ -101,9 +101,10 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text) {
   return ids;
 }
 
-std::string Tokenizer::decode(std::span<const int64_t> ids) const {
+std::string Tokenizer::decode(const at::Tensor& tokens) const {
+  const at::Tensor ids = tokens.to(at::kCPU, at::kLong).contiguous();
   std::string text;
-  for (const int64_t id : ids) {
+  for (const int64_t id : std::span(ids.const_data_ptr<int64_t>(), ids.numel())) {
     const auto found = bytes_of_id_.find(id);
     model_->append(found != bytes_of_id_.end() ? found->second : "\xEF\xBF\xBD", text);
   }

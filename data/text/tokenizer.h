@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <fulmen/data/fixed_options.h>
 #include <fulmen/data/text/token_model.h>
 
@@ -21,7 +22,7 @@ class Tokenizer {
   /// With no special token added.
   std::vector<int32_t> encode(std::string_view text);
   /// Safe to print. An id that is no token gives U+FFFD.
-  std::string decode(std::span<const int64_t> ids) const;
+  std::string decode(const at::Tensor& tokens) const;
 
   /// What the model wants around one text, or around a pair. Throws InputError if that is unknown.
   const Pipeline::Template& template_for(bool is_pair) const;

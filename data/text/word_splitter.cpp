@@ -14,10 +14,6 @@ const PCRE2_UCHAR* code_units(std::string_view text) {
 
 }  // namespace
 
-struct WordSplitter::Pattern {
-  std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> code;
-};
-
 WordSplitter::WordSplitter(Pipeline::Digits digits) {
   // Unicode's white space. PCRE2's \s also takes U+180E.
   const std::string space = R"(\t-\r\x{85}\p{Z})";
@@ -31,16 +27,13 @@ WordSplitter::WordSplitter(Pipeline::Digits digits) {
                            (cuts ? R"(\p{N})" : "") + "])|[" + space + "]+";
   int error = 0;
   PCRE2_SIZE where = 0;
-  pattern_ = std::make_unique<Pattern>(
-      Pattern{{pcre2_compile(code_units(text), text.size(), PCRE2_UTF | PCRE2_ANCHORED, &error,
-                             &where, nullptr),
-               pcre2_code_free}});
-  if (!pattern_->code) throw Error("this PCRE2 lacks Unicode support. Install one that has it.");
+  pattern_.reset(pcre2_compile(code_units(text), text.size(), PCRE2_UTF | PCRE2_ANCHORED, &error,
+                               &where, nullptr),
+                 pcre2_code_free);
+  if (!pattern_) throw Error("this PCRE2 lacks Unicode support. Install one that has it.");
   // Where that fails, the interpreter does the same work.
-  pcre2_jit_compile(pattern_->code.get(), PCRE2_JIT_COMPLETE);
+  pcre2_jit_compile(pattern_.get(), PCRE2_JIT_COMPLETE);
 }
-
-WordSplitter::~WordSplitter() = default;
 
 void WordSplitter::split(std::string_view text,
                          const std::function<void(std::string_view)>& take) const {
@@ -51,8 +44,8 @@ void WordSplitter::split(std::string_view text,
     if (valid == 0) valid = utf8_length(text);
     size_t length = 1;
     if (valid > 0) {
-      if (pcre2_match(pattern_->code.get(), code_units(text), valid, 0, PCRE2_NO_UTF_CHECK,
-                      match.get(), nullptr) < 0)
+      if (pcre2_match(pattern_.get(), code_units(text), valid, 0, PCRE2_NO_UTF_CHECK, match.get(),
+                      nullptr) < 0)
         throw InputError("the text holds a word too long for PCRE2. Break it up with spaces.");
       length = pcre2_get_ovector_pointer(match.get())[1];
       valid -= length;

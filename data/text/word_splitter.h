@@ -6,6 +6,8 @@
 #include <memory>
 #include <string_view>
 
+struct pcre2_real_code_8;
+
 namespace fulmen::detail {
 
 /// Cuts text into the pieces that GPT-2's tokens never reach across: words with the space before
@@ -13,16 +15,12 @@ namespace fulmen::detail {
 class WordSplitter {
  public:
   explicit WordSplitter(Pipeline::Digits digits);
-  WordSplitter(const WordSplitter&) = delete;
-  WordSplitter& operator=(const WordSplitter&) = delete;
-  ~WordSplitter();
 
   /// The pieces cover all of `text`. A byte that is not UTF-8 is one by itself.
   void split(std::string_view text, const std::function<void(std::string_view)>& take) const;
 
  private:
-  struct Pattern;
-  std::unique_ptr<Pattern> pattern_;
+  std::shared_ptr<pcre2_real_code_8> pattern_;
 };
 
 }  // namespace fulmen::detail
