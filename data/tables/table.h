@@ -31,11 +31,10 @@ struct Column {
   bool has_na = false;
 };
 
-/// The columns that were read from a file. Each cell is a number, and NaN if it is missing.
-class Table {
+/// The columns that were read from a file. Each cell is a number, and NaN if it is missing. After
+/// its cells, a row has the number of its line in the file.
+class Table : public CellStore {
  public:
-  int64_t size() const { return cells_.size(); }
-  CellStore::Row row(int64_t index) const { return cells_.row(index); }
   /// "" for one that is missing.
   std::string_view text(int64_t index, size_t column) const;
   std::optional<size_t> find(const std::string& name) const;
@@ -45,9 +44,6 @@ class Table {
 
   /// False if another column has its name.
   bool add_column(Column column);
-  /// The row has the number of its line after its cells.
-  void append(std::span<const double> row) { cells_.append(row); }
-  void truncate(int64_t rows) { cells_.truncate(rows); }
 
   std::filesystem::path path;
   std::vector<Column> columns;
@@ -55,7 +51,6 @@ class Table {
   std::optional<int64_t> totals_row;
 
  private:
-  CellStore cells_;
   std::unordered_map<std::string, size_t> column_by_name_;
 };
 
