@@ -21,7 +21,7 @@ int64_t samples_of(const Dataset* dataset) {
   return dataset->size();
 }
 
-// Finds it by loading the batch's samples one at a time.
+// Names the sample that fails, by loading the batch's samples one at a time.
 std::string failing_sample(const Dataset& dataset, std::span<const int64_t> rows, uint64_t seed) {
   for (const int64_t& row : rows) {
     try {
@@ -144,7 +144,8 @@ Batch DataLoader::load(int64_t index) const {
                              });
 }
 
-// Only copying may go by the clock. Arithmetic can give other bits on the loader's one thread.
+// Timing decides only for a TensorDataset, which just copies. A data set that computes could give
+// other bits on the loader's one thread, and runs would then not repeat.
 bool DataLoader::wants_thread() const {
   const Dataset& source = *dataset_;
   return typeid(source) != typeid(TensorDataset) || slow_loads_ >= kSlowLoadsForAThread;

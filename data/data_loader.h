@@ -96,7 +96,7 @@ class DataLoader : public Stateful {
   int64_t epoch_ = 0;
   int64_t position_ = 0;
   int64_t end_ = std::numeric_limits<int64_t>::max();
-  /// In a row.
+  /// How many loads in a row have been slow.
   int slow_loads_ = 0;
   // Last, so that its threads end before what they read.
   std::shared_ptr<detail::Prefetcher> prefetcher_;

@@ -38,7 +38,7 @@ class Holdout : public Stateful {
   void load_state_dict(const State& state) override;
 
  private:
-  /// Sets `record_` to that split, and returns it if it still applies.
+  /// Makes an old checkpoint's split again, and records it. Returns it if it still applies.
   std::optional<SplitRows> resume_split_by_position(const Samples& samples,
                                                     std::span<const SortedSample> sorted,
                                                     const FitsCheckpoint& fits);
@@ -48,11 +48,11 @@ class Holdout : public Stateful {
   std::optional<uint64_t> seed_;
   SplitRecord record_;
   SplitRecord next_record_;
-  /// That of a checkpoint without a record, until its split has been made again.
+  /// The state of a checkpoint without a record, until its split has been made again.
   std::optional<State> released_;
 };
 
-/// A test of `FitsCheckpoint`: whether it was trained on this many samples, if it says.
+/// Whether the checkpoint was trained on this many samples. True if it does not say.
 bool had_samples(const State& state, size_t count);
 
 }  // namespace fulmen::detail

@@ -33,10 +33,10 @@ struct Samples {
 struct SortedSample {
   uint64_t fingerprint;
   uint32_t row;
-  /// The least among its equals.
+  /// The lowest class among the samples that equal it.
   int32_t stratum;
 };
-/// Without those that are left out. With `numbers_copies`, no two are equal.
+/// Skips the samples that are left out. With `numbers_copies`, each copy gets its own fingerprint.
 std::vector<SortedSample> sorted_samples(const Samples& samples, bool numbers_copies);
 
 /// For each class, how many of its `counts` each split is to get. Training keeps at least one.

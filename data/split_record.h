@@ -13,14 +13,14 @@ class SplitRecord {
   explicit SplitRecord(const State& state);
   State state() const;
 
-  /// Sorted.
+  /// The fingerprints on that side, sorted.
   std::span<const uint64_t> members(Split side) const;
   /// The side of each sample, or `unknown`. A sample that was ever trained on counts as that.
   std::vector<Split> sides_of(std::span<const SortedSample> samples, Split unknown) const;
   /// Adds samples, of which each goes to its entry in `sides`.
   void add(std::span<const SortedSample> samples, std::span<const Split> sides);
 
-  /// The ones that the split was made with.
+  /// The fractions that the split was made with.
   Fractions fractions{};
   /// A fingerprint of the path of the samples that were added last.
   std::string source;

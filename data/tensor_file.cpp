@@ -25,7 +25,7 @@ struct TensorColumn {
   /// Of rows that differ in length: where each starts, and where the last ends.
   std::vector<int64_t> starts;
   double padding = 0;
-  /// In a batch.
+  /// The type that it has in a batch.
   at::ScalarType type = at::kFloat;
 
   bool is_plain() const { return starts.empty() && values.scalar_type() == type; }
@@ -177,7 +177,7 @@ TensorFile::TensorFile(const std::filesystem::path& path, const RowFormat& forma
     dataset = std::make_shared<TensorRows>(std::move(columns), format.pads_left, path.string());
     return;
   }
-  // The loader spares such a data set its thread.
+  // The loader starts no thread for a TensorDataset that loads quickly.
   Batch tensors;
   for (const TensorColumn& column : columns) tensors.set(column.name, column.values);
   dataset = std::make_shared<TensorDataset>(tensors, path.string());

@@ -22,7 +22,7 @@ struct ImageFiles {
   void open(size_t index, const std::function<void(Decoder&)>& use) const;
 
   std::filesystem::path folder;
-  /// From the folder on.
+  /// Paths relative to `folder`.
   std::vector<std::string> names;
 
  private:

@@ -48,7 +48,7 @@ class ImageFolderData : public detail::BuiltInData {
   /// Lists and checks a folder once.
   std::shared_ptr<const detail::ImageFiles> files_in(const std::filesystem::path& folder,
                                                      const std::string& option);
-  /// Takes them from the training folder, unless a checkpoint has told them.
+  /// Takes the classes from the training folder, unless a checkpoint has given them.
   void find_classes();
   std::optional<DataLoader> loader_of(detail::Split split) override;
 
@@ -56,7 +56,7 @@ class ImageFolderData : public detail::BuiltInData {
   std::vector<std::string> classes_;
   int64_t positive_class_ = 1;
   detail::Holdout holdout_;
-  /// Of the training folder.
+  /// The split of the training folder.
   std::optional<detail::SplitRows> rows_;
   /// A checkpoint has told the classes, so its run has accepted what the folders leave out.
   bool is_restored_ = false;

@@ -81,7 +81,7 @@ class PngDecoder final : public Decoder {
   }
 
  private:
-  // libpng reads what follows the pixels only after them, so it is shown that in front of them.
+  // libpng reaches metadata behind the pixels only by decoding them, so move it in front of them.
   Metadata metadata() const override {
     const std::string late = metadata_chunks(bytes_.substr(pixels_start_));
     if (late.empty()) return early_metadata();

@@ -27,7 +27,7 @@ void remove_thousands(std::string& text, std::string_view mark) {
   }
 }
 
-// To return a std::optional, for each cell, costs half as much as the parsing.
+// Returning a std::optional for each cell would add half to the time of parsing it.
 double number_or_nan(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   double number = 0;

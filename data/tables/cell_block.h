@@ -30,7 +30,7 @@ struct CellCounts {
 
   int64_t numbers = 0;
   int64_t words = 0;
-  /// Of those two, the cells that the file's format calls text.
+  /// How many of those numbers and words a Parquet or JSON file stores as text.
   int64_t typed = 0;
   /// A cell was taken for missing that would be a value in a column of categories.
   bool has_lost_marker = false;
@@ -57,7 +57,7 @@ class CellBlock {
  public:
   CellBlock(const std::vector<Column>& columns, const TableFormatOptions& format, int64_t rows);
 
-  /// Comes before the row's cells. A row that gets no line is dropped as empty.
+  /// Call it before setting the row's cells. A row that gets no line is dropped as empty.
   void set_line(int64_t row, int64_t line) {
     cell(row, columns_.size()) = static_cast<double>(line);
   }
@@ -89,7 +89,7 @@ class CellBlock {
   void note_mark(CellCounts::DecimalMark& use, char mark, int64_t row, std::string_view text);
 
   const TableFormatOptions* format_;
-  /// 0 if either may be it.
+  /// The decimal mark, or 0 if both a point and a comma may be.
   char decimal_ = 0;
   std::vector<ColumnPart> columns_;
   int64_t rows_;

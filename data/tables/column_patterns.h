@@ -24,7 +24,7 @@ enum class Numbering : uint8_t {
   counts_rows,
 };
 
-/// Of a column of numbers.
+/// Whether a column of numbers identifies or counts the rows.
 Numbering numbering_of(const Table& table, size_t column);
 
 /// Whether equal or similar targets stand together, once the rows are sorted by that column.

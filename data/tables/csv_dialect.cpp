@@ -34,7 +34,7 @@ struct HeaderCandidate {
   }
 
   size_t filled = 0;
-  /// Of the wanted names.
+  /// The cells that hold a wanted name.
   std::vector<size_t> places;
   Likeness likeness;
 };
@@ -98,7 +98,7 @@ std::optional<std::vector<std::string>> CsvDialect::take_row(std::string_view& t
 
 void CsvDialect::visit_rows(std::string_view text, size_t most_cells,
                             const std::function<bool(int64_t, std::string_view)>& visit) const {
-  // Arrow shows the text only of a row that has the wrong number of cells, so none has the right.
+  // Arrow shows a row's text only if its number of cells is wrong, so ask for one cell too many.
   arrow::csv::ParseOptions options = parse_options();
   options.invalid_row_handler = [&](const arrow::csv::InvalidRow& row) {
     return visit(row.number, row.text) ? arrow::csv::InvalidRowResult::Skip
@@ -166,7 +166,7 @@ CsvDialect CsvDialect::of(std::string_view start, const TableFormatOptions& form
       best = {delimiter, quoting, false, row};
     }
   }
-  // Elsewhere than in the header, such a space may be a part of a text.
+  // Only the header decides: in other rows, a space after a delimiter may belong to the text.
   std::optional<std::vector<std::string>> header;
   for (int64_t row = 0; row <= best.rows_above_header && (row == 0 || header); ++row)
     header = best.take_row(start);

@@ -30,6 +30,8 @@ struct CsvChunk {
   int64_t empty_rows_at_end = 0;
 };
 
+// Drives Arrow's chunker and parser itself. Arrow's StreamingReader would first copy each cell into
+// an array, which takes a third longer.
 class CsvReader {
  public:
   CsvReader(const MappedFile& file, TableBuilder& builder) : file_(file), builder_(builder) {}
@@ -51,7 +53,7 @@ class CsvReader {
     pending_ += '\n';
     parse_pending();
     if (!pending_.empty() || columns_.empty()) refuse_endless_row();
-    // A spreadsheet pads its data with such rows, and no later row's number depends on them.
+    // Spreadsheets pad their data with empty rows. Dropping them renumbers no other row.
     if (empty_rows_at_end_ > 1 && columns_.size() > 1) builder_.drop_last_rows(empty_rows_at_end_);
   }
 
@@ -89,7 +91,7 @@ class CsvReader {
     arrow::csv::ParseOptions options = dialect_.parse_options();
     std::shared_ptr<arrow::Buffer> whole;
     std::shared_ptr<arrow::Buffer> partial;
-    // A chunk has a cost for each column, so it should have some dozens of rows.
+    // Each column adds a fixed cost to a chunk, so a wide table gets larger chunks.
     for (size_t size = std::max(kChunkBytes, 256 * columns_.size());; size *= 2) {
       const std::string_view start = text.substr(0, size);
       // Without quotes, Arrow need only look for the last line feed.
@@ -101,6 +103,7 @@ class CsvReader {
     }
   }
 
+  // False for a row that is ignored as empty.
   bool is_sample(std::string_view row) const {
     if (builder_.request().keeps_empty_rows)
       return !trimmed(row).empty() || row.find(dialect_.delimiter) != std::string_view::npos;
@@ -159,7 +162,7 @@ class CsvReader {
     return chunk;
   }
 
-  // Says which rows have a cell that is not empty.
+  // Gives the block its cells. Returns, for each row, whether any of them is not empty.
   std::vector<uint8_t> fill(CellBlock& block, const arrow::csv::BlockParser& parser,
                             const std::vector<int64_t>& lines) const {
     std::vector<uint8_t> is_filled(lines.size());

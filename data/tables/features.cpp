@@ -21,7 +21,7 @@ constexpr int64_t kMostUnaskedCategories = 1000;
 constexpr size_t kMostProblems = 20;
 constexpr size_t kLeastRowsAllUnseen = 10;
 
-// Of one column, over the training rows.
+// The statistics of one column over the training rows.
 struct ColumnSums {
   void add(double value) {
     if (std::isnan(value)) return;
@@ -36,11 +36,11 @@ struct ColumnSums {
   double first = NAN;
   double sum = 0;
   double squares = 0;
-  /// Of each category.
+  /// The number of rows in each category.
   std::vector<int64_t> counts;
 };
 
-// Of the columns from `begin` to before `end`.
+// The statistics of the columns from `begin` to `end - 1`.
 std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> rows, size_t begin,
                                 size_t end) {
   std::vector<ColumnSums> all(end - begin);
@@ -59,7 +59,7 @@ std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> row
 struct LeftOut {
   std::string why;
 };
-// It goes on from "the column NAME".
+// `problem` continues a sentence that starts with "the column NAME".
 struct Unclear {
   std::string problem;
 };
@@ -134,7 +134,7 @@ ColumnUse use_of_categories(const Column& column, const ColumnSums& sums, int64_
   return Features::Feature{column.name, std::move(categories)};
 }
 
-// pandas leaves its index without a name, and people their remarks.
+// A column without a name is an index of pandas or, if it is mostly empty, someone's remarks.
 bool is_index_or_remarks(const std::string& name, int64_t filled, int64_t rows) {
   return name.starts_with("Unnamed: 0") || name.starts_with("__index_level_") ||
          (name.starts_with("Unnamed: ") && 2 * filled < rows);

@@ -40,7 +40,7 @@ class Features : public Stateful {
   std::vector<int64_t> ranks() const;
   /// One line for the user, which names the columns that were left out.
   std::string summary() const;
-  /// They are from a checkpoint that took "None" and the like for missing in every file.
+  /// True for a checkpoint of the first release, which took "None" for missing in every file.
   bool is_from_first_release() const { return is_from_first_release_; }
 
   State state_dict() const override;
@@ -52,7 +52,7 @@ class Features : public Stateful {
   bool is_from_first_release_ = false;
 };
 
-/// Applies that to the rows of one table.
+/// Turns the rows of one table into "x", as `Features` says.
 class FeatureEncoder {
  public:
   /// Tells the user if `rows` have categories that training had not. Unless `allows_unseen`, it

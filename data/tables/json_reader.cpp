@@ -176,7 +176,7 @@ class JsonReader final : public nlohmann::json::json_sax_t {
   int64_t record_depth_ = 0;
   int64_t line_ = 0;
   int32_t key_ = 0;
-  /// Of the block's records.
+  /// The line of each record in the block.
   std::vector<int64_t> lines_;
   std::vector<Cell> cells_;
 };

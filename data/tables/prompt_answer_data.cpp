@@ -52,7 +52,7 @@ detail::TableRequest PromptAnswerData::request(detail::Split split) const {
   return wanted;
 }
 
-// Apart from the answer, as when the model is asked later.
+// The prompt is tokenized without its answer, as it will be in prediction.
 std::vector<int32_t> PromptAnswerData::prompt_ids(std::string_view prompt) {
   std::string text = options_.prompt_template;
   for (size_t place = 0; (place = text.find(kPromptMark, place)) != std::string::npos;
@@ -64,7 +64,7 @@ std::vector<int32_t> PromptAnswerData::prompt_ids(std::string_view prompt) {
     if (part.id < 0) break;
     ids.push_back(part.id);
   }
-  // The first token of an answer needs one to follow.
+  // An empty prompt still needs a token, from which to predict the answer's first.
   tokenizer_->encode(text.empty() && ids.empty() ? "\n" : text, /*more_follows=*/false, ids);
   return ids;
 }
@@ -106,7 +106,7 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(detail::TableRows ro
   return samples;
 }
 
-// Rows are left out after the split.
+// The checkpoint may have counted its samples after the rows without an answer were left out.
 bool PromptAnswerData::was_trained_on(const std::shared_ptr<const detail::Table>& table,
                                       const std::vector<int64_t>& rows, const State& state) {
   return detail::had_samples(state, rows.size()) ||

@@ -116,7 +116,7 @@ detail::TableRequest TableData::request(detail::Split split) const {
   return wanted;
 }
 
-// From all rows, since the split goes by these columns.
+// The columns are chosen from all rows, since the split depends on them.
 std::vector<std::string> TableData::input_columns(const detail::Table& table,
                                                   const std::vector<int64_t>& rows) {
   if (is_prepared()) return features_.names();
@@ -132,7 +132,7 @@ std::vector<std::string> TableData::input_columns(const detail::Table& table,
   return features_.names();
 }
 
-// Sorting keeps the number of rows, but not the means of those that a position chooses.
+// A file that was sorted since has as many rows, but a split by position then gives other means.
 bool TableData::was_trained_on(const std::shared_ptr<const detail::Table>& table,
                                const std::vector<int64_t>& rows, const State& state) {
   if (!detail::had_samples(state, rows.size()) || !state.contains("features.columns")) return false;

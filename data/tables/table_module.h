@@ -43,7 +43,7 @@ class TableModule : public BuiltInData {
 
   explicit TableModule(Setup setup);
 
-  /// Learns from the training rows, unless a checkpoint has told what they would.
+  /// Learns the features and the target from the training rows, unless a checkpoint has them.
   void prepare();
   bool is_prepared() const { return is_prepared_; }
   /// Tells of `rows` that have nothing to learn from, out of `all`. Throws InputError if they are
@@ -63,7 +63,7 @@ class TableModule : public BuiltInData {
     return had_samples(state, rows.size());
   }
   virtual void learn(const Table& /*table*/, const std::vector<int64_t>& /*training_rows*/) {}
-  /// What it has learned.
+  /// The object that `learn` fills, for checkpoints to hold. Null if there is none.
   virtual Stateful* learned() { return nullptr; }
   virtual std::shared_ptr<const Dataset> dataset_of(TableRows rows) = 0;
   virtual DataLoaderOptions loader_options(Split /*split*/) const { return setup_.loader; }
@@ -80,9 +80,9 @@ class TableModule : public BuiltInData {
   Setup setup_;
   Holdout holdout_;
   bool is_prepared_ = false;
-  /// By a checkpoint, whose run has accepted the rows that are left out.
+  /// A checkpoint was loaded. Its run left out the unlabelled rows, so they are not refused now.
   bool is_restored_ = false;
-  /// Without that of the split.
+  /// What a checkpoint holds beside the record of the split.
   State state_;
   std::shared_ptr<const Table> main_table_;
   std::vector<double> main_targets_;

@@ -47,7 +47,7 @@ class Target : public Stateful {
   DataInfo info_;
   /// The training rows of each class. The first release did not save them.
   std::vector<double> counts_;
-  /// Its checkpoints split by position, so they must keep the rows that they kept.
+  /// Checkpoints of the first release split by position, so exactly the same rows must be kept.
   bool is_from_first_release_ = false;
 };
 

@@ -37,7 +37,7 @@ struct Pipeline {
   std::optional<WordPiece> word_piece;
   Template single = {{Part::kFirstText}};
   Template pair = {{Part::kFirstText}, {Part::kSecondText, 1}};
-  /// Why the two are not known. Running text needs neither.
+  /// Set if `single` and `pair` could not be read. `TextData` needs neither, so it is no error yet.
   std::string post_processor_problem;
 };
 

@@ -27,7 +27,7 @@ class Tokenizer {
   /// What the model wants around one text, or around a pair. Throws InputError if that is unknown.
   const Pipeline::Template& template_for(bool is_pair) const;
   const Vocabulary::Roles& roles() const { return roles_; }
-  /// Of all that decides the ids, and not of how the files are written.
+  /// A hash of all that decides the ids. It does not depend on how the files are written.
   uint64_t checksum() const { return checksum_; }
 
  private:
