@@ -36,13 +36,6 @@ class ImageFolderData : public detail::BuiltInData {
   using Options = ImageFolderDataOptions;
   explicit ImageFolderData(const Options& options);
 
-  std::optional<DataLoader> train_dataloader() override { return loader_of(detail::Split::train); }
-  std::optional<DataLoader> val_dataloader() override { return loader_of(detail::Split::val); }
-  std::optional<DataLoader> test_dataloader() override { return loader_of(detail::Split::test); }
-  std::optional<DataLoader> predict_dataloader() override {
-    return loader_of(detail::Split::predict);
-  }
-
   DataInfo data_info() override;
   std::string sample_name_column() const override { return "file"; }
   std::string name_of_sample(int64_t index) const override;
@@ -55,15 +48,15 @@ class ImageFolderData : public detail::BuiltInData {
   /// Lists and checks a folder once.
   std::shared_ptr<const detail::ImageFiles> files_in(const std::filesystem::path& folder,
                                                      const std::string& option);
-  /// Takes them from the training folder, unless a checkpoint has told them.
+  /// Takes the classes from the training folder, unless a checkpoint has given them.
   void find_classes();
-  std::optional<DataLoader> loader_of(detail::Split split);
+  std::optional<DataLoader> loader_of(detail::Split split) override;
 
   Options options_;
   std::vector<std::string> classes_;
   int64_t positive_class_ = 1;
   detail::Holdout holdout_;
-  /// Of the training folder.
+  /// The split of the training folder.
   std::optional<detail::SplitRows> rows_;
   /// A checkpoint has told the classes, so its run has accepted what the folders leave out.
   bool is_restored_ = false;

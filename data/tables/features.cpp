@@ -12,7 +12,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <set>
 #include <variant>
 
 namespace fulmen::detail {
@@ -22,7 +21,7 @@ constexpr int64_t kMostUnaskedCategories = 1000;
 constexpr size_t kMostProblems = 20;
 constexpr size_t kLeastRowsAllUnseen = 10;
 
-// Of one column, over the training rows.
+// The statistics of one column over the training rows.
 struct ColumnSums {
   void add(double value) {
     if (std::isnan(value)) return;
@@ -37,11 +36,11 @@ struct ColumnSums {
   double first = NAN;
   double sum = 0;
   double squares = 0;
-  /// Of each category.
+  /// The number of rows in each category.
   std::vector<int64_t> counts;
 };
 
-// Of the columns from `begin` to before `end`.
+// The statistics of the columns from `begin` to `end - 1`.
 std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> rows, size_t begin,
                                 size_t end) {
   std::vector<ColumnSums> all(end - begin);
@@ -60,7 +59,7 @@ std::vector<ColumnSums> sums_of(const Table& table, std::span<const int64_t> row
 struct LeftOut {
   std::string why;
 };
-// It goes on from "the column NAME".
+// `problem` continues a sentence that starts with "the column NAME".
 struct Unclear {
   std::string problem;
 };
@@ -135,7 +134,7 @@ ColumnUse use_of_categories(const Column& column, const ColumnSums& sums, int64_
   return Features::Feature{column.name, std::move(categories)};
 }
 
-// pandas leaves its index without a name, and people their remarks.
+// A column without a name is an index of pandas or, if it is mostly empty, someone's remarks.
 bool is_index_or_remarks(const std::string& name, int64_t filled, int64_t rows) {
   return name.starts_with("Unnamed: 0") || name.starts_with("__index_level_") ||
          (name.starts_with("Unnamed: ") && 2 * filled < rows);
@@ -169,17 +168,14 @@ int32_t index_or_truth(const ValueIndex& index_of, const std::string& value) {
 
 void Features::fit(const Table& table, std::span<const int64_t> rows, const Choice& choice) {
   *this = {};
-  const std::set left_out(choice.left_out.begin(), choice.left_out.end());
-  const std::set insisted_on(choice.insisted_on.begin(), choice.insisted_on.end());
-  const std::set asked_for(choice.asked_for.begin(), choice.asked_for.end());
   std::vector<size_t> targets;
-  for (const std::string& name : left_out) {
+  for (const std::string& name : choice.left_out) {
     if (const std::optional<size_t> column = table.find(name)) targets.push_back(*column);
   }
   const auto use_of = [&](size_t index, const ColumnSums& sums) -> ColumnUse {
     const Column& column = table.columns[index];
-    const bool is_insisted_on = insisted_on.contains(column.name);
-    const bool is_asked_for = asked_for.contains(column.name);
+    const bool is_insisted_on = choice.insisted_on.contains(column.name);
+    const bool is_asked_for = choice.asked_for.contains(column.name);
     if (sums.count == 0) return LeftOut{"no value in the training rows"};
     if (!is_insisted_on && !is_asked_for &&
         is_index_or_remarks(column.name, sums.count, std::ssize(rows)))
@@ -196,7 +192,7 @@ void Features::fit(const Table& table, std::span<const int64_t> rows, const Choi
   for (size_t index = 0; index < all.size(); ++index) {
     const std::string& name = table.columns[index].name;
     // Spreadsheets add columns without a name or a value.
-    if (left_out.contains(name) || (name.starts_with("Unnamed: ") && all[index].count == 0))
+    if (choice.left_out.contains(name) || (name.starts_with("Unnamed: ") && all[index].count == 0))
       continue;
     ColumnUse use = use_of(index, all[index]);
     if (auto* const feature = std::get_if<Feature>(&use)) {
@@ -219,10 +215,10 @@ void Features::fit(const Table& table, std::span<const int64_t> rows, const Choi
 }
 
 void Features::refit(const Table& table, std::span<const int64_t> rows) {
-  Choice same{.insisted_on = names()};
-  const std::set chosen(same.insisted_on.begin(), same.insisted_on.end());
+  Choice same;
+  for (const Feature& feature : features_) same.insisted_on.insert(feature.name);
   for (const Column& column : table.columns) {
-    if (!chosen.contains(column.name)) same.left_out.push_back(column.name);
+    if (!same.insisted_on.contains(column.name)) same.left_out.insert(column.name);
   }
   const std::vector<std::string> unused = unused_;
   fit(table, rows, same);

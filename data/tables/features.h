@@ -3,6 +3,7 @@
 #include <fulmen/core/state.h>
 #include <fulmen/data/tables/table.h>
 
+#include <set>
 #include <span>
 
 namespace fulmen::detail {
@@ -20,11 +21,11 @@ class Features : public Stateful {
   };
   struct Choice {
     /// A column that the user has named is never left out for looking like IDs.
-    std::vector<std::string> insisted_on;
+    std::set<std::string> insisted_on;
     /// The target and the like.
-    std::vector<std::string> left_out;
+    std::set<std::string> left_out;
     /// Columns of text that must be used, though the user has not said how.
-    std::vector<std::string> asked_for;
+    std::set<std::string> asked_for;
   };
 
   /// Throws InputError, which names them, if it is not clear what some columns hold.
@@ -39,7 +40,7 @@ class Features : public Stateful {
   std::vector<int64_t> ranks() const;
   /// One line for the user, which names the columns that were left out.
   std::string summary() const;
-  /// They are from a checkpoint that took "None" and the like for missing in every file.
+  /// True for a checkpoint of the first release, which took "None" for missing in every file.
   bool is_from_first_release() const { return is_from_first_release_; }
 
   State state_dict() const override;
@@ -51,7 +52,7 @@ class Features : public Stateful {
   bool is_from_first_release_ = false;
 };
 
-/// Applies that to the rows of one table.
+/// Turns the rows of one table into "x", as `Features` says.
 class FeatureEncoder {
  public:
   /// Tells the user if `rows` have categories that training had not. Unless `allows_unseen`, it

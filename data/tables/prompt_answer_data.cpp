@@ -2,7 +2,6 @@
 #include <fulmen/core/progress_note.h>
 #include <fulmen/data/tables/prompt_answer_data.h>
 #include <fulmen/data/tables/token_rows.h>
-#include <fulmen/data/text/tokenizer.h>
 
 namespace fulmen {
 namespace {
@@ -53,7 +52,7 @@ detail::TableRequest PromptAnswerData::request(detail::Split split) const {
   return wanted;
 }
 
-// Apart from the answer, as when the model is asked later.
+// The prompt is tokenized without its answer, as it will be in prediction.
 std::vector<int32_t> PromptAnswerData::prompt_ids(std::string_view prompt) {
   std::string text = options_.prompt_template;
   for (size_t place = 0; (place = text.find(kPromptMark, place)) != std::string::npos;
@@ -65,25 +64,24 @@ std::vector<int32_t> PromptAnswerData::prompt_ids(std::string_view prompt) {
     if (part.id < 0) break;
     ids.push_back(part.id);
   }
-  // The first token of an answer needs one to follow.
+  // An empty prompt still needs a token, from which to predict the answer's first.
   tokenizer_->encode(text.empty() && ids.empty() ? "\n" : text, /*more_follows=*/false, ids);
   return ids;
 }
 
-std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(Rows rows) {
+std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(detail::TableRows rows) {
   const detail::Table& table = *rows.table;
   const bool predicts = rows.split == detail::Split::predict;
-  const detail::Vocabulary::Roles& roles = tokenizer_->roles();
-  const auto samples = std::make_shared<detail::TokenRows>(detail::TokenRows::Layout{
-      detail::TokenRows::SecondPart::answer, roles.padding.value_or(roles.end_of_text.value_or(0)),
-      predicts ? std::nullopt : options_.tokens.padded_length(), table.path});
+  // A prompt that is to be continued is never padded.
+  const auto samples =
+      std::make_shared<detail::TokenRows>(detail::TokenRows::SecondPart::answer, rows,
+                                          predicts ? TokenOptions() : options_.tokens, *tokenizer_);
   const size_t prompts = table.find(options_.prompt).value();
   const size_t answers = predicts ? 0 : table.find(options_.answer).value();
   const int64_t most = options_.tokens.length();
   detail::ProgressNote progress("Tokenizing " + table.path.string(), rows.indices.size());
   std::vector<int64_t> unanswered;
   std::vector<int64_t> cut_off;
-  detail::LongRows long_rows(options_.tokens);
   for (const int64_t row : rows.indices) {
     progress.advance(1);
     std::vector<int32_t> ids = prompt_ids(table.text(row, prompts));
@@ -95,20 +93,20 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(Rows rows) {
     } else {
       tokenizer_->encode(table.text(row, answers), /*more_follows=*/false, ids);
       ids.insert(ids.end(), end_ids_.begin(), end_ids_.end());
-      long_rows.check(row, std::ssize(ids));
+      samples->count_tokens(row, std::ssize(ids));
       prompt_length < most
           ? samples->add(std::span(ids).first(std::min(std::ssize(ids), most)), prompt_length)
           : cut_off.push_back(row);
     }
   }
-  long_rows.report(table);
+  samples->report_long_rows(table);
   leave_out(table, unanswered, rows.indices.size(), "have no answer");
   leave_out(table, cut_off, rows.indices.size() - unanswered.size(),
             "have no answer within data.max_length");
   return samples;
 }
 
-// Rows are left out after the split.
+// The checkpoint may have counted its samples after the rows without an answer were left out.
 bool PromptAnswerData::was_trained_on(const std::shared_ptr<const detail::Table>& table,
                                       const std::vector<int64_t>& rows, const State& state) {
   return detail::had_samples(state, rows.size()) ||
@@ -124,9 +122,8 @@ std::vector<detail::FixedOption> PromptAnswerData::fixed_options() const {
           FixedOption::of("answer_end", options_.answer_end, kForEvaluation)};
 }
 
-DataLoaderOptions PromptAnswerData::loader_options(detail::Split split,
-                                                   const DataLoaderOptions& given) const {
-  DataLoaderOptions options = split == detail::Split::train ? given : detail::for_evaluation(given);
+DataLoaderOptions PromptAnswerData::loader_options(detail::Split split) const {
+  DataLoaderOptions options = options_.loader;
   // Padding would come between a prompt and what is sampled after it.
   if (split == detail::Split::predict) options.batch_size = 1;
   return options;
@@ -134,8 +131,7 @@ DataLoaderOptions PromptAnswerData::loader_options(detail::Split split,
 
 std::optional<std::string> PromptAnswerData::render(const Batch& prediction) const {
   if (!prediction.contains("tokens")) return std::nullopt;
-  const at::Tensor ids = prediction["tokens"].to(at::kCPU, at::kLong).contiguous();
-  return tokenizer_->decode({ids.const_data_ptr<int64_t>(), static_cast<size_t>(ids.numel())});
+  return tokenizer_->decode(prediction["tokens"]);
 }
 
 }  // namespace fulmen

@@ -6,15 +6,19 @@
 
 namespace fulmen::detail {
 
+/// The samples of one split.
+struct TableRows {
+  Split split;
+  std::shared_ptr<const Table> table;
+  std::vector<int64_t> indices;
+  /// From `Target::batch_of`, with a row for each index. Empty if there is no target.
+  Batch targets;
+};
+
 /// What the data modules on tables share: their files, the split, the target and the checkpoint.
 /// A file is read when it is first needed, so prediction needs no training file.
 class TableModule : public BuiltInData {
  public:
-  std::optional<DataLoader> train_dataloader() override { return loader_of(Split::train); }
-  std::optional<DataLoader> val_dataloader() override { return loader_of(Split::val); }
-  std::optional<DataLoader> test_dataloader() override { return loader_of(Split::test); }
-  std::optional<DataLoader> predict_dataloader() override { return loader_of(Split::predict); }
-
   DataInfo data_info() override;
   std::string sample_name_column() const override;
   std::string name_of_sample(int64_t index) const override;
@@ -36,19 +40,10 @@ class TableModule : public BuiltInData {
     /// The options that a checkpoint must agree with, by name.
     std::map<std::string, std::string> fixed_options;
   };
-  /// The samples of one split.
-  struct Rows {
-    Split split;
-    std::shared_ptr<const Table> table;
-    std::vector<int64_t> indices;
-    /// If there is a target: its tensor, and perhaps "sample_weight".
-    at::Tensor target;
-    std::optional<at::Tensor> weights;
-  };
 
   explicit TableModule(Setup setup);
 
-  /// Learns from the training rows, unless a checkpoint has told what they would.
+  /// Learns the features and the target from the training rows, unless a checkpoint has them.
   void prepare();
   bool is_prepared() const { return is_prepared_; }
   /// Tells of `rows` that have nothing to learn from, out of `all`. Throws InputError if they are
@@ -68,10 +63,10 @@ class TableModule : public BuiltInData {
     return had_samples(state, rows.size());
   }
   virtual void learn(const Table& /*table*/, const std::vector<int64_t>& /*training_rows*/) {}
-  /// What it has learned.
+  /// The object that `learn` fills, for checkpoints to hold. Null if there is none.
   virtual Stateful* learned() { return nullptr; }
-  virtual std::shared_ptr<const Dataset> dataset_of(Rows rows) = 0;
-  virtual DataLoaderOptions loader_options(Split split, const DataLoaderOptions& given) const;
+  virtual std::shared_ptr<const Dataset> dataset_of(TableRows rows) = 0;
+  virtual DataLoaderOptions loader_options(Split /*split*/) const { return setup_.loader; }
 
   std::shared_ptr<const Table> read(const std::filesystem::path& path, const std::string& option,
                                     Split split) const;
@@ -79,15 +74,15 @@ class TableModule : public BuiltInData {
   std::vector<double> targets_in(const Table& table, Split split) const;
   Samples samples_in(const Table& table, const std::vector<double>& targets);
   void read_main_file();
-  std::optional<Rows> rows_of(Split split);
-  std::optional<DataLoader> loader_of(Split split);
+  TableRows rows_of(Split split);
+  std::optional<DataLoader> loader_of(Split split) override;
 
   Setup setup_;
   Holdout holdout_;
   bool is_prepared_ = false;
-  /// By a checkpoint, whose run has accepted the rows that are left out.
+  /// A checkpoint was loaded. Its run left out the unlabelled rows, so they are not refused now.
   bool is_restored_ = false;
-  /// Without that of the split.
+  /// What a checkpoint holds beside the record of the split.
   State state_;
   std::shared_ptr<const Table> main_table_;
   std::vector<double> main_targets_;

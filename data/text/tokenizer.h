@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <fulmen/data/fixed_options.h>
 #include <fulmen/data/text/token_model.h>
 
@@ -21,12 +22,12 @@ class Tokenizer {
   /// With no special token added.
   std::vector<int32_t> encode(std::string_view text);
   /// Safe to print. An id that is no token gives U+FFFD.
-  std::string decode(std::span<const int64_t> ids) const;
+  std::string decode(const at::Tensor& tokens) const;
 
   /// What the model wants around one text, or around a pair. Throws InputError if that is unknown.
   const Pipeline::Template& template_for(bool is_pair) const;
   const Vocabulary::Roles& roles() const { return roles_; }
-  /// Of all that decides the ids, and not of how the files are written.
+  /// A hash of all that decides the ids. It does not depend on how the files are written.
   uint64_t checksum() const { return checksum_; }
 
  private:
