@@ -188,7 +188,11 @@ Watchdog::~Watchdog() {
       board_->changed.wait_for(lock, kSilenceOfTheDead, [&] { return board_->pulse_has_ended; });
   lock.unlock();
   guard_.join();
-  ended ? pulse_.join() : pulse_.detach();
+  if (ended) {
+    pulse_.join();
+  } else {
+    pulse_.detach();
+  }
 }
 
 void Watchdog::count_collective() { ++board_->collectives; }

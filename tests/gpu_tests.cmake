@@ -30,7 +30,7 @@ add_gpu_tests(Rules SUITES CardRulesOnDevice.* Simulator.*)
 
 set(step_suites Automatic.* *Averaging.* *Backbone*.* *BackwardCode.* *Clip.* Closure.* Hooks.*
   LearnedClips.* Logging.* Loops.* *Manual*.* Masters.* Monitors.* *Recomput*.* *ScaledGradients.*
-  In/Several.* Spikes.* In/Step.* In/StrayStep.* Validation.* WaitingGradients.*)
+  In/Several.* Later.* Spikes.* In/Step.* In/StrayStep.* Validation.* WaitingGradients.*)
 foreach(kernels aten cuda)
   add_gpu_tests(Step.${kernels} ONE_GPU ENVIRONMENT FULMEN_TEST_KERNELS=${kernels}
     SUITES ${step_suites} EXCEPT *Sparse* UnitwiseClip.* Monitors.DeviceStats* Registered/*)

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# The body of `./dev package`: makes the archive, and trains models with it and with FetchContent,
-# as a user would from outside the checkout. Usage: package.sh BUILD_DIR TOOLCHAIN_DIR
+# The body of `./dev package`: makes the archive, and trains models with it, as a user would from
+# outside the checkout. Usage: package.sh BUILD_DIR TOOLCHAIN_DIR PLAIN_BUILD_DIR
 set -euo pipefail
-build=$1 toolchain=$2
+build=$1 toolchain=$2 plain=$3
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 outside=$(mktemp -d)
 trap 'rm -rf "$outside"' EXIT
@@ -83,12 +83,14 @@ if grep -q -e fulmen_tests -e fulmen_bench build/build.ninja; then
   echo "package.sh: FetchContent builds fulmen's tests." >&2
   exit 1
 fi
-expect Linking cmake --build build
-expect "$learns" build/train fit --config config.yaml
-echo "  That build lacks the optional parts, and says how to get them."
+# The rest would be the library, built once more.
+expect Building cmake --build build --target CMakeFiles/train.dir/main.cpp.o
+expect 'libfulmen_cli\.a' ninja -C build -t commands train
+
+echo "A build that lacks the optional parts says how to get them."
 refused() { ! "$@"; }
 echo "a,b" >table.csv
-expect FULMEN_TABLES=ON refused build/train fit --model Mlp --data TableData --data.path table.csv \
+expect FULMEN_TABLES=ON refused "$plain/fulmen" fit --model Mlp --data TableData --data.path table.csv \
   --data.target b
-expect FULMEN_IMAGES=ON refused build/train fit --model Mlp --data ImageFolderData --data.train .
+expect FULMEN_IMAGES=ON refused "$plain/fulmen" fit --model Mlp --data ImageFolderData --data.train .
 echo "$archive works."

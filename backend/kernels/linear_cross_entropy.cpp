@@ -117,7 +117,11 @@ void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor
     return;
   }
   if (gemm_takes(left.scalar_type())) return multiply_into(sum, left, right, is_first ? 0 : 1);
-  is_first ? sum.copy_(at::mm(left, right)) : sum.add_(at::mm(left, right));
+  if (is_first) {
+    sum.copy_(at::mm(left, right));
+  } else {
+    sum.add_(at::mm(left, right));
+  }
 }
 
 // The sum of the rows' losses. The forward pass also finds the gradients, while it has a chunk's

@@ -105,7 +105,11 @@ void multiply_into(const at::Tensor& result, const at::Tensor& left, const at::T
   const bool shares_each =
       count < 4 * int64_t{at::get_num_threads()} &&
       multiplications(left, right) >= kSmallestSharedProduct * static_cast<double>(count);
-  shares_each ? multiply(0, count) : at::parallel_for(0, count, 1, multiply);
+  if (shares_each) {
+    multiply(0, count);
+  } else {
+    at::parallel_for(0, count, 1, multiply);
+  }
 }
 
 at::Tensor fast_mm(const at::Tensor& left, const at::Tensor& right) {

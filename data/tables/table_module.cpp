@@ -214,7 +214,11 @@ void TableModule::load_for_fine_tuning(const State& state) {
         const std::string key = "options." + option.first;
         return state.contains(key) && state.text(key) == option.second;
       });
-  fits ? load_state_dict(state) : load_split(state);
+  if (fits) {
+    load_state_dict(state);
+  } else {
+    load_split(state);
+  }
   is_restored_ = false;
 }
 

@@ -162,7 +162,11 @@ void ManagedModel::save_buffers() {
 }
 
 void ManagedModel::repair_buffers(bool on_device) {
-  on_device ? buffers_.repair_without_waiting() : buffers_.repair();
+  if (on_device) {
+    buffers_.repair_without_waiting();
+  } else {
+    buffers_.repair();
+  }
   has_saved_buffers_ = false;
 }
 

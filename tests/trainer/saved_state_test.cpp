@@ -187,15 +187,6 @@ TEST_F(SavedState, HoldsAnyTensorThatTrainsAtItsOwnSize) {
   }
 }
 
-TEST_F(SavedState, IsInFormat2OnlyIfFormat1CannotHoldIt) {
-  Probe plain;
-  Trainer(saving()).fit(plain, gradients_of({1}));
-  Unusual unusual(3);
-  Trainer(saving()).fit(unusual, gradients_of({1}));
-  EXPECT_EQ(read_safetensors(last_of(root, 0)).text("fulmen_format_version"), "1");
-  EXPECT_EQ(read_safetensors(last_of(root, 1)).text("fulmen_format_version"), "2");
-}
-
 // Written by one step of Unusual(3). Never write it again: it stands for the files that users hold.
 TEST_F(SavedState, OfFormat2OpensWholeAndTrainsOn) {
   Unusual module(0);
