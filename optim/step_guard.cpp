@@ -2,6 +2,7 @@
 #include <fulmen/optim/optimizer.h>
 #include <fulmen/optim/step_guard.h>
 #include <torch/csrc/autograd/variable.h>
+#include <torch/optim/lbfgs.h>
 
 namespace fulmen::detail {
 namespace {
@@ -15,15 +16,26 @@ bool is_libtorchs(const torch::optim::Optimizer& optimizer) {
   return std::string_view(typeid(optimizer).name()).starts_with("N5torch5optim");
 }
 
+// LBFGS's history has no room for the canary, so its step fails before it moves that.
+int64_t evaluations_of_lbfgs(const torch::optim::Optimizer& optimizer) {
+  if (optimizer.state().size() != 1) return 0;
+  const auto* state =
+      dynamic_cast<torch::optim::LBFGSParamState*>(optimizer.state().begin()->second.get());
+  return state != nullptr ? state->func_evals() : 0;
+}
+
 }  // namespace
 
 // The canary's gradient is made anew for each reader, so that `zero_grad` cannot hide a step.
 struct StepGuard::Canary final : torch::autograd::AutogradMeta {
   using AutogradMeta::AutogradMeta;
 
-  at::Tensor& mutable_grad() override { return gradient = one_value(kCanaryGradient); }
+  at::Tensor& mutable_grad() override {
+    was_taken = true;
+    return gradient = one_value(kCanaryGradient);
+  }
   const at::Tensor& grad() const override {
-    was_read = true;
+    was_read = was_taken = true;
     return gradient = one_value(kCanaryGradient);
   }
 
@@ -35,6 +47,8 @@ struct StepGuard::Canary final : torch::autograd::AutogradMeta {
 
   mutable at::Tensor gradient;
   mutable bool was_read = false;
+  mutable bool was_taken = false;
+  int64_t evaluations_when_armed = 0;
 };
 
 StepGuard::StepGuard(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {
@@ -56,6 +70,7 @@ bool StepGuard::set_armed(bool armed) const {
   if (armed == was_armed) return was_armed;
   watch_weights(nullptr);
   if (canary_ == nullptr) return was_armed;
+  canary_->evaluations_when_armed = evaluations_of_lbfgs(*optimizer_);
   // Last in the first group: no parameter changes its place, and some classes step only that group.
   for (auto& group : optimizer_->param_groups()) {
     if (armed) {
@@ -78,9 +93,12 @@ bool StepGuard::saw_step() const {
   if (canary_ == nullptr) return status_->has_stepped;
   const bool has_moved = std::exchange(*parameter_.data_ptr<float>(), 0.0F) != 0;
   const bool has_state = optimizer_->state().count(parameter_.unsafeGetTensorImpl()) > 0;
+  if (status_->is_armed && evaluations_of_lbfgs(*optimizer_) > canary_->evaluations_when_armed)
+    status_->has_stepped = true;
+  const bool was_taken = std::exchange(canary_->was_taken, false);
   if (const auto misuse = weight_watch_ ? weight_watch_->first_misuse() : std::nullopt) {
     // Code that has been at the canary went through the optimizer's groups, and is judged below.
-    if (misuse->has_moved_weight && !canary_->gradient.defined()) status_->has_stepped = true;
+    if (misuse->has_moved_weight && !was_taken) status_->has_stepped = true;
     watch_weights(watched_);
   }
   // A step uses the gradient and writes something. A clamp, or a logged norm, does one of the two.

@@ -1,5 +1,6 @@
 // What a CPU refuses, a GPU refuses in the same words, and before any checkpoint holds it.
 #include <fulmen/backend/kernels/linear_cross_entropy.h>
+#include <fulmen/metrics/regression.h>
 
 #include "support/archives.h"
 #include "support/data_files.h"
