@@ -155,7 +155,7 @@ def require_same(key: str, ours: Json, theirs: Json, tolerance: float) -> None:
 def run_config(folder: Path, precision: str, batch_size: int, warm_up: int, timed: int) -> Json:
     """The trainer and the data of a timed run."""
     off = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    data = {"train": str(folder / "data"), "batch_size": batch_size}
+    data = {"train": str(folder / "data"), "batch_size": batch_size, "shuffle": False}
     return {
         "trainer": {
             "precision": precision,
