@@ -15,8 +15,13 @@ Labels::Labels(const Batch& batch, int64_t classes, const std::string& option) {
     throw InputError(fmt::format("'y' holds the label {}. Class labels must be whole numbers.",
                                  labels.masked_select(labels.ne(whole))[0].item<double>()));
   }
-  counted_ = whole.masked_select(whole.ne(TextData::kIgnoredTarget));
+  bool ignores_some = false;
+  counted_ = whole.contiguous();
   for (const int64_t label : std::span(counted_.const_data_ptr<int64_t>(), counted_.numel())) {
+    if (label == TextData::kIgnoredTarget) {
+      ignores_some = true;
+      continue;
+    }
     if (label >= classes) {
       throw OptionError(option, fmt::format("allows labels from 0 to {}, but the data holds the "
                                             "label {}. Raise it, or correct the data.",
@@ -26,6 +31,7 @@ Labels::Labels(const Batch& batch, int64_t classes, const std::string& option) {
       throw InputError(fmt::format(
           "'y' holds the label {}, which is out of range. Number the classes from 0.", label));
   }
+  if (ignores_some) counted_ = whole.masked_select(whole.ne(TextData::kIgnoredTarget));
   all_ = batch["y"].flatten().to(at::kLong);
 }
 
