@@ -98,7 +98,10 @@ bool StepGuard::saw_step() const {
   const bool was_taken = std::exchange(canary_->was_taken, false);
   if (const auto misuse = weight_watch_ ? weight_watch_->first_misuse() : std::nullopt) {
     // Code that has been at the canary went through the optimizer's groups, and is judged below.
-    if (misuse->has_moved_weight && !was_taken) status_->has_stepped = true;
+    if (misuse->has_moved_weight && !was_taken) {
+      status_->has_stepped = true;
+      moved_weight_ = misuse->parameter;
+    }
     watch_weights(watched_);
   }
   // A step uses the gradient and writes something. A clamp, or a logged norm, does one of the two.

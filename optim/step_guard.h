@@ -43,6 +43,8 @@ class StepGuard {
   void watch_weights(const std::vector<NamedParameter>* parameters) const;
   /// Whether the optimizer has ever stepped while the guard was armed.
   bool saw_step() const;
+  /// The parameter, if `watch_weights` is what has seen the step.
+  const std::string& moved_weight() const { return moved_weight_; }
 
  private:
   struct Canary;
@@ -50,6 +52,7 @@ class StepGuard {
   torch::optim::Optimizer* optimizer_;
   std::shared_ptr<Status> status_ = std::make_shared<Status>();
   bool is_users_class_ = false;
+  mutable std::string moved_weight_;
   mutable const std::vector<NamedParameter>* watched_ = nullptr;
   mutable std::optional<ScaledGradientGuard> weight_watch_;
   at::Tensor parameter_;

@@ -35,6 +35,13 @@ void OrderGuard::refuse_stray_step(std::string_view suspect) {
         "{} called step() on optimizer {} ({}), which only fulmen may step. Remove the call. To "
         "choose when to step, derive from ManualModule and call ManualOptimization::step.",
         suspect.empty() ? errors_.text() : suspect, update->index, class_name(typeid(optimizer)));
+    if (const std::string& weight = update->step_guard.moved_weight(); !weight.empty()) {
+      stray_step_ += fmt::format(
+          " (That code has read the gradient of '{}' and changed that weight, as a wrapped "
+          "optimizer's step "
+          "does. If you mean that, take the parameter from the optimizer's param_groups().)",
+          weight);
+    }
   }
   if (!stray_step_.empty()) throw Error(stray_step_);
 }

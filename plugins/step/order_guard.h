@@ -45,12 +45,10 @@ class OrderGuard {
   void refuse_stray_step(std::string_view suspect = "");
 
   /// While the result lives, `on_before_optimizer_step` is running.
-  Assignment<bool> enter_step_hook() {
-    watch_weights();
-    return {in_step_hook_, true};
-  }
+  Assignment<bool> enter_step_hook() { return {in_step_hook_, true}; }
   void refuse_inside_step(std::string_view call) const;
-  /// See StepGuard::watch_weights. Scaled gradients have a guard of their own.
+  /// See StepGuard::watch_weights. Call it after fulmen's own reads of gradients. Scaled ones have
+  /// a guard of their own.
   void watch_weights() const;
 
   /// From here on, any change of a scaled gradient counts, and any update that is made from one.
@@ -63,7 +61,7 @@ class OrderGuard {
   /// Throws if there is one.
   void refuse_altered_gradient() const;
 
-  /// Throws if a plain `backward()` has left a gradient since this was last called, or the next.
+  /// Throws if a plain `backward()` has left a gradient since the last call of either of these.
   void refuse_plain_backward(std::string_view suspect, std::string_view advice);
   void allow_plain_backward() { plain_gradients_ = plain_gradients(); }
 

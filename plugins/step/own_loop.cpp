@@ -60,20 +60,29 @@ StepOutcome OwnLoop::step(const std::function<void(Gradients&)>& before_step) {
       refuse_stray_step("the end of step()'s hook");
     };
   }
+  const auto also_if_it_fails = c10::make_scope_exit([this] {
+    if (!window_.has_new_gradients()) release_optimizer();
+  });
   step_.step_all(request);
   has_run_forward_ = false;
   // With no gradients left, a leftover optimizer.step() in the loop does nothing.
   window_.zero_grad(0);
-  release_optimizer();
   StepOutcome outcome;
   step_.end([&](const Step::Outcomes& outcomes) { outcome = outcomes.front(); });
   return outcome;
 }
 
+State OwnLoop::state_dict() const {
+  State state = step_.state_dict();
+  // The next backward pass adds to the gradients in place.
+  for (const auto& [name, tensor] : state.tensors()) state.set_tensor(name, tensor.clone());
+  return state;
+}
+
 void OwnLoop::load_state_dict(const State& state) {
   step_.load_state_dict(state);
   model_.update(0).step_guard.set_armed(true);
-  if (!window_.is_open()) release_optimizer();
+  if (!window_.has_new_gradients()) release_optimizer();
 }
 
 // The loop may add a group to its optimizer at any time.

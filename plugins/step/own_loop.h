@@ -20,7 +20,7 @@ class OwnLoop {
   StepOutcome step(const std::function<void(Gradients&)>& before_step);
   void set_fast_kernels(bool on) { wants_fast_kernels_ = on; }
 
-  State state_dict() const { return step_.state_dict(); }
+  State state_dict() const;
   void load_state_dict(const State& state);
 
  private:

@@ -66,6 +66,7 @@ void Step::step_all(const Request& request) {
 
 void Step::unscale_and_clip(std::string_view call, const Request& request) {
   run(whole_window(call), request, Goal::true_gradients);
+  guard_.watch_weights();
 }
 
 StepOutcome Step::step_one(size_t optimizer, const Request& request) {
@@ -106,7 +107,10 @@ void Step::call_hook(Update& update, const Request& request) {
   // An optimizer with a closure comes here again within one step.
   if (!is_queued()) backlog_.flush();
   const auto inside = guard_.enter_step_hook();
-  update.show_gradients(request.hook);
+  update.show_gradients([&](Gradients& gradients) {
+    guard_.watch_weights();
+    request.hook(gradients);
+  });
   strategy_.after_hook(update);
 }
 
@@ -176,12 +180,9 @@ void Step::load_state_dict(const State& state) {
   skipped_windows_ = state.integer("skipped_windows");
   precision_.scaling().load_state_dict(state);
   for (const auto& update : model_.updates()) {
-    if (const State own = state.part(std::to_string(update->index)); !own.empty()) {
+    // An optimizer may have been added since.
+    if (const State own = state.part(std::to_string(update->index)); !own.empty())
       update->load_state_dict(own);
-    } else if (state.integer("window_open") != 0) {
-      // An optimizer that was added since joins the window.
-      update->phase = Update::Phase::scaled;
-    }
   }
   window_.load_state_dict(state);
 }

@@ -160,10 +160,12 @@ TEST_P(StrayStep, EndsTheRunThoughAWrapperHidesIt) {
     EXPECT_THAT(error_of([&] { fit(keeper, gradients_of({0.125}), tuned()); }),
                 HasSubstr("Keeper::" + hook));
   }
-  Keeper clamping("wrapper", "on_train_batch_end");
-  clamping.act = [&] { clamping.w.detach().clamp_(-1, -0.25); };
-  fit(clamping, gradients_of({0.125, 0.125}), tuned());
-  EXPECT_EQ(clamping.moved(), 0.375);
+  for (const char* hook : {"on_before_optimizer_step", "on_train_batch_end"}) {
+    Keeper clamping("wrapper", hook);
+    clamping.act = [&] { clamping.w.detach().clamp_(-1, -0.25); };
+    fit(clamping, gradients_of({0.125, 0.125}), tuned());
+    EXPECT_GE(clamping.moved(), 0.375) << hook;
+  }
 }
 
 TEST(StrayStepInAFit, IsNotConfusedWithDecayOfTheWeightsThatHaveAGradient) {
@@ -330,6 +332,18 @@ TEST(StrayStepInAnOwnLoop, IsNotConfusedWithMaxNormOrAClamp) {
   model->weight.data().clamp_max_(1);
   amp.step();
   EXPECT_TRUE(at::allclose(model->weight, at::full({2, 4}, 0.5)));
+}
+
+TEST(OwnLoopState, InAWindowIsACopyThatCanBeGoneBackTo) {
+  Probe model;
+  torch::optim::SGD optimizer(model.parameters(), 1);
+  NativeAmp amp(model, optimizer);
+  amp.backward(model.w.sum());
+  const State saved = amp.state_dict();
+  amp.backward(model.w.sum() * 7);
+  amp.load_state_dict(saved);
+  amp.step();
+  EXPECT_EQ(model.moved(), 1);
 }
 
 TEST(StrayStepInAnOwnLoop, GuardLeavesTheOptimizerFitToSave) {

@@ -37,7 +37,7 @@ Loss AutomaticTraining::forward_and_backward(const Part& part, bool ends_window)
   if (!window_.is_open()) guard_.allow_plain_backward();
   refuse_plain_backward("code that ran between two batches of one step");
   // The sooner the last gradients go, the lower the peak of memory.
-  if (!runner_.module().reads_last_gradients() && !hooks_.watch_zero_grad()) open_window();
+  if (!runner_.module().reads_last_gradients() && !hooks_.has_zero_grad_hook()) open_window();
 
   const auto synchronized = runner_.sync_batch_norm(part.share > 0);
   Loss loss;
@@ -65,7 +65,7 @@ Loss AutomaticTraining::forward_and_backward(const Part& part, bool ends_window)
 }
 
 bool AutomaticTraining::step() {
-  hooks_.before_step();
+  hooks_.note_rates();
   guard_.refuse_stray_step();
   step_.step_all(request_);
   kept_.clear();

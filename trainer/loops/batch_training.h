@@ -17,7 +17,8 @@ class BatchTraining : public Stateful {
 
   /// The forward and the backward pass.
   virtual Loss run_batch(const BatchItem& item, const Place& place) = 0;
-  /// After a window's last batch. Returns whether an optimizer has stepped, or skipped.
+  /// After a window's last batch: steps, unless that is the module's business. Returns whether an
+  /// optimizer has stepped, or skipped.
   virtual bool step() = 0;
   /// Ends that step, whose number this is, and has the hooks, schedules and logs learn how it went.
   virtual void end_step(int64_t number) = 0;

@@ -12,7 +12,7 @@ void Boundary::request(const std::filesystem::path& path, bool weights_only) {
   }
 }
 
-void Boundary::before_batch() {
+void Boundary::stop_if_signalled() {
   if (!must_stop()) return;
   checkpointer_.save_last();
   interrupt();
@@ -31,7 +31,7 @@ void Boundary::after_closing_hooks() {
 
 void Boundary::before_validation() {
   sync_.flush("the start of validation");
-  before_batch();
+  stop_if_signalled();
   // With the state safe beforehand, a signal need not wait, and a failure loses nothing.
   saved_before_validation_ =
       sync_.group().any("validation", !validation_is_quick_) && saves_last_in(progress_.epoch);
@@ -52,7 +52,7 @@ void Boundary::after_batch(bool has_validated, bool is_last) {
 }
 
 void Boundary::after_epoch() {
-  before_batch();
+  stop_if_signalled();
   if (saves_last_in(progress_.epoch - 1)) checkpointer_.save_last();
 }
 

@@ -18,7 +18,7 @@ class Boundary {
   /// whole state is then written once the hooks that end it have returned.
   void request(const std::filesystem::path& path, bool weights_only);
 
-  void before_batch();
+  void before_batch() { stop_if_signalled(); }
   void in_batch() { is_halfway_ = true; }
   /// The batch or the validation is done, and the hooks that end it come next.
   void before_closing_hooks();
@@ -44,6 +44,7 @@ class Boundary {
   }
   /// A signal waits for the end of the window.
   bool must_stop() const { return sync_.signal() != 0 && !progress_.is_inside_window; }
+  void stop_if_signalled();
   [[noreturn]] void interrupt() const;
 
   Checkpointer& checkpointer_;

@@ -55,7 +55,8 @@ void FitLoop::start_epoch() {
 
 void FitLoop::train_batch(const BatchItem& item) {
   const Batch batch = item.for_hooks();
-  metrics_.set_batch(batch.size());
+  last_batch_size_ = batch.size();
+  metrics_.set_batch(last_batch_size_);
   log_.store.set_batches(progress_.total_batches + 1);
   boundary_.in_batch();
   hooks_.call(kTrainBatchStart, batch, item.index);
@@ -141,7 +142,10 @@ void FitLoop::leave() {
     note("The last batches make a step of their own, since their window was not full.");
     // A resumed run goes on filling the window.
     boundary_.before_ending();
+    // A closure runs the batches again, and they may log.
+    metrics_.set_batch(last_batch_size_);
     step();
+    metrics_.set_batch(std::nullopt);
     note_window();
     step_log_.write_row(progress_.global_step, /*is_last=*/false);
   }

@@ -48,6 +48,7 @@ class FitLoop {
   Boundary& boundary_;
   /// Whether a hook on any rank may act on a batch's metrics, ahead of the callbacks that save.
   bool batch_end_needs_metrics_;
+  int64_t last_batch_size_ = 1;
 };
 
 }  // namespace fulmen::detail

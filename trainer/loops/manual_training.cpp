@@ -57,7 +57,7 @@ Loss ManualTraining::run_batch(const BatchItem& item, const Place& place) {
   window_.before_forward();
   const Batch batch = runner_.training_batch(item).value_or(item.batch);
   step_.catch_up();
-  hooks_.before_step();
+  hooks_.note_rates();
   const auto synchronized = runner_.sync_batch_norm(item.has_samples);
   ManualOptimization optimization(*this);
   runner_.forward("manual_step", [&] {

@@ -30,9 +30,9 @@ class StepHooks {
     return hooks_.has_listeners(kAfterBackward) && !window_.is_scaled();
   }
   void before_zero_grad() { hooks_.call(kBeforeZeroGrad); }
-  bool watch_zero_grad() const { return hooks_.has_listeners(kBeforeZeroGrad); }
+  bool has_zero_grad_hook() const { return hooks_.has_listeners(kBeforeZeroGrad); }
 
-  void before_step() { log_.note_rates(optimization_.rates()); }
+  void note_rates() { log_.note_rates(optimization_.rates()); }
   /// For each optimizer that has stepped or skipped in the step of this number.
   void after_step(const StepOutcome& outcome, int64_t number);
   void at_end_of_step(const Step::Outcomes& outcomes) { log_.note_outcomes(outcomes); }
