@@ -18,7 +18,8 @@ TEST(Version, NamesLibTorchAndTheKernelsInUse) {
   ASSERT_TRUE(succeeded(result));
   EXPECT_THAT(result.out,
               AllOf(testing::StartsWith("fulmen 0."), HasSubstr("\nLibTorch " TORCH_VERSION "\n"),
-                    HasSubstr("CPU kernels: portable, on 1 thread"), HasSubstr("not products or convolutions")));
+                    HasSubstr("CPU kernels: portable, on 1 thread"),
+                    HasSubstr("not products or convolutions")));
 }
 
 struct OwnBell : Callback {

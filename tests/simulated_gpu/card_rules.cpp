@@ -34,10 +34,10 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
 CardRules::CardRules(const c10::OperatorHandle& op)
     : schema_(&op.schema()),
       name_(base_name(op)),
-      takes_cpu_scalars_((op.hasTag(at::Tag::pointwise) && name_ != "equal") ||
-                         is_among(name_, {"_index_put_impl", "copysign", "eq", "fill",
-                                          "floor_divide", "ge", "gt", "index_fill", "le", "lt",
-                                          "masked_fill", "ne", "rsub", "where"})),
+      takes_cpu_scalars_(
+          (op.hasTag(at::Tag::pointwise) && name_ != "equal") ||
+          is_among(name_, {"_index_put_impl", "copysign", "eq", "fill", "floor_divide", "ge", "gt",
+                           "index_fill", "le", "lt", "masked_fill", "ne", "rsub", "where"})),
       takes_indices_(is_among(name_, {"index", "_index_put_impl"})) {}
 
 c10::Device CardRules::apply(Arguments arguments) const {
@@ -46,7 +46,8 @@ c10::Device CardRules::apply(Arguments arguments) const {
   if (is_among(name_, {"_fused_adam", "_fused_adamw", "_fused_sgd"}))
     check_fused_optimizer(arguments);
   check_determinism(arguments);
-  if (waits(arguments)) Timeline::instance().wait_for_all(name_ == "_local_scalar_dense" ? "item" : name_);
+  if (waits(arguments))
+    Timeline::instance().wait_for_all(name_ == "_local_scalar_dense" ? "item" : name_);
   return device;
 }
 
@@ -118,7 +119,8 @@ bool CardRules::waits(Arguments arguments) const {
   // A mask that is given one number becomes a masked_fill.
   const bool fills = name_ != "index" && arguments[2].toTensor().is_cpu() && !arguments[3].toBool();
   return std::ranges::any_of(arguments[1].toListRef(), [&](const c10::IValue& index) {
-    return is_given(index) && (index.toTensor().is_cpu() || (type_of(index) == at::kBool && !fills));
+    return is_given(index) &&
+           (index.toTensor().is_cpu() || (type_of(index) == at::kBool && !fills));
   });
 }
 
@@ -126,9 +128,9 @@ bool CardRules::is_device_assertion(const c10::Error& error) const {
   const std::string_view text = error.what_without_backtrace();
   const auto says = [&](const char* words) { return text.find(words) != std::string_view::npos; };
   if (name_ == "binary_cross_entropy") return says("between 0 and 1");
-  return is_among(name_, {"_index_put_impl", "gather", "index", "index_add", "index_select",
-                          "nll_loss2d_forward", "nll_loss_forward", "scatter", "scatter_add",
-                          "take"}) &&
+  return is_among(name_,
+                  {"_index_put_impl", "gather", "index", "index_add", "index_select",
+                   "nll_loss2d_forward", "nll_loss_forward", "scatter", "scatter_add", "take"}) &&
          (says("out of range") || says("out of bounds")) && !says("Dimension");
 }
 

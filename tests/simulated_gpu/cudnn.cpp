@@ -60,7 +60,8 @@ void recurrent(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   op.callBoxed(own);
   for (const c10::IValue& result : own)
-    stack->emplace_back(MoveInside::apply(result.toTensor().to(type), input.device(), has_backward));
+    stack->emplace_back(
+        MoveInside::apply(result.toTensor().to(type), input.device(), has_backward));
 }
 
 // LibTorch computes it by plain products here. A card's fused kernels put the heads innermost.
@@ -75,9 +76,9 @@ void attention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (const c10::DispatchKey key : {c10::DispatchKey::AutogradCUDA, c10::DispatchKey::CUDA}) {
     torch::Library& library =
         *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-    for (const char* name : {"gru.data", "gru.input", "gru_cell", "lstm.data", "lstm.input",
-                             "lstm_cell", "rnn_relu.data", "rnn_relu.input", "rnn_tanh.data",
-                             "rnn_tanh.input"})
+    for (const char* name :
+         {"gru.data", "gru.input", "gru_cell", "lstm.data", "lstm.input", "lstm_cell",
+          "rnn_relu.data", "rnn_relu.input", "rnn_tanh.data", "rnn_tanh.input"})
       library.impl(name, torch::CppFunction::makeFromBoxedFunction<&recurrent>());
     library.impl("scaled_dot_product_attention",
                  torch::CppFunction::makeFromBoxedFunction<&attention>());

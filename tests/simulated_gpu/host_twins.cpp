@@ -24,8 +24,9 @@ at::Tensor twin_of(const at::Tensor& tensor, c10::Storage storage, c10::Dispatch
 
 // The result keeps the storage alive.
 c10::DataPtr device_pointer_to(const c10::Storage& host) {
-  c10::DataPtr memory(host.mutable_data(), new c10::Storage(host),
-                      [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU);
+  c10::DataPtr memory(
+      host.mutable_data(), new c10::Storage(host),
+      [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU);
   return move_to_device(std::move(memory), host.nbytes(), current_gpu());
 }
 
@@ -47,8 +48,9 @@ at::Tensor HostTwins::on_host(const at::Tensor& tensor) {
     if (device.is_same(tensor)) return host;
   }
   const c10::Storage& storage = tensor.storage();
-  auto pair = std::ranges::find_if(
-      storages_, [&](const Pair<c10::Storage>& known) { return known.device.is_alias_of(storage); });
+  auto pair = std::ranges::find_if(storages_, [&](const Pair<c10::Storage>& known) {
+    return known.device.is_alias_of(storage);
+  });
   if (pair == storages_.end()) {
     const c10::Storage view(c10::Storage::use_byte_size_t(), storage.nbytes(),
                             {host_address(storage.data()), c10::kCPU},

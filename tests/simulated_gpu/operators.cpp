@@ -174,8 +174,8 @@ bool has_kernel_on_card(const c10::OperatorHandle& op) {
 
 // A composite kernel outranks a fallback, so each operator is registered by name.
 [[gnu::constructor]] void install_operators() {
-  torch::Library& library = *new torch::Library(torch::Library::IMPL, "aten",
-                                                c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  torch::Library& library =
+      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   library.impl("empty.memory_format", empty)
       .impl("empty_strided", empty_strided)
       .impl("copy_", copy)

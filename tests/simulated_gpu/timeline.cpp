@@ -34,7 +34,8 @@ void Timeline::complete(int64_t event) {
   while (!copies_.empty() && copies_.front().place <= event) {
     const Copy copy = std::move(copies_.front());
     copies_.pop_front();
-    if (copy.is_download) copy.bytes.copy(static_cast<char*>(copy.host.data_ptr()), copy.bytes.size());
+    if (copy.is_download)
+      copy.bytes.copy(static_cast<char*>(copy.host.data_ptr()), copy.bytes.size());
     TORCH_CHECK(std::memcmp(copy.host.const_data_ptr(), copy.bytes.data(), copy.bytes.size()) == 0,
                 "simulated GPU: pinned memory was changed while it was being uploaded");
   }
@@ -42,7 +43,8 @@ void Timeline::complete(int64_t event) {
 
 void Timeline::count_wait(std::string_view cause) {
   ++waits_.total;
-  ++waits_.by_place[c10::str(cause, spans_.empty() ? "" : " in ", spans_.empty() ? "" : spans_.back())];
+  ++waits_.by_place[c10::str(cause, spans_.empty() ? "" : " in ",
+                             spans_.empty() ? "" : spans_.back())];
 }
 
 void Timeline::wait_for_all(std::string_view cause) {
