@@ -55,9 +55,8 @@ def check_speed(case: Case, precision: str) -> bool:
     for kernels in KERNELS:
         require_same("loss", results[kernels][0], results["Lightning"][0], TOLERANCE["bf16-mixed"])
     require_same("loss", results["aten"][0], results["torch.compile"][0], TOLERANCE["bf16-mixed"])
-    print(
-        f"Lightning with torch.compile over the default: {seconds['torch.compile'] / seconds['aten']:.3g}"
-    )
+    compiled = seconds["torch.compile"] / seconds["aten"]
+    print(f"Lightning with torch.compile over the default: {compiled:.3g}")
     ratio = seconds["Lightning"] / seconds["aten"]
     what = f"{case.name} step in {precision}, eager Lightning over the default"
     return judge(what, ratio, "1.5 or more", ratio >= 1.5)
