@@ -31,7 +31,7 @@ struct Allocator final : c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
-    if (guards > 0 && (unchecked += size + kBytesPerTensor) >= kBytesPerCheck) check_memory(size);
+    if (guards > 0) check_memory(size);
     const bool is_pooled = size >= kSmallestPooled && size < kLargestPooled;
     if (!is_pooled && !counts) return usual->allocate(size);
 
@@ -58,6 +58,8 @@ struct Allocator final : c10::Allocator {
   }
 
   void check_memory(size_t size) {
+    unchecked += size + kBytesPerTensor;
+    if (unchecked < kBytesPerCheck) return;
     unchecked = 0;
     require_memory(size, 2 * kBytesPerCheck, [this] {
       const std::scoped_lock lock(mutex);

@@ -126,6 +126,7 @@ void GradientMonitor::on_before_optimizer_step(Context& context, Gradients& grad
   double scale = 1;
   context.without_sync([&] { scale = context.loss_scale(); });
   std::vector<std::string> names;
+  names.reserve(entries.size());
   for (const Gradient& gradient : entries) names.push_back(gradient.name);
   context.read_later(facts_of(entries, gradients.norm(), scale),
                      [&context, names, scale, step = step_](const at::Tensor& facts) {

@@ -21,22 +21,23 @@ double largest_difference(const State& a, const State& b) {
 
 class SyncBatchNorm : public testing::TestWithParam<Words> {};
 
-const Words kResNet = {"--model=ResNet", "--model.depth=8", "--model.width=2",
-                       "--model.in_channels=1"};
+Words small_resnet() {
+  return {"--model=ResNet", "--model.depth=8", "--model.width=2", "--model.in_channels=1"};
+}
 Words with(Words words, const Words& more) {
   words.insert(words.end(), more.begin(), more.end());
   return words;
 }
-INSTANTIATE_TEST_SUITE_P(Of, SyncBatchNorm,
-                         testing::Values(kResNet, Words{"--model.path", archive_path("norms")},
-                                         Words{"--model.path", archive_path("norms_decomposed")},
-                                         with(kResNet,
-                                              {"--trainer.accumulate_grad_batches=2",
-                                               "--trainer.callbacks+=Recompute",
-                                               "--trainer.callbacks.modules=layer2.*",
-                                               "--trainer.callbacks+=StochasticWeightAveraging",
-                                               "--trainer.callbacks.swa_lrs=0.01",
-                                               "--trainer.callbacks.swa_epoch_start=1"})));
+INSTANTIATE_TEST_SUITE_P(
+    Of, SyncBatchNorm,
+    testing::Values(small_resnet(), Words{"--model.path", archive_path("norms")},
+                    Words{"--model.path", archive_path("norms_decomposed")},
+                    with(small_resnet(),
+                         {"--trainer.accumulate_grad_batches=2", "--trainer.callbacks+=Recompute",
+                          "--trainer.callbacks.modules=layer2.*",
+                          "--trainer.callbacks+=StochasticWeightAveraging",
+                          "--trainer.callbacks.swa_lrs=0.01",
+                          "--trainer.callbacks.swa_epoch_start=1"})));
 
 // Of 25 images in batches of 6, the last leaves one rank without any.
 TEST_P(SyncBatchNorm, GivesTwoRanksTheWeightsAndStatisticsOfOne) {

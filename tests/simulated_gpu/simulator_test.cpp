@@ -18,6 +18,7 @@ namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only an invalid index throws.
 const c10::Device kGpu(c10::kCUDA, 0);
 
 TEST(Simulator, EndsAProcessThatReadsDeviceMemory) {

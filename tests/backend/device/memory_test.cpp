@@ -22,7 +22,7 @@ double peak_in_fit(Probe& probe, const std::string& precision) {
   const auto meter = std::make_shared<AfterFirst>();
   fit(probe, gradients_of({1, 1, 1}),
       {.precision = precision, .amp = {.loss_scale = 1}, .callbacks = {meter}});
-  return static_cast<double>(meter->peak / 2 - before);
+  return static_cast<double>(meter->peak) / 2 - static_cast<double>(before);
 }
 
 TEST(MemoryOnDevice, AStepOf16BitWeightsMakesNoWholeCopies) {
