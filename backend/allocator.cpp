@@ -28,6 +28,7 @@ struct Allocator final : c10::Allocator {
     mallopt(M_MMAP_MAX, 0);
     mallopt(M_TRIM_THRESHOLD, -1);
     c10::SetCPUAllocator(this);
+    is_installed = true;
   }
 
   c10::DataPtr allocate(size_t size) override {
@@ -61,13 +62,10 @@ struct Allocator final : c10::Allocator {
     unchecked += size + kBytesPerTensor;
     if (unchecked < kBytesPerCheck) return;
     unchecked = 0;
-    require_memory(size, 2 * kBytesPerCheck, [this] {
-      const std::scoped_lock lock(mutex);
-      pool.trim();
-      malloc_trim(0);
-    });
+    require_memory(size, 2 * kBytesPerCheck, release_free_memory);
   }
 
+  inline static std::atomic<bool> is_installed = false;
   c10::Allocator* usual = c10::GetCPUAllocator();
   std::mutex mutex;
   TensorPool pool;
@@ -80,6 +78,13 @@ struct Allocator final : c10::Allocator {
 };
 
 }  // namespace
+
+void release_free_memory() {
+  if (!Allocator::is_installed) return;
+  const std::scoped_lock lock(Allocator::instance().mutex);
+  Allocator::instance().pool.trim();
+  malloc_trim(0);
+}
 
 MemoryGuard::MemoryGuard() { ++Allocator::instance().guards; }
 MemoryGuard::~MemoryGuard() { --Allocator::instance().guards; }

@@ -17,6 +17,9 @@ class MemoryGuard {
   ~MemoryGuard();
 };
 
+/// Gives the system what freed tensors have left in the process.
+void release_free_memory();
+
 /// Measures the most memory that the CPU tensors made during its life take at one time. Unlike the
 /// process's size, that does not depend on what ran before. One may exist at a time.
 class TensorMemoryMeter {

@@ -39,6 +39,22 @@ void MappedFile::stream(std::string_view part,
   }
 }
 
+bool MappedFile::allow_writing(std::string_view part) const {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const auto offset = static_cast<size_t>(part.data() - bytes().data());
+  return address_ != nullptr && mprotect(static_cast<char*>(address_) + offset / page * page,
+                                         offset % page + part.size(), PROT_READ | PROT_WRITE) == 0;
+}
+
+void MappedFile::drop_pages(std::string_view part) const {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const auto offset = static_cast<size_t>(part.data() - bytes().data());
+  const size_t start = (offset + page - 1) / page * page;
+  const size_t end = (offset + part.size()) / page * page;
+  if (address_ != nullptr && start < end)
+    madvise(static_cast<char*>(address_) + start, end - start, MADV_DONTNEED);
+}
+
 void MappedFile::drop_pages() const {
   if (address_ != nullptr) madvise(address_, size_, MADV_DONTNEED);
 }
@@ -47,7 +63,7 @@ bool MappedFile::map(const Descriptor& file, Access access) {
   const off_t end = lseek(file.get(), 0, SEEK_END);
   if (end <= 0) return false;
   size_ = static_cast<size_t>(end);
-  void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.get(), 0);
+  void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (address == MAP_FAILED) return false;
   address_ = address;
   if (access == Access::scattered) madvise(address_, size_, MADV_RANDOM);

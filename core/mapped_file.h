@@ -26,6 +26,10 @@ class MappedFile {
   }
   /// Passes a part of `bytes()` to `take` piece by piece, and keeps none of it in memory.
   void stream(std::string_view part, const std::function<void(std::string_view)>& take) const;
+  /// Lets a part of `bytes()` be written, which leaves the file as it is. False if that fails.
+  bool allow_writing(std::string_view part) const;
+  /// Gives back the memory of the pages that lie wholly within a part of `bytes()`.
+  void drop_pages(std::string_view part) const;
   /// Gives back the memory of what has been read so far.
   void drop_pages() const;
 

@@ -24,6 +24,8 @@ namespace detail {
 
 /// Parameters and buffers by name.
 State weights_of(const torch::nn::Module& module);
+/// `borrows` leaves the tensors in the file, as `SafetensorsFile::read` can.
+State read_weights_from(const std::filesystem::path& path, const std::string& prefix, bool borrows);
 
 }  // namespace detail
 }  // namespace fulmen

@@ -1,4 +1,3 @@
-#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
@@ -50,17 +49,6 @@ std::string header_text(const NamedTensors& tensors, const State& state,
 }
 
 }  // namespace
-
-State detail::map_safetensors(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const SafetensorsFile>(path);
-  State state = file->metadata();
-  for (const auto& [name, entry] : file->header().tensors) {
-    const auto keep_mapped = [file](void* /*data*/) {};
-    state.set_tensor(name, at::from_blob(const_cast<char*>(entry.data.data()), entry.shape,
-                                         keep_mapped, entry.dtype));
-  }
-  return state;
-}
 
 at::Tensor detail::as_stored(const at::Tensor& tensor) {
   return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous();

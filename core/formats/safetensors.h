@@ -15,9 +15,6 @@ void write_safetensors(const std::filesystem::path& path, const State& state);
 
 namespace detail {
 
-/// The tensors are read-only views of the file, which must keep each of them aligned.
-State map_safetensors(const std::filesystem::path& path);
-
 /// The tensor with its values laid out as in a file.
 at::Tensor as_stored(const at::Tensor& tensor);
 /// The bytes of a tensor that `as_stored` has returned.

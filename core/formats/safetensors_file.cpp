@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/formats/safetensors_file.h>
@@ -148,9 +149,10 @@ std::optional<std::string_view> safetensors_name_of(c10::ScalarType dtype) {
   return found != std::end(kDtypes) ? std::optional(found->first) : std::nullopt;
 }
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
+    : path_(path), file_(std::make_shared<MappedFile>(path)) {
   try {
-    header_ = parse_safetensors_header(file_.bytes());
+    header_ = parse_safetensors_header(file_->bytes());
   } catch (const InputError& cause) {
     throw InputError(
         fmt::format("{}: cannot be read as safetensors: {}. Copy it again, or write it anew.",
@@ -164,14 +166,23 @@ State SafetensorsFile::metadata() const {
   return state;
 }
 
-State SafetensorsFile::read(const std::function<bool(const std::string&)>& wanted) const {
+State SafetensorsFile::read(const Filter& wanted, const Filter& borrowed) const {
   State state = metadata();
   for (const auto& [name, entry] : header_.tensors) {
     if (wanted && !wanted(name)) continue;
+    const std::string_view data = entry.data;
+    const bool is_aligned =
+        reinterpret_cast<uintptr_t>(data.data()) % c10::elementSize(entry.dtype) == 0;
+    if (borrowed && borrowed(name) && is_aligned && !data.empty() && file_->allow_writing(data)) {
+      const auto give_back = [file = file_, data](void* /*start*/) { file->drop_pages(data); };
+      state.set_tensor(
+          name, at::from_blob(const_cast<char*>(data.data()), entry.shape, give_back, entry.dtype));
+      continue;
+    }
     const at::Tensor tensor = at::empty(entry.shape, entry.dtype);
     auto* next = static_cast<char*>(tensor.data_ptr());
-    file_.stream(entry.data,
-                 [&](std::string_view piece) { next += piece.copy(next, piece.size()); });
+    file_->stream(entry.data,
+                  [&](std::string_view piece) { next += piece.copy(next, piece.size()); });
     state.set_tensor(name, tensor);
   }
   return state;

@@ -34,15 +34,18 @@ class SafetensorsFile {
 
   const std::filesystem::path& path() const { return path_; }
   const SafetensorsHeader& header() const { return header_; }
-  const MappedFile& mapping() const { return file_; }
+  const MappedFile& mapping() const { return *file_; }
 
   State metadata() const;
-  /// The metadata, and a copy of each tensor whose name is `wanted`; by default, of all.
-  State read(const std::function<bool(const std::string&)>& wanted = {}) const;
+  using Filter = std::function<bool(const std::string&)>;
+  /// The metadata, and each tensor whose name is `wanted`; by default, all. They are copies, but
+  /// for those that are `borrowed`. Such a one takes memory only once it is read, and is for a
+  /// caller that copies it soon: it shows a later change of the file.
+  State read(const Filter& wanted = {}, const Filter& borrowed = {}) const;
 
  private:
   std::filesystem::path path_;
-  MappedFile file_;
+  std::shared_ptr<const MappedFile> file_;
   SafetensorsHeader header_;
 };
 

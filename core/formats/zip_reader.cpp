@@ -13,14 +13,20 @@ namespace {
 
 class BytesAdapter final : public caffe2::serialize::ReadAdapterInterface {
  public:
-  explicit BytesAdapter(std::string_view bytes) : bytes_(bytes) {}
+  BytesAdapter(std::string_view bytes, const MappedFile* mapping)
+      : bytes_(bytes), mapping_(mapping) {}
   size_t size() const override { return bytes_.size(); }
   size_t read(uint64_t position, void* target, size_t count, const char* /*what*/) const override {
-    return position < size() ? bytes_.copy(static_cast<char*>(target), count, position) : 0;
+    const std::string_view part = bytes_.substr(std::min(position, size()), count);
+    auto* next = static_cast<char*>(target);
+    if (mapping_ == nullptr) return part.copy(next, count);
+    mapping_->stream(part, [&](std::string_view piece) { next += piece.copy(next, piece.size()); });
+    return part.size();
   }
 
  private:
   std::string_view bytes_;
+  const MappedFile* mapping_;
 };
 
 // A record's CRC, which LibTorch's reader neither checks nor returns. 0 if the record has none.
@@ -38,11 +44,11 @@ uint32_t recorded_crc(std::string_view file, size_t header, size_t data_end) {
 
 }  // namespace
 
-ZipReader::ZipReader(std::string_view file)
+ZipReader::ZipReader(std::string_view file, const MappedFile* mapping)
     : file_(file),
       unread_(file.size()),
       zip_(std::make_shared<caffe2::serialize::PyTorchStreamReader>(
-          std::make_shared<BytesAdapter>(file))) {
+          std::make_shared<BytesAdapter>(file, mapping))) {
   if (contains("byteorder") && bytes_of(record("byteorder")) != "little")
     throw InputError("it was saved on a big-endian machine");
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <fulmen/core/mapped_file.h>
 
 #include <map>
 #include <memory>
@@ -16,8 +17,9 @@ constexpr std::string_view kZipMagic = "PK\x03\x04";
 /// A zip file as PyTorch writes them. It throws InputError with the bare cause, or c10::Error.
 class ZipReader {
  public:
-  /// The bytes must outlive this.
-  explicit ZipReader(std::string_view file);
+  /// The bytes must outlive this. If they are a `mapping`'s, what has been read leaves memory
+  /// again.
+  explicit ZipReader(std::string_view file, const MappedFile* mapping = nullptr);
 
   bool contains(const std::string& name) const;
   std::vector<std::string> names() const;

@@ -43,7 +43,8 @@ at::ScalarType scalar_type_in(const Json& number) {
       number.get<int64_t>()));
 }
 
-Archive::Archive(std::string_view file) : zip_(zip_bytes(file)) {
+Archive::Archive(std::string_view file, const MappedFile* mapping)
+    : zip_(zip_bytes(file), mapping) {
   if (zip_.contains("archive_format")) return;
   if (zip_.contains("constants.pkl"))
     throw InputError("it is TorchScript. Export the Python model with torch.export instead.");
@@ -143,7 +144,7 @@ void with_archive(const std::filesystem::path& path, const std::function<void(Ar
     return fmt::format("it is damaged ({:.150}).", cause.substr(0, cause.find('\n')));
   };
   try {
-    Archive archive(file.bytes());
+    Archive archive(file.bytes(), &file);
     use(archive);
     return;
   } catch (const InputError& error) {

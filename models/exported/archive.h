@@ -11,7 +11,7 @@ namespace fulmen::detail {
 /// bytes. Its pickles are never read. The functions throw the bare cause; see `with_archive`.
 class Archive {
  public:
-  explicit Archive(std::string_view file);
+  explicit Archive(std::string_view file, const MappedFile* mapping = nullptr);
 
   bool has_record(const std::string& name) const { return zip_.contains(name); }
   Json json(const std::string& record);

@@ -104,6 +104,12 @@ bool is_among(Contents contents, std::string_view name) {
   return contents == Contents::all || (contents == Contents::weights && goes_with_weights);
 }
 
+// The weights and the optimizers' state, which a run copies to where they belong.
+bool is_copied_at_once(const std::string& name) {
+  return name.starts_with("model.") || name.starts_with("trained.") ||
+         (name.starts_with("optimizer.") && name.find(".state.") == name.find('.', 10));
+}
+
 State respelled(const State& state, std::string (*respell)(std::string_view)) {
   State result;
   for (const auto& [name, text] : state.texts()) result.set_text(respell(name), respell(text));
@@ -146,9 +152,11 @@ bool is_checkpoint(const SafetensorsFile& file) {
   return texts.contains(kFormatVersionKey) || texts.contains(kChecksumKey);
 }
 
-State read_checkpoint(const SafetensorsFile& file, Contents contents) {
+State read_checkpoint(const SafetensorsFile& file, Contents contents, bool borrows) {
   verify(file);
-  State stored = file.read([&](const std::string& name) { return is_among(contents, name); });
+  State stored =
+      file.read([&](const std::string& name) { return is_among(contents, name); },
+                [&](const std::string& name) { return borrows && is_copied_at_once(name); });
   for (const auto& [name, text] : file.header().metadata) {
     if (name.starts_with(kEncodedPrefix) && !is_among(contents, name)) stored.erase(name);
   }
@@ -160,6 +168,9 @@ State read_checkpoint(const SafetensorsFile& file, Contents contents) {
   }
 }
 
-State map_checkpoint(const fs::path& path) { return without_framing(map_safetensors(path)); }
+State map_checkpoint(const SafetensorsFile& file) {
+  return without_framing(
+      file.read({}, /*borrowed=*/[](const std::string& /*name*/) { return true; }));
+}
 
 }  // namespace fulmen::detail

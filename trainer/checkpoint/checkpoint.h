@@ -30,9 +30,11 @@ std::string checksum_of(const at::Tensor& tensor);
 enum class Contents : uint8_t { none, data, weights, for_evaluation, all };
 
 /// Throws InputError for a file that is damaged, is no checkpoint, or is one of a newer format.
-State read_checkpoint(const SafetensorsFile& file, Contents contents);
-/// One that this process has just written. The tensors are read-only views of the file.
-State map_checkpoint(const std::filesystem::path& path);
+/// `borrows` leaves the weights and the optimizers' state in the file, as `SafetensorsFile::read`
+/// can.
+State read_checkpoint(const SafetensorsFile& file, Contents contents, bool borrows = false);
+/// One that this process has just written. The tensors are borrowed from the file.
+State map_checkpoint(const SafetensorsFile& file);
 
 /// Whether the file claims to be a checkpoint.
 bool is_checkpoint(const SafetensorsFile& file);

@@ -66,7 +66,8 @@ std::optional<FoundCheckpoint> newest_in(const std::vector<fs::path>& run_dirs, 
   for (const fs::path& run_dir : run_dirs) {
     for (const fs::path& path : checkpoints_of(run_dir)) {
       try {
-        return FoundCheckpoint{path, read_checkpoint(SafetensorsFile(path), contents), problems};
+        return FoundCheckpoint{
+            path, read_checkpoint(SafetensorsFile(path), contents, /*borrows=*/true), problems};
       } catch (const NewerFormat&) {
         throw;
       } catch (const InputError& error) {
@@ -160,7 +161,7 @@ std::optional<FoundCheckpoint> find_checkpoint(const fs::path& ckpt_path,
                     "To start from the weights in it, pass it as weights_path.",
                     path.string()));
   }
-  return FoundCheckpoint{path, read_checkpoint(SafetensorsFile(path), contents)};
+  return FoundCheckpoint{path, read_checkpoint(SafetensorsFile(path), contents, /*borrows=*/true)};
 }
 
 }  // namespace fulmen::detail

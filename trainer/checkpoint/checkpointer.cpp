@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/checkpointer.h>
@@ -26,7 +27,7 @@ void Checkpointer::save_after_failure(fs::path path, bool weights_only) {
   if (const std::optional<fs::path> last =
           health_ == Health::interrupted ? last_path() : std::nullopt) {
     // The signal has had the state saved. A `state_dict` might need the other ranks.
-    const State saved = map_checkpoint(*last);
+    const State saved = map_checkpoint(SafetensorsFile(*last));
     State state = weights_only ? collector_.weights_of_this_rank() : saved;
     for (const char* part : {"module", "data"}) state.set_part(part, saved.part(part));
     write(path, state);
@@ -45,10 +46,31 @@ State Checkpointer::everything() const {
   State state = collector_.everything();
   if (!resume_point_ || !collector_.has_fit()) return state;
   // Going back brings back neither the time spent nor the files that a saver has removed.
-  state.merge(difference(state, *resume_point_, kResumePoint, [this](const std::string& name) {
+  state.merge(way_to_resume_point(state, [this](const std::string& name) {
     return name == "seconds" || collector_.is_a_savers(name);
   }));
   return state;
+}
+
+State Checkpointer::way_to_resume_point(
+    const State& state, const std::function<bool(const std::string&)>& stays) const {
+  const SafetensorsFile& file = resume_file_.value();
+  // Piece by piece, or the comparison would bring the whole file into memory.
+  const auto is_as_in_file = [&](const std::string& name) {
+    const auto entry = file.header().tensors.find(name);
+    if (entry == file.header().tensors.end() || !state.tensors().contains(name)) return false;
+    const at::Tensor& tensor = state.tensor(name);
+    if (tensor.scalar_type() != entry->second.dtype || tensor.sizes() != entry->second.shape)
+      return false;
+    const at::Tensor stored = as_stored(tensor);
+    std::string_view rest = bytes_of(stored);
+    file.mapping().stream(entry->second.data, [&](std::string_view piece) {
+      if (rest.starts_with(piece)) rest.remove_prefix(piece.size());
+    });
+    return rest.empty();
+  };
+  return difference(state, resume_point_.value(), kResumePoint,
+                    [&](const std::string& name) { return stays(name) || is_as_in_file(name); });
 }
 
 void Checkpointer::write(const fs::path& path, const State& state) {
@@ -74,7 +96,7 @@ void Checkpointer::save_last() {
     // The hooks that end a fit mostly change nothing.
     const auto is_time = [](const std::string& name) { return name == "seconds"; };
     last_is_resume_point_ = last_is_resume_point_ && resume_point_ && fs::exists(*path) &&
-                            difference(state, *resume_point_, kResumePoint, is_time).empty();
+                            way_to_resume_point(state, is_time).empty();
     if (!last_is_resume_point_) write(*path, state);
   }
   last_is_behind_ = false;
@@ -85,7 +107,7 @@ void Checkpointer::mark_resume_point() {
   if (!path || std::exchange(has_resume_point_, true)) return;
   // In a file, it takes no memory, and it outlasts a hook that fails.
   save_last();
-  if (sync_.group().rank() == 0) resume_point_ = map_checkpoint(*path);
+  if (sync_.group().rank() == 0) resume_point_ = map_checkpoint(resume_file_.emplace(*path));
   last_is_resume_point_ = true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/core/formats/safetensors_file.h>
 #include <fulmen/trainer/checkpoint/state_collector.h>
 
 #include <set>
@@ -28,6 +29,8 @@ class Checkpointer {
   bool is_sound() const { return health_ == Health::sound; }
 
  private:
+  State way_to_resume_point(const State& state,
+                            const std::function<bool(const std::string&)>& stays) const;
   enum class Health : uint8_t { sound, interrupted, failed };
 
   State everything() const;
@@ -44,6 +47,7 @@ class Checkpointer {
   bool has_resume_point_ = false;
   bool last_is_resume_point_ = false;
   /// On rank 0.
+  std::optional<SafetensorsFile> resume_file_;
   std::optional<State> resume_point_;
 };
 

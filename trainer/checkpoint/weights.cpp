@@ -95,14 +95,18 @@ State detail::weights_of(const torch::nn::Module& module) {
 }
 
 State read_weights(const fs::path& path, const std::string& prefix) {
+  return detail::read_weights_from(path, prefix, /*borrows=*/false);
+}
+
+State detail::read_weights_from(const fs::path& path, const std::string& prefix, bool borrows) {
   const std::string part = prefix.ends_with('.') ? prefix.substr(0, prefix.size() - 1) : prefix;
   State all;
   if (detail::is_torch_file(path)) {
     all = detail::read_torch_file(path, part);
   } else if (const detail::SafetensorsFile file(path); detail::is_checkpoint(file)) {
-    all = detail::read_checkpoint(file, detail::Contents::weights).part("model");
+    all = detail::read_checkpoint(file, detail::Contents::weights, borrows).part("model");
   } else {
-    all = file.read();
+    all = file.read({}, [borrows](const std::string& /*name*/) { return borrows; });
   }
   if (part.empty()) return all;
   if (State inside = all.part(part); !inside.tensors().empty()) return inside;

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/backend/allocator.h>
 #include <fulmen/core/console.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer_state.h>
@@ -257,6 +258,8 @@ void Optimization::Entry::resume_schedule(const State& saved, int64_t count_so_f
 }
 
 void Optimization::resume(const State& state, int64_t epochs) {
+  // The checkpoint's pages need the room that the float32 copies have left.
+  release_free_memory();
   const auto holder_is_present = [this](const std::string& key) {
     return std::ranges::any_of(hooks_.all_listeners(), [&](const auto& listener) {
       return listener.hooks->state_key() == key;
