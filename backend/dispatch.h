@@ -13,14 +13,14 @@ namespace fulmen::detail {
 // LibTorch has no spare keys above autograd. These belong to its tests, or to parts that it does
 // not ship, so nothing else is registered under them. They are in the order in which an operation
 // meets them.
-constexpr c10::DispatchKey kSyncBatchNormKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
-constexpr c10::DispatchKey kLoraKey = c10::DispatchKey::DeferredInit;
+constexpr c10::DispatchKey kSyncBatchNormKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+constexpr c10::DispatchKey kLoraKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+constexpr c10::DispatchKey kInterceptionKey = c10::DispatchKey::DeferredInit;
 constexpr c10::DispatchKey kFloat8Key = c10::DispatchKey::AutocastPrivateUse1;
 constexpr c10::DispatchKey kCudaRulesKey = c10::DispatchKey::AutocastHPU;
-constexpr c10::DispatchKey kCastKey = c10::DispatchKey::AutocastIPU;
 
-constexpr std::array kBorrowedKeys = {kSyncBatchNormKey, kLoraKey, kFloat8Key, kCudaRulesKey,
-                                      kCastKey};
+constexpr std::array kBorrowedKeys = {kSyncBatchNormKey, kLoraKey, kInterceptionKey, kFloat8Key,
+                                      kCudaRulesKey};
 
 /// While it lives, `kernel` serves these operators of ATen under `key`, in the whole process. Make
 /// it a static variable where it is first needed, and before a loader's thread may be running:

@@ -1,5 +1,6 @@
 #include <fulmen/core/name_patterns.h>
 #include <fulmen/core/text.h>
+#include <fulmen/precision/layers.h>
 #include <fulmen/precision/named_tensors.h>
 #include <torch/nn/module.h>
 
@@ -48,6 +49,16 @@ std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
   search.patterns.refuse_unmatched(option, "no tensor or module of the model");
   std::erase_if(search.found, [](const at::Tensor& tensor) { return !tensor.defined(); });
   return search.found;
+}
+
+std::vector<at::Tensor> kept_in_float32(const torch::nn::Module& model,
+                                        std::vector<std::string> patterns, BatchNorms batch_norms) {
+  std::erase(patterns, kInputsLayer);
+  return tensors_named_by(model, patterns, "amp.keep_fp32", batch_norms);
+}
+
+std::vector<at::Tensor> tensors_of_batch_norms(const torch::nn::Module& model) {
+  return tensors_named_by(model, {}, "", BatchNorms::all_included);
 }
 
 }  // namespace fulmen::detail

@@ -20,5 +20,11 @@ std::vector<at::Tensor> tensors_named_by(const torch::nn::Module& model,
                                          const std::vector<std::string>& patterns,
                                          std::string_view option,
                                          BatchNorms batch_norms = BatchNorms::together);
+/// The same for `amp.keep_fp32`, which may also name the operations before the first layer.
+std::vector<at::Tensor> kept_in_float32(const torch::nn::Module& model,
+                                        std::vector<std::string> patterns, BatchNorms batch_norms);
+
+/// The parameters and buffers of all batch norms.
+std::vector<at::Tensor> tensors_of_batch_norms(const torch::nn::Module& model);
 
 }  // namespace fulmen::detail

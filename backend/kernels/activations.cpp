@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
+#include <fulmen/backend/interception.h>
 #include <fulmen/backend/kernels/activations.h>
 #include <fulmen/backend/kernels/exponential.h>
 #include <fulmen/backend/kernels/flat_values.h>
@@ -135,7 +136,10 @@ at::Tensor fast_silu_backward(const at::Tensor& upstream, const at::Tensor& inpu
 }
 
 at::Tensor fast_swiglu(const at::Tensor& gate, const at::Tensor& value) {
-  return can_map(gate, value) && gate.is_contiguous() ? Swiglu::apply(gate, value) : at::Tensor();
+  if (!can_map(gate, value) || !gate.is_contiguous()) return {};
+  static const Operation kOperation{.name = "silu and mul"};
+  return run_fused(kOperation, {gate, value},
+                   [](const auto& in) { return Swiglu::apply(in[0], in[1]); });
 }
 
 }  // namespace fulmen::detail

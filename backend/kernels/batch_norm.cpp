@@ -1,5 +1,6 @@
 #include <ATen/Parallel.h>
 #include <fulmen/backend/dispatch.h>
+#include <fulmen/backend/interception.h>
 #include <fulmen/backend/kernels/batch_norm.h>
 #include <fulmen/backend/kernels/fast_kernels.h>
 #include <fulmen/backend/kernels/flat_values.h>
@@ -260,11 +261,17 @@ at::Tensor fast_batch_norm(const at::Tensor& input, const BatchNormOperands& nor
   if (shortcut.defined() &&
       (!is_plain(shortcut) || shortcut.dtype() != input.dtype() || !same_layout(shortcut, input)))
     return {};
-  const at::Tensor statistics = take_statistics(input, norm);
-  if (!statistics.defined()) return {};
-  return FusedBatchNorm::apply(input, norm.weight, norm.bias, statistics,
-                               shortcut.defined() ? std::optional(shortcut) : std::nullopt,
-                               with_relu, norm.epsilon);
+  static const Operation kOperation{.name = "batch_norm", .kind = Operation::Kind::batch_norm};
+  return run_fused(
+      kOperation, {input, norm.weight, norm.bias, norm.running_mean, norm.running_var, shortcut},
+      [&](const auto& in) {
+        const at::Tensor statistics =
+            take_statistics(in[0], {in[1], in[2], in[3], in[4], norm.momentum, norm.epsilon});
+        if (!statistics.defined()) return at::Tensor();
+        return FusedBatchNorm::apply(in[0], in[1], in[2], statistics,
+                                     in[5].defined() ? std::optional(in[5]) : std::nullopt,
+                                     with_relu, norm.epsilon);
+      });
 }
 
 }  // namespace fulmen::detail

@@ -2,6 +2,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
 #include <fulmen/backend/device/index_check.h>
+#include <fulmen/backend/interception.h>
 #include <fulmen/backend/kernels/exponential.h>
 #include <fulmen/backend/kernels/fast_kernels.h>
 #include <fulmen/backend/kernels/flat_values.h>
@@ -215,17 +216,12 @@ bool suits_chunks(const at::Tensor& input, const at::Tensor& weight, const at::T
          options.label_smoothing >= 0 && options.label_smoothing <= 1;
 }
 
-}  // namespace
-
-at::Tensor chunked_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
-                                 const at::Tensor& target,
-                                 const LinearCrossEntropyOptions& options) {
-  if (!suits_chunks(input, weight, target, options)) return {};
+at::Tensor loss_in_chunks(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                          const at::Tensor& target, const LinearCrossEntropyOptions& options) {
   const c10::DeviceType device = input.device().type();
   const bool autocasts = at::autocast::is_autocast_enabled(device);
   const at::ScalarType type =
       autocasts ? at::autocast::get_autocast_dtype(device) : input.scalar_type();
-  const at::Tensor& bias = options.bias;
   if (!autocasts &&
       (weight.scalar_type() != type || (bias.defined() && bias.scalar_type() != type)))
     return {};
@@ -254,6 +250,19 @@ at::Tensor chunked_cross_entropy(const at::Tensor& input, const at::Tensor& weig
   const at::Tensor sum = sum_over(input.flatten(0, -2).index_select(0, kept), classes);
   note_dense_gradient(weight, sum);
   return is_mean ? sum / kept.numel() : sum;
+}
+
+}  // namespace
+
+at::Tensor chunked_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
+                                 const at::Tensor& target,
+                                 const LinearCrossEntropyOptions& options) {
+  if (!suits_chunks(input, weight, target, options)) return {};
+  static const Operation kOperation{
+      .name = "linear_cross_entropy", .kind = Operation::Kind::product, .has_poles = true};
+  return run_fused(kOperation, {input, weight, options.bias}, [&](const auto& in) {
+    return loss_in_chunks(in[0], in[1], in[2], target, options);
+  });
 }
 
 }  // namespace detail

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 #include <ATen/InferSize.h>
 #include <ATen/autocast_mode.h>
+#include <fulmen/backend/interception.h>
 #include <fulmen/backend/kernels/activations.h>
 #include <fulmen/backend/kernels/batch_norm.h>
 #include <fulmen/backend/kernels/convolution.h>
@@ -39,11 +40,12 @@ at::Tensor tensor_in(const c10::IValue& value) {
   return value.isNone() ? at::Tensor() : value.toTensor();
 }
 
-// A trace has turned `x.to(weight.dtype)` into a cast to float32, so under a 16-bit precision a
-// layer's input may be wider than its weight. The interpreter would narrow it too.
+// A trace has turned `x.to(weight.dtype)` into a cast to float32, so a layer's input may be wider
+// than its weight. In a step, autocast or the interceptor sees to that.
 at::Tensor in_type_of(const at::Tensor& weight, const at::Tensor& input) {
-  return at::autocast::is_autocast_enabled(input.device().type()) ? input
-                                                                  : input.to(weight.dtype());
+  const bool is_seen_to =
+      active_interceptor() != nullptr || at::autocast::is_autocast_enabled(input.device().type());
+  return is_seen_to ? input : input.to(weight.dtype());
 }
 
 // As GPT-2 spells it.

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/backend/device/backlog.h>
 #include <fulmen/backend/dispatch.h>
+#include <fulmen/backend/interception.h>
 #include <fulmen/backend/kernels/fast_kernels.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
@@ -157,6 +158,9 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
           as_sentence(message_of(error))));
     }
   };
+  const Assignment in_module(
+      running_module,
+      node.modules.empty() ? running_module : &program->python_modules[node.modules.back()].name);
   Backlog::within(naming_node, [&] {
     push_operands(node, values, stack);
     if (node.op) {
