@@ -30,6 +30,7 @@
 #include <fulmen/models/mlp.h>
 #include <fulmen/models/resnet.h>
 #include <fulmen/optim/adagrad.h>
+#include <fulmen/optim/adam_8bit.h>
 #include <fulmen/optim/muon.h>
 #include <fulmen/optim/table_schedule.h>
 #include <fulmen/plugins/float8_precision.h>
@@ -57,6 +58,7 @@ App::App() {
   add<SGD>("SGD", "Stochastic gradient descent, with momentum");
   add<Adam>("Adam", "Adam");
   add<AdamW>("AdamW", "Adam with decoupled weight decay");
+  add<AdamW8bit>("AdamW8bit", "AdamW with its state in 8 bits");
   add<RMSprop>("RMSprop", "RMSprop");
   add<Adagrad>("Adagrad", "Adagrad");
   add<Muon>("Muon", "Orthogonalized momentum for matrices, and AdamW for the rest");

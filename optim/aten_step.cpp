@@ -13,7 +13,9 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 #include <fulmen/optim/device_step.h>
+#include <fulmen/optim/quantized_state.h>
 #include <fulmen/precision/kernels.h>
+#include <fulmen/precision/stochastic_rounding.h>
 
 #include <map>
 
@@ -28,6 +30,24 @@ Tensors copies_as(const Tensors& tensors, at::ScalarType type) {
   for (const at::Tensor& tensor : tensors) copies.push_back(at::empty_like(tensor, type));
   at::_foreach_copy_(copies, tensors);
   return copies;
+}
+
+// The copies follow one another in one block, so that one launch can round them all.
+Tensors flat_copies_as(const Tensors& tensors, at::ScalarType type) {
+  int64_t count = 0;
+  for (const at::Tensor& tensor : tensors) count += tensor.numel();
+  const at::Tensor block = tensors.front().new_empty({count}, type);
+  Tensors copies;
+  copies.reserve(tensors.size());
+  for (int64_t start = 0; const at::Tensor& tensor : tensors)
+    copies.push_back(block.as_strided(tensor.sizes(), tensor.strides(),
+                                      std::exchange(start, start + tensor.numel())));
+  at::_foreach_copy_(copies, tensors);
+  return copies;
+}
+
+void round_flat_copies(const Tensors& copies, const at::Tensor& noise) {
+  round_stochastically(copies.front().as_strided(noise.sizes(), {1}), noise);
 }
 
 // Where a hook has changed a 16-bit weight, its master takes that value.
@@ -74,16 +94,61 @@ struct Launch {
     update.gradients.push_back(stretch(tensors.gradient));
     for (size_t slot = 0; slot < update.slots.size(); ++slot) {
       if (tensors.slots[slot].defined()) update.slots[slot].push_back(stretch(tensors.slots[slot]));
+      if (!tensors.exponents[slot].defined()) continue;
+      constexpr auto kBlock = static_cast<int64_t>(kCodeBlock);
+      exponents[slot].push_back(
+          tensors.exponents[slot].slice(0, start / kBlock, (start + count + kBlock - 1) / kBlock));
     }
+    stretches.push_back({count, tensors.seed, tensors.first_index() + start});
     values += count;
+  }
+
+  /// Replaces the gradients and slots by copies in the type that is stepped.
+  void load(at::ScalarType type) {
+    if (update.gradients.front().scalar_type() != type)
+      gradients = std::exchange(update.gradients, copies_as(update.gradients, type));
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      Tensors& own = update.slots[slot];
+      if (own.empty() || own.front().scalar_type() == type) continue;
+      slots[slot] = own;
+      if (exponents[slot].empty()) own = flat_copies_as(own, type);
+      for (size_t index = 0; index < exponents[slot].size(); ++index)
+        own[index] = decoded(code_of_slot(slot), own[index], exponents[slot][index]).to(type);
+    }
+  }
+
+  /// Undoes that. The weights are rounded where they are.
+  void store(bool rounds_stochastically) {
+    if (!gradients.empty()) at::_foreach_copy_(gradients, update.gradients);
+    const at::Tensor noise = rounds_stochastically || !exponents[0].empty()
+                                 ? rounding_noise(stretches, parameters.front().device())
+                                 : at::Tensor();
+    if (rounds_stochastically) round_flat_copies(update.weights, noise);
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      int64_t start = 0;
+      for (size_t index = 0; index < exponents[slot].size(); start += stretches[index++].count) {
+        encode(code_of_slot(slot), update.slots[slot][index], slots[slot][index],
+               exponents[slot][index], noise.narrow(0, start, stretches[index].count),
+               update.non_finite.value_or(at::Tensor()));
+      }
+      if (slots[slot].empty() || !exponents[slot].empty()) continue;
+      if (rounds_stochastically) round_flat_copies(update.slots[slot], noise);
+      at::_foreach_copy_(slots[slot], update.slots[slot]);
+    }
   }
 
   FusedUpdate update;
   Tensors parameters;
+  /// The originals, where `update` has copies.
+  Tensors gradients;
+  std::array<Tensors, 3> slots;
+  std::array<Tensors, 3> exponents;
+  std::vector<NoiseStretch> stretches;
   int64_t values = 0;
 };
 
-// 16-bit weights pass through float32 copies, which are made for a sixteenth of them at a time.
+// 16-bit weights and 8-bit slots pass through float32 copies, which are made for a sixteenth of
+// them at a time.
 std::vector<Launch> launches_for(const std::vector<UpdateTensors>& alike, bool widens) {
   constexpr int64_t kFewestValues = 1 << 16;
   int64_t most = 0;
@@ -115,16 +180,21 @@ void update_alike(std::vector<UpdateTensors>& alike, const PendingScale& pending
                   c10::function_ref<void(size_t, FusedUpdate&)> rule) {
   const UpdateTensors& first = alike.front();
   const bool widens = first.parameter.scalar_type() != first.type;
-  if (first.gradient.scalar_type() != first.type) widen_gradients(alike);
-  for (auto& [update, parameters, values] : launches_for(alike, widens)) {
+  if (first.widens_gradient && first.gradient.scalar_type() != first.type) widen_gradients(alike);
+  for (Launch& planned : launches_for(alike, widens || first.exponents[0].defined())) {
+    // Its copies end with it.
+    Launch launch = std::move(planned);
+    FusedUpdate& update = launch.update;
     if (first.master.defined()) {
-      adopt_all_changes(parameters, update.weights);
+      adopt_all_changes(launch.parameters, update.weights);
     } else if (widens) {
-      update.weights = copies_as(parameters, first.type);
+      update.weights = flat_copies_as(launch.parameters, first.type);
     }
+    launch.load(first.type);
     prepare_gradients(update, pending, device_stats);
     rule(first.group, update);
-    if (widens) at::_foreach_copy_(parameters, std::exchange(update.weights, {}));
+    launch.store(first.rounds_stochastically);
+    if (widens) at::_foreach_copy_(launch.parameters, update.weights);
   }
 }
 
@@ -155,12 +225,13 @@ void FusedUpdate::subtract(at::TensorList targets, at::TensorList amounts, doubl
 void update_with_aten(std::vector<UpdateTensors> updates, const PendingScale& pending,
                       const DeviceGradStats* device_stats,
                       c10::function_ref<void(size_t, FusedUpdate&)> rule) {
-  using Likeness = std::tuple<size_t, int64_t, bool, bool, at::ScalarType, at::ScalarType>;
+  using Likeness = std::tuple<size_t, int64_t, bool, bool, bool, at::ScalarType, at::ScalarType>;
   std::map<Likeness, std::vector<UpdateTensors>> lists;
   for (UpdateTensors& tensors : updates) {
     if (tensors.parameter.numel() == 0) continue;
     lists[{tensors.group, tensors.step, tensors.slots_are_new, tensors.master.defined(),
-           tensors.parameter.scalar_type(), tensors.gradient.scalar_type()}]
+           tensors.exponents[0].defined(), tensors.parameter.scalar_type(),
+           tensors.gradient.scalar_type()}]
         .push_back(std::move(tensors));
   }
   for (auto& [likeness, alike] : lists) update_alike(alike, pending, device_stats, rule);

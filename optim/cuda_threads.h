@@ -3,6 +3,9 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 #include <fulmen/optim/update_job.h>
+#include <fulmen/precision/stochastic_rounding.h>
+
+#include <cstring>
 
 // What one thread of our CUDA kernels does. It compiles for the host too, so that the simulated GPU
 // can run all but the sums across threads.
@@ -188,10 +191,26 @@ struct ThreadUpdate {
       weights.values[i] = rule(weights.values[i], gradients.values[i],
                                {{slots[0].values, slots[1].values, slots[2].values}}, i);
     }
+    if (job.rounds_stochastically) {
+      round(job, job.weights, place, weights);
+      for (size_t slot = 0; slot < 3; ++slot) round(job, job.slots[slot], place, slots[slot]);
+    }
     store(job.treated_gradients, place, gradients);
     store(job.weights, place, weights);
     store(job.rounded_copy, place, weights);
     for (size_t slot = 0; slot < 3; ++slot) store(job.slots[slot], place, slots[slot]);
+  }
+
+  FULMEN_SHARED static void round(const UpdateJob& job, FlatValues target, Place place,
+                                  Pack<float>& pack) {
+    if (target.type != c10::ScalarType::BFloat16) return;
+    for (size_t i = 0; i < kWidth; ++i) {
+      uint32_t bits = 0;
+      memcpy(&bits, &pack.values[i], sizeof bits);
+      const auto index = static_cast<uint32_t>(job.first_index + place.start + i);
+      bits = bfloat16_bits(bits, rounding_noise(job.seed, index)) << 16U;
+      memcpy(&pack.values[i], &bits, sizeof bits);
+    }
   }
 
   /// Where a 16-bit value is no longer its master rounded, the master takes that value.

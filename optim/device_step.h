@@ -47,13 +47,23 @@ DeviceGradStats check_finite_and_norm_cuda(const std::vector<at::Tensor>& gradie
 
 /// One parameter's part in a step.
 struct UpdateTensors {
+  /// A rank may step only some rows, which must get the noise that they have in the whole.
+  int64_t first_index() const { return exponents[0].defined() ? 0 : parameter.storage_offset(); }
+
   at::Tensor parameter;
   /// Undefined if it has none.
   at::Tensor master;
   at::Tensor gradient;
   std::array<at::Tensor, 3> slots;
-  /// What it is stepped in, and what its slots hold.
+  /// Defined for the slots that hold 8-bit codes.
+  std::array<at::Tensor, 3> exponents;
+  /// What it is stepped in.
   at::ScalarType type;
+  /// Its true gradient is left in float32.
+  bool widens_gradient;
+  bool rounds_stochastically;
+  /// For the noise of either rounding.
+  uint64_t seed;
   size_t group;
   /// Counts this update.
   int64_t step;

@@ -1,5 +1,9 @@
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
+#include <fulmen/core/error.h>
 #include <fulmen/optim/optimizer.h>
+#include <fulmen/optim/quantized_state.h>
 #include <torch/serialize/archive.h>
 
 namespace fulmen::detail {
@@ -7,6 +11,21 @@ namespace {
 
 std::string archive_key(size_t group, size_t index, const std::string& name) {
   return std::to_string(group) + "/" + std::to_string(index) + "/" + name;
+}
+
+// Blocks of codes follow the order of memory, which a file does not keep.
+constexpr const char* kStridesKey = "strides";
+
+std::string exponents_key(const char* slot) { return std::string(slot) + "_exponents"; }
+
+at::Tensor saved_codes(const State& state, const char* slot, const at::Tensor& parameter) {
+  const at::Tensor strides = state.tensor(kStridesKey).cpu().contiguous();
+  const at::Tensor codes = at::empty_strided(
+      parameter.sizes(), {strides.const_data_ptr<int64_t>(), size_t(strides.numel())},
+      parameter.options().dtype(at::kByte));
+  if (codes.is_non_overlapping_and_dense()) return codes.copy_(state.tensor(slot));
+  throw InputError(
+      "the optimizer's 8-bit state does not fit its parameter. Use another checkpoint.");
 }
 
 }  // namespace
@@ -27,7 +46,11 @@ State BuiltinOptimizer::state_of(const at::Tensor& parameter) const {
   state.set_integer("step", found->second.step);
   for (size_t index = 0; index < slot_names_.size(); ++index) {
     const at::Tensor& slot = found->second.slots[index];
-    if (slot.defined()) state.set_tensor(slot_names_[index], slot);
+    if (!slot.defined()) continue;
+    state.set_tensor(slot_names_[index], slot);
+    if (slot.scalar_type() != at::kByte) continue;
+    state.set_tensor(exponents_key(slot_names_[index]), found->second.exponents[index]);
+    state.set_tensor(kStridesKey, at::tensor(slot.strides(), at::kLong));
   }
   return state;
 }
@@ -40,8 +63,14 @@ void BuiltinOptimizer::load_state_of(const at::Tensor& parameter, const State& s
   const c10::AutoGradMode no_grad(false);
   for (size_t index = 0; index < slot_names_.size(); ++index) {
     const char* name = slot_names_[index];
-    if (name != nullptr && state.contains(name)) {
-      own.slot(index, as_real(parameter)).copy_(state.tensor(name));
+    if (name == nullptr || !state.contains(name)) continue;
+    const at::Tensor real = as_real(parameter);
+    if (const at::ScalarType type = slot_type(parameter, real.scalar_type()); type != at::kByte) {
+      own.slots[index] = at::zeros_like(real, type).copy_(state.tensor(name));
+    } else {
+      own.slots[index] = saved_codes(state, name, parameter);
+      own.exponents[index] =
+          exponents_for(own.slots[index]).copy_(state.tensor(exponents_key(name)));
     }
   }
 }
@@ -59,13 +88,17 @@ void BuiltinOptimizer::save(torch::serialize::OutputArchive& archive) const {
 }
 
 void BuiltinOptimizer::load(torch::serialize::InputArchive& archive) {
+  std::vector<std::string> names = {"step", kStridesKey};
+  for (const char* slot : slot_names_) {
+    if (slot != nullptr) names.insert(names.end(), {slot, exponents_key(slot)});
+  }
   for (size_t group = 0; group < param_groups_.size(); ++group) {
     const auto& parameters = param_groups_[group].params();
     for (size_t index = 0; index < parameters.size(); ++index) {
       State state;
-      for (const char* name : {"step", slot_names_[0], slot_names_[1], slot_names_[2]}) {
+      for (const std::string& name : names) {
         at::Tensor value;
-        if (name != nullptr && archive.try_read(archive_key(group, index, name), value, true)) {
+        if (archive.try_read(archive_key(group, index, name), value, true)) {
           state.set_tensor(name, value);
         }
       }

@@ -21,7 +21,9 @@ at::Tensor as_real(const at::Tensor& tensor);
 struct ParameterState {
   int64_t step = 0;
   std::array<at::Tensor, 3> slots;
-  /// Which of them the last update made.
+  /// Defined for the slots that hold 8-bit codes.
+  std::array<at::Tensor, 3> exponents;
+  /// Which slots the last update made.
   std::array<bool, 3> is_new{};
 
   /// The slot, filled with zeros on first use.
@@ -37,6 +39,10 @@ class BuiltinOptimizer : public torch::optim::Optimizer,
 
   void report_to(const std::shared_ptr<StepGuard::Status>& guard) { guard_ = guard; }
   void use_kernels(Kernels kernels) { kernels_ = kernels; }
+  /// For bfloat16 weights without masters, and their state.
+  void use_stochastic_rounding(bool on) { rounds_stochastically_ = on; }
+  /// Its blocks of codes cannot be split between ranks.
+  virtual bool has_8_bit_state() const { return false; }
   /// Those of device_step.h that will take the gradients as they are now, if any.
   std::optional<Kernels> device_kernels(const MasterWeights* masters) const;
   /// Whether a kernel can take every parameter that has a gradient.
@@ -73,6 +79,13 @@ class BuiltinOptimizer : public torch::optim::Optimizer,
 
  private:
   std::vector<const at::Tensor*> with_gradients() const;
+  /// The type of the parameter's slots, given the one that it has in the step.
+  at::ScalarType slot_type(const at::Tensor& parameter, at::ScalarType type) const;
+  UpdateTensors tensors_for(const at::Tensor& parameter, const MasterWeights* masters, size_t group,
+                            uint64_t number, ParameterState& state,
+                            std::array<bool, 3> slots) const;
+  /// `update` on copies, for a tensor that no kernel takes and whose values need rounding.
+  void update_copies(const UpdateTensors& tensors) const;
   /// Counts the update. Unless a kernel `takes_all`, it does those tensors that none can take.
   void begin_update(const MasterWeights* masters, bool takes_all,
                     c10::function_ref<void(const UpdateTensors&)> take);
@@ -80,6 +93,7 @@ class BuiltinOptimizer : public torch::optim::Optimizer,
   SlotNames slot_names_;
   std::weak_ptr<StepGuard::Status> guard_;
   Kernels kernels_ = Kernels::aten;
+  bool rounds_stochastically_ = false;
   std::vector<const void*> last_updated_;
   std::unordered_map<const void*, ParameterState> states_;
 };
@@ -124,6 +138,7 @@ class OptimizerWith : public BuiltinOptimizer {
   using BuiltinOptimizer::uncount_update;
   using BuiltinOptimizer::update_all;
   using BuiltinOptimizer::use_kernels;
+  using BuiltinOptimizer::use_stochastic_rounding;
 
   using Held = GroupOf<Options>;
 };

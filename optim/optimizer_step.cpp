@@ -3,9 +3,12 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/random.h>
 #include <fulmen/optim/optimizer.h>
+#include <fulmen/optim/quantized_state.h>
 #include <fulmen/optim/update_job.h>
 #include <fulmen/precision/master_weights.h>
+#include <fulmen/precision/stochastic_rounding.h>
 
 namespace fulmen::detail {
 namespace {
@@ -41,32 +44,22 @@ bool overlap(Stretches& stretches) {
          }) != stretches.end();
 }
 
-UpdateTensors tensors_for(const at::Tensor& parameter, const MasterWeights* masters, size_t group,
-                          ParameterState& state, std::array<bool, 3> slots_in_use) {
-  const bool in_float32 = masters != nullptr && masters->steps_in_float32(parameter);
-  UpdateTensors tensors{.parameter = parameter,
-                        .gradient = parameter.grad(),
-                        .type = in_float32 ? at::kFloat : parameter.scalar_type(),
-                        .group = group,
-                        .step = state.step,
-                        .slots_are_new = false};
-  if (const at::Tensor* master = in_float32 ? masters->master_of(parameter) : nullptr)
-    tensors.master = *master;
-  for (size_t index = 0; index < slots_in_use.size(); ++index) {
-    if (!slots_in_use[index]) continue;
-    at::Tensor& slot = state.slots[index];
-    if (!slot.defined()) {
-      slot = at::zeros_like(parameter, tensors.type);
-      tensors.slots_are_new = state.is_new[index] = true;
-    } else if (slot.scalar_type() != tensors.type || slot.device() != parameter.device() ||
-               !same_layout(slot, parameter)) {
-      slot = at::empty_like(parameter, tensors.type).copy_(slot);
-    }
-    tensors.slots[index] = slot;
+// The parameter may have got another type, layout or device since the slot was made.
+void fit_slot(ParameterState& state, size_t index, const at::Tensor& parameter,
+              at::ScalarType type) {
+  at::Tensor& slot = state.slots[index];
+  const bool is_laid_out =
+      !parameter.is_non_overlapping_and_dense() || same_layout(slot, parameter);
+  if (slot.scalar_type() == type && slot.device() == parameter.device() && is_laid_out) return;
+  const at::Tensor earlier = std::exchange(slot, at::empty_like(parameter, type));
+  if (type != at::kByte) {
+    slot.copy_(earlier);
+    return;
   }
-  // Autograd must learn of the write, as it would from any operation in place.
-  parameter.unsafeGetTensorImpl()->bump_version();
-  return tensors;
+  const at::Tensor values = decoded(code_of_slot(index), earlier, state.exponents[index]);
+  state.exponents[index] = exponents_for(slot);
+  encode(code_of_slot(index), values, slot, state.exponents[index],
+         rounding_noise({{slot.numel(), /*seed=*/0}}, slot.device()));
 }
 
 UpdateJob job_for(const UpdateTensors& tensors, bool keeps_treated_gradients) {
@@ -78,10 +71,15 @@ UpdateJob job_for(const UpdateTensors& tensors, bool keeps_treated_gradients) {
     job.rounded_copy = std::exchange(job.weights, FlatValues(tensors.master));
   for (size_t index = 0; index < tensors.slots.size(); ++index) {
     if (tensors.slots[index].defined()) job.slots[index] = FlatValues(tensors.slots[index]);
+    if (tensors.exponents[index].defined())
+      job.exponents[index] = tensors.exponents[index].data_ptr<uint8_t>();
   }
+  job.rounds_stochastically = tensors.rounds_stochastically;
+  job.seed = static_cast<uint32_t>(tensors.seed);
+  job.first_index = static_cast<uint32_t>(tensors.first_index());
   if (!keeps_treated_gradients) return job;
   // True values are often too small for float16.
-  if (job.gradients.is_narrow() && tensors.type == at::kFloat)
+  if (job.gradients.is_narrow() && tensors.widens_gradient)
     parameter.mutable_grad() = at::empty_like(parameter, at::kFloat);
   job.treated_gradients = FlatValues(parameter.grad());
   return job;
@@ -91,6 +89,79 @@ UpdateJob job_for(const UpdateTensors& tensors, bool keeps_treated_gradients) {
 
 at::Tensor as_real(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
+}
+
+at::ScalarType BuiltinOptimizer::slot_type(const at::Tensor& parameter, at::ScalarType type) const {
+  if (!has_8_bit_state() || parameter.is_complex() || parameter.layout() != at::kStrided)
+    return type;
+  return parameter.numel() >= kFewestCodedValues ? at::kByte : c10::promoteTypes(type, at::kFloat);
+}
+
+UpdateTensors BuiltinOptimizer::tensors_for(const at::Tensor& parameter,
+                                            const MasterWeights* masters, size_t group,
+                                            uint64_t number, ParameterState& state,
+                                            std::array<bool, 3> slots) const {
+  const bool in_float32 = masters != nullptr && masters->steps_in_float32(parameter);
+  const at::ScalarType own_type = in_float32 ? at::kFloat : parameter.scalar_type();
+  const at::ScalarType stored_type = slot_type(parameter, own_type);
+  const bool rounds = rounds_stochastically_ && own_type == at::kBFloat16;
+  UpdateTensors tensors{.parameter = parameter,
+                        .gradient = parameter.grad(),
+                        .type = rounds || stored_type != own_type
+                                    ? c10::promoteTypes(own_type, at::kFloat)
+                                    : own_type,
+                        .widens_gradient = own_type == at::kFloat,
+                        .rounds_stochastically = rounds,
+                        .seed = mix(state.step, number),
+                        .group = group,
+                        .step = state.step,
+                        .slots_are_new = false};
+  if (const at::Tensor* master = in_float32 ? masters->master_of(parameter) : nullptr)
+    tensors.master = *master;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (!slots[index]) continue;
+    if (state.slots[index].defined()) {
+      fit_slot(state, index, parameter, stored_type);
+    } else {
+      state.slots[index] = at::zeros_like(parameter, stored_type);
+      if (stored_type == at::kByte) state.exponents[index] = exponents_for(state.slots[index]);
+      tensors.slots_are_new = state.is_new[index] = true;
+    }
+    tensors.slots[index] = state.slots[index];
+    tensors.exponents[index] = state.exponents[index];
+  }
+  // Autograd must learn of the write, as it would from any operation in place.
+  parameter.unsafeGetTensorImpl()->bump_version();
+  return tensors;
+}
+
+void BuiltinOptimizer::update_copies(const UpdateTensors& tensors) const {
+  ParameterState wide{.step = tensors.step};
+  const auto& [slots, exponents] = std::tie(tensors.slots, tensors.exponents);
+  for (size_t index = 0; index < slots.size(); ++index) {
+    // SGD tells its first step by the lack of its one slot.
+    if (!slots[index].defined() || (tensors.slots_are_new && !slots[1].defined())) continue;
+    wide.slots[index] =
+        (exponents[index].defined() ? decoded(code_of_slot(index), slots[index], exponents[index])
+                                    : slots[index])
+            .to(tensors.type);
+  }
+  const at::Tensor weights = tensors.parameter.to(tensors.type);
+  update(param_groups_[tensors.group].options(), weights, tensors.gradient.to(tensors.type), wide);
+  const at::Tensor noise = rounding_noise({{weights.numel(), tensors.seed}}, weights.device());
+  const auto store = [&](const at::Tensor& target, const at::Tensor& values) {
+    if (tensors.rounds_stochastically && target.scalar_type() == at::kBFloat16)
+      round_stochastically(values, noise);
+    target.copy_(values);
+  };
+  store(tensors.parameter, weights);
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (exponents[index].defined()) {
+      encode(code_of_slot(index), wide.slots[index], slots[index], exponents[index], noise);
+    } else if (wide.slots[index].defined()) {
+      store(slots[index], wide.slots[index].to_dense());
+    }
+  }
 }
 
 std::vector<const at::Tensor*> BuiltinOptimizer::with_gradients() const {
@@ -118,7 +189,8 @@ std::optional<Kernels> BuiltinOptimizer::device_kernels(const MasterWeights* mas
     add_stretch(stretches, *parameter);
   }
   if (parameters.empty() || overlap(stretches)) return std::nullopt;
-  return kernels_ == Kernels::cuda && !has_float64 ? Kernels::cuda : Kernels::aten;
+  return kernels_ == Kernels::cuda && !has_float64 && !has_8_bit_state() ? Kernels::cuda
+                                                                         : Kernels::aten;
 }
 
 bool BuiltinOptimizer::can_scale_in_kernel(const MasterWeights& masters) const {
@@ -145,17 +217,24 @@ at::Tensor BuiltinOptimizer::step(LossClosure closure) {
 void BuiltinOptimizer::begin_update(const MasterWeights* masters, bool takes_all,
                                     c10::function_ref<void(const UpdateTensors&)> take) {
   last_updated_.clear();
+  uint64_t count = 0;
   for (size_t number = 0; number < param_groups_.size(); ++number) {
     const auto& group = param_groups_[number];
     const std::array<bool, 3> slots = slots_in_use(group.options());
     for (const at::Tensor& parameter : group.params()) {
+      ++count;
       if (!parameter.grad().defined()) continue;
       ParameterState& state = states_[parameter.unsafeGetTensorImpl()];
       ++state.step;
       state.is_new = {};
       last_updated_.push_back(parameter.unsafeGetTensorImpl());
       if (takes_all || suits_cpu_kernel(parameter, nullptr)) {
-        take(tensors_for(parameter, masters, number, state, slots));
+        take(tensors_for(parameter, masters, number, count, state, slots));
+      } else if (const at::ScalarType type = parameter.scalar_type();
+                 slot_type(parameter, type) != type ||
+                 (rounds_stochastically_ && type == at::kBFloat16 &&
+                  parameter.layout() == at::kStrided)) {
+        update_copies(tensors_for(parameter, masters, number, count, state, slots));
       } else {
         update(group.options(), as_real(parameter), as_real(parameter.grad()), state);
       }

@@ -16,6 +16,7 @@ struct UpdateJob {
          {&job.weights, &job.rounded_copy, &job.gradients, &job.treated_gradients})
       *values = values->from(start);
     for (FlatValues& slot : job.slots) slot = slot.from(start);
+    job.first_index += static_cast<uint32_t>(start);
     return job;
   }
 
@@ -33,6 +34,13 @@ struct UpdateJob {
   /// Where to leave them, if anywhere: in their own place, or in float32 if they came in 16 bits.
   FlatValues treated_gradients;
   UpdateRule rule{};
+  /// For slots of 8-bit codes. They are those of the whole parameter.
+  uint8_t* exponents[3] = {};
+  /// Whether bfloat16 weights and slots are rounded stochastically.
+  bool rounds_stochastically = false;
+  /// For `rounding_noise`. The index is the first value's, in the whole parameter.
+  uint32_t seed = 0;
+  uint32_t first_index = 0;
 };
 
 /// The update on the CPU's threads, in one pass over memory.

@@ -32,8 +32,8 @@ struct FlatValues {
 
   bool is_narrow() const { return type != c10::kFloat; }
   FlatValues from(size_t index) const {
-    return {data != nullptr ? static_cast<char*>(data) + index * (is_narrow() ? 2 : 4) : nullptr,
-            type};
+    const size_t size = type == c10::kByte ? 1 : is_narrow() ? 2 : 4;
+    return {data != nullptr ? static_cast<char*>(data) + index * size : nullptr, type};
   }
 
   void* data = nullptr;

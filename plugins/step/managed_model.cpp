@@ -50,7 +50,9 @@ void ManagedModel::set_optimizers(const std::vector<torch::optim::Optimizer*>& o
     const Update& added = *updates_.emplace_back(
         std::make_unique<Update>(*model_, masters_, sharding, *optimizer, updates_.size()));
     check_lbfgs(added, masters_, rules.can_replay && optimizers.size() == 1);
-    if (added.builtin != nullptr) added.builtin->use_kernels(rules.kernels);
+    if (added.builtin == nullptr) continue;
+    added.builtin->use_kernels(rules.kernels);
+    added.builtin->use_stochastic_rounding(masters_.settings().stochastic_rounding);
   }
   may_share_ = rules.may_share;
   list_parameters();
@@ -91,6 +93,8 @@ void ManagedModel::list_parameters() {
   std::unordered_set<const void*> seen;
   for (const auto& update : updates_) {
     for (const NamedParameter& parameter : update->parameters) {
+      if (update->builtin != nullptr && masters_.settings().stochastic_rounding)
+        masters_.leave_rounding_of(parameter.tensor);
       if (seen.insert(parameter.tensor.unsafeGetTensorImpl()).second) {
         parameters_.push_back(parameter);
       } else if (!may_share_) {

@@ -72,7 +72,7 @@ State Sharding::gather(const at::Tensor& parameter, const State& own) const {
     for (int64_t& size : sizes) size = outline.number<int64_t>();
     if (is_split) sizes.front() = parameter.size(0);
     const at::Tensor tensor = !is_split && group_.rank() == first
-                                  ? own.tensor(name)
+                                  ? own.tensor(name).to(parameter.device())
                                   : at::empty(sizes, parameter.options().dtype(type));
     for (const Shard& shard : *shards) {
       const at::Tensor part = is_split ? rows_of(shard).of(tensor) : tensor;

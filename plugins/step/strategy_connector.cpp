@@ -4,6 +4,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/distributed/ddp_strategy.h>
 #include <fulmen/distributed/message.h>
+#include <fulmen/optim/optimizer.h>
 #include <fulmen/plugins/step/strategy_connector.h>
 #include <fulmen/precision/kernels.h>
 #include <torch/csrc/autograd/variable.h>
@@ -115,7 +116,8 @@ void StrategyConnector::shard() {
     std::vector<bool> may_split;
     may_split.reserve(offered.size());
     for (const auto& [name, tensor] : offered)
-      may_split.push_back(update->builtin != nullptr && tensor.is_contiguous());
+      may_split.push_back(update->builtin != nullptr && !update->builtin->has_8_bit_state() &&
+                          tensor.is_contiguous());
     std::vector<std::vector<Shard>> shards;
     guard_.run(*strategy_, "shard",
                [&] { shards = strategy_->shard(group_, tensors_of(offered), may_split); });
