@@ -25,11 +25,13 @@ void AmpOptions::describe(Schema& schema) {
   schema.field("keep_batchnorm_fp32", keep_batchnorm_fp32,
                "Leave batch norm out when the model is cast to 16 bits");
   schema.field("master_weights", master_weights, "Step float32 copies of 16-bit weights");
-  schema.field("stochastic_rounding", stochastic_rounding,
-               "Round updates of bfloat16 weights at random, so that small ones count");
   schema.field(
-      "keep_fp32", keep_fp32,
-      "Tensors and modules to leave out when the model is cast to 16 bits, such as *.inv_freq");
+      "stochastic_rounding", stochastic_rounding,
+      "Round updates of bfloat16 weights at random, so that small ones count; on by default");
+  schema.field("keep_fp32", keep_fp32,
+               "Layers and tensors that compute in float32, such as lm_head or *.router");
+  schema.field("cure_overflows", cure_overflows,
+               "Compute a layer in float32 once its forward pass overflows float16");
   schema
       .field("autocast_rules", autocast_rules,
              "Which operations autocast casts; cuda has a CPU cast those that a GPU would")

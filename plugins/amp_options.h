@@ -44,13 +44,16 @@ struct AmpOptions {
   int64_t max_consecutive_skips = 50;
   std::optional<bool> keep_batchnorm_fp32;
   std::optional<bool> master_weights;
-  bool stochastic_rounding = false;
+  /// Unset, it is on for bfloat16 weights without masters.
+  std::optional<bool> stochastic_rounding;
   /// Names of tensors and modules, or patterns such as "*.inv_freq".
   std::vector<std::string> keep_fp32;
   /// "native" for the device's own lists of operations, or "cuda" for CUDA's on a CPU too.
   std::string autocast_rules = "native";
   /// Layers that `fp8-mixed` leaves in bfloat16, named as in `keep_fp32`.
   std::vector<std::string> fp8_exclude;
+  /// Whether a layer whose forward pass overflows float16 goes on in float32.
+  bool cure_overflows = true;
 
   void describe(Schema& schema);
   bool operator==(const AmpOptions&) const = default;

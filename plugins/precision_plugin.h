@@ -53,8 +53,8 @@ class PrecisionPlugin : public Stateful {
   double loss_scale() const;
 
  protected:
-  /// For `convert_module`: casts floating-point parameters and buffers, and keeps float32 masters
-  /// if asked to. Hooks and optimizers then see the masters in their place.
+  /// For `convert_module`: casts floating-point parameters, and keeps float32 masters if asked
+  /// to. Hooks and optimizers then see the masters in their place.
   void cast_module(torch::nn::Module& module, const CastOptions& options);
   /// The cast, and the scaler, that the `amp` options ask for. The scaler may be null.
   const CastOptions& cast_options() const { return settings_.cast; }

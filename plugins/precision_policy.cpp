@@ -75,10 +75,10 @@ void refuse_senseless(const PrecisionSettings& settings, const AmpOptions& optio
         "keep_batchnorm_fp32",
         "the model is not cast to 16 bits, so there is nothing to leave out. Remove it, or use O2");
   }
-  if (options.stochastic_rounding && settings.cast.weights != at::kBFloat16) {
+  if (options.stochastic_rounding == true && settings.cast.weights != at::kBFloat16) {
     refuse("stochastic_rounding", "it rounds bfloat16 weights. Remove it, or use bf16-true");
   }
-  if (options.stochastic_rounding && settings.cast.master_weights) {
+  if (options.stochastic_rounding == true && settings.cast.master_weights) {
     refuse("stochastic_rounding",
            "master weights keep small updates already. Remove one of the two");
   }
@@ -97,7 +97,7 @@ PrecisionSettings::PrecisionSettings(PrecisionPolicy policy, const AmpOptions& o
   name = policy.name;
   autocast = policy.autocast;
   cast = {policy.weights, wanted.keep_batchnorm_fp32.value_or(policy.keep_batchnorm_fp32),
-          wanted.master_weights.value_or(policy.master_weights), wanted.stochastic_rounding};
+          wanted.master_weights.value_or(policy.master_weights)};
 
   // Changing the one word must be enough, so what this precision has no use for is only noted.
   if (wanted.dtype && (autocast || has_16_bit_weights())) {
@@ -105,11 +105,14 @@ PrecisionSettings::PrecisionSettings(PrecisionPolicy policy, const AmpOptions& o
   } else if (wanted.dtype) {
     note(fmt::format("note: {} has no 16-bit type, so amp.dtype is not used.", name));
   }
-  if (has_16_bit_weights()) {
+  cast.stochastic_rounding =
+      wanted.stochastic_rounding.value_or(cast.weights == at::kBFloat16 && !cast.master_weights);
+  if (autocast || has_16_bit_weights()) {
     cast.keep_fp32 = wanted.keep_fp32;
   } else if (!wanted.keep_fp32.empty()) {
-    note(fmt::format("note: {} casts no weights to 16 bits, so amp.keep_fp32 is not used.", name));
+    note(fmt::format("note: {} has no 16-bit type, so amp.keep_fp32 is not used.", name));
   }
+  cures_overflows = wanted.cure_overflows;
   cuda_rules = autocast && wanted.autocast_rules == "cuda";
   if (!autocast && wanted.autocast_rules == "cuda")
     note(fmt::format("note: {} has no autocast, so amp.autocast_rules is not used.", name));
@@ -139,10 +142,11 @@ std::string PrecisionSettings::table() const {
                         scaler.backoff_factor, scaler.hysteresis);
   }
   std::string weights = cast.weights ? type_text(*cast.weights) : "not cast";
-  if (!cast.keep_fp32.empty())
-    weights += fmt::format(", but float32 for {}", fmt::join(cast.keep_fp32, ", "));
-  if (cast.stochastic_rounding) weights += ", rounded stochastically";
   std::string casts = autocast ? type_text(*autocast) : "off";
+  if (!cast.keep_fp32.empty())
+    (autocast ? casts : weights) +=
+        fmt::format(", but float32 for {}", fmt::join(cast.keep_fp32, ", "));
+  if (cast.stochastic_rounding) weights += ", rounded stochastically";
   if (cuda_rules) casts += ", by CUDA's rules";
   if (float8) casts += ", with linear layers in fp8";
   return detail::table({{"precision", name},

@@ -47,6 +47,7 @@ struct PrecisionSettings {
   bool cuda_rules = false;
   bool float8 = false;
   std::vector<std::string> fp8_exclude;
+  bool cures_overflows = true;
   CastOptions cast;
   ScalerSettings scaler;
   int64_t max_consecutive_skips;

@@ -10,24 +10,28 @@ namespace fulmen::detail {
 
 std::vector<PrecisionPolicy> all_policies() {
   using Scale = PrecisionPolicy::Scale;
-  return {{.name = "32-true"},
-          {.name = "64-true", .weights = at::kDouble},
-          {.name = "16-mixed", .autocast = at::kHalf, .scale = Scale::dynamic_for_float16},
-          {.name = "bf16-mixed", .autocast = at::kBFloat16, .scale = Scale::dynamic_for_float16},
-          {.name = "fp8-mixed",
-           .autocast = at::kBFloat16,
-           .scale = Scale::dynamic_for_float16,
-           .float8 = true},
-          {.name = "16-true", .weights = at::kHalf, .scale = Scale::off},
-          {.name = "bf16-true", .weights = at::kBFloat16, .scale = Scale::off},
-          {.name = "O0", .weights = at::kFloat, .scale = Scale::off},
-          {.name = "O1", .autocast = at::kHalf, .scale = Scale::dynamic},
-          {.name = "O2",
-           .weights = at::kHalf,
-           .keep_batchnorm_fp32 = true,
-           .master_weights = true,
-           .scale = Scale::dynamic},
-          {.name = "O3", .weights = at::kHalf, .scale = Scale::off}};
+  return {
+      {.name = "32-true"},
+      {.name = "64-true", .weights = at::kDouble},
+      {.name = "16-mixed", .autocast = at::kHalf, .scale = Scale::dynamic_for_float16},
+      {.name = "bf16-mixed", .autocast = at::kBFloat16, .scale = Scale::dynamic_for_float16},
+      {.name = "fp8-mixed",
+       .autocast = at::kBFloat16,
+       .scale = Scale::dynamic_for_float16,
+       .float8 = true},
+      {.name = "16-true", .weights = at::kHalf, .keep_batchnorm_fp32 = true, .scale = Scale::off},
+      {.name = "bf16-true",
+       .weights = at::kBFloat16,
+       .keep_batchnorm_fp32 = true,
+       .scale = Scale::off},
+      {.name = "O0", .weights = at::kFloat, .scale = Scale::off},
+      {.name = "O1", .autocast = at::kHalf, .scale = Scale::dynamic},
+      {.name = "O2",
+       .weights = at::kHalf,
+       .keep_batchnorm_fp32 = true,
+       .master_weights = true,
+       .scale = Scale::dynamic},
+      {.name = "O3", .weights = at::kHalf, .scale = Scale::off}};
 }
 
 PrecisionPolicy policy_of(const std::string& spelling) {

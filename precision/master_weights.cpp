@@ -1,4 +1,3 @@
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/backend/kernels/flat_values.h>
@@ -6,9 +5,12 @@
 #include <fulmen/backend/shared_storage.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/random.h>
+#include <fulmen/precision/finiteness.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>
 #include <fulmen/precision/named_tensors.h>
+#include <fulmen/precision/stochastic_rounding.h>
 #include <torch/nn/module.h>
 
 #include <unordered_set>
@@ -16,22 +18,30 @@
 namespace fulmen::detail {
 namespace {
 
-// Adds the names of the tensors with a value that the cast would make infinite.
+// Adds the names of the parameters with a value that the cast would make infinite.
 void keep_what_is_beyond_float16(const torch::nn::Module& model, std::vector<std::string>& kept) {
-  for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
-    for (const auto& item : tensors) {
-      const at::Tensor& tensor = item.value();
-      if (!tensor.defined() || !tensor.is_floating_point() || tensor.layout() != at::kStrided ||
-          tensor.numel() == 0)
-        continue;
-      const auto largest = tensor.detach().nan_to_num(0, 0, 0).abs_().max().item<double>();
-      if (std::isfinite(static_cast<float>(c10::Half(static_cast<float>(largest))))) continue;
-      note(fmt::format(
-          "note: '{}' holds {:g}, which is infinite in float16, so it stays in float32.",
-          item.key(), largest));
-      kept.push_back(item.key());
+  for (const auto& item : model.named_parameters()) {
+    if (!is_beyond_float16(item.value())) continue;
+    note(fmt::format("note: '{}' holds {:g}, which is infinite in float16, so it stays in float32.",
+                     item.key(), ValueRange(item->nan_to_num(0, 0, 0)).largest()));
+    kept.push_back(item.key());
+  }
+}
+
+// Tables such as rotary frequencies do not survive 16 bits. A batch norm's kernels want its
+// statistics in the type of its weights, and a view of a weight must remain one.
+std::vector<at::Tensor> free_buffers(const torch::nn::Module& model) {
+  std::unordered_set<const void*> bound;
+  for (const auto& tensors : {model.parameters(), tensors_of_batch_norms(model)}) {
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.defined()) bound.insert(storage_of(tensor));
     }
   }
+  std::vector<at::Tensor> buffers = model.buffers();
+  std::erase_if(buffers, [&](const at::Tensor& buffer) {
+    return !buffer.defined() || bound.contains(storage_of(buffer));
+  });
+  return buffers;
 }
 
 // What changed the 16-bit values between steps, such as a hook that clamps them, must not be lost.
@@ -56,9 +66,10 @@ void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& opti
   if (!settings_.weights) return;
   const at::ScalarType type = *settings_.weights;
   if (type == at::kHalf) keep_what_is_beyond_float16(model, settings_.keep_fp32);
-  const std::vector<at::Tensor> named = tensors_named_by(
-      model, settings_.keep_fp32, "amp.keep_fp32",
+  std::vector<at::Tensor> named = kept_in_float32(
+      model, settings_.keep_fp32,
       settings_.keep_batchnorm_fp32 ? BatchNorms::all_included : BatchNorms::together);
+  if (narrow_type()) std::ranges::copy(free_buffers(model), std::back_inserter(named));
   std::unordered_set<const void*> kept_memory;
   for (const at::Tensor& tensor : named) kept_memory.insert(storage_of(tensor));
 
@@ -72,11 +83,14 @@ void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& opti
     }
   }
   cast_tensors(kept, at::kFloat);
-  cast_tensors(others, type);
-  if (!c10::isReducedFloatingType(type)) return;
-  install_operand_casts(/*with_layers=*/!settings_.keep_fp32.empty());
-  // Batch norm alone needs no help: it takes 16-bit inputs as they are.
-  rules_ = {type, settings_.keep_fp32.empty() ? std::vector<at::Tensor>() : kept};
+  // One storage at a time, so that the model is never held twice.
+  std::map<const void*, size_t> places;
+  std::vector<std::vector<at::Tensor>> sharing;
+  for (const at::Tensor& tensor : others) {
+    const auto [place, is_new] = places.try_emplace(storage_of(tensor), sharing.size());
+    (is_new ? sharing.emplace_back() : sharing[place->second]).push_back(tensor);
+  }
+  for (const std::vector<at::Tensor>& tensors : sharing) cast_tensors(tensors, type);
 }
 
 void MasterWeights::cast_tensors(const std::vector<at::Tensor>& tensors, at::ScalarType type) {
@@ -97,7 +111,6 @@ void MasterWeights::cast_tensors(const std::vector<at::Tensor>& tensors, at::Sca
 void MasterWeights::release() {
   for (const auto& [identity, pair] : pairs_) pair.tensor.set_data(precise(pair.tensor));
   pairs_.clear();
-  rules_.reset();
 }
 
 const at::Tensor* MasterWeights::master_of(const at::Tensor& tensor) const {
@@ -144,8 +157,9 @@ void MasterWeights::keep_whole(const at::Tensor& tensor, const at::Tensor& value
 
 bool MasterWeights::steps_in_float32(const at::Tensor& tensor) const {
   const at::ScalarType type = tensor.scalar_type();
-  return type == at::kHalf ||
-         (type == at::kBFloat16 && (settings_.master_weights || settings_.stochastic_rounding));
+  if (type != at::kBFloat16) return type == at::kHalf;
+  return settings_.master_weights ||
+         (settings_.stochastic_rounding && !self_rounded_.contains(tensor.unsafeGetTensorImpl()));
 }
 
 void MasterWeights::widen_gradient(const at::Tensor& tensor) const {
@@ -180,20 +194,11 @@ Float32View::~Float32View() {
 }
 
 void Float32View::round_stochastically(uint64_t seed) const {
-  // A generator of its own, so that dropout draws the same numbers in every precision.
-  if (swaps_.empty()) return;
-  at::Generator generator =
-      at::globalContext().defaultGenerator(swaps_.front().narrow.device()).clone();
-  generator.set_current_seed(seed);
-  constexpr int32_t kDropped = 1 << 16;
   for (const auto& [tensor, narrow] : swaps_) {
     if (narrow.scalar_type() != at::kBFloat16 || narrow.layout() != at::kStrided) continue;
-    // bfloat16 is float32's upper half: add noise to the lower half, then cut it off.
-    const at::Tensor bits = tensor.variable_data().view(at::kInt);
-    const at::Tensor noise =
-        at::randint(kDropped, bits.sizes(), generator, bits.options().device(generator.device()))
-            .to(bits.device());
-    bits.add_(noise).bitwise_and_(-kDropped);
+    seed = mix(seed, 0);
+    detail::round_stochastically(tensor.variable_data(),
+                                 rounding_noise({{tensor.numel(), seed}}, tensor.device()));
   }
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <fulmen/backend/operand_casts.h>
+#include <ATen/core/Tensor.h>
 #include <fulmen/precision/rows.h>
 
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 namespace torch::nn {
@@ -34,8 +35,8 @@ namespace fulmen::detail {
 /// master's data. So there is no wrong copy for a hook to clip or for an optimizer to step.
 class MasterWeights {
  public:
-  /// Casts floating-point parameters and buffers. `Module::to` would cast integer ones too, and
-  /// part those that share memory.
+  /// Casts floating-point parameters. `Module::to` would cast integer ones too, and part those that
+  /// share memory. A cast to 16 bits leaves buffers in float32, but for a cast batch norm's.
   void cast(const torch::nn::Module& model, const CastOptions& options);
   /// Gives the model its masters back for good, if it has any.
   void release();
@@ -54,14 +55,22 @@ class MasterWeights {
   void keep_whole(const at::Tensor& tensor, const at::Tensor& values);
 
   /// Whether the tensor is stepped in float32. Without masters that holds for float16, in which
-  /// Adam's squares and epsilon flush to zero, and for stochastic rounding.
+  /// Adam's squares and epsilon flush to zero, and for stochastic rounding outside the optimizer.
   bool steps_in_float32(const at::Tensor& tensor) const;
-  /// Converts the gradient of such a tensor, so that it is summed and unscaled without loss.
+  /// Its optimizer rounds stochastically by itself.
+  void leave_rounding_of(const at::Tensor& tensor) {
+    self_rounded_.insert(tensor.unsafeGetTensorImpl());
+  }
+  /// Converts the gradient of a tensor that is stepped in float32, so that it is summed and
+  /// unscaled without loss.
   void widen_gradient(const at::Tensor& tensor) const;
 
   const CastOptions& settings() const { return settings_; }
-  /// Null unless a model has been cast to 16 bits.
-  const OperandRules* operand_rules() const { return rules_ ? &*rules_ : nullptr; }
+  /// Set if a model has been cast to 16 bits.
+  std::optional<at::ScalarType> narrow_type() const {
+    const auto type = settings_.weights;
+    return type && c10::isReducedFloatingType(*type) ? type : std::nullopt;
+  }
 
  private:
   struct Pair {
@@ -75,7 +84,7 @@ class MasterWeights {
 
   CastOptions settings_;
   std::unordered_map<const void*, Pair> pairs_;
-  std::optional<OperandRules> rules_;
+  std::unordered_set<const void*> self_rounded_;
 };
 
 /// While it lives, those of the tensors that are stepped in float32 are float32. At its end they

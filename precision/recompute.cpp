@@ -4,6 +4,7 @@
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/random.h>
+#include <fulmen/precision/forward_watch.h>
 #include <fulmen/precision/recompute.h>
 
 namespace fulmen::detail {
@@ -65,6 +66,8 @@ struct Segment {
     }
     const auto scope = open_scope ? std::optional(open_scope()) : std::nullopt;
     const at::ThreadLocalStateGuard as_it_was(thread_state);
+    ForwardScope in_same_types(device);
+    if (bookmark) bookmark(in_same_types);
     size_t next = 0;
     const Assignment refilling(saved_hooks_factory(), [&]() -> SavedHooks {
       if (next == slots.size()) refuse_other_path();
@@ -76,6 +79,7 @@ struct Segment {
 
   std::function<void()> again;
   std::function<ForwardScope()> open_scope = forward_scope_opener();
+  std::function<void(ForwardScope&)> bookmark;
   at::ThreadLocalState thread_state;
   c10::Device device = c10::kCPU;
   State random;
@@ -140,6 +144,7 @@ void run_and_recompute(c10::function_ref<void()> first, std::function<void()> ag
   for (const at::Tensor& buffer : buffers) {
     if (buffer.defined()) segment->buffers.emplace_back(buffer, buffer.detach().clone());
   }
+  if (ForwardWatch* watch = ForwardWatch::active()) segment->bookmark = watch->bookmark();
   segment->random = random_state(segment->device);
   const Assignment dropping(saved_hooks_factory(),
                             [&]() -> SavedHooks { return std::make_unique<Drop>(segment); });

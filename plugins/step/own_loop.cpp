@@ -16,9 +16,13 @@ OwnLoop::OwnLoop(PrecisionPlugin& plugin, torch::nn::Module& model,
   release_optimizer();
 }
 
+void OwnLoop::convert_once() {
+  if (!std::exchange(has_converted_, true)) precision_.convert_module();
+}
+
 ForwardScope OwnLoop::enter_forward() {
   check_order("forward()");
-  if (!std::exchange(has_converted_, true)) precision_.convert_module();
+  convert_once();
   if (c10::GradMode::is_enabled()) {
     if (!has_run_backward_) refuse_plain_steps();
     has_run_forward_ = true;
@@ -40,6 +44,7 @@ void OwnLoop::backward(const at::Tensor& loss, double weight, const BackwardOpti
   }
   has_run_backward_ = true;
   precision_.use_fast_kernels(wants_fast_kernels_);
+  step_.fit_loss_scale(loss);
   window_.backward(loss, weight, {.graph = options});
 }
 
@@ -76,10 +81,13 @@ State OwnLoop::state_dict() const {
   State state = step_.state_dict();
   // The next backward pass adds to the gradients in place.
   for (const auto& [name, tensor] : state.tensors()) state.set_tensor(name, tensor.clone());
+  precision_.save_float32_layers(state);
   return state;
 }
 
 void OwnLoop::load_state_dict(const State& state) {
+  convert_once();
+  precision_.load_float32_layers(state);
   step_.load_state_dict(state);
   model_.update(0).step_guard.set_armed(true);
   if (!window_.has_new_gradients()) release_optimizer();

@@ -24,6 +24,7 @@ class OwnLoop {
   void load_state_dict(const State& state);
 
  private:
+  void convert_once();
   void check_order(std::string_view call);
   void refuse_stray_step(std::string_view call) const;
   void refuse_plain_steps();

@@ -5,6 +5,11 @@
 #include <fulmen/precision/recompute.h>
 
 namespace fulmen::detail {
+namespace {
+
+constexpr const char* kFloat32LayersKey = "float32_layers";
+
+}  // namespace
 
 PluginConnector::PluginConnector(PrecisionPlugin& plugin, ManagedModel& model, OrderGuard& guard,
                                  ErrorContext& errors)
@@ -25,10 +30,20 @@ void PluginConnector::convert_module() {
   guard_.run(plugin_, "convert_module", [&] { plugin_.convert_module(model_.module()); });
   // It may have replaced layers.
   model_.list_parameters();
+  const MasterWeights& masters = model_.masters();
+  watch_.attach(model_.module(),
+                (masters.narrow_type() ? masters.settings() : settings().cast).keep_fp32,
+                masters.narrow_type(), settings().cures_overflows);
 }
 
-at::Tensor PluginConnector::convert_input(const std::string& name, const at::Tensor& input) const {
-  return plugin_.converts_input(name) ? plugin_.convert_input(input) : input;
+at::Tensor PluginConnector::convert_input(const std::string& name, const at::Tensor& input,
+                                          const at::Tensor& original) const {
+  if (!plugin_.converts_input(name)) return input;
+  at::Tensor converted = plugin_.convert_input(input);
+  const bool overflows = converted.defined() && converted.scalar_type() == at::kHalf &&
+                         settings().cures_overflows && original.is_cpu() &&
+                         is_beyond_float16(original);
+  return overflows ? input.to(at::kFloat) : converted;
 }
 
 ForwardScope PluginConnector::enter_forward(c10::Device device) {
@@ -40,12 +55,23 @@ ForwardScope PluginConnector::enter_forward(c10::Device device) {
     if (c10::GradMode::is_enabled() == had_gradients) return;
     throw Error(errors_.text() + " has turned gradients on or off. Leave that to the trainer.");
   });
-  if (const OperandRules* rules = model_.masters().operand_rules())
-    enter_operand_casts(scope, *rules);
+  watch_.enter(scope, diagnosis_.checks_for(device, watch_.is_float16(device)));
   if (enter_more_) enter_more_(scope);
   scope.enter<Assignment<std::function<ForwardScope()>>>(
       forward_scope_opener(), [this, device] { return enter_forward(device); });
   return scope;
+}
+
+void PluginConnector::save_float32_layers(State& checkpoint) const {
+  if (const std::string names = watch_.float32_layers().names(); !names.empty())
+    checkpoint.set_text(kFloat32LayersKey, names);
+}
+
+void PluginConnector::load_float32_layers(const State& checkpoint) {
+  const bool is_float16 =
+      plugin_.autocast_dtype() == at::kHalf || model_.masters().narrow_type() == at::kHalf;
+  if (is_float16 && checkpoint.contains(kFloat32LayersKey))
+    watch_.adopt(checkpoint.text(kFloat32LayersKey));
 }
 
 void PluginConnector::after_step() {

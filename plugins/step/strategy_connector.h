@@ -23,6 +23,7 @@ class StrategyConnector {
   /// Gives every rank whole masters again, once the last step is done. All ranks must call it.
   void unshard();
   void teardown();
+  Group& group() const { return group_; }
   const Sharding& sharding() const { return sharding_; }
 
   /// Runs the window's last backward pass, during which gradients may leave already.

@@ -3,9 +3,12 @@
 #include <fulmen/backend/kernels/fast_kernels.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/profiler.h>
+#include <fulmen/plugins/step/scale_search.h>
 #include <fulmen/plugins/step/window.h>
 #include <fulmen/precision/autocast.h>
+#include <fulmen/precision/graph_nodes.h>
 #include <fulmen/precision/kernels.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -65,16 +68,10 @@ void Window::backward(const at::Tensor& loss, double weight, const Part& part) {
 
   if (!passed_over && std::ranges::any_of(model_.updates(), &Update::may_use_closure))
     accumulator_.add_loss(loss.item<double>(), weight);
-  // Ahead of the strategy, whose own hooks are to see the scaled gradients.
-  const BackwardGuard users_code = guard_backward(loss);
-  const double factor = accumulator_.add(weight, part.share, model_.parameters());
-  const auto pass = [&] { run_backward(loss, factor, {}, part.graph); };
   // Gradients that left early would overtake a shared pass's messages on some ranks only.
-  if (part.may_be_sent && !part.is_shared) {
-    strategy_.overlap(accumulator_, is_scaled(), std::cref(pass));
-  } else {
-    pass();
-  }
+  run_pass(
+      loss, [&] { return accumulator_.add(weight, part.share, model_.parameters()); }, {},
+      part.graph, /*may_be_sent=*/part.may_be_sent && !part.is_shared);
   watch_gradients(/*for_hook=*/false);
 }
 
@@ -97,9 +94,43 @@ void Window::add_gradients(const at::Tensor& loss, std::optional<size_t> only_fo
   // No targets would mean all of them, so an optimizer that is frozen whole gets no pass.
   if (only_for && targets.empty()) return;
 
-  const BackwardGuard users_code = guard_backward(loss);
-  run_backward(loss, accumulator_.add(1, 1, model_.parameters()) * share, targets, options);
+  run_pass(
+      loss, [&] { return accumulator_.add(1, 1, model_.parameters()) * share; }, targets, options,
+      /*may_be_sent=*/false);
   watch_gradients(/*for_hook=*/false);
+}
+
+bool Window::retries(c10::Device device) const {
+  return device.is_cpu() && !strategy_.group().is_job() && precision_.settings().scaler.dynamic &&
+         !precision_.watch().float32_layers().empty();
+}
+
+void Window::run_pass(const at::Tensor& loss, c10::function_ref<double()> add_to_window,
+                      const std::vector<at::Tensor>& only_for, const BackwardOptions& options,
+                      bool may_be_sent) {
+  double factor = 1;
+  {
+    // Ahead of the strategy, whose own hooks are to see the scaled gradients.
+    const BackwardGuard users_code = guard_backward(loss);
+    factor = add_to_window();
+    precision_.diagnosis().follow(loss);
+    if (!retries(loss.device())) {
+      const auto pass = [&] { run_backward(loss, factor, only_for, options); };
+      return may_be_sent ? strategy_.overlap(accumulator_, is_scaled(), std::cref(pass)) : pass();
+    }
+    const GradientsBefore before(loss);
+    run_backward(loss, factor, only_for,
+                 {.retain_graph = true, .create_graph = options.create_graph});
+    if (!before.have_overflowed()) {
+      if (!options.retain_graph.value_or(options.create_graph))
+        for_each_node(loss, [](torch::autograd::Node& node) { node.release_variables(); });
+      return;
+    }
+    before.restore();
+  }
+  search_loss_scale(loss, factor, *this, precision_.scaling(), strategy_.group());
+  const BackwardGuard users_code = guard_backward(loss);
+  run_backward(loss, factor, only_for, options);
 }
 
 BackwardGuard Window::guard_backward(const at::Tensor& loss) {
@@ -113,12 +144,34 @@ BackwardGuard Window::guard_backward(const at::Tensor& loss) {
           {backward_passes_++, strategy_.has_hooks()}};
 }
 
+ForwardScope Window::enter_backward(c10::Device device) const {
+  ForwardScope scope(device);
+  scope.enter<AutocastGuard>(device.type(), std::nullopt);
+  scope.enter<Assignment<bool>>(uses_fast_kernels(), precision_.has_fast_kernels());
+  scope.enter<c10::AutoGradMode>(true);
+  intercept(scope, nullptr);
+  return scope;
+}
+
+bool Window::would_overflow(const at::Tensor& loss, double factor) {
+  std::vector<at::Tensor> targets = tensors_of(model_.parameters());
+  std::erase_if(targets, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
+  if (targets.empty()) return false;
+  const ForwardScope scope = enter_backward(loss.device());
+  const BackwardGuard users_code = guard_backward(loss);
+  std::vector<at::Tensor> gradients;
+  guard_.run_backward([&] {
+    gradients = torch::autograd::grad({precision_.scaling().scaled(loss, factor)}, targets, {},
+                                      /*retain_graph=*/true, /*create_graph=*/false,
+                                      /*allow_unused=*/true);
+  });
+  return !std::ranges::all_of(gradients, is_finite);
+}
+
 void Window::run_backward(const at::Tensor& loss, double factor,
                           const std::vector<at::Tensor>& only_for, const BackwardOptions& options) {
   const Span span("backward");
-  const AutocastGuard no_autocast(loss.device().type(), std::nullopt);
-  const Assignment kernels(uses_fast_kernels(), precision_.has_fast_kernels());
-  const c10::AutoGradMode with_grad(true);
+  const ForwardScope scope = enter_backward(loss.device());
   guard_.run_backward([&] {
     precision_.scaling()
         .scaled(loss, factor)

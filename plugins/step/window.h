@@ -36,6 +36,12 @@ class Window {
   /// all.
   void add_gradients(const at::Tensor& loss, std::optional<size_t> only_for, double share,
                      const BackwardOptions& options);
+  /// Whether a backward pass that overflows is repeated at a lower scale. A model with float32
+  /// layers needs all of float16's range, so its scale can keep no margin. A GPU would have to wait
+  /// for each pass, and ranks for one another.
+  bool retries(c10::Device device) const;
+  /// Whether the gradients of `factor` times the loss are not finite. It keeps none of them.
+  bool would_overflow(const at::Tensor& loss, double factor);
   void zero_grad(size_t optimizer);
   /// Moves the gradients that are still waiting for their step to a new loss scale.
   void rescale(double factor);
@@ -47,6 +53,7 @@ class Window {
   bool is_open() const { return is_open_; }
   /// False once they have been stepped on, even if that step has failed.
   bool has_new_gradients() const;
+  bool has_scaled_gradients() const { return is_open_ && model_.has_scaled_gradients(); }
   bool is_scaled() const { return precision_.scaling().is_active(); }
   Accumulator& accumulator() { return accumulator_; }
 
@@ -55,6 +62,11 @@ class Window {
   void load_state_dict(const State& state);
 
  private:
+  /// `add_to_window` gives the loss's factor.
+  void run_pass(const at::Tensor& loss, c10::function_ref<double()> add_to_window,
+                const std::vector<at::Tensor>& only_for, const BackwardOptions& options,
+                bool may_be_sent);
+  ForwardScope enter_backward(c10::Device device) const;
   BackwardGuard guard_backward(const at::Tensor& loss);
   void run_backward(const at::Tensor& loss, double factor, const std::vector<at::Tensor>& only_for,
                     const BackwardOptions& options);

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/backend/allocator.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/formats/torch_file.h>
 #include <fulmen/core/text.h>
@@ -156,7 +157,7 @@ void CheckpointLoader::read(const std::optional<fs::path>& own_run) {
     note("note: the checkpoint holds the weights, so weights_path is not used.");
   } else if (const auto& path = options.weights_path) {
     State first;
-    first.set_part("model", read_weights(*path, options.weights_prefix));
+    first.set_part("model", read_weights_from(*path, options.weights_prefix, /*borrows=*/true));
     prepare(first, *path);
     // A base is told by its checksums from before the cast, so that any precision can use it.
     if (uses_base) {
@@ -181,15 +182,21 @@ void CheckpointLoader::prepare(State& state, const fs::path& source) const {
   size_empty_buffers(users_.module(), state.part("model"));
 }
 
-void CheckpointLoader::load_weights(const MasterWeights& masters) const {
+void CheckpointLoader::load_weights(const MasterWeights& masters, PluginConnector& precision) {
   if (!state_) return;
+  // A cast has freed what the file's pages now need.
+  if (masters.narrow_type()) release_free_memory();
   const Module& module = users_.module();
   std::vector<at::Tensor> tensors = module.parameters();
   for (const at::Tensor& buffer : module.buffers()) tensors.push_back(buffer);
+  if (!masters.settings().master_weights) tensors.clear();
   const Float32View into_the_masters(masters, tensors);
   fulmen::load_weights(module, state_->part("model"),
                        ckpt_path_.value_or(call_.weights_path.value_or("")),
                        /*strict=*/ckpt_path_ || call_.weights_strict);
+  precision.load_float32_layers(*state_);
+  // The optimizer's state is going to need the room.
+  for (const char* part : {"model", kTrainedPart}) state_->erase_part(part);
 }
 
 void CheckpointLoader::restore(Progress& progress, Stateful& plugin) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/core/state.h>
+#include <fulmen/plugins/step/plugin_connector.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/checkpoint/user_state.h>
 #include <fulmen/trainer/progress.h>
@@ -31,7 +32,7 @@ class CheckpointLoader {
   /// hook may still change what it consists of.
   void read(const std::optional<std::filesystem::path>& own_run);
   /// Once the module is cast and on its device.
-  void load_weights(const MasterWeights& masters) const;
+  void load_weights(const MasterWeights& masters, PluginConnector& precision);
   /// Then the state of the module, the data and the callbacks; for an evaluation, the plugin's too.
   void restore(Progress& progress, Stateful& plugin);
   /// For the fit loop, which takes the rest. Nothing if the run has no checkpoint.

@@ -38,6 +38,7 @@ State StateCollector::weights(bool from_all_ranks, bool for_resuming) const {
     }
   }
   if (!origin_.config.empty()) state.set_text("config", origin_.config);
+  precision_.save_float32_layers(state);
   save_fixed_options(state, users_.module(), "model");
   save_fixed_options(state, users_.data(), "data");
   return state;

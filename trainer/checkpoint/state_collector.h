@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/plugins/step/plugin_connector.h>
 #include <fulmen/plugins/step/strategy_connector.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/checkpoint/user_state.h>
@@ -17,9 +18,11 @@ class StateCollector {
     std::filesystem::path root;
   };
 
-  StateCollector(const UserState& users, const StrategyConnector& strategy, OrderGuard& guard,
-                 const FrozenWeights& frozen, Group& group, Origin origin)
+  StateCollector(const UserState& users, const PluginConnector& precision,
+                 const StrategyConnector& strategy, OrderGuard& guard, const FrozenWeights& frozen,
+                 Group& group, Origin origin)
       : users_(users),
+        precision_(precision),
         strategy_(strategy),
         guard_(guard),
         frozen_(frozen),
@@ -46,6 +49,7 @@ class StateCollector {
   State share_of_rank(const State& all) const;
 
   const UserState& users_;
+  const PluginConnector& precision_;
   const StrategyConnector& strategy_;
   OrderGuard& guard_;
   const FrozenWeights& frozen_;

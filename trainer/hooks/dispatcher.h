@@ -3,6 +3,7 @@
 #include <fulmen/core/overrides.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/plugins/step/order_guard.h>
+#include <fulmen/precision/operand_types.h>
 #include <fulmen/trainer/hooks/hook_table.h>
 #include <fulmen/trainer/hooks/rank_sync.h>
 #include <fulmen/trainer/module.h>
@@ -49,6 +50,8 @@ class Dispatcher {
   void invoke(const auto& owner, ErrorContext::Function function, const auto& code) {
     const Span span(function.name, typeid(owner));
     const auto as_owner = [this, &owner, function](const auto& work) {
+      ForwardScope scope(c10::kCPU);
+      if (types_.rules.narrow) intercept(scope, &types_);
       errors_.run(owner, function, [&] {
         if (!checks_order_) {
           work();
@@ -60,6 +63,9 @@ class Dispatcher {
     };
     Backlog::within(as_owner, code);
   }
+  /// A model with weights of this type keeps float32 buffers, and a hook may bring the two
+  /// together.
+  void allow_mixed_types(std::optional<at::ScalarType> narrow) { types_.rules.narrow = narrow; }
   /// For the code that cleans up after a failure, which is not to be blamed for it.
   void stop_checking_order() { checks_order_ = false; }
 
@@ -93,6 +99,7 @@ class Dispatcher {
   RankSync& sync_;
   std::vector<Listener> all_;
   std::unordered_map<const void*, std::vector<Listener>> by_hook_;
+  FixedTypes types_;
   bool checks_order_ = true;
 };
 

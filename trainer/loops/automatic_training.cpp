@@ -26,6 +26,8 @@ Loss AutomaticTraining::run_batch(const BatchItem& item, const Place& place) {
     const Part part{item.index, *batch, item.has_samples ? place.share : 0};
     if (may_replay_) kept_.push_back(part);
     loss = forward_and_backward(part, place.ends_window);
+  } else {
+    step_.fit_loss_scale({});
   }
   open_window();
   step_.catch_up();
@@ -48,6 +50,7 @@ Loss AutomaticTraining::forward_and_backward(const Part& part, bool ends_window)
     refuse_plain_backward();
   });
   open_window();
+  step_.fit_loss_scale(loss.value);
 
   if (part.share == 0) loss.weight = 0;
   const Window::Part place{.share = part.share,

@@ -78,7 +78,9 @@ void EvaluationLoop::pass(const Readers& readers, const ValidationEvents& events
     }
   }
   sync_.flush("the end of an evaluation");
-  log_.publish_epoch(metrics);
+  const Metrics results = log_.publish_epoch(metrics);
+  if (!std::ranges::all_of(results, [](const auto& entry) { return std::isfinite(entry.second); }))
+    runner_.diagnosis().distrust_evaluation();
   hooks_.call(table().epoch_end);
   hooks_.call(kAfterEvaluation);
   log_.write_row(log_.publish_epoch(metrics), log_.moment().step);
@@ -95,6 +97,8 @@ void EvaluationLoop::evaluate_batch(const BatchItem& item) {
   const size_t earlier_work = backlog_.added();
   log_.loop->set_batch(batch.size());
   hooks_.call(table().batch_start, batch, item.index);
+  bool& is_watched = runner_.diagnosis().watches_evaluation;
+  const Assignment first_in_any_case(is_watched, is_watched || item.index == 0);
   runner_.forward(name, [&] {
     try {
       if (item.has_samples)

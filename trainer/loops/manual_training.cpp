@@ -5,9 +5,11 @@ namespace fulmen {
 void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<size_t> optimizer,
                                          const BackwardOptions& options) {
   detail::ManualTraining& training = *training_;
-  const AutocastGuard outside = training.leave_forward_pass();
+  const ForwardScope outside = training.leave_forward_pass();
   training.refuse_plain_backward();
   training.last_loss_ = loss;
+  // The ranks need not make the same backward passes.
+  if (!training.is_job_) training.step_.fit_loss_scale(loss);
   training.hooks_.around_backward(loss, [&] {
     training.refuse_plain_backward("on_before_backward");
     training.window_.add_gradients(loss, optimizer, training.share_, options);
@@ -16,7 +18,7 @@ void ManualOptimization::manual_backward(const at::Tensor& loss, std::optional<s
 
 StepOutcome ManualOptimization::step(size_t optimizer) {
   detail::ManualTraining& training = *training_;
-  const AutocastGuard outside = training.leave_forward_pass();
+  const ForwardScope outside = training.leave_forward_pass();
   training.refuse_plain_backward();
   training.step_.catch_up();
   StepOutcome outcome = training.step_.step_one(optimizer, training.request_);
@@ -32,7 +34,7 @@ StepOutcome ManualOptimization::step(size_t optimizer) {
 }
 
 void ManualOptimization::zero_grad(size_t optimizer) {
-  const AutocastGuard outside = training_->leave_forward_pass();
+  const ForwardScope outside = training_->leave_forward_pass();
   training_->hooks_.before_zero_grad();
   training_->window_.zero_grad(optimizer);
 }
@@ -70,10 +72,13 @@ void ManualTraining::end_step(int64_t /*number*/) {
   step_.end([this](const Step::Outcomes& outcomes) { hooks_.at_end_of_step(outcomes); });
 }
 
-AutocastGuard ManualTraining::leave_forward_pass() {
+ForwardScope ManualTraining::leave_forward_pass() {
   guard_.refuse_stray_step();
   guard_.refuse_altered_gradient();
-  return {runner_.device().type(), std::nullopt};
+  ForwardScope scope(runner_.device());
+  scope.enter<AutocastGuard>(scope.device().type(), std::nullopt);
+  intercept(scope, nullptr);
+  return scope;
 }
 
 // Without a loss scale or other ranks, a plain backward() gives the same gradients.

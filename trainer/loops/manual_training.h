@@ -25,7 +25,7 @@ class ManualTraining final : public BatchTraining {
   friend class fulmen::ManualOptimization;
 
   /// At the start of each call that `manual_step` makes. Hooks run without autocast.
-  AutocastGuard leave_forward_pass();
+  ForwardScope leave_forward_pass();
   void refuse_plain_backward(std::string_view suspect = "");
 
   ModuleRunner& runner_;

@@ -53,6 +53,8 @@ Run::Run(TrainerParts& parts, Module& users_module, DataModule& data_module, Sta
     if (checkpointer.is_sound()) sync.flush("teardown");
     trainer.output.flush();
   });
+  // A fit can learn from one validation for the next. Any other call has only this one.
+  precision.diagnosis().watches_evaluation = stage != Stage::fit;
   precision.use_fast_kernels(options.fast_kernels);
   precision.extend_forward([this](ForwardScope& scope) {
     if (sync_batch_norm) sync_batch_norm->enter(scope);
@@ -118,9 +120,10 @@ void Run::set_up() {
   on_device.emplace(module, device);
   model.attach(module);
   precision.convert_module();
+  hooks.allow_mixed_types(model.masters().narrow_type());
   // A cast breaks up the block of weights that cuDNN wants of a recurrent layer, and this mends it.
   if (device.is_cuda() && model.masters().settings().weights) module.to(device);
-  loader.load_weights(model.masters());
+  loader.load_weights(model.masters(), precision);
   if (!options.save_frozen_weights) frozen.note_start(context.weights());
   loader.restore(progress, *trainer.precision);
 }

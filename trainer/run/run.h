@@ -70,7 +70,7 @@ class Run {
 
   // Logs and hooks.
   MetricLog log{trainer.output, group, device, backlog, progress, window};
-  RankSync sync{group, log, backlog, progress, options.handle_signals};
+  RankSync sync{group, log, backlog, progress, precision, options.handle_signals};
   Dispatcher hooks{module, trainer.callbacks, errors, guard, sync};
   std::unique_ptr<SyncBatchNorm> sync_batch_norm = options.sync_batchnorm && group.size() > 1
                                                        ? std::make_unique<SyncBatchNorm>(group)
@@ -83,9 +83,13 @@ class Run {
   UserState users{module, data, trainer.callbacks, hooks};
   FrozenWeights frozen;
   CheckpointLoader loader{stage, run_options, options, users, hooks, frozen, group};
-  StateCollector collector{users, strategy,
-                           guard, frozen,
-                           group, {run_options.config, settings, options.default_root_dir}};
+  StateCollector collector{users,
+                           precision,
+                           strategy,
+                           guard,
+                           frozen,
+                           group,
+                           {run_options.config, settings, options.default_root_dir}};
   Checkpointer checkpointer{collector, sync, trainer.output, options.enable_checkpointing};
   Boundary boundary{checkpointer, sync, progress, options.save_last_every_n_epochs};
 
