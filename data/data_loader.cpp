@@ -8,6 +8,7 @@
 #include <fulmen/data/data_loader.h>
 #include <fulmen/data/permutation.h>
 #include <fulmen/data/prefetcher.h>
+#include <fulmen/data/subset.h>
 
 namespace fulmen {
 namespace {
@@ -122,16 +123,33 @@ void DataLoader::seek(int64_t epoch, int64_t position, std::optional<int64_t> li
   for (int64_t passed = 0; passed < position && stream_->next();) ++passed;
 }
 
+auto DataLoader::sample_order(int64_t index) const {
+  const detail::Permutation order(samples_, detail::mix(detail::mix(seed_, epoch_), 0));
+  const int64_t first = index * stride() + (own_samples_in(index) > 0 ? feed_.rank : 0);
+  return [order, first, step = feed_.size, shuffles = options_.shuffle](int64_t row) {
+    return shuffles ? order[first + row * step] : first + row * step;
+  };
+}
+
+std::function<std::string(int64_t)> detail::LoaderAccess::sample_names(const DataLoader& loader,
+                                                                       int64_t index) {
+  return [order = loader.sample_order(index), dataset = loader.dataset(),
+          count = loader.own_samples_in(index)](int64_t row) -> std::string {
+    // A data set may make several rows of one sample.
+    if (row >= count) return "";
+    const auto* part = dynamic_cast<const Subset*>(dataset.get());
+    const std::string source = dataset->source();
+    return fmt::format("sample {} of {}",
+                       part != nullptr ? part->row_in_whole(order(row)) : order(row),
+                       source.empty() ? "the training data" : source);
+  };
+}
+
 std::pair<std::vector<int64_t>, uint64_t> DataLoader::rows_and_seed(int64_t index) const {
   const uint64_t epoch_seed = detail::mix(seed_, epoch_);
-  const detail::Permutation order(samples_, detail::mix(epoch_seed, 0));
-  const int64_t own_samples = own_samples_in(index);
-  std::vector<int64_t> rows(std::max<int64_t>(own_samples, 1));
-  int64_t position = index * stride() + (own_samples > 0 ? feed_.rank : 0);
-  for (int64_t& row : rows) {
-    row = options_.shuffle ? order[position] : position;
-    position += feed_.size;
-  }
+  const auto order = sample_order(index);
+  std::vector<int64_t> rows(std::max<int64_t>(own_samples_in(index), 1));
+  for (int64_t row = 0; row < std::ssize(rows); ++row) rows[row] = order(row);
   const int64_t number = dataset_->mixes_seed_with_row() ? index : index * feed_.size + feed_.rank;
   return {std::move(rows), detail::mix(epoch_seed, number + 1)};
 }

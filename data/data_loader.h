@@ -80,6 +80,8 @@ class DataLoader : public Stateful {
   /// Samples in the batches from `begin` to `end - 1`.
   int64_t samples_in(int64_t begin, int64_t end) const;
   int64_t own_samples_in(int64_t index) const;
+  /// Gives the number of the sample in each row of a batch.
+  auto sample_order(int64_t index) const;
   /// The arguments of `Dataset::load` for a batch.
   std::pair<std::vector<int64_t>, uint64_t> rows_and_seed(int64_t index) const;
   Batch load(int64_t index) const;
@@ -115,6 +117,8 @@ struct detail::LoaderAccess {
   static int64_t own_samples_in(const DataLoader& loader, int64_t index) {
     return loader.own_samples_in(index);
   }
+  /// Names the sample in a row of this epoch's batch `index`. It outlives the loader.
+  static std::function<std::string(int64_t)> sample_names(const DataLoader& loader, int64_t index);
 };
 
 }  // namespace fulmen

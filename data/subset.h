@@ -16,6 +16,7 @@ class Subset : public Dataset {
     std::ranges::transform(rows, in_whole.begin(), [&](int64_t row) { return rows_.at(row); });
     return whole_->load(in_whole, seed);
   }
+  int64_t row_in_whole(int64_t row) const { return rows_.at(row); }
 
  private:
   std::shared_ptr<const Dataset> whole_;

@@ -24,13 +24,13 @@ void check_skip_limit(const ManagedModel& model, const PluginConnector& precisio
     advice = "If that is intended, raise amp.max_consecutive_skips.";
   } else if (const std::string weight = model.non_finite_weight(); !weight.empty()) {
     advice = weight;
-  } else if (outcome.loss_scale > 1) {
+  } else if (outcome.loss_scale > 1 && (*stuck)->last_loss_was_finite) {
     advice = fmt::format("The loss scale was still {:g}, which may be too high: lower amp.{}.",
                          outcome.loss_scale,
                          settings.scaler.dynamic ? "init_scale or amp.min_scale" : "loss_scale");
-  } else if (precision.scaling().is_active()) {
+  } else if (precision.scaling().is_active() && outcome.loss_scale <= 1) {
     advice = fmt::format(
-        "The loss scale is down to {:g}, so scaling is not the cause. {} If activations outgrow "
+        "The loss scale is down to {:g}, so scaling is not the cause. {} If gradients outgrow "
         "float16, use bf16-mixed.",
         outcome.loss_scale, advice);
   }
@@ -46,14 +46,15 @@ void check_result(const ManagedModel& model, const PluginConnector& precision, b
     const bool never_stepped = others == 0 && steps > 0 && !is_trial;
     if (!never_stepped && update->failed_steps - update->search_steps <= others) continue;
     const double scale = precision.scaling().scale();
-    throw Error(fmt::format(
-        "{} of {} steps{} were skipped: {}. {}{}", update->failed_steps, steps,
-        update->index > 0 ? fmt::format(" of optimizer {}", update->index) : "",
-        update->last_failure, kNonFiniteAdvice,
-        scale > 1 ? fmt::format(" The loss scale, now {:g}, may also be too high: lower "
-                                "amp.init_scale, or a fixed amp.loss_scale.",
-                                scale)
-                  : ""));
+    throw Error(
+        fmt::format("{} of {} steps{} were skipped: {}. {}{}", update->failed_steps, steps,
+                    update->index > 0 ? fmt::format(" of optimizer {}", update->index) : "",
+                    update->last_failure, kNonFiniteAdvice,
+                    scale > 1 && update->last_loss_was_finite
+                        ? fmt::format(" The loss scale, now {:g}, may also be too high: lower "
+                                      "amp.init_scale, or a fixed amp.loss_scale.",
+                                      scale)
+                        : ""));
   }
 }
 

@@ -1,5 +1,7 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
+#include <fulmen/backend/dispatch.h>
+#include <fulmen/plugins/step/scale_search.h>
 #include <fulmen/plugins/step/skip_limit.h>
 #include <fulmen/plugins/step/step.h>
 #include <fulmen/precision/kernels.h>
@@ -12,6 +14,7 @@ namespace fulmen::detail {
 
 // The order of the step. The gradients come in multiplied by the loss scale.
 void Step::run(const Scope& scope, const Request& request, Goal goal) {
+  const c10::impl::ExcludeDispatchKeyGuard not_a_forward_pass(kInterceptionKey);
   // A user's own loop comes here once for each clip, and once more to step.
   if (scope.updates.front()->phase == Update::Phase::scaled) {
     guard_.watch_all_but(scope.updates, precision_.scaling());
@@ -36,6 +39,7 @@ void Step::run(const Scope& scope, const Request& request, Goal goal) {
 void Step::end(std::function<void(const Outcomes&)> report) {
   const bool is_on_device = is_queued();
   guard_.device_checks().end_window();
+  precision_.diagnosis().end_window();
   model_.repair_buffers(is_on_device);
   strategy_.sync_buffers();
   window_.close();
@@ -58,6 +62,22 @@ void Step::end(std::function<void(const Outcomes&)> report) {
     check_skip_limit(model_, precision_);
   });
   if (!is_on_device) backlog_.flush();
+}
+
+void Step::fit_loss_scale(const at::Tensor& loss) {
+  const bool is_first = !std::exchange(has_begun_, true);
+  const bool has_overflowed = precision_.watch().take_overflow() ||
+                              (is_first && !precision_.settings().cast.keep_fp32.empty());
+  if (loss.defined() && window_.retries(loss.device())) return;
+  Group& group = strategy_.group();
+  // To agree on a search in every batch would cost the ranks an exchange.
+  if (!precision_.settings().scaler.dynamic || (group.is_job() && !is_first) ||
+      !group.any("the first batch", has_overflowed))
+    return;
+  backlog_.flush();
+  // Room for batches with larger gradients than this one.
+  constexpr double kMargin = 8;
+  search_loss_scale(loss, kMargin, window_, precision_.scaling(), group);
 }
 
 void Step::step_all(const Request& request) {
@@ -130,8 +150,12 @@ void Step::step_optimizer(Update& update, const Request& request) {
     update.step({[this] { return window_.accumulator().mean_loss(); }, std::cref(evaluate)},
                 request.keeps_gradients);
   });
-  if (update.device_stats) return;
-  update.record(windows_);
+  if (!update.device_stats) record(update, /*is_late=*/false);
+}
+
+void Step::record(Update& update, bool is_late) {
+  const bool has_failed = update.outcome.kind == StepOutcome::Kind::non_finite;
+  update.record(windows_, has_failed ? precision_.diagnosis().cause(is_late) : Cause());
   outcomes_.push_back(update.outcome);
 }
 
@@ -141,8 +165,7 @@ Step::Outcomes Step::take_outcomes() {
   for (const auto& update : model_.updates()) {
     if (!update->device_stats) continue;
     update->read_device_stats();
-    update->record(windows_);
-    outcomes_.push_back(update->outcome);
+    record(*update, /*is_late=*/true);
   }
   ++windows_;
   if (!std::ranges::all_of(outcomes_, &StepOutcome::applied)) ++skipped_windows_;
@@ -161,6 +184,9 @@ void Step::update_scale(const Outcomes& outcomes, bool had_gradients) {
   Scaling& scaling = precision_.scaling();
   const double old_scale = scaling.scale();
   if (had_gradients) scaling.update(overflowed, norm);
+  const ScalerSettings& rule = precision_.settings().scaler;
+  precision_.diagnosis().conclude(
+      overflowed, scaling.scale() < old_scale || (rule.dynamic && old_scale > rule.min_scale));
   for (const StepOutcome& outcome : outcomes)
     model_.update(outcome.optimizer_index).record_failure(outcome, scaling.scale() < old_scale);
 }
@@ -172,10 +198,13 @@ State Step::state_dict() const {
   for (const auto& update : model_.updates())
     state.set_part(std::to_string(update->index), update->state_dict());
   state.merge(window_.state_dict());
+  state.set_part("watch", precision_.diagnosis().state_dict());
   return state;
 }
 
 void Step::load_state_dict(const State& state) {
+  has_begun_ = true;
+  precision_.diagnosis().load_state_dict(state.part("watch"));
   windows_ = state.integer("windows");
   skipped_windows_ = state.integer("skipped_windows");
   precision_.scaling().load_state_dict(state);

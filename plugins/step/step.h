@@ -36,6 +36,12 @@ class Step {
         guard_(guard),
         backlog_(backlog) {}
 
+  /// Call it between each training batch's forward and backward pass, on all ranks. After a forward
+  /// pass that has overflowed, it lowers a dynamic loss scale until the gradients fit, so that no
+  /// steps are lost to that search, unless the window does that by itself. An undefined loss is
+  /// that of a batch that is passed over.
+  void fit_loss_scale(const at::Tensor& loss);
+
   /// Steps every optimizer, on the window's weighted mean.
   void step_all(const Request& request);
   /// The same, but it stops after the clip. `call` is for a message.
@@ -74,6 +80,7 @@ class Step {
   void unscale(const Scope& scope, const Request& request);
   void call_hook(Update& update, const Request& request);
   void step_optimizer(Update& update, const Request& request);
+  void record(Update& update, bool is_late);
   Outcomes take_outcomes();
   void update_scale(const Outcomes& outcomes, bool had_gradients);
   bool is_queued() const { return model_.update(0).device_stats.has_value(); }
@@ -85,6 +92,7 @@ class Step {
   OrderGuard& guard_;
   Backlog& backlog_;
   Outcomes outcomes_;
+  bool has_begun_ = false;
   int64_t windows_ = 0;
   int64_t skipped_windows_ = 0;
 };

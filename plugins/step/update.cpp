@@ -7,6 +7,7 @@
 #include <fulmen/core/random.h>
 #include <fulmen/optim/any_optimizer.h>
 #include <fulmen/optim/optimizer.h>
+#include <fulmen/plugins/step/diagnosis.h>
 #include <fulmen/plugins/step/update.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/kernels.h>
@@ -51,7 +52,7 @@ Update::Update(const torch::nn::Module& model, const MasterWeights& masters,
       sharding_(sharding) {}
 
 bool Update::can_fuse() const {
-  if (builtin == nullptr || masters_.settings().stochastic_rounding) return false;
+  if (builtin == nullptr) return false;
   // A master that holds only this rank's rows fits once its parameter is narrowed to them.
   return builtin->can_scale_in_kernel(masters_) ||
          (!sharding_.empty() && builtin->device_kernels(nullptr));
@@ -286,20 +287,26 @@ void Update::close() {
   was_shown_ = was_altered_ = false;
 }
 
-void Update::record(int64_t global_step) {
+void Update::record(int64_t global_step, const Cause& cause) {
   if (outcome.applied()) {
     ++applied_steps;
     consecutive_skips = 0;
     return;
   }
   ++consecutive_skips;
+  last_loss_was_finite = !cause.is_in_loss;
+  const std::string because = cause.text.empty() ? "" : ": " + cause.text;
+  const std::string symptom = std::exchange(outcome.reason, outcome.reason + because);
   // Ever more rarely: a dynamic scale overflows now and then by design.
-  if (!std::has_single_bit(static_cast<uint64_t>(++skipped_steps))) return;
+  constexpr size_t kMostCausesTold = 8;
+  const bool is_news = !cause.text.empty() && causes_told_.size() < kMostCausesTold &&
+                       causes_told_.insert(cause.text).second;
+  if (!std::has_single_bit(static_cast<uint64_t>(++skipped_steps)) && !is_news) return;
   const bool was_scaled = outcome.kind == StepOutcome::Kind::non_finite && outcome.loss_scale != 1;
-  warn(fmt::format("step {}{} was skipped ({} so far): {}{}.", global_step,
-                   index > 0 ? fmt::format(" of optimizer {}", index) : "", skipped_steps,
-                   outcome.reason,
-                   was_scaled ? fmt::format(" at the loss scale {:g}", outcome.loss_scale) : ""));
+  warn(fmt::format("step {}{} was skipped ({} so far): {}{}{}.", global_step,
+                   index > 0 ? fmt::format(" of optimizer {}", index) : "", skipped_steps, symptom,
+                   was_scaled ? fmt::format(" at the loss scale {:g}", outcome.loss_scale) : "",
+                   because));
 }
 
 void Update::record_failure(const StepOutcome& skipped, bool scale_has_fallen) {

@@ -9,11 +9,13 @@
 #include <fulmen/precision/master_weights.h>
 #include <fulmen/precision/scaled_gradient_guard.h>
 
+#include <set>
 #include <span>
 
 namespace fulmen::detail {
 
 class BuiltinOptimizer;
+struct Cause;
 
 /// The clip that follows `on_before_optimizer_step`, unless a hook does the clipping.
 struct Clip {
@@ -55,7 +57,7 @@ class Update {
   /// Completes the outcome of a step that the device has decided. It waits for the device.
   void read_device_stats();
   /// Counts the outcome, and reports a skip.
-  void record(int64_t global_step);
+  void record(int64_t global_step, const Cause& cause);
   /// Counts a skip that nobody asked for, once it is known what the scaler has made of it.
   void record_failure(const StepOutcome& skipped, bool scale_has_fallen);
 
@@ -89,6 +91,7 @@ class Update {
   int64_t failed_steps = 0;
   int64_t search_steps = 0;
   std::string last_failure = "their gradients were not finite";
+  bool last_loss_was_finite = true;
 
  private:
   bool can_fuse() const;
@@ -115,6 +118,7 @@ class Update {
   bool was_altered_ = false;
   /// The parameters that had a gradient at the unscale.
   std::vector<size_t> with_gradient_;
+  std::set<std::string> causes_told_;
   Readback findings_;
   Readback spoiled_by_hook_;
 };

@@ -1,5 +1,7 @@
 #include <ATen/ops/cat.h>
+#include <fmt/format.h>
 #include <fulmen/backend/device/transfer.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/plugins/step/trained_parameters.h>
 #include <fulmen/trainer/hooks/module_runner.h>
@@ -10,6 +12,27 @@ namespace {
 bool is_spoiled(const at::Tensor& now, const at::Tensor& before) {
   return now.is_floating_point() && now.layout() == at::kStrided && now.sizes() == before.sizes() &&
          now.isfinite().lt(before.isfinite()).any().item<bool>();
+}
+
+Diagnosis::DataCheck data_check(const BatchItem& item) {
+  return [batch = on_host(item.batch), index = item.index,
+          name_sample = item.name_sample](bool with_infinities) -> std::string {
+    for (const auto& [name, tensor] : batch) {
+      if (is_finite(tensor)) continue;
+      const at::Tensor values = tensor.detach().to_dense();
+      const at::Tensor places = (with_infinities ? values.isinf() : values.isnan()).nonzero();
+      if (places.size(0) == 0) continue;
+      std::string sample = fmt::format("batch {}", index);
+      if (values.dim() > 0 && values.size(0) == batch.size()) {
+        const auto row = places[0][0].item<int64_t>();
+        const std::string known = name_sample ? name_sample(row) : "";
+        sample = known.empty() ? fmt::format("row {} of {}", row, sample) : known;
+      }
+      return printable(
+          fmt::format("{} has {} in '{}'", sample, with_infinities ? "an infinity" : "NaN", name));
+    }
+    return "";
+  };
 }
 
 }  // namespace
@@ -26,11 +49,12 @@ std::optional<BatchItem> ModuleRunner::next_batch(BatchReader& reader) {
 Batch ModuleRunner::prepared(const Batch& batch) const {
   return transformed(uploaded(batch, device_),
                      [&](const std::string& name, const at::Tensor& tensor) {
-                       return precision_.convert_input(name, tensor);
+                       return precision_.convert_input(name, tensor, batch[name]);
                      });
 }
 
 std::optional<Batch> ModuleRunner::training_batch(const BatchItem& item) const {
+  precision_.diagnosis().set_batch(data_check(item));
   if (!item.has_samples && sync_batch_norm_ == nullptr) return std::nullopt;
   if (item.has_samples || item.batch.size() > 1) return item.batch;
   // LibTorch's layers refuse a batch of one.

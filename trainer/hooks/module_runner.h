@@ -22,6 +22,7 @@ class ModuleRunner {
 
   Module& module() const { return module_; }
   c10::Device device() const { return device_; }
+  Diagnosis& diagnosis() const { return precision_.diagnosis(); }
 
   /// The reader's next batch, as the module is to see it.
   std::optional<BatchItem> next_batch(BatchReader& reader);

@@ -4,15 +4,18 @@
 
 namespace fulmen::detail {
 
-/// Where the ranks meet, between hooks: they pool their logged values, their requests to stop and
-/// their signals. `moment` names the place, so that ranks which are out of step notice.
+/// Where the ranks meet, between hooks: they pool their logged values, their float32 layers, their
+/// requests to stop and their signals. `moment` names the place, so that ranks which are out of
+/// step notice.
 class RankSync {
  public:
-  RankSync(Group& group, MetricLog& log, Backlog& backlog, Progress& progress, bool handles_signals)
+  RankSync(Group& group, MetricLog& log, Backlog& backlog, Progress& progress,
+           PluginConnector& precision, bool handles_signals)
       : group_(group),
         log_(log),
         backlog_(backlog),
         progress_(progress),
+        precision_(precision),
         handles_signals_(handles_signals) {}
 
   Group& group() const { return group_; }
@@ -37,14 +40,18 @@ class RankSync {
 
  private:
   int own_signal() const;
+  void tell_cause(size_t rank, const std::string& cause);
 
   Group& group_;
   MetricLog& log_;
   Backlog& backlog_;
   Progress& progress_;
+  PluginConnector& precision_;
   bool handles_signals_;
   bool wants_to_stop_ = false;
   int agreed_signal_ = 0;
+  size_t shared_layers_ = 0;
+  std::set<std::string> causes_told_;
 };
 
 }  // namespace fulmen::detail

@@ -17,6 +17,8 @@ struct BatchItem {
   /// False where the last samples do not go round the ranks. The batch is then only a dummy.
   bool has_samples = true;
   bool is_last = false;
+  /// As in "sample 17 of train.safetensors", for a row of the batch. Null for a stream.
+  std::function<std::string(int64_t)> name_sample;
 };
 
 /// Takes a loop through this rank's batches, epoch by epoch. All ranks must call it alike.

@@ -71,7 +71,8 @@ std::optional<BatchItem> DatasetReader::next() {
   const int64_t index = std::exchange(position_, position_ + spacing_);
   if (spacing_ > 1) loader_.seek(epoch_, index, index + 1);
   return BatchItem{errors_->run(*loader_.dataset(), "load", [&] { return loader_.next(); }).value(),
-                   index, LoaderAccess::own_samples_in(loader_, index) > 0, position_ >= end_};
+                   index, LoaderAccess::own_samples_in(loader_, index) > 0, position_ >= end_,
+                   LoaderAccess::sample_names(loader_, index)};
 }
 
 double DatasetReader::share(int64_t begin, int64_t end) const {
