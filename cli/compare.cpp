@@ -3,6 +3,7 @@
 #include <fulmen/backend/device/gpu.h>
 #include <fulmen/backend/shared_storage.h>
 #include <fulmen/cli/compare.h>
+#include <fulmen/cli/layer_probe.h>
 #include <fulmen/cli/loss_chart.h>
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/yaml/overrides.h>
@@ -90,9 +91,9 @@ AmpOptions amp_for(const std::string& precision, AmpOptions amp) {
   if (!policy_of(precision).has_16_bit_weights()) {
     amp.master_weights.reset();
     amp.keep_batchnorm_fp32.reset();
-    amp.stochastic_rounding = false;
-    amp.keep_fp32.clear();
+    amp.stochastic_rounding.reset();
   }
+  if (!c10::isReducedFloatingType(policy_of(precision).compute_type())) amp.keep_fp32.clear();
   if (!policy_of(precision).autocast) amp.autocast_rules = "native";
   if (!policy_of(precision).float8) amp.fp8_exclude.clear();
   return amp;
@@ -203,10 +204,63 @@ void rehearse(const Config& config, const CompareOptions& options) {
                                 *options.metric, suggest(*options.metric, names)));
 }
 
+// One short fit in float32 serves all precisions.
+void rank_layers(const Config& config, const CompareOptions& options) {
+  std::vector<ShadowPrecision> shadows;
+  for (const std::string& precision : options.precisions) {
+    if (c10::isReducedFloatingType(policy_of(precision).compute_type())) {
+      shadows.emplace_back(
+          contender_name(precision, config.trainer.amp),
+          make_precision_plugin(precision, amp_for(precision, config.trainer.amp)));
+    }
+  }
+  if (shadows.empty())
+    throw OptionError("precisions", "needs one with 16 bits or fewer to rank the layers by.");
+  Config run = trial_config(config, "32-true");
+  TrainerOptions& trainer = run.trainer;
+  trainer.amp = {};
+  trainer.max_epochs = -1;
+  trainer.max_steps = options.batches;
+  trainer.min_epochs = trainer.min_steps = std::nullopt;
+  trainer.accumulate_grad_batches = trainer.log_every_n_steps = 1;
+  trainer.num_sanity_val_steps = 0;
+  trainer.limit_val_batches = BatchCount(0);
+  trainer.enable_checkpointing = trainer.enable_progress_bar = false;
+  // They would miss the validation.
+  std::erase_if(run.callbacks, [](const auto& choice) {
+    return choice.class_name == "ModelCheckpoint" || choice.class_name == "EarlyStopping";
+  });
+  confine_outputs(run);
+  const auto probe = std::make_shared<LayerProbe>(std::move(shadows));
+  TrainerOptions with_probe = run.trainer_options();
+  with_probe.callbacks.push_back(probe);
+  seed_everything(run.seed);
+  const auto module = run.model->build();
+  const auto data = run.data->build();
+  RunOptions short_run = run.run_options();
+  short_run.may_diverge = true;
+  Trainer(with_probe).fit(*module, *data, short_run);
+
+  std::vector<LayerError> all;
+  for (const std::vector<LayerError>& errors : probe->ranking()) {
+    if (errors.empty()) throw InputError("the model has no layer that computes in 16 bits.");
+    print(layer_errors_text(errors));
+    all.insert(all.end(), errors.begin(), errors.end());
+  }
+  const std::filesystem::path file = probe->run_dir() / kLayerErrorsFile;
+  write_file_atomically(file, {layer_errors_csv(all)});
+  print(fmt::format("All layers are in {}. To draw them: fulmen report {}", file.string(),
+                    probe->run_dir().string()));
+}
+
 }  // namespace
 
 int compare(const Config& config, const CompareOptions& options) {
   refuse_what_cannot_be_compared(config, options);
+  if (options.layers) {
+    rank_layers(config, options);
+    return 0;
+  }
   rehearse(config, options);
   // Now, not once all of them have trained.
   if (options.metric) mode_of(*options.metric, options.mode);

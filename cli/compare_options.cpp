@@ -19,6 +19,9 @@ void CompareOptions::describe(Schema& schema) {
       "metric", metric,
       "What to judge on; by default val_loss, or else train_loss. A test_ metric runs the test");
   describe_mode(schema, mode);
+  schema.field("layers", layers,
+               "Do not train, but rank the layers by what each precision does to them");
+  schema.field("batches", batches, "Training batches to rank the layers on").min(1);
 }
 
 CompareOptions take_compare_options(Node& tree) {
@@ -38,7 +41,7 @@ CompareOptions take_compare_options(Node& tree) {
         where.fail(fmt::format("option 'precisions' lists {} twice. Remove one.", names.back()));
     }
   }
-  if (names.size() < 2)
+  if (names.size() < 2 && !options.layers)
     where.fail("option 'precisions' needs at least two, as in 32-true,16-mixed.");
   options.precisions = names;
   return options;

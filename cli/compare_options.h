@@ -11,6 +11,8 @@ struct CompareOptions {
   double tolerance = 0.02;
   std::optional<std::string> metric;
   std::optional<std::string> mode;
+  bool layers = false;
+  int64_t batches = 4;
 
   void describe(Schema& schema);
 };

@@ -204,6 +204,32 @@ std::string layers_section(const Runs& runs) {
          markup;
 }
 
+std::string layer_errors_section(const Runs& runs) {
+  constexpr size_t kMostRows = 200;
+  std::string markup;
+  for (const RunLog& run : runs) {
+    std::map<std::string, std::vector<Row>> tables;
+    for (const LayerError& error : run.layer_errors) {
+      std::vector<Row>& rows = tables[error.precision];
+      if (rows.empty())
+        rows = {{"Layer", "Operation", "Output error", "Gradient error", "Headroom", "Underflow"}};
+      if (rows.size() > kMostRows) continue;
+      Row& row = rows.emplace_back(layer_error_bars(error));
+      row.insert(row.begin(), {escaped(error.layer), escaped(error.operation)});
+    }
+    for (const auto& [precision, rows] : tables) {
+      markup += fmt::format("<h3>{}</h3>\n{}",
+                            escaped(runs.size() > 1 ? run.name + ": " + precision : precision),
+                            table_element(rows));
+    }
+  }
+  if (markup.empty()) return "";
+  return "<h2>Which layer hurts?</h2>\n<p class=\"note\">Each layer got float32's inputs and "
+         "gradients, so its errors are its own. The worst come first, and a longer bar is worse. "
+         "Headroom is how often the largest value could double before it overflows.</p>\n" +
+         markup;
+}
+
 std::string differences_section(const Runs& runs) {
   if (runs.size() < 2) return "";
   std::vector<const RunLog*> configured;
@@ -235,9 +261,9 @@ bool is_report_page(std::string_view start) {
 }
 
 std::string report_page(const Runs& runs) {
-  return std::string(kHead) + overview(runs) + findings_section(runs) + charts_section(runs) +
-         differences_section(runs) + layers_section(runs) + other_metrics_section(runs) +
-         plots_section(runs) + "</body>\n</html>\n";
+  return std::string(kHead) + overview(runs) + findings_section(runs) + layer_errors_section(runs) +
+         charts_section(runs) + differences_section(runs) + layers_section(runs) +
+         other_metrics_section(runs) + plots_section(runs) + "</body>\n</html>\n";
 }
 
 }  // namespace fulmen::detail

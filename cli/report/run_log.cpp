@@ -14,14 +14,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A CSV file with a header, and a step in each row.
+// A CSV file with a header, and usually a step in each row.
 class StepTable {
  public:
-  explicit StepTable(const fs::path& path) : path_(path), file_(path), rest_(file_.bytes()) {
+  explicit StepTable(const fs::path& path, bool has_steps = true)
+      : path_(path), file_(path), rest_(file_.bytes()) {
     if (rest_.starts_with("\xEF\xBB\xBF")) rest_.remove_prefix(3);
     if (take_csv_row(rest_, cells_))
       std::ranges::transform(cells_, std::back_inserter(names_), csv_text);
-    step_column_ = index_of("step");
+    if (has_steps) step_column_ = index_of("step");
   }
 
   const std::vector<std::string>& names() const { return names_; }
@@ -72,6 +73,19 @@ class StepTable {
   size_t row_ = 1;
 };
 
+std::vector<LayerError> read_layer_errors(const fs::path& path) {
+  std::vector<LayerError> errors;
+  if (!fs::exists(path)) return errors;
+  StepTable table(path, /*has_steps=*/false);
+  const auto text = [&](const char* name) { return csv_text(table.cell(table.index_of(name))); };
+  const auto number = [&](const char* name) { return table.number(table.index_of(name)); };
+  while (table.next()) {
+    errors.push_back({text("precision"), text("layer"), text("operation"), number("output_error"),
+                      number("gradient_error"), number("headroom"), number("underflow")});
+  }
+  return errors;
+}
+
 std::map<std::string, std::vector<Sample>> read_columns(const fs::path& path) {
   StepTable table(path);
   std::vector<std::vector<Sample>> samples(table.names().size());
@@ -99,7 +113,9 @@ std::map<std::string, std::vector<Sample>> read_columns(const fs::path& path) {
 }  // namespace
 
 RunLog::RunLog(const fs::path& folder)
-    : columns(read_columns(folder / "metrics.csv")), plots(read_plots(folder)) {
+    : columns(read_columns(folder / "metrics.csv")),
+      plots(read_plots(folder)),
+      layer_errors(read_layer_errors(folder / kLayerErrorsFile)) {
   if (const fs::path path = folder / "skipped_steps.csv"; fs::exists(path) && !fs::is_empty(path)) {
     StepTable table(path);
     const size_t reason = table.index_of("reason");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/cli/report/layer_errors.h>
 #include <fulmen/cli/report/samples.h>
 #include <fulmen/core/formats/plot_file.h>
 
@@ -20,8 +21,8 @@ struct RunLog {
     double loss_scale = 1;
   };
 
-  /// Reads `metrics.csv`, and `skipped_steps.csv` and `plots.json` if they are there. The run may
-  /// still be writing them. Throws InputError.
+  /// Reads `metrics.csv`, and `skipped_steps.csv`, `layers.csv` and `plots.json` if they are there.
+  /// The run may still be writing them. Throws InputError.
   explicit RunLog(const std::filesystem::path& folder);
 
   /// Empty for a name that was never logged.
@@ -44,6 +45,8 @@ struct RunLog {
   /// Each by step.
   std::map<std::string, std::vector<Sample>> columns;
   Plots plots;
+  /// Those of `fulmen compare --layers`.
+  std::vector<LayerError> layer_errors;
   /// One for each step, in order.
   std::vector<Skip> skips;
   /// If false, `skips` covers only the steps that have a row in `metrics.csv`.
