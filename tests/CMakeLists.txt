@@ -90,7 +90,12 @@ add_library(test_objects OBJECT
   backend/device/waits_test.cpp
   distributed/sync_batch_norm_test.cpp
   trainer/later_test.cpp
-  trainer/parts_test.cpp)
+  trainer/parts_test.cpp
+  cli/compare_layers_test.cpp
+  optim/rounding_test.cpp
+  plugins/diagnosis_test.cpp
+  precision/custom_function_test.cpp
+  precision/overflow_cure_test.cpp)
 if(FULMEN_TABLES)
   target_sources(test_objects PRIVATE
     data/tables/column_types_test.cpp data/tables/predictions_test.cpp data/tables/table_data_test.cpp

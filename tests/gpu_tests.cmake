@@ -22,15 +22,17 @@ add_gpu_tests(Reference SUITES Case/Reference.* EXCEPT *.AgreesWithLightning/*)
 add_gpu_tests(Combinations SUITES Drawn/Combination.*)
 add_gpu_tests(Ranks
   SUITES CallbacksOnRanks.* LoopOnRanks.* MetricOnRanks.* StepOnRanks.* *SyncBatchNorm* Zero.*
+    EightBitOnRanks.* NonFiniteOnRanks.* OverflowOnRanks.*
   EXCEPT *Sparse* *.BucketsLeaveWhile*)
-add_gpu_tests(Classes ONE_GPU SUITES *OnDevice* EXCEPT CardRules* Case/* *Waits*)
+add_gpu_tests(Classes ONE_GPU SUITES *OnDevice* CompareLayers.* EXCEPT CardRules* Case/* *Waits*)
 add_gpu_tests(Waits ONE_GPU SUITES WaitsOnDevice.* *.NeverWaitsInAStepOnDevice/*)
 add_gpu_tests(WaitsOnRanks SUITES WaitsOnRanksOnDevice.*)
 add_gpu_tests(Rules SUITES CardRulesOnDevice.* Simulator.*)
 
 set(step_suites Automatic.* *Averaging.* *Backbone*.* *BackwardCode.* *Clip.* Closure.* Hooks.*
   LearnedClips.* Logging.* Loops.* *Manual*.* Masters.* Monitors.* *Recomput*.* *ScaledGradients.*
-  In/Several.* Later.* Spikes.* In/Step.* In/StrayStep.* Validation.* WaitingGradients.*)
+  In/Several.* Later.* Spikes.* In/Step.* In/StrayStep.* Validation.* WaitingGradients.*
+  CustomFunction.* EightBitAdamW.* In/EightBitResume.* In/NonFinite.* In/OverflowCure.* StochasticRounding.*)
 foreach(kernels aten cuda)
   add_gpu_tests(Step.${kernels} ONE_GPU ENVIRONMENT FULMEN_TEST_KERNELS=${kernels}
     SUITES ${step_suites} EXCEPT *Sparse* UnitwiseClip.* Monitors.DeviceStats* Registered/*)

@@ -165,8 +165,9 @@ TEST_F(Compare, GivesAmpOptionsToThePrecisionsThatCanUseThem) {
 }
 
 TEST_F(Compare, DoesNotCountOverflowingOnHardBatchesAsAGain) {
-  const Result result = compare({"--precisions=32,16", "--model.hard_batch=1e6",
-                                 "--metric=train_loss", "--trainer.gradient_clip_val=1"});
+  const Result result =
+      compare({"--precisions=32,16", "--model.hard_batch=1e6", "--amp.cure_overflows=false",
+               "--metric=train_loss", "--trainer.gradient_clip_val=1"});
   EXPECT_THAT(result.out,
               AllOf(verdict("16-mixed", "FAILED"), HasSubstr("train_loss is not finite")));
 }

@@ -108,6 +108,7 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"Adagrad",
        {"--optimizer=Adagrad", "--optimizer.lr_decay=0.1",
         "--optimizer.groups=[{parameters: '*.bias', eps: 0.1}, {}]"}},
+      {"AdamW8bit", {"--optimizer=AdamW8bit", "--trainer.precision=bf16-true"}},
       {"Muon", {"--optimizer=Muon", "--trainer.precision=O2"}},
       {"Float8Precision", plugin("Float8Precision", "fp8_exclude: [layers.1]")},
       {"StepLR", schedule("StepLR", "step_size: 1", "epoch")},

@@ -28,8 +28,8 @@ TEST(Precisions, ComputeInTheTypesOfTheirTable) {
       {{.precision = "64"}, {kF64, kF64, kF64, kF64, kF64, kF64}, 1},
       {{.precision = "16"}, {kF32, kF32, kF32, kF16, kF32, kF32}, 65536},
       {{.precision = "bf16"}, {kF32, kF32, kF32, kB16, kF32, kF32}, 1},
-      {{.precision = "16-true"}, {kF16, kF16, kF16, kF16, kF32, kF32}, 1},
-      {{.precision = "BF16-TRUE"}, {kB16, kB16, kB16, kB16, kF32, kB16}, 1},
+      {{.precision = "16-true"}, {kF16, kF32, kF16, kF16, kF32, kF32}, 1},
+      {{.precision = "BF16-TRUE"}, {kB16, kF32, kB16, kB16, kF32, kB16}, 1},
       {{.precision = "O0"}, {kF32, kF32, kF32, kF32, kF32, kF32}, 1},
       {{.precision = "o1"}, {kF32, kF32, kF32, kF16, kF32, kF32}, 65536},
       {{.precision = "O2"}, {kF16, kF32, kF16, kF16, kF32, kF32}, 65536},
@@ -43,7 +43,7 @@ TEST(Precisions, ComputeInTheTypesOfTheirTable) {
        {kF16, kF32, kF16, kF16, kF32, kF32},
        65536},
       {{.precision = "bf16-true", .amp = {.master_weights = true}},
-       {kB16, kB16, kB16, kB16, kF32, kF32},
+       {kB16, kF32, kB16, kB16, kF32, kF32},
        1},
       {{.precision = "O2", .amp = {.enabled = false}}, {kF32, kF32, kF32, kF32, kF32, kF32}, 1}};
   for (const Expected& expected : table) {

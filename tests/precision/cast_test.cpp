@@ -42,7 +42,7 @@ struct Rotary : torch::nn::Module {
   at::Tensor inv_freq = register_buffer("inv_freq", at::pow(10000, at::arange(8) / -8.0));
 };
 
-TEST(KeepFp32, LeavesNamedTensorsAndModulesOutOfTheCast) {
+TEST(KeepFp32, LeavesBuffersOutOfTheCastWhetherNamedOrNot) {
   const auto error_with = [](std::vector<std::string> patterns) {
     Probe probe;
     const auto rotary = probe.register_module("rotary", std::make_shared<Rotary>());
@@ -56,7 +56,7 @@ TEST(KeepFp32, LeavesNamedTensorsAndModulesOutOfTheCast) {
         {.precision = "O2", .amp = {.init_scale = 8, .keep_fp32 = std::move(patterns)}});
     return error;
   };
-  EXPECT_GT(error_with({}), 0.1);
+  EXPECT_EQ(error_with({}), 0);
   for (const char* pattern : {"rotary", "rotary.inv_freq", "*.inv_freq"})
     EXPECT_EQ(error_with({pattern}), 0) << pattern;
   EXPECT_THAT(error_of([&] { error_with({"rotery"}); }),
@@ -109,9 +109,8 @@ TEST(KeepFp32, TakesAnyPartOfTheBuiltInModels) {
 
 TEST(KeepFp32, TakesInAValueThatFloat16CannotHold) {
   Probe probe;
-  const at::Tensor mask = probe.register_buffer("mask", at::tensor({0.0F, -1e9F}));
-  probe.register_buffer("infinite_mask",
-                        at::tensor({0.0, -std::numeric_limits<double>::infinity()}));
+  const at::Tensor mask = probe.register_parameter("mask", at::tensor({0.0F, -1e9F}), false);
+  probe.register_parameter("infinite_mask", at::tensor({0.0, -HUGE_VAL}), false);
   EXPECT_THAT(stderr_of([&] { fit(probe, gradients_of({1}), {.precision = "16-true"}); }),
               AllOf(HasSubstr("'mask' holds 1e+09, which is infinite in float16"),
                     Not(HasSubstr("infinite_mask"))));

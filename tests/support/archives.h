@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/ops/arange.h>
 #include <fulmen/core/formats/safetensors.h>
 #include <fulmen/data/batch.h>
 #include <nlohmann/json.hpp>

@@ -63,12 +63,12 @@ class PartsAlone : public testing::Test {
   RunOutput output{options, group};
   Backlog backlog{/*runs_ahead=*/false};
   MetricLog log{output, group, c10::kCPU, backlog, progress, window};
-  RankSync sync{group, log, backlog, progress, /*handles_signals=*/false};
+  RankSync sync{group, log, backlog, progress, precision, /*handles_signals=*/false};
   Dispatcher hooks{module, no_callbacks, errors, guard, sync};
 
   UserState users{module, data, no_callbacks, hooks};
   FrozenWeights frozen;
-  StateCollector collector{users, strategy, guard, frozen, group, {.root = root.path()}};
+  StateCollector collector{users, precision, strategy, guard, frozen, group, {.root = root.path()}};
   Checkpointer checkpointer{collector, sync, output, /*keeps_last=*/true};
   Boundary boundary{checkpointer, sync, progress, /*save_last_every_n_epochs=*/1};
 };
