@@ -4,8 +4,8 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <fulmen/backend/kernels/vector_code.h>
-#include <fulmen/optim/adam.h>
-#include <fulmen/plugins/native_amp.h>
+#include <fulmen/optim/adam_8bit.h>
+#include <fulmen/plugins/precisions.h>
 #include <fulmen/plugins/step/step.h>
 #include <torch/nn/module.h>
 
@@ -21,10 +21,11 @@ constexpr int kUntimedUpdates = 2;
 constexpr int kTimedUpdates = 7;
 
 struct Problem {
-  Problem(int64_t tensors, int64_t size) : scaled(at::linspace(-kScale, kScale, size)) {
+  Problem(int64_t tensors, int64_t size, at::ScalarType type)
+      : scaled(at::linspace(-kScale, kScale, size)) {
     for (int64_t index = 0; index < tensors; ++index) {
-      weights.push_back(at::ones({size}));
-      gradients.push_back(at::empty({size}));
+      weights.push_back(at::ones({size}, type));
+      gradients.push_back(at::empty({size}, type));
     }
   }
 
@@ -54,22 +55,25 @@ struct Problem {
   Tensors gradients;
 };
 
-// The calls that a Trainer makes, in 16-mixed with gradient_clip_val.
+// The calls that a Trainer makes, in 16-mixed or bf16-true, with gradient_clip_val.
+template <class Optimizer>
 void time_fulmen(const Problem& problem) {
   torch::nn::Module model;
   for (size_t index = 0; index < problem.weights.size(); ++index)
     model.register_parameter(std::to_string(index), problem.weights[index]);
-  AdamW optimizer(problem.weights);
-  NativeAmp plugin;
+  Optimizer optimizer(problem.weights);
+  const bool is_cast = problem.weights.front().scalar_type() == at::kBFloat16;
+  const auto plugin = detail::make_precision_plugin(is_cast ? "bf16-true" : "16-mixed", {});
   detail::ErrorContext errors(detail::Group::alone());
   detail::ManagedModel managed;
   detail::OrderGuard guard(managed, errors);
-  detail::PluginConnector precision(plugin, managed, guard, errors);
+  detail::PluginConnector precision(*plugin, managed, guard, errors);
   detail::StrategyConnector strategy(nullptr, detail::Group::alone(), managed, guard);
   detail::Backlog backlog(/*runs_ahead=*/false);
   detail::Window window(managed, precision, strategy, guard);
   detail::Step step(window, managed, precision, strategy, guard, backlog);
   managed.attach(model);
+  precision.convert_module();
   managed.set_optimizers({&optimizer}, strategy.sharding(), {});
   managed.update(0).clip_options = {.threshold = 1};
   const auto put_gradients_in_place = [&] {
@@ -152,11 +156,14 @@ void time_bytes(const Problem& problem) {
 }  // namespace
 
 void time_update(const std::string& way, int64_t tensors, int64_t size) {
-  const std::map<std::string, void (*)(const Problem&)> ways = {{"fulmen", time_fulmen},
+  const std::map<std::string, void (*)(const Problem&)> ways = {{"fulmen", time_fulmen<AdamW>},
+                                                                {"8bit", time_fulmen<AdamW8bit>},
                                                                 {"aten", time_aten<true>},
                                                                 {"aten_2", time_aten<false>},
                                                                 {"bytes", time_bytes}};
-  ways.at(way)(Problem(tensors, size));
+  const bool is_cast = way.starts_with("bf16_");
+  ways.at(is_cast ? way.substr(5)
+                  : way)(Problem(tensors, size, is_cast ? at::kBFloat16 : at::kFloat));
 }
 
 }  // namespace fulmen::bench
