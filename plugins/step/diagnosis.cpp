@@ -55,26 +55,25 @@ ForwardWatch::Checks Diagnosis::checks_for(c10::Device device, bool is_float16) 
 }
 
 void Diagnosis::set_batch(DataCheck check) {
-  data_ = std::move(check);
+  data_ = std::make_shared<DataCheck>(std::move(check));
   watch_.take_origin();
 }
 
 void Diagnosis::follow(const at::Tensor& loss) {
   const size_t layers = watch_.float32_layers().count();
-  Pass pass{Readback(loss.detach()),
-            data_,
-            watch_.take_origin(),
-            nullptr,
-            passes_,
-            layers,
-            loss.is_cpu()};
+  Pass pass{.loss = loss.is_cpu() ? Readback() : Readback(loss),
+            .was_finite = !loss.is_cpu() || is_finite(loss),
+            .data = data_,
+            .forward_origin = watch_.take_origin(),
+            .number = passes_,
+            .float32_layers = layers};
   const auto places = watch_.take_places();
   if (is_watched()) pass.backward_origin = watch_backward(loss, places);
   // The cure was what the watch was for.
   if (is_watched() && layers > layers_before_watch_) watched_until_ = 0;
   ++passes_;
   // A long window must not hold all its batches.
-  if (pass.is_on_cpu && !open_.empty() && !open_.back().backward_origin &&
+  if (pass.is_on_cpu() && !open_.empty() && !open_.back().backward_origin &&
       open_.back().has_finite_loss())
     open_.pop_back();
   open_.push_back(std::move(pass));
@@ -83,7 +82,7 @@ void Diagnosis::follow(const at::Tensor& loss) {
 Cause Diagnosis::cause(bool is_late) {
   const std::vector<Pass>& passes = is_late ? ended_ : open_;
   const auto in_data = [](const Pass& pass, bool with_infinities) {
-    return pass.data ? pass.data(with_infinities) : "";
+    return pass.data ? (*pass.data)(with_infinities) : "";
   };
   const auto both = [](const std::string& data, const std::string& origin) {
     return data + (data.empty() || origin.empty() ? "" : ", and ") + origin;
@@ -105,14 +104,14 @@ Cause Diagnosis::cause(bool is_late) {
 }
 
 void Diagnosis::conclude(bool has_failed, bool scale_may_help) {
-  const std::vector<Pass> passes = std::exchange(ended_, {});
+  const std::vector<Pass>& passes = ended_;
   if (std::exchange(blames_data_, false) || !has_failed || passes.empty()) return;
   const Pass& last = passes.back();
   const size_t layers = watch_.float32_layers().count();
   const bool is_ordinary = scale_may_help && std::ranges::all_of(passes, &Pass::has_finite_loss);
-  if (layers > last.float32_layers || (is_ordinary && !last.is_on_cpu)) return;
+  if (layers > last.float32_layers || (is_ordinary && !last.is_on_cpu())) return;
   // A GPU's next pass is mostly under way. To leave it out always makes a resumed run alike.
-  if (watched_until_ <= passes_) watched_from_ = last.number + (last.is_on_cpu ? 1 : 2);
+  if (watched_until_ <= passes_) watched_from_ = last.number + (last.is_on_cpu() ? 1 : 2);
   watched_until_ = std::max(watched_until_, last.number + 2 + (is_ordinary ? 0 : kWatchedPasses));
   layers_before_watch_ = layers;
 }

@@ -32,7 +32,10 @@ class Diagnosis {
   void set_batch(DataCheck check);
   /// Ahead of the loss's backward pass.
   void follow(const at::Tensor& loss);
-  void end_window() { ended_ = std::exchange(open_, {}); }
+  void end_window() {
+    ended_.clear();
+    ended_.swap(open_);
+  }
 
   /// `is_late` asks about the window that has ended.
   Cause cause(bool is_late);
@@ -46,22 +49,24 @@ class Diagnosis {
 
  private:
   struct Pass {
+    /// Empty on a CPU, where `was_finite` is known at once.
     Readback loss;
-    DataCheck data;
+    bool was_finite = true;
+    std::shared_ptr<DataCheck> data;
     std::string forward_origin;
     /// The backward pass fills it in.
     std::shared_ptr<std::string> backward_origin;
     int64_t number = 0;
     size_t float32_layers = 0;
-    bool is_on_cpu = true;
 
-    bool has_finite_loss() const { return is_finite(loss.wait()); }
+    bool is_on_cpu() const { return loss.is_empty(); }
+    bool has_finite_loss() const { return is_on_cpu() ? was_finite : is_finite(loss.wait()); }
   };
 
   bool is_watched() const { return watched_from_ <= passes_ && passes_ < watched_until_; }
 
   ForwardWatch& watch_;
-  DataCheck data_;
+  std::shared_ptr<DataCheck> data_;
   std::vector<Pass> open_;
   std::vector<Pass> ended_;
   int64_t passes_ = 0;

@@ -14,8 +14,8 @@ bool is_spoiled(const at::Tensor& now, const at::Tensor& before) {
          now.isfinite().lt(before.isfinite()).any().item<bool>();
 }
 
-Diagnosis::DataCheck data_check(const BatchItem& item) {
-  return [batch = on_host(item.batch), index = item.index,
+Diagnosis::DataCheck data_check(const BatchItem& item, c10::Device device) {
+  return [batch = device.is_cpu() ? item.batch : on_host(item.batch), index = item.index,
           name_sample = item.name_sample](bool with_infinities) -> std::string {
     for (const auto& [name, tensor] : batch) {
       if (is_finite(tensor)) continue;
@@ -54,7 +54,7 @@ Batch ModuleRunner::prepared(const Batch& batch) const {
 }
 
 std::optional<Batch> ModuleRunner::training_batch(const BatchItem& item) const {
-  precision_.diagnosis().set_batch(data_check(item));
+  precision_.diagnosis().set_batch(data_check(item, device_));
   if (!item.has_samples && sync_batch_norm_ == nullptr) return std::nullopt;
   if (item.has_samples || item.batch.size() > 1) return item.batch;
   // LibTorch's layers refuse a batch of one.
