@@ -60,5 +60,7 @@ at::Tensor run_fused(const Operation& operation, const std::vector<at::Tensor>& 
 
 /// The module that is running on this thread, where that is known, as in an exported model.
 inline thread_local const std::string* running_module = nullptr;
+/// Set while an exported model computes what it keeps from autocast, such as rotary angles.
+inline thread_local bool is_outside_autocast = false;
 
 }  // namespace fulmen::detail

@@ -219,6 +219,8 @@ void rank_layers(const Config& config, const CompareOptions& options) {
   Config run = trial_config(config, "32-true");
   TrainerOptions& trainer = run.trainer;
   trainer.amp = {};
+  // A fused kernel would hide the operations that a 16-bit run computes one by one.
+  trainer.fast_kernels = false;
   trainer.max_epochs = -1;
   trainer.max_steps = options.batches;
   trainer.min_epochs = trainer.min_steps = std::nullopt;

@@ -2,6 +2,8 @@
 #include <fulmen/cli/layer_probe.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/random.h>
+#include <fulmen/precision/autocast.h>
+#include <fulmen/precision/finiteness.h>
 #include <fulmen/trainer/module.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -22,7 +24,17 @@ void LayerProbe::enter_forward(ForwardScope& scope) {
   if (c10::GradMode::is_enabled() && !is_recomputation) intercept(scope, this);
 }
 
+void LayerProbe::on_before_backward(Context& /*context*/, const Loss& loss) {
+  if (is_finite(loss.value)) return;
+  throw InputError(
+      "the loss is not finite in float32, so there is nothing to compare with. Run fit, which "
+      "names "
+      "the cause.");
+}
+
 void LayerProbe::on_after_backward(Context& /*context*/) {
+  // As in any backward pass; it also widens what a CPU cannot do in 16 bits.
+  const AutocastGuard no_autocast(device_.type(), std::nullopt);
   for (ShadowPrecision& shadow : shadows_) shadow.compare_gradients();
 }
 

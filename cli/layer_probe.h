@@ -14,6 +14,7 @@ class LayerProbe final : public Callback, private Interceptor {
   void on_fit_start(Context& context) override;
   void on_train_batch_start(Context& context, const Batch& batch, int64_t index) override;
   void enter_forward(ForwardScope& scope) override;
+  void on_before_backward(Context& context, const Loss& loss) override;
   void on_after_backward(Context& context) override;
 
   /// For each precision.

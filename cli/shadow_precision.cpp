@@ -123,7 +123,8 @@ void ShadowPrecision::follow(const Call& call) {
     blamed = input != nullptr && input->producer != nullptr ? input->producer : layer_;
   }
   if (own != nullptr) layer_ = own;
-  const bool is_kept = layer_->float32_from == 0 || kept_.names_one_of(call.operands);
+  const bool is_kept = (is_outside_autocast && !narrow_) || layer_->float32_from == 0 ||
+                       kept_.names_one_of(call.operands);
   Twin shadow = twin_of(call, /*is_exact=*/false, is_kept);
   if (!shadow.result.defined()) return;
   const at::ScalarType type = shadow.result.scalar_type();

@@ -141,7 +141,7 @@ std::function<std::string(int64_t)> detail::LoaderAccess::sample_names(const Dat
     const std::string source = dataset->source();
     return fmt::format("sample {} of {}",
                        part != nullptr ? part->row_in_whole(order(row)) : order(row),
-                       source.empty() ? "the training data" : source);
+                       source.empty() ? "the data" : source);
   };
 }
 

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/core/assignment.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/precision/forward_watch.h>
 
@@ -130,13 +131,16 @@ bool ForwardWatch::has_overflowed(Call& call, const Operands& results, const Pla
   const bool is_overflow =
       pass_.is_float16 && !ValueRange(call.trial(/*in_float32=*/true)).is_worse_than(inputs);
   if (is_overflow && may_be_cured && !call.is_batch_norm()) return true;
+  if (is_overflow && !cures_ && !std::exchange(has_warned_, true)) {
+    warn(fmt::format("{} {} has overflowed float16, and amp.cure_overflows is false.",
+                     call.operation.name, place.text()));
+  }
   const char* what = range.has_nan ? kGaveNan : "gave an infinity";
   note_origin({&call.operation, place, is_overflow ? "overflowed float16" : what}, range.has_nan);
   return is_overflow && may_be_cured;
 }
 
 void ForwardWatch::note_origin(const Origin& origin, bool is_nan) {
-  if (!pass_.has_gradients) return;
   if (origins_[0].operation == nullptr) {
     origins_[0] = origin;
   } else if (is_nan && origins_[0].what != kGaveNan && origins_[1].operation == nullptr) {
@@ -191,8 +195,13 @@ void ForwardWatch::enter(ForwardScope& scope, Checks checks) {
     Pass outer;
   };
   scope.enter<Guard>(*this, pass_);
+  // What an evaluation has found is no cause of a training step's failure.
+  const bool has_gradients = c10::GradMode::is_enabled();
+  if (pass_.layer == nullptr && std::exchange(had_gradients_, has_gradients) != has_gradients &&
+      has_gradients)
+    origins_ = {};
   pass_ = {&float32_layers_.layers().inputs(), pass_.operations, checks, is_float16(scope.device()),
-           c10::GradMode::is_enabled()};
+           has_gradients};
   const bool has_work = checks != Checks::none || rules_.narrow || rules_.has_float32_layers;
   intercept(scope, has_work ? this : nullptr);
 }

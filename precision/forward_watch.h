@@ -80,7 +80,9 @@ class ForwardWatch final : public Interceptor {
   TypeRules rules_;
   bool cures_ = false;
   Pass pass_;
+  bool had_gradients_ = false;
   bool has_overflowed_ = false;
+  bool has_warned_ = false;
   /// The first, and the first NaN if that came later: the former may be an infinity on purpose.
   std::array<Origin, 2> origins_;
   std::map<uint64_t, Place> places_;

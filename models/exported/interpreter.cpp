@@ -221,6 +221,7 @@ void Interpreter::call_operator(const GraphNode& node, const Values& values, Val
   // not record that, so it is turned off here for every node that reads no activations.
   const c10::impl::ExcludeDispatchKeyGuard in_own_types(
       node.reads_activations ? c10::DispatchKeySet() : c10::autocast_dispatch_keyset);
+  const Assignment for_interceptors(is_outside_autocast, !node.reads_activations);
   const c10::impl::ExcludeDispatchKeyGuard of_own_rank(is_instance_norm(node, stack)
                                                            ? c10::DispatchKeySet(kSyncBatchNormKey)
                                                            : c10::DispatchKeySet());

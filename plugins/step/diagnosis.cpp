@@ -1,5 +1,6 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
+#include <fulmen/distributed/message.h>
 #include <fulmen/plugins/step/diagnosis.h>
 #include <fulmen/precision/graph_nodes.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
@@ -9,6 +10,8 @@ namespace {
 
 // The batches that are watched after a failure, since only some may cause it.
 constexpr int64_t kWatchedPasses = 200;
+// The same for a loss whose cause is unknown, which may be an overflow of one sample in an epoch.
+constexpr int64_t kPassesToFindCause = 5000;
 
 // "SqrtBackward0" says which operation it is, and a custom function has its class's name.
 std::string name_of(const torch::autograd::Node& node) {
@@ -47,9 +50,9 @@ ForwardWatch::Checks Diagnosis::checks_for(c10::Device device, bool is_float16) 
   using enum ForwardWatch::Checks;
   const bool trains = c10::GradMode::is_enabled();
   if (trains && is_watched()) return all;
-  if (!trains && !is_float16) return none;
   if (device.is_cpu()) return usual;
-  if (trains) return is_float16 && passes_ == 0 && !is_resumed_ ? usual : none;
+  if (!is_float16) return none;
+  if (trains) return passes_ == 0 && !is_resumed_ ? usual : none;
   return watches_evaluation || distrusts_evaluation_ || watch_.float32_layers().count() > 0 ? usual
                                                                                             : none;
 }
@@ -99,12 +102,30 @@ Cause Diagnosis::cause(bool is_late) {
   blames_data_ = !news_.empty() || !infinite.empty();
   // An infinity in the data may be a mask, so what has followed is named too.
   if (news_.empty()) news_ = both(infinite, failed->forward_origin);
-  if (news_.empty()) news_ = "the loss is not finite either";
+  is_unexplained_ = news_.empty();
+  if (is_unexplained_) news_ = "the loss is not finite either";
   return {news_, /*is_in_loss=*/true};
+}
+
+Cause Diagnosis::cause_on_any_rank(Group& group) {
+  const Cause own = cause(/*is_late=*/false);
+  news_.clear();
+  const std::vector<std::string> all = group.exchange(
+      "the cause of a skipped step", MessageWriter().text(own.text).number(own.is_in_loss).bytes());
+  Cause best;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    MessageReader reader(all[rank]);
+    const std::string text = reader.text();
+    const bool is_in_loss = reader.number<bool>();
+    if (text.empty() || best.is_in_loss || (!is_in_loss && !best.text.empty())) continue;
+    best = {rank > 0 ? fmt::format("on rank {}, {}", rank, text) : text, is_in_loss};
+  }
+  return best;
 }
 
 void Diagnosis::conclude(bool has_failed, bool scale_may_help) {
   const std::vector<Pass>& passes = ended_;
+  const int64_t count = std::exchange(is_unexplained_, false) ? kPassesToFindCause : kWatchedPasses;
   if (std::exchange(blames_data_, false) || !has_failed || passes.empty()) return;
   const Pass& last = passes.back();
   const size_t layers = watch_.float32_layers().count();
@@ -112,7 +133,8 @@ void Diagnosis::conclude(bool has_failed, bool scale_may_help) {
   if (layers > last.float32_layers || (is_ordinary && !last.is_on_cpu())) return;
   // A GPU's next pass is mostly under way. To leave it out always makes a resumed run alike.
   if (watched_until_ <= passes_) watched_from_ = last.number + (last.is_on_cpu() ? 1 : 2);
-  watched_until_ = std::max(watched_until_, last.number + 2 + (is_ordinary ? 0 : kWatchedPasses));
+  watched_until_ =
+      is_ordinary ? std::max(watched_until_, last.number + 2) : last.number + 2 + count;
   layers_before_watch_ = layers;
 }
 

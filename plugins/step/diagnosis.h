@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/backend/device/transfer.h>
+#include <fulmen/distributed/group.h>
 #include <fulmen/precision/forward_watch.h>
 
 namespace fulmen::detail {
@@ -39,6 +40,8 @@ class Diagnosis {
 
   /// `is_late` asks about the window that has ended.
   Cause cause(bool is_late);
+  /// The same for the open window, and the same on all ranks, which must all call it.
+  Cause cause_on_any_rank(Group& group);
   /// Once the loss scale has had its update for the window that has ended.
   void conclude(bool has_failed, bool scale_may_help);
   /// The latest cause, once. Rank 0 speaks for the others.
@@ -76,6 +79,7 @@ class Diagnosis {
   bool is_resumed_ = false;
   bool distrusts_evaluation_ = false;
   bool blames_data_ = false;
+  bool is_unexplained_ = false;
   std::string news_;
 };
 

@@ -68,9 +68,7 @@ void PluginConnector::save_float32_layers(State& checkpoint) const {
 }
 
 void PluginConnector::load_float32_layers(const State& checkpoint) {
-  const bool is_float16 =
-      plugin_.autocast_dtype() == at::kHalf || model_.masters().narrow_type() == at::kHalf;
-  if (is_float16 && checkpoint.contains(kFloat32LayersKey))
+  if (is_float16() && checkpoint.contains(kFloat32LayersKey))
     watch_.adopt(checkpoint.text(kFloat32LayersKey));
 }
 

@@ -8,6 +8,10 @@ namespace {
 
 constexpr const char* kNonFiniteAdvice =
     "Look for NaN or infinity in the data and the loss, or lower the learning rate.";
+constexpr const char* kLargeGradientsAdvice =
+    " If the gradients are just too large for float16, scale the targets down, lower "
+    "amp.min_scale, "
+    "or use bf16-mixed.";
 
 }  // namespace
 
@@ -29,10 +33,9 @@ void check_skip_limit(const ManagedModel& model, const PluginConnector& precisio
                          outcome.loss_scale,
                          settings.scaler.dynamic ? "init_scale or amp.min_scale" : "loss_scale");
   } else if (precision.scaling().is_active() && outcome.loss_scale <= 1) {
-    advice = fmt::format(
-        "The loss scale is down to {:g}, so scaling is not the cause. {} If gradients outgrow "
-        "float16, use bf16-mixed.",
-        outcome.loss_scale, advice);
+    advice = fmt::format("The loss scale is down to {:g}, so scaling is not the cause. {}{}",
+                         outcome.loss_scale, advice,
+                         (*stuck)->last_loss_was_finite ? kLargeGradientsAdvice : "");
   }
   throw Error(fmt::format("{} steps in a row were skipped: {}. {}", (*stuck)->consecutive_skips,
                           outcome.reason, advice));
@@ -46,15 +49,18 @@ void check_result(const ManagedModel& model, const PluginConnector& precision, b
     const bool never_stepped = others == 0 && steps > 0 && !is_trial;
     if (!never_stepped && update->failed_steps - update->search_steps <= others) continue;
     const double scale = precision.scaling().scale();
-    throw Error(
-        fmt::format("{} of {} steps{} were skipped: {}. {}{}", update->failed_steps, steps,
-                    update->index > 0 ? fmt::format(" of optimizer {}", update->index) : "",
-                    update->last_failure, kNonFiniteAdvice,
-                    scale > 1 && update->last_loss_was_finite
-                        ? fmt::format(" The loss scale, now {:g}, may also be too high: lower "
-                                      "amp.init_scale, or a fixed amp.loss_scale.",
-                                      scale)
-                        : ""));
+    std::string more;
+    if (update->last_loss_was_finite && scale > 1) {
+      more = fmt::format(
+          " The loss scale, now {:g}, may also be too high: lower amp.init_scale, or a fixed "
+          "amp.loss_scale.",
+          scale);
+    } else if (update->last_loss_was_finite && precision.is_float16()) {
+      more = kLargeGradientsAdvice;
+    }
+    throw Error(fmt::format("{} of {} steps{} were skipped: {}. {}{}", update->failed_steps, steps,
+                            update->index > 0 ? fmt::format(" of optimizer {}", update->index) : "",
+                            update->last_failure, kNonFiniteAdvice, more));
   }
 }
 

@@ -50,12 +50,12 @@ void Step::end(std::function<void(const Outcomes&)> report) {
     precision_.scaling().run_ahead(overflowed);
   }
 
-  backlog_.add([this, report = std::move(report),
+  backlog_.add([this, is_on_device, report = std::move(report),
                 had_gradients = window_.accumulator().has_gradients(),
                 leaves_gradients = model_.has_scaled_gradients()] {
     const Outcomes outcomes = take_outcomes();
     const double old_scale = precision_.scaling().scale();
-    update_scale(outcomes, had_gradients);
+    update_scale(outcomes, had_gradients, /*is_late=*/is_on_device);
     if (const double scale = precision_.scaling().scale(); leaves_gradients && scale != old_scale)
       window_.rescale(scale / old_scale);
     report(outcomes);
@@ -155,7 +155,11 @@ void Step::step_optimizer(Update& update, const Request& request) {
 
 void Step::record(Update& update, bool is_late) {
   const bool has_failed = update.outcome.kind == StepOutcome::Kind::non_finite;
-  update.record(windows_, has_failed ? precision_.diagnosis().cause(is_late) : Cause());
+  Diagnosis& diagnosis = precision_.diagnosis();
+  // A GPU's ranks need not read their outcomes at the same time.
+  update.record(windows_, !has_failed ? Cause()
+                          : is_late   ? diagnosis.cause(is_late)
+                                      : diagnosis.cause_on_any_rank(strategy_.group()));
   outcomes_.push_back(update.outcome);
 }
 
@@ -173,7 +177,7 @@ Step::Outcomes Step::take_outcomes() {
 }
 
 // Once for all the steps of a window.
-void Step::update_scale(const Outcomes& outcomes, bool had_gradients) {
+void Step::update_scale(const Outcomes& outcomes, bool had_gradients, bool is_late) {
   bool overflowed = false;
   double norm = 0;
   for (const StepOutcome& outcome : outcomes) {
@@ -183,7 +187,15 @@ void Step::update_scale(const Outcomes& outcomes, bool had_gradients) {
   window_.note_overflow(overflowed);
   Scaling& scaling = precision_.scaling();
   const double old_scale = scaling.scale();
-  if (had_gradients) scaling.update(overflowed, norm);
+  // No scale helps a loss that is not finite. GradScaler backs off all the same, and at first so do
+  // we, but one bad sample in each epoch must not wear the scale down. A GPU has chosen it already.
+  constexpr int64_t kStepsAsGradScaler = 50;
+  const bool is_spared = !is_late && std::ranges::any_of(outcomes, [this](const auto& outcome) {
+    const Update& update = model_.update(outcome.optimizer_index);
+    return !outcome.applied() && !update.last_loss_was_finite &&
+           update.applied_steps >= kStepsAsGradScaler;
+  });
+  if (had_gradients && !is_spared) scaling.update(overflowed, norm);
   const ScalerSettings& rule = precision_.settings().scaler;
   precision_.diagnosis().conclude(
       overflowed, scaling.scale() < old_scale || (rule.dynamic && old_scale > rule.min_scale));

@@ -82,7 +82,7 @@ class Step {
   void step_optimizer(Update& update, const Request& request);
   void record(Update& update, bool is_late);
   Outcomes take_outcomes();
-  void update_scale(const Outcomes& outcomes, bool had_gradients);
+  void update_scale(const Outcomes& outcomes, bool had_gradients, bool is_late);
   bool is_queued() const { return model_.update(0).device_stats.has_value(); }
 
   Window& window_;

@@ -85,6 +85,18 @@ TEST(CompareLayers, PutsEachKindOfCulpritFirst) {
   }
 }
 
+TEST(CompareLayers, FindsNothingWrongWithAnLstm) {
+  const TempDir folder;
+  const Result result =
+      run_in(folder, "compare", source_path("configs/lstm.yaml"),
+             {"--layers=true", "--batches=1", "--precisions=16-mixed,bf16-mixed,O2", "--data.path",
+              source_path("LICENSE"), "--data.exclude=[]", "--data.batch_size=2",
+              "--trainer.accelerator", test_accelerator()});
+  ASSERT_TRUE(succeeded(result));
+  EXPECT_THAT(result.out,
+              testing::AllOf(HasSubstr(" lstm "), testing::Not(HasSubstr("overflows"))));
+}
+
 TEST(CompareLayers, IsDrawnByTheReport) {
   const TempDir folder;
   ASSERT_TRUE(succeeded(rank_layers(folder, "output", "16-mixed,bf16-mixed")));

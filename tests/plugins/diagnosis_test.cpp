@@ -28,7 +28,7 @@ TEST_P(NonFinite, DataIsNamedBySampleAndTensorAndIsNoOverflow) {
     samples[name][37][0] = value;
     const std::string said =
         said_in(both_layers, DataLoader(samples, {.batch_size = 4, .shuffle = true}));
-    EXPECT_THAT(said, HasSubstr(std::string("sample 37 of the training data has ") + text));
+    EXPECT_THAT(said, HasSubstr(std::string("sample 37 of the data has ") + text));
     EXPECT_THAT(said, Not(HasSubstr("overflowed")));
   }
 }
@@ -50,6 +50,29 @@ TEST_P(NonFinite, BackwardPassIsNamedByNodeAndLayer) {
               HasSubstr("in the backward pass, SqrtBackward0 after 'first' gave an infinity"));
 }
 
+TEST_P(NonFinite, ValidationDataIsNamedToo) {
+  const Batch samples = samples_times();
+  samples["x"][21][3] = kNan;
+  ThreeLayers model(both_layers);
+  EXPECT_THAT(stderr_of([&] {
+                Trainer(quiet({.precision = GetParam()})).validate(model, in_fours(samples));
+              }),
+              HasSubstr("val_loss is not finite: sample 21 of the data has NaN in 'x'"));
+}
+
+TEST(NonFiniteData, InEachEpochDoesNotWearTheLossScaleDown) {
+  const Batch samples = samples_times();
+  samples["x"][21][3] = kNan;
+  ThreeLayers model(both_layers);
+  Metrics last;
+  stderr_of([&] {
+    last = fit(model, in_fours(samples),
+               {.precision = "16-mixed", .amp = {.init_scale = 1024}, .max_epochs = 12});
+  });
+  // Five epochs have begun by the 50th step.
+  EXPECT_EQ(last.at("loss_scale"), 1024 / 32);
+}
+
 using NonFiniteOnRanks = OnRanks;
 
 TEST_F(NonFiniteOnRanks, IsToldByRankZero) {
@@ -58,9 +81,8 @@ TEST_F(NonFiniteOnRanks, IsToldByRankZero) {
   samples["x"][9][0] = kNan;
   ThreeLayers model(both_layers);
   const std::string said = stderr_of([&] { fit(model, in_fours(samples), {}); });
-  EXPECT_EQ(
-      said.find("on rank 1, sample 9 of the training data has NaN in 'x'") != std::string::npos,
-      rank() == 0)
+  EXPECT_EQ(said.find("on rank 1, sample 9 of the data has NaN in 'x'") != std::string::npos,
+            rank() == 0)
       << said;
 }
 

@@ -71,6 +71,14 @@ std::optional<Assignment<std::optional<bool>>> ModuleRunner::sync_batch_norm(
                                                              has_samples);
 }
 
+std::array<std::string, 2> ModuleRunner::suspects_in(const BatchItem& item) const {
+  const Batch batch = on_host(item.batch);
+  const bool is_free = std::ranges::all_of(
+      batch, [](const auto& entry) { return !entry.second.defined() || entry.second.is_cpu(); });
+  return {is_free ? data_check(item, device_)(/*with_infinities=*/false) : "",
+          precision_.watch().take_origin()};
+}
+
 void ModuleRunner::forward_epoch(BatchReader& reader, int64_t epoch) {
   reader.seek(epoch, 0, std::nullopt);
   while (const std::optional<BatchItem> item = next_batch(reader)) {

@@ -43,6 +43,10 @@ class ModuleRunner {
   /// While the result lives, the ranks share batch norm's statistics. Nothing if they never do.
   std::optional<Assignment<std::optional<bool>>> sync_batch_norm(bool has_samples) const;
 
+  /// After an evaluation's batch: its first NaN, and where the step has made values that are not
+  /// finite.
+  std::array<std::string, 2> suspects_in(const BatchItem& item) const;
+
   /// As `Context::forward_training_data`.
   void forward_epoch(BatchReader& reader, int64_t epoch);
 

@@ -78,9 +78,7 @@ void EvaluationLoop::pass(const Readers& readers, const ValidationEvents& events
     }
   }
   sync_.flush("the end of an evaluation");
-  const Metrics results = log_.publish_epoch(metrics);
-  if (!std::ranges::all_of(results, [](const auto& entry) { return std::isfinite(entry.second); }))
-    runner_.diagnosis().distrust_evaluation();
+  explain_non_finite(log_.publish_epoch(metrics));
   hooks_.call(table().epoch_end);
   hooks_.call(kAfterEvaluation);
   log_.write_row(log_.publish_epoch(metrics), log_.moment().step);
@@ -88,6 +86,18 @@ void EvaluationLoop::pass(const Readers& readers, const ValidationEvents& events
   log_.loop = nullptr;
   events.before_end();
   hooks_.call(table().end);
+}
+
+void EvaluationLoop::explain_non_finite(const Metrics& results) {
+  const auto [in_data, origin] = std::exchange(suspects_, {});
+  for (const auto& [name, value] : results) {
+    if (std::isfinite(value)) continue;
+    runner_.diagnosis().distrust_evaluation();
+    // Another metric may just be undefined, as the precision of a class that is never predicted is.
+    const std::string& cause = in_data.empty() ? origin : in_data;
+    if (name.find("loss") != std::string::npos && !cause.empty() && explained_.insert(name).second)
+      warn(fmt::format("{} is not finite: {}.", name, cause));
+  }
 }
 
 void EvaluationLoop::evaluate_batch(const BatchItem& item) {
@@ -110,6 +120,10 @@ void EvaluationLoop::evaluate_batch(const BatchItem& item) {
       has_step_ = false;
     }
   });
+  const auto found = runner_.suspects_in(item);
+  for (size_t kind = 0; kind < found.size(); ++kind) {
+    if (suspects_[kind].empty()) suspects_[kind] = found[kind];
+  }
   backlog_.flush_behind(earlier_work);
   if (item.index == 0) has_step_ = !sync_.group().any(name, !has_step_);
   hooks_.call(table().batch_end, batch, item.index);

@@ -72,6 +72,7 @@ class EvaluationLoop {
  private:
   /// Over the first `limit` batches of each reader, or with -1 all.
   void pass(const Readers& readers, const ValidationEvents& events, int64_t limit);
+  void explain_non_finite(const Metrics& results);
   void evaluate_batch(const BatchItem& item);
   const EvaluationHooks& table() const { return stage_ == Stage::test ? kTest : kValidation; }
 
@@ -85,6 +86,9 @@ class EvaluationLoop {
   bool has_step_ = true;
   std::optional<int64_t> num_batches_;
   size_t loader_index_ = 0;
+  /// The first of each kind in this pass; see `ModuleRunner::suspects_in`.
+  std::array<std::string, 2> suspects_;
+  std::set<std::string> explained_;
 };
 
 }  // namespace fulmen::detail
