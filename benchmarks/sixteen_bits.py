@@ -37,9 +37,10 @@ def fit(folder: Path, *options: str) -> tuple[str, int]:
 def export_t5(folder: Path) -> None:
     """The task is to continue the licence's text: 16 tokens from the 32 before them."""
     sys.path.insert(0, str(ROOT / "python"))
-    import fulmen
     from safetensors.torch import save_file
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    import fulmen
 
     name = "google/flan-t5-small"
     text = (ROOT / "LICENSE").read_text()
@@ -140,7 +141,8 @@ def update(_folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"t5": t5, "memory": memory, "update": update}
-    for part in sys.argv[2:] or parts:
+    # A child's peak starts at this process's size, so `memory` comes before PyTorch is imported.
+    parts = {"memory": memory, "update": update, "t5": t5}
+    for part in sorted(sys.argv[2:] or parts, key=list(parts).index):
         with tempfile.TemporaryDirectory() as scratch:
             parts[part](Path(scratch))

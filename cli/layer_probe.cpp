@@ -1,3 +1,4 @@
+#include <ATen/record_function.h>
 #include <fulmen/backend/engine.h>
 #include <fulmen/cli/layer_probe.h>
 #include <fulmen/core/assignment.h>
@@ -8,6 +9,33 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 namespace fulmen::detail {
+namespace {
+
+void copy_what_is_written(const Operation& operation, Operands& operands) {
+  const auto copy = [](c10::IValue& operand) {
+    if (operand.isTensor() && operand.toTensor().defined())
+      operand = operand.toTensor().detach().clone();
+  };
+  if (operation.is_in_place) copy(operands.front());
+  // Its running statistics.
+  if (operation.kind == Operation::Kind::batch_norm) std::for_each_n(operands.begin() + 3, 2, copy);
+}
+
+at::Tensor first_tensor(const Operands& results) {
+  return !results.empty() && results.front().isTensor() ? results.front().toTensor() : at::Tensor();
+}
+
+// The backward pass fills it in. Null if the result gets no gradient.
+std::shared_ptr<at::Tensor> future_gradient(const at::Tensor& result) {
+  if (!result.requires_grad() || result.is_leaf()) return nullptr;
+  auto gradient = std::make_shared<at::Tensor>();
+  result.register_hook([gradient](const at::Tensor& given) {
+    if (given.defined()) *gradient = given.clone();
+  });
+  return gradient;
+}
+
+}  // namespace
 
 void LayerProbe::on_fit_start(Context& context) {
   run_dir_ = context.run_dir();
@@ -21,7 +49,24 @@ void LayerProbe::on_train_batch_start(Context& /*context*/, const Batch& batch, 
 
 void LayerProbe::enter_forward(ForwardScope& scope) {
   const bool is_recomputation = torch::autograd::get_current_graph_task_id() != -1;
-  if (c10::GradMode::is_enabled() && !is_recomputation) intercept(scope, this);
+  if (!c10::GradMode::is_enabled() || is_recomputation) return;
+  intercept(scope, this);
+  // `x.to(kFloat)` does nothing in this fit, so only the profiler's hook sees it.
+  const auto see_cast = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+    auto* probe = dynamic_cast<LayerProbe*>(active_interceptor());
+    const auto given = call.inputs();
+    if (probe != nullptr && std::string_view(call.name()) == "aten::to" && given[1].isInt() &&
+        given[1].toScalarType() == at::kFloat) {
+      for (ShadowPrecision& shadow : probe->shadows_) shadow.mark(given[0].toTensor(), at::kFloat);
+    }
+    return nullptr;
+  };
+  struct Subscription {
+    ~Subscription() { at::removeCallback(handle); }
+    at::CallbackHandle handle;
+  };
+  scope.enter<Subscription>(at::addThreadLocalCallback(
+      at::RecordFunctionCallback(see_cast).needsInputs(true).scopes({at::RecordScope::FUNCTION})));
 }
 
 void LayerProbe::on_before_backward(Context& /*context*/, const Loss& loss) {
@@ -39,22 +84,12 @@ void LayerProbe::on_after_backward(Context& /*context*/) {
 }
 
 void LayerProbe::run(const Operation& operation, Operands& operands, Compute compute) {
-  const auto with_copies_of_written = [&](Operands given) {
-    const bool has_state = operation.kind == Operation::Kind::batch_norm;
-    for (size_t place = 0; place < given.size(); ++place) {
-      const bool is_written =
-          has_state ? place == 3 || place == 4 : operation.is_in_place && place == 0;
-      if (is_written && given[place].isTensor() && given[place].toTensor().defined())
-        given[place] = given[place].toTensor().detach().clone();
-    }
-    return given;
-  };
   const State random = operation.is_random ? random_state(device_) : State();
   const auto first_result = [&](Operands given) {
     restore_random_state(random, device_);
-    given = with_copies_of_written(std::move(given));
+    copy_what_is_written(operation, given);
     compute(given);
-    return !given.empty() && given.front().isTensor() ? given.front().toTensor() : at::Tensor();
+    return first_tensor(given);
   };
 
   // What is written in place must be read first.
@@ -65,16 +100,10 @@ void LayerProbe::run(const Operation& operation, Operands& operands, Compute com
     result = first_result(before);
   } else {
     compute(operands);
-    if (!operands.empty() && operands.front().isTensor()) result = operands.front().toTensor();
+    result = first_tensor(operands);
   }
   if (result.defined() && result.scalar_type() == at::kFloat && result.numel() > 0) {
-    std::shared_ptr<at::Tensor> gradient;
-    if (result.requires_grad() && !result.is_leaf()) {
-      gradient = std::make_shared<at::Tensor>();
-      result.register_hook([gradient](const at::Tensor& given) {
-        if (given.defined()) *gradient = given.clone();
-      });
-    }
+    const std::shared_ptr<at::Tensor> gradient = future_gradient(result);
     // Recomputation is to keep nothing of the shadows'.
     const Assignment as_usual(saved_hooks_factory(), nullptr);
     const State after = operation.is_random ? random_state(device_) : State();

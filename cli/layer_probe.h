@@ -7,7 +7,7 @@ namespace fulmen::detail {
 
 /// Shows each operation of a float32 fit to other precisions, which measure what they would make
 /// of it. The fit itself is left as it is.
-class LayerProbe final : public Callback, private Interceptor {
+class LayerProbe final : public Callback, public Interceptor {
  public:
   explicit LayerProbe(std::vector<ShadowPrecision> shadows) : shadows_(std::move(shadows)) {}
 

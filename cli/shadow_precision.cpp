@@ -112,6 +112,37 @@ ShadowPrecision::Twin ShadowPrecision::twin_of(const Call& call, bool is_exact, 
   return twin;
 }
 
+bool ShadowPrecision::is_in_float8(const Call& call) {
+  bool found = false;
+  if (call.operation.kind != Operation::Kind::product || !settings_of(*plugin_).float8)
+    return found;
+  for_each_float(call.operands, [&](const at::Tensor& operand) {
+    found = found || (operand.dim() == 2 && kept_.layers().of(operand) != nullptr &&
+                      !not_in_float8_.contains(identity_of(operand)));
+  });
+  return found;
+}
+
+void ShadowPrecision::measure_range(const Call& call, at::ScalarType type, bool is_float8,
+                                    LayerError& error) {
+  const double limit = type == at::kHalf ? kLargestFloat16 : std::numeric_limits<float>::max();
+  const double flush = type == at::kHalf ? kFloat16Flush : 0;
+  const auto measure = [&](const at::Tensor& exact, bool in_float8) {
+    const double largest = largest_in(exact);
+    error.headroom = std::min(error.headroom, std::log2(limit / largest));
+    error.underflow =
+        std::max(error.underflow, share_below(exact, in_float8 ? largest * kE4m3Flush : flush));
+  };
+  measure(call.result, /*in_float8=*/false);
+  if (call.operation.kind != Operation::Kind::product) return;
+  // A product rounds its operands too. An input in 16 bits counts for the layer that has made it.
+  for_each_float(call.operands, [&](const at::Tensor& operand) {
+    const bool is_rounded_here =
+        is_float8 || type_of(operand) == at::kFloat || kept_.layers().of(operand) != nullptr;
+    if (operand.dim() > 1 && is_rounded_here) measure(operand, is_float8);
+  });
+}
+
 void ShadowPrecision::follow(const Call& call) {
   using enum Operation::Kind;
   const Operation& operation = call.operation;
@@ -130,33 +161,8 @@ void ShadowPrecision::follow(const Call& call) {
   const at::ScalarType type = shadow.result.scalar_type();
 
   LayerError error{name_, blamed->name, operation.name, relative_error(shadow.result, call.result)};
-  bool is_float8 = false;
-  if (own != nullptr && operation.kind == product && settings_of(*plugin_).float8 && !is_kept) {
-    for_each_float(call.operands, [&](const at::Tensor& operand) {
-      is_float8 = is_float8 || (operand.dim() == 2 && kept_.layers().of(operand) != nullptr &&
-                                !not_in_float8_.contains(identity_of(operand)));
-    });
-  }
-  const auto measure = [&](const at::Tensor& exact, bool is_operand) {
-    const double largest = largest_in(exact);
-    const double limit = type == at::kHalf ? kLargestFloat16 : std::numeric_limits<float>::max();
-    error.headroom = std::min(error.headroom, std::log2(limit / largest));
-    const double flush = is_float8 && is_operand ? largest * kE4m3Flush
-                         : type == at::kHalf     ? kFloat16Flush
-                                                 : 0;
-    error.underflow = std::max(error.underflow, share_below(exact, flush));
-  };
-  if (c10::isReducedFloatingType(type)) {
-    measure(call.result, /*is_operand=*/false);
-    // A product rounds its operands too. An input in 16 bits counts for the layer that made it.
-    for_each_float(operation.kind == product ? call.operands : Operands(),
-                   [&](const at::Tensor& operand) {
-                     const bool is_rounded_here =
-                         type_of(operand) == at::kFloat || kept_.layers().of(operand) != nullptr;
-                     if (operand.dim() > 1 && (is_float8 || is_rounded_here))
-                       measure(operand, /*is_operand=*/true);
-                   });
-  }
+  const bool is_float8 = !is_kept && is_in_float8(call);
+  if (c10::isReducedFloatingType(type)) measure_range(call, type, is_float8, error);
   record(error);
   mark(operation.is_in_place ? call.operands.front().toTensor() : call.result, type);
   if (call.result.requires_grad()) latest_type_ = type;

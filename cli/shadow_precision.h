@@ -27,6 +27,8 @@ class ShadowPrecision {
 
   void attach(torch::nn::Module& module);
   void begin_batch(const Batch& batch);
+  /// It would have this type, and so would its views.
+  void mark(const at::Tensor& tensor, at::ScalarType type);
   void follow(const Call& call);
   /// Once the backward pass has left its gradients.
   void compare_gradients();
@@ -55,10 +57,11 @@ class ShadowPrecision {
     bool is_float8;
   };
 
-  void mark(const at::Tensor& tensor, at::ScalarType type);
   const Shadow* shadow_of(const at::Tensor& tensor) const;
   at::ScalarType type_of(const at::Tensor& tensor) const;
   Twin twin_of(const Call& call, bool is_exact, bool is_kept);
+  bool is_in_float8(const Call& call);
+  void measure_range(const Call& call, at::ScalarType type, bool is_float8, LayerError& error);
   double loss_scale(double largest_gradient) const;
   void record(const LayerError& error);
 

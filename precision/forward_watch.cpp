@@ -76,6 +76,10 @@ void ForwardWatch::run(const Operation& operation, Operands& operands, Compute c
   const Place place{&layer, running_module, own != nullptr};
   if (pass_.checks == Checks::all) places_[at::sequence_number::peek()] = place;
   const bool in_float32 = layer.float32_from <= number || float32_layers_.names_one_of(operands);
+  if (own != nullptr && pass_.uses_masters && !operation.is_in_place &&
+      operation.kind != Operation::Kind::product && operation.kind != Operation::Kind::recurrent &&
+      operation.kind != Operation::Kind::batch_norm)
+    take_masters(operands, *masters_);
 
   // Recomputation expects the tensors that the first try has saved, too.
   if (layer.float32_from == number && layer.was_retried) {
@@ -165,9 +169,10 @@ std::string ForwardWatch::Place::text() const {
 }
 
 void ForwardWatch::attach(const torch::nn::Module& model, const std::vector<std::string>& keep_fp32,
-                          std::optional<at::ScalarType> narrow, bool cures) {
+                          const MasterWeights& masters, bool cures) {
   float32_layers_.attach(model, keep_fp32);
-  rules_ = {narrow, !keep_fp32.empty()};
+  masters_ = &masters;
+  rules_ = {masters.narrow_type(), !keep_fp32.empty()};
   cures_ = cures;
 }
 
@@ -200,8 +205,13 @@ void ForwardWatch::enter(ForwardScope& scope, Checks checks) {
   if (pass_.layer == nullptr && std::exchange(had_gradients_, has_gradients) != has_gradients &&
       has_gradients)
     origins_ = {};
-  pass_ = {&float32_layers_.layers().inputs(), pass_.operations, checks, is_float16(scope.device()),
-           has_gradients};
+  pass_ = {&float32_layers_.layers().inputs(),
+           pass_.operations,
+           checks,
+           is_float16(scope.device()),
+           has_gradients,
+           /*uses_masters=*/rules_.narrow == at::kHalf && rules_.has_float32_layers &&
+               masters_->settings().master_weights};
   const bool has_work = checks != Checks::none || rules_.narrow || rules_.has_float32_layers;
   intercept(scope, has_work ? this : nullptr);
 }

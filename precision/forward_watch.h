@@ -30,9 +30,9 @@ class ForwardWatch final : public Interceptor {
     bool operator==(const Place&) const = default;
   };
 
-  /// `narrow` is the type of the weights, if they have 16 bits.
+  /// After the cast, if there is one.
   void attach(const torch::nn::Module& model, const std::vector<std::string>& keep_fp32,
-              std::optional<at::ScalarType> narrow, bool cures);
+              const MasterWeights& masters, bool cures);
   /// These two come after the plugin has entered its autocast.
   bool is_float16(c10::Device device) const;
   void enter(ForwardScope& scope, Checks checks);
@@ -64,6 +64,9 @@ class ForwardWatch final : public Interceptor {
     Checks checks = Checks::none;
     bool is_float16 = false;
     bool has_gradients = false;
+    /// A model with float32 layers magnifies rounding. So as under autocast, only its products take
+    /// 16-bit weights, and embeddings and norms take the masters.
+    bool uses_masters = false;
   };
   struct Origin {
     const Operation* operation = nullptr;
@@ -77,6 +80,7 @@ class ForwardWatch final : public Interceptor {
   void note_origin(const Origin& origin, bool is_nan);
 
   Float32Layers float32_layers_;
+  const MasterWeights* masters_ = nullptr;
   TypeRules rules_;
   bool cures_ = false;
   Pass pass_;

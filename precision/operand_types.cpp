@@ -13,14 +13,21 @@ bool is_16_bit(const at::Tensor& tensor) {
 // which have outgrown float16.
 struct WidenWeight : torch::autograd::Function<WidenWeight> {
   static at::Tensor forward(torch::autograd::AutogradContext* /*context*/,
-                            const at::Tensor& weight) {
-    return weight.to(at::kFloat);
+                            const at::Tensor& /*weight*/, const at::Tensor& values) {
+    return values.variable_data();
   }
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* /*context*/,
-                                          std::vector<at::Tensor> gradients) {
-    return gradients;
+                                          const std::vector<at::Tensor>& gradients) {
+    return {gradients.front(), {}};
   }
 };
+
+at::Tensor in_place_of(const at::Tensor& weight, const at::Tensor& values) {
+  at::Tensor wide = WidenWeight::apply(weight, values);
+  if (wide.grad_fn())
+    wide.grad_fn()->next_edge(0).function->mutable_input_metadata(0).set_grad_dtype(std::nullopt);
+  return wide;
+}
 
 at::Tensor widened(const at::Tensor& tensor) {
   if (!is_16_bit(tensor)) return tensor;
@@ -29,8 +36,7 @@ at::Tensor widened(const at::Tensor& tensor) {
       !whole.requires_grad() || whole.scalar_type() != at::kHalf ||
       whole.layout() != at::kStrided || !whole.is_non_overlapping_and_dense())
     return tensor.to(at::kFloat);
-  const at::Tensor wide = WidenWeight::apply(whole);
-  wide.grad_fn()->next_edge(0).function->mutable_input_metadata(0).set_grad_dtype(std::nullopt);
+  at::Tensor wide = in_place_of(whole, whole.variable_data().to(at::kFloat));
   if (whole.is_same(tensor)) return wide;
   return wide.as_strided(tensor.sizes(), tensor.strides(),
                          tensor.storage_offset() - whole.storage_offset());
@@ -73,6 +79,15 @@ bool has_16_bit_state(const Operands& operands) {
 }
 
 }  // namespace
+
+void take_masters(Operands& operands, const MasterWeights& masters) {
+  change_tensors(operands, operands.size(), [&](const at::Tensor& tensor) {
+    const at::Tensor* master = masters.master_of(tensor);
+    const bool is_whole =
+        master != nullptr && master->sizes() == tensor.sizes() && tensor.layout() == at::kStrided;
+    return is_whole ? in_place_of(tensor, masters.precise(tensor)) : tensor;
+  });
+}
 
 void compute_by_rules(const Operation& operation, Operands& operands, Compute compute,
                       const TypeRules& rules) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/backend/interception.h>
+#include <fulmen/precision/master_weights.h>
 
 // The types in which an intercepted operation computes.
 namespace fulmen::detail {
@@ -17,6 +18,9 @@ void compute_by_rules(const Operation& operation, Operands& operands, Compute co
                       const TypeRules& rules);
 /// Without autocast, and with 16-bit operands converted.
 void compute_in_float32(const Operation& operation, Operands& operands, Compute compute);
+
+/// Replaces the 16-bit parameters among the operands by their masters, where those are whole.
+void take_masters(Operands& operands, const MasterWeights& masters);
 
 /// For code that meets a model's mixed types outside its forward pass.
 struct FixedTypes : Interceptor {

@@ -32,8 +32,8 @@ void PluginConnector::convert_module() {
   model_.list_parameters();
   const MasterWeights& masters = model_.masters();
   watch_.attach(model_.module(),
-                (masters.narrow_type() ? masters.settings() : settings().cast).keep_fp32,
-                masters.narrow_type(), settings().cures_overflows);
+                (masters.narrow_type() ? masters.settings() : settings().cast).keep_fp32, masters,
+                settings().cures_overflows);
 }
 
 at::Tensor PluginConnector::convert_input(const std::string& name, const at::Tensor& input,

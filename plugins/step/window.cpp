@@ -122,7 +122,8 @@ void Window::run_pass(const at::Tensor& loss, c10::function_ref<double()> add_to
     run_backward(loss, factor, only_for,
                  {.retain_graph = true, .create_graph = options.create_graph});
     if (!before.have_overflowed()) {
-      if (!options.retain_graph.value_or(options.create_graph))
+      // A pass for some parameters only leaves the rest of the graph as it is.
+      if (only_for.empty() && !options.retain_graph.value_or(options.create_graph))
         for_each_node(loss, [](torch::autograd::Node& node) { node.release_variables(); });
       return;
     }

@@ -17,7 +17,7 @@ struct Planted : Module {
   };
   explicit Planted(const Options& options) : kind(options.kind) {
     for (const char* name : {"a", "b", "<culprit>", "c", "d", "e"})
-      layers.push_back(
+      layers.emplace_back(
           register_module(name, torch::nn::Linear(torch::nn::LinearOptions(32, 32).bias(false))));
     const at::Tensor weight = layers[2]->weight.data();
     // Large weights that cancel, since both halves of the input are the same.

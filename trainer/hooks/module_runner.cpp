@@ -14,25 +14,27 @@ bool is_spoiled(const at::Tensor& now, const at::Tensor& before) {
          now.isfinite().lt(before.isfinite()).any().item<bool>();
 }
 
-Diagnosis::DataCheck data_check(const BatchItem& item, c10::Device device) {
-  return [batch = device.is_cpu() ? item.batch : on_host(item.batch), index = item.index,
-          name_sample = item.name_sample](bool with_infinities) -> std::string {
-    for (const auto& [name, tensor] : batch) {
-      if (is_finite(tensor)) continue;
-      const at::Tensor values = tensor.detach().to_dense();
-      const at::Tensor places = (with_infinities ? values.isinf() : values.isnan()).nonzero();
-      if (places.size(0) == 0) continue;
-      std::string sample = fmt::format("batch {}", index);
-      if (values.dim() > 0 && values.size(0) == batch.size()) {
-        const auto row = places[0][0].item<int64_t>();
-        const std::string known = name_sample ? name_sample(row) : "";
-        sample = known.empty() ? fmt::format("row {} of {}", row, sample) : known;
-      }
-      return printable(
-          fmt::format("{} has {} in '{}'", sample, with_infinities ? "an infinity" : "NaN", name));
+std::string first_bad_sample(const BatchItem& item, bool with_infinities) {
+  for (const auto& [name, tensor] : item.batch) {
+    if (is_finite(tensor)) continue;
+    const at::Tensor values = tensor.detach().to_dense();
+    const at::Tensor places = (with_infinities ? values.isinf() : values.isnan()).nonzero();
+    if (places.size(0) == 0) continue;
+    std::string sample = fmt::format("batch {}", item.index);
+    if (values.dim() > 0 && values.size(0) == item.batch.size()) {
+      const auto row = places[0][0].item<int64_t>();
+      const std::string known = item.name_sample ? item.name_sample(row) : "";
+      sample = known.empty() ? fmt::format("row {} of {}", row, sample) : known;
     }
-    return "";
-  };
+    return printable(
+        fmt::format("{} has {} in '{}'", sample, with_infinities ? "an infinity" : "NaN", name));
+  }
+  return "";
+}
+
+BatchItem item_on_host(BatchItem item, c10::Device device) {
+  if (!device.is_cpu()) item.batch = detail::on_host(item.batch);
+  return item;
 }
 
 }  // namespace
@@ -54,7 +56,9 @@ Batch ModuleRunner::prepared(const Batch& batch) const {
 }
 
 std::optional<Batch> ModuleRunner::training_batch(const BatchItem& item) const {
-  precision_.diagnosis().set_batch(data_check(item, device_));
+  precision_.diagnosis().set_batch([own = item_on_host(item, device_)](bool with_infinities) {
+    return first_bad_sample(own, with_infinities);
+  });
   if (!item.has_samples && sync_batch_norm_ == nullptr) return std::nullopt;
   if (item.has_samples || item.batch.size() > 1) return item.batch;
   // LibTorch's layers refuse a batch of one.
@@ -72,10 +76,11 @@ std::optional<Assignment<std::optional<bool>>> ModuleRunner::sync_batch_norm(
 }
 
 std::array<std::string, 2> ModuleRunner::suspects_in(const BatchItem& item) const {
-  const Batch batch = on_host(item.batch);
-  const bool is_free = std::ranges::all_of(
-      batch, [](const auto& entry) { return !entry.second.defined() || entry.second.is_cpu(); });
-  return {is_free ? data_check(item, device_)(/*with_infinities=*/false) : "",
+  const BatchItem own = item_on_host(item, device_);
+  const bool is_free = std::ranges::all_of(own.batch, [](const auto& entry) {
+    return !entry.second.defined() || entry.second.is_cpu();
+  });
+  return {is_free ? first_bad_sample(own, /*with_infinities=*/false) : "",
           precision_.watch().take_origin()};
 }
 
