@@ -210,7 +210,7 @@ void ForwardWatch::enter(ForwardScope& scope, Checks checks) {
            checks,
            is_float16(scope.device()),
            has_gradients,
-           /*uses_masters=*/rules_.narrow == at::kHalf && rules_.has_float32_layers &&
+           /*uses_masters=*/rules_.narrow == at::kHalf && float32_layers_.count() > 0 &&
                masters_->settings().master_weights};
   const bool has_work = checks != Checks::none || rules_.narrow || rules_.has_float32_layers;
   intercept(scope, has_work ? this : nullptr);
