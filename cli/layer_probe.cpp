@@ -5,21 +5,12 @@
 #include <fulmen/core/random.h>
 #include <fulmen/precision/autocast.h>
 #include <fulmen/precision/finiteness.h>
+#include <fulmen/precision/operand_types.h>
 #include <fulmen/trainer/module.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 namespace fulmen::detail {
 namespace {
-
-void copy_what_is_written(const Operation& operation, Operands& operands) {
-  const auto copy = [](c10::IValue& operand) {
-    if (operand.isTensor() && operand.toTensor().defined())
-      operand = operand.toTensor().detach().clone();
-  };
-  if (operation.is_in_place) copy(operands.front());
-  // Its running statistics.
-  if (operation.kind == Operation::Kind::batch_norm) std::for_each_n(operands.begin() + 3, 2, copy);
-}
 
 at::Tensor first_tensor(const Operands& results) {
   return !results.empty() && results.front().isTensor() ? results.front().toTensor() : at::Tensor();
@@ -73,8 +64,7 @@ void LayerProbe::on_before_backward(Context& /*context*/, const Loss& loss) {
   if (is_finite(loss.value)) return;
   throw InputError(
       "the loss is not finite in float32, so there is nothing to compare with. Run fit, which "
-      "names "
-      "the cause.");
+      "names the cause.");
 }
 
 void LayerProbe::on_after_backward(Context& /*context*/) {

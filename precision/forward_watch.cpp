@@ -1,7 +1,6 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
@@ -50,10 +49,7 @@ class ForwardWatch::Call {
   Operands trial(bool in_float32) const {
     const c10::AutoGradMode no_grad(false);
     Call copy = *this;
-    const size_t written = is_batch_norm() ? operands.size() : operation.is_in_place ? 1 : 0;
-    for (c10::IValue& operand : std::span(copy.operands).first(written)) {
-      if (operand.isTensor() && operand.toTensor().defined()) operand = operand.toTensor().clone();
-    }
+    copy_what_is_written(operation, copy.operands);
     return copy.run_again(in_float32);
   }
   bool is_batch_norm() const { return operation.kind == Operation::Kind::batch_norm; }

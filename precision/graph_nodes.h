@@ -1,11 +1,19 @@
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <unordered_set>
 
 namespace fulmen::detail {
+
+/// The tensor whose gradient this node adds up, or null.
+inline const at::Tensor* leaf_of(const torch::autograd::Node& node) {
+  using torch::autograd::AccumulateGrad;
+  if (node.num_outputs() > 0 || typeid(node) != typeid(AccumulateGrad)) return nullptr;
+  return &static_cast<const AccumulateGrad&>(node).variable;
+}
 
 /// Calls `visit` once with each node of the loss's backward pass.
 void for_each_node(const at::Tensor& loss, const auto& visit) {

@@ -80,6 +80,16 @@ bool has_16_bit_state(const Operands& operands) {
 
 }  // namespace
 
+void copy_what_is_written(const Operation& operation, Operands& operands) {
+  const auto copy = [](c10::IValue& operand) {
+    if (operand.isTensor() && operand.toTensor().defined())
+      operand = operand.toTensor().detach().clone();
+  };
+  if (operation.is_in_place) copy(operands.front());
+  // Its running statistics.
+  if (operation.kind == Operation::Kind::batch_norm) std::for_each_n(operands.begin() + 3, 2, copy);
+}
+
 void take_masters(Operands& operands, const MasterWeights& masters) {
   change_tensors(operands, operands.size(), [&](const at::Tensor& tensor) {
     const at::Tensor* master = masters.master_of(tensor);

@@ -19,6 +19,8 @@ void compute_by_rules(const Operation& operation, Operands& operands, Compute co
 /// Without autocast, and with 16-bit operands converted.
 void compute_in_float32(const Operation& operation, Operands& operands, Compute compute);
 
+/// So that the operation can be tried without changing any tensor.
+void copy_what_is_written(const Operation& operation, Operands& operands);
 /// Replaces the 16-bit parameters among the operands by their masters, where those are whole.
 void take_masters(Operands& operands, const MasterWeights& masters);
 

@@ -3,7 +3,6 @@
 #include <fulmen/plugins/step/linearity_check.h>
 #include <fulmen/plugins/step/true_gradient_hooks.h>
 #include <fulmen/precision/graph_nodes.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
 #include <cstring>
@@ -28,12 +27,6 @@ void put_back(std::vector<std::unique_ptr<Hook>>& hooks) {
 bool is_generated(const autograd::Node& node) {
   constexpr std::string_view kStart = "N5torch8autograd9generated";
   return std::strncmp(typeid(node).name(), kStart.data(), kStart.size()) == 0;
-}
-
-// The tensor whose gradient this node adds up, or null.
-const at::Tensor* leaf_of(const autograd::Node& node) {
-  if (node.num_outputs() > 0 || typeid(node) != typeid(autograd::AccumulateGrad)) return nullptr;
-  return &static_cast<const autograd::AccumulateGrad&>(node).variable;
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include <fulmen/plugins/step/scale_search.h>
 #include <fulmen/precision/graph_nodes.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <cmath>
 
@@ -31,10 +30,9 @@ void search_loss_scale(const at::Tensor& loss, double factor, Window& window, Sc
 
 GradientsBefore::GradientsBefore(const at::Tensor& loss) {
   for_each_node(loss, [this](const torch::autograd::Node& node) {
-    const auto* sum = dynamic_cast<const torch::autograd::AccumulateGrad*>(&node);
-    if (sum == nullptr) return;
-    const at::Tensor& gradient = sum->variable.grad();
-    leaves_.emplace_back(sum->variable, gradient.defined() ? gradient.clone() : at::Tensor());
+    const at::Tensor* leaf = leaf_of(node);
+    if (leaf == nullptr) return;
+    leaves_.emplace_back(*leaf, leaf->grad().defined() ? leaf->grad().clone() : at::Tensor());
   });
 }
 
