@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/descriptor.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/file_backed.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/temporary_file.h>
 #include <fulmen/core/text.h>
@@ -99,7 +100,10 @@ std::string read_file(const fs::path& path, size_t limit) {
 void write_file_atomically(const fs::path& path, const std::vector<std::string_view>& parts) {
   const TemporaryFile temporary(path.parent_path());
   bool written = temporary.file().is_open();
-  for (const std::string_view part : parts) written = written && temporary.file().write_all(part);
+  for (const std::string_view part : parts) {
+    written = written && temporary.file().write_all(part);
+    if (written) drop_spilled_pages(part);
+  }
   if (!written || !temporary.publish_as(path)) {
     const std::string cause = std::strerror(errno);
     throw Error(fmt::format(

@@ -4,6 +4,7 @@
 #include <fulmen/backend/kernels/activations.h>
 #include <fulmen/backend/kernels/exponential.h>
 #include <fulmen/backend/kernels/flat_values.h>
+#include <fulmen/backend/kernels/rederived.h>
 #include <fulmen/backend/kernels/second_derivative.h>
 #include <fulmen/backend/kernels/vector_code.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -101,6 +102,11 @@ struct Swiglu : torch::autograd::Function<Swiglu> {
     return times_silu(gate, value);
   }
 
+  static at::Tensor result(torch::autograd::AutogradContext& context) {
+    const std::vector<at::Tensor> saved = context.get_saved_variables();
+    return times_silu(saved[0], saved[1]);
+  }
+
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& upstreams) {
     const std::vector<at::Tensor> saved = context->get_saved_variables();
@@ -134,6 +140,8 @@ at::Tensor fast_silu(const at::Tensor& input) { return activate<Activation::silu
 at::Tensor fast_silu_backward(const at::Tensor& upstream, const at::Tensor& input) {
   return differentiate<Activation::silu>(upstream, input);
 }
+
+Rederive swiglu_rederiver(const torch::autograd::Node* node) { return rederiver_for<Swiglu>(node); }
 
 at::Tensor fast_swiglu(const at::Tensor& gate, const at::Tensor& value) {
   if (!can_map(gate, value) || !gate.is_contiguous()) return {};

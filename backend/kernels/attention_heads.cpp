@@ -5,18 +5,14 @@
 #include <fulmen/backend/kernels/flat_values.h>
 #include <fulmen/backend/kernels/gemm.h>
 #include <fulmen/backend/kernels/vector_code.h>
+#include <fulmen/backend/kernels/visible_keys.h>
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
 namespace fulmen::detail {
 namespace {
-
-// Of the queries or the keys.
-struct Positions {
-  int64_t first;
-  int64_t count;
-};
 
 // Contiguous rows that belong to one thread.
 class Rows {
@@ -152,56 +148,64 @@ void apply_dropout(const AttentionOperands& operands, int64_t head, Positions qu
   for (int i = 0; i < count; ++i) row[i] *= share;
 }
 
+using Span = VisibleKeys::Span;
+
 // One thread's work space.
 class HeadWorker {
  public:
-  explicit HeadWorker(const AttentionOperands& operands)
-      : operands_(operands), all_keys_{0, operands.key.size(2)} {}
+  HeadWorker(const AttentionOperands& operands, const VisibleKeys& visible)
+      : operands_(operands), visible_(visible) {}
 
-  void forward(int64_t head, const HeadTensor& output) {
-    for_each_block(head, [&](Positions queries, Positions keys) {
+  void forward(const Span& span, int64_t head, const HeadTensor& output) {
+    for_each_block(span, head, [&](Positions queries, Positions keys, Positions held) {
       apply_dropout(operands_, head, queries, keys, weights_.row(0));
-      result_.set_to_product(weights_.in_type_of(rounded_), values_.part(keys));
+      result_.set_to_product(weights_.in_type_of(rounded_), values_.part(held));
       output.store(head, queries, result_);
     });
   }
 
   // The weights are worked out again, since keeping them takes memory quadratic in the length.
-  void backward(int64_t head, const HeadTensor& upstream, const std::array<HeadTensor, 3>& out) {
-    for_keys_.fill_with_zeros(all_keys_.count, operands_.key.size(3));
-    for_values_.fill_with_zeros(all_keys_.count, operands_.value.size(3));
-    for_each_block(head, [&](Positions queries, Positions keys) {
+  void backward(const Span& span, int64_t head, const HeadTensor& upstream,
+                const std::array<HeadTensor, 3>& out) {
+    for_keys_.fill_with_zeros(span.keys.count, operands_.key.size(3));
+    for_values_.fill_with_zeros(span.keys.count, operands_.value.size(3));
+    for_each_block(span, head, [&](Positions queries, Positions keys, Positions held) {
       upstream.load(head, queries, upstream_);
-      for_scores_.set_to_product(upstream_.all(), values_.part(keys).t());
+      for_scores_.set_to_product(upstream_.all(), values_.part(held).t());
       apply_dropout(operands_, head, queries, keys, for_scores_.row(0));
       undo_softmax(queries.count, static_cast<int>(keys.count));
       apply_dropout(operands_, head, queries, keys, weights_.row(0));
       const Matrix for_scores = for_scores_.in_type_of(rounded_);
-      result_.set_to_product(for_scores, keys_.part(keys));
+      result_.set_to_product(for_scores, keys_.part(held));
       out[0].store(head, queries, result_);
       if (keys.count == 0) return;
-      gemm(for_scores.t(), queries_.all(), for_keys_.row(keys.first), 1);
-      gemm(weights_.in_type_of(rounded_).t(), upstream_.all(), for_values_.row(keys.first), 1);
+      gemm(for_scores.t(), queries_.all(), for_keys_.row(held.first), 1);
+      gemm(weights_.in_type_of(rounded_).t(), upstream_.all(), for_values_.row(held.first), 1);
     });
-    out[1].store(head, all_keys_, for_keys_);
-    out[2].store(head, all_keys_, for_values_);
+    out[1].store(head, span.keys, for_keys_);
+    out[2].store(head, span.keys, for_values_);
   }
 
  private:
-  // Calls `use(queries, keys)` for each block of queries, once its weights are known.
-  void for_each_block(int64_t head, const auto& use) {
+  // Calls `use(queries, keys, held)` for each block of queries, once its weights are known. `held`
+  // are those keys among the span's.
+  void for_each_block(const Span& span, int64_t head, const auto& use) {
     const at::Tensor& query = operands_.query;
-    HeadTensor(operands_.key, query).load(head, all_keys_, keys_);
-    HeadTensor(operands_.value, query).load(head, all_keys_, values_);
+    HeadTensor(operands_.key, query).load(head, span.keys, keys_);
+    HeadTensor(operands_.value, query).load(head, span.keys, values_);
     // Smaller blocks leave out more of a causal mask's upper half; larger ones multiply faster.
-    const int64_t block = all_keys_.count <= 128 ? 32 : 64;
-    for (int64_t first = 0; first < query.size(2); first += block) {
-      const Positions queries{first, std::min(block, query.size(2) - first)};
-      const Positions keys = visible_keys(head, queries);
+    const int64_t block = span.keys.count <= 128 ? 32 : 64;
+    for (int64_t first = span.queries.first; first < span.queries.end(); first += block) {
+      const Positions queries{first, std::min(block, span.queries.end() - first)};
+      Positions keys{0, 0};
+      for (int64_t place = first; place < queries.end(); ++place)
+        keys = joined(keys, visible_.of(span.sample, place));
+      if (keys.count == 0) keys.first = span.keys.first;
+      const Positions held{keys.first - span.keys.first, keys.count};
       HeadTensor(query, query).load(head, queries, queries_);
-      weights_.set_to_product(queries_.all(), keys_.part(keys).t());
-      softmax(head, queries, keys);
-      use(queries, keys);
+      weights_.set_to_product(queries_.all(), keys_.part(held).t());
+      softmax(span.sample, head, queries, keys);
+      use(queries, keys, held);
     }
   }
 
@@ -211,53 +215,27 @@ class HeadWorker {
            HeadTensor::offset(operands_.mask, operands_.query.size(1), head, position);
   }
 
-  // A range outside which these queries see no key.
-  Positions visible_keys(int64_t head, Positions queries) const {
-    const int64_t count = all_keys_.count;
-    if (operands_.is_causal) return {0, std::min(count, queries.first + queries.count)};
-    if (!operands_.mask.defined()) return all_keys_;
-    constexpr int64_t kVector = 16;
-    const auto sees_any = [&]<class Entry>(int64_t first, Entry hidden) {
-      int is_seen = 0;
-      const int64_t width = std::min(kVector, count - first);
-      for (int64_t index = 0; index < queries.count && is_seen == 0; ++index) {
-        const Entry* row = mask_row<Entry>(head, queries.first + index) + first;
-        for (int64_t i = 0; i < width; ++i) is_seen |= row[i] != hidden;
-      }
-      return is_seen != 0;
-    };
-    const auto is_hidden = [&](int64_t first) {
-      return operands_.mask.is_floating_point() ? !sees_any(first, -HUGE_VALF)
-                                                : !sees_any(first, uint8_t{0});
-    };
-    int64_t begin = 0;
-    int64_t last = (count - 1) / kVector * kVector;
-    while (begin <= last && is_hidden(begin)) begin += kVector;
-    while (last > begin && is_hidden(last)) last -= kVector;
-    return begin > last ? Positions{0, 0}
-                        : Positions{begin, std::min(count, last + kVector) - begin};
-  }
-
-  void softmax(int64_t head, Positions queries, Positions keys) {
+  void softmax(int64_t sample, int64_t head, Positions queries, Positions keys) {
     const auto count = static_cast<int>(keys.count);
     const auto scale = static_cast<float>(operands_.scale);
-    // Without a mask only an overflow hides every key, and that must show.
-    const float if_none = operands_.mask.defined() ? 0 : NAN;
     for (int64_t index = 0; index < queries.count; ++index) {
       const int64_t position = queries.first + index;
-      const auto under = [=, row = weights_.row(index)](const auto& masked) {
+      const auto under = [=, row = weights_.row(index)](float if_none, const auto& masked) {
         vectorized([=] { softmax_of_row(row, count, masked, if_none); });
       };
-      if (!operands_.mask.defined()) {
-        under([=, last = operands_.is_causal ? static_cast<int>(position) : count](float x, int i) {
-          return i <= last ? x * scale : -HUGE_VALF;
+      if (visible_.are_exact()) {
+        const Positions own = visible_.of(sample, position);
+        // Only an overflow hides a key that the mask shows, and that must be noticed.
+        under(own.count > 0 ? NAN : 0, [=, first = static_cast<int>(own.first - keys.first),
+                                        seen = static_cast<unsigned>(own.count)](float x, int i) {
+          return static_cast<unsigned>(i - first) < seen ? x * scale : -HUGE_VALF;
         });
       } else if (operands_.mask.is_floating_point()) {
-        under([=, added = mask_row<float>(head, position) + keys.first](float x, int i) {
+        under(0, [=, added = mask_row<float>(head, position) + keys.first](float x, int i) {
           return x * scale + added[i];
         });
       } else {
-        under([=, seen = mask_row<uint8_t>(head, position) + keys.first](float x, int i) {
+        under(0, [=, seen = mask_row<uint8_t>(head, position) + keys.first](float x, int i) {
           // As bits, since a compiler makes no vector code of a choice by bytes here.
           const uint32_t if_hidden = uint32_t{seen[i]} - 1;
           return x * scale + std::bit_cast<float>(if_hidden & std::bit_cast<uint32_t>(-HUGE_VALF));
@@ -283,37 +261,44 @@ class HeadWorker {
   }
 
   const AttentionOperands& operands_;
-  Positions all_keys_;
+  const VisibleKeys& visible_;
   // Of the factors in its products.
   at::ScalarType type_ =
       gemm_takes(operands_.query.scalar_type()) ? operands_.query.scalar_type() : at::kFloat;
-  // Of the whole head.
+  // Of the whole span.
   Rows keys_{type_}, values_{type_}, for_keys_, for_values_;
   // Of one block of queries.
   Rows queries_{type_}, upstream_{type_}, rounded_{type_}, weights_, for_scores_, result_;
 };
 
+// Spans differ in size, so each thread takes the next when it is free. No result depends on which.
 void for_each_head(const AttentionOperands& operands, const auto& work) {
-  const int64_t heads = operands.query.size(0) * operands.query.size(1);
-  at::parallel_for(0, heads, 1, [&](int64_t begin, int64_t end) {
-    HeadWorker worker(operands);
-    for (int64_t head = begin; head < end; ++head) work(worker, head);
+  const VisibleKeys visible(operands);
+  const int64_t heads = operands.query.size(1);
+  const int64_t tasks = std::ssize(visible.spans()) * heads;
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, tasks, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    HeadWorker worker(operands, visible);
+    for (int64_t task = next++; task < tasks; task = next++) {
+      const Span& span = visible.spans()[task / heads];
+      work(worker, span, span.sample * heads + task % heads);
+    }
   });
 }
 
 }  // namespace
 
 void attend(const AttentionOperands& operands, const at::Tensor& output) {
-  for_each_head(operands, [&](HeadWorker& worker, int64_t head) {
-    worker.forward(head, {output, operands.query});
+  for_each_head(operands, [&](HeadWorker& worker, const Span& span, int64_t head) {
+    worker.forward(span, head, {output, operands.query});
   });
 }
 
 void attend_backward(const AttentionOperands& operands, const at::Tensor& upstream,
                      const std::array<at::Tensor, 3>& gradients) {
   const at::Tensor& query = operands.query;
-  for_each_head(operands, [&](HeadWorker& worker, int64_t head) {
-    worker.backward(head, {upstream, query},
+  for_each_head(operands, [&](HeadWorker& worker, const Span& span, int64_t head) {
+    worker.backward(span, head, {upstream, query},
                     {{{gradients[0], query}, {gradients[1], query}, {gradients[2], query}}});
   });
 }

@@ -17,4 +17,17 @@ at::Tensor fast_baddbmm(const at::Tensor& bias, const at::Tensor& left, const at
 void multiply_into(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
                    float beta);
 
+struct Product {
+  at::Tensor left, right;
+};
+
+/// `scale * sum(left * right) + bias`, summed in float32 and then rounded to `type`. The factors
+/// are matrices of a type that `gemm` takes, and `bias` is undefined or has a value for each
+/// column.
+at::Tensor sum_of_products(at::ScalarType type, const std::vector<Product>& products,
+                           const at::Tensor& bias = {}, float scale = 1);
+
+/// Of a contiguous matrix, in float32.
+at::Tensor column_sums(const at::Tensor& matrix);
+
 }  // namespace fulmen::detail

@@ -9,4 +9,9 @@ namespace fulmen::detail {
 at::Tensor fast_rms_norm(const at::Tensor& input, const std::vector<int64_t>& shape,
                          const std::optional<at::Tensor>& weight, std::optional<double> epsilon);
 
+/// The same for float32 or bfloat16, computed in float32. The result is of `type`, and so is what
+/// is kept for the backward pass. `weight` may be undefined.
+at::Tensor rms_norm_as(at::ScalarType type, const at::Tensor& input, const at::Tensor& weight,
+                       double epsilon);
+
 }  // namespace fulmen::detail

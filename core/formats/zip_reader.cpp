@@ -1,6 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/file_backed.h>
 #include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/formats/zip_reader.h>
 
@@ -64,12 +65,26 @@ const at::Tensor& ZipReader::record(const std::string& name) {
   // PyTorch does not compress, so this also keeps a small file from claiming much memory.
   if (size > unread_) throw InputError("it is damaged, or was compressed after torch.save");
   unread_ -= size;
+  if (size == 0) return records_[name] = at::empty({0}, at::kByte);
+  const size_t offset = zip_->getRecordOffset(name);
+  const uint32_t crc = recorded_crc(file_, zip_->getRecordHeaderOffset(name), offset + size);
+  uLong found = 0;
+  const auto add_to_crc = [&](std::string_view piece) {
+    found = crc32_z(found, reinterpret_cast<const Bytef*>(piece.data()), piece.size());
+  };
+  // Only a record that is not compressed has the checksum of its bytes in the file.
+  constexpr size_t kAlignment = 64;
+  const std::string_view stored = file_.substr(std::min(offset, file_.size()), size);
+  if (lender_ && stored.size() == size && size >= kFewestBytesInFile && offset % kAlignment == 0) {
+    lender_->stream(stored, add_to_crc);
+    const at::Tensor borrowed = found == crc ? bytes_in_file(lender_, stored) : at::Tensor();
+    if (borrowed.defined()) return records_[name] = borrowed;
+    found = 0;
+  }
   const at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::kByte);
-  if (size == 0) return records_[name] = bytes;
   zip_->getRecord(name, bytes.data_ptr(), size);
-  const uint32_t crc =
-      recorded_crc(file_, zip_->getRecordHeaderOffset(name), zip_->getRecordOffset(name) + size);
-  if (crc != 0 && crc != crc32_z(0, bytes.const_data_ptr<uint8_t>(), size))
+  add_to_crc(bytes_of(bytes));
+  if (crc != 0 && crc != found)
     throw InputError(fmt::format("it is damaged: '{:.100}' does not match its checksum", name));
   return records_[name] = bytes;
 }

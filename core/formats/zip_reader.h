@@ -20,6 +20,8 @@ class ZipReader {
   /// The bytes must outlive this. If they are a `mapping`'s, what has been read leaves memory
   /// again.
   explicit ZipReader(std::string_view file, const MappedFile* mapping = nullptr);
+  /// From now on large records stay in that mapping. See `bytes_in_file`.
+  void borrow_from(std::shared_ptr<const MappedFile> mapping) { lender_ = std::move(mapping); }
 
   bool contains(const std::string& name) const;
   std::vector<std::string> names() const;
@@ -28,6 +30,7 @@ class ZipReader {
 
  private:
   std::string_view file_;
+  std::shared_ptr<const MappedFile> lender_;
   size_t unread_;
   std::shared_ptr<caffe2::serialize::PyTorchStreamReader> zip_;
   std::map<std::string, at::Tensor> records_;
