@@ -1,5 +1,6 @@
 #include <ATen/autocast_mode.h>
 #include <fmt/format.h>
+#include <fulmen/backend/kernels/linear.h>
 #include <fulmen/backend/linear_layers.h>
 #include <fulmen/callbacks/lora.h>
 #include <fulmen/callbacks/lora_targets.h>
@@ -46,11 +47,16 @@ at::Tensor adapted_layer(const detail::LinearCall& call) {
                                  !adapter->is_transposed));
   }
   ++adapter->uses;
-  const at::Tensor result = call.usual();
+  const bool drops = adapter->dropout > 0 && adapter->layer->is_training();
   // As in peft, the adapters of a 16-bit base are float32.
-  const bool autocasts = at::autocast::is_autocast_enabled(result.device().type());
+  const bool autocasts = at::autocast::is_autocast_enabled(call.input.device().type());
   const at::Tensor input = at::dropout(autocasts ? call.input : call.input.to(adapter->a.dtype()),
-                                       adapter->dropout, adapter->layer->is_training());
+                                       adapter->dropout, drops);
+  at::Tensor result =
+      detail::fast_linear(call.input, call.weight(), call.bias,
+                          {adapter->a, adapter->b, adapter->scaling, drops ? input : at::Tensor()});
+  if (result.defined()) return result;
+  result = call.usual();
   const at::Tensor change = at::linear(at::linear(input, adapter->a), adapter->b);
   return (result + change * adapter->scaling).to(result.scalar_type());
 }
@@ -149,6 +155,7 @@ void Lora::add_adapter(const std::string& name, torch::nn::Module& layer) {
 
 void Lora::setup(Context& context, Stage stage) {
   static const LoraKernels kKernels;
+  context_ = &context;
   adapters_.clear();
   saved_modules_.clear();
   is_checked_ = stage != Stage::fit;
@@ -249,9 +256,23 @@ State Lora::weights_to_save() const {
 
 void Lora::merge() {
   const c10::NoGradGuard no_grad;
+  // During a run the model's own tensors may be rounded.
+  const State exact = context_ != nullptr ? context_->weights() : State();
   for (const LoraAdapter& adapter : adapters_) {
-    adapter.weight.copy_(detail::merged_weight(adapter.weight, adapter.a, adapter.b,
-                                               options_.lora_alpha, adapter.is_transposed));
+    const auto part = [&](const char* name, const at::Tensor& own) {
+      return exact.empty() ? own : exact.tensor(adapter.name + name).to(own.device());
+    };
+    State merged;
+    merged.set_tensor(
+        adapter.name + ".weight",
+        detail::merged_weight(part(".weight", adapter.weight), part(".lora_A.weight", adapter.a),
+                              part(".lora_B.weight", adapter.b), options_.lora_alpha,
+                              adapter.is_transposed));
+    if (context_ != nullptr) {
+      context_->set_weights(merged);
+    } else {
+      adapter.weight.copy_(merged.tensor(adapter.name + ".weight"));
+    }
     adapter.b.zero_();
   }
 }

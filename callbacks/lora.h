@@ -45,6 +45,7 @@ class Lora : public Callback {
   void merge();
 
   void setup(Context& context, Stage stage) override;
+  void teardown(Context& /*context*/, Stage /*stage*/) override { context_ = nullptr; }
   void on_load_checkpoint(Context& context, State& checkpoint) override;
   void enter_forward(ForwardScope& scope) override;
   void on_before_backward(Context& context, const Loss& loss) override;
@@ -56,6 +57,7 @@ class Lora : public Callback {
   Options options_;
   std::vector<detail::LoraAdapter> adapters_;
   std::vector<std::string> saved_modules_;
+  Context* context_ = nullptr;
   bool is_checked_ = false;
 };
 

@@ -1,4 +1,5 @@
 #include <ATen/Functions.h>
+#include <fulmen/backend/kernels/linear.h>
 #include <fulmen/models/transformer.h>
 #include <fulmen/precision/recompute.h>
 
@@ -29,7 +30,10 @@ class Affine : public torch::nn::Module {
 struct Linear : Affine {
   Linear(int64_t in, int64_t out, bool with_bias, double spread)
       : Affine(at::randn({out, in}) * spread, with_bias) {}
-  at::Tensor forward(const at::Tensor& x) const { return at::linear(x, weight(), bias()); }
+  at::Tensor forward(const at::Tensor& x) const {
+    const at::Tensor fast = linear_if_faster(x, weight(), bias());
+    return fast.defined() ? fast : at::linear(x, weight(), bias());
+  }
 };
 
 class LayerNorm : public Affine {

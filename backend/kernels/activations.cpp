@@ -54,29 +54,50 @@ bool can_map(const at::Tensor& first, const Others&... others) {
           ...);
 }
 
-// The tensor of `compute(x...)`, for the inputs' values at each place, as float32.
-template <class... Others>
-at::Tensor map_values(const auto& compute, const at::Tensor& first, const Others&... others) {
-  if (!can_map(first, others...)) return {};
-  at::Tensor result = at::empty_like(first);
-  const auto over_blocks = [&, results = FlatValues(result)](const auto... inputs) {
+// The tensors of `compute(x...)`, which gives `count` values for the inputs' at each place.
+template <size_t count, class... Others>
+std::array<at::Tensor, count> map_to_several(const auto& compute, const at::Tensor& first,
+                                             const Others&... others) {
+  std::array<at::Tensor, count> results;
+  if (!can_map(first, others...)) return results;
+  std::array<FlatValues, count> targets;
+  for (size_t which = 0; which < count; ++which)
+    targets[which] = FlatValues(results[which] = at::empty_like(first));
+  const auto one_block = [&](size_t start, size_t size, const auto*... x) {
+    alignas(64) std::array<std::array<float, Float32Block::kSize>, count> spare;
+    const auto room = [&](size_t which) {
+      const FlatValues target = targets[which].from(start);
+      return target.is_narrow() ? spare[which].data() : static_cast<float*>(target.data);
+    };
+    vectorized([=, y = room(0), z = room(count - 1)] {
+#pragma GCC ivdep
+      for (size_t i = 0; i < size; ++i) {
+        if constexpr (count == 1) {
+          y[i] = compute(x[i]...);
+        } else {
+          const auto [one, other] = compute(x[i]...);
+          y[i] = one;
+          z[i] = other;
+        }
+      }
+    });
+    for (size_t which = 0; which < count && targets[0].is_narrow(); ++which)
+      round_activations(room(which), targets[which].from(start), size);
+  };
+  const auto over_blocks = [&](const auto... inputs) {
     at::parallel_for(0, first.numel(), 8192, [&](size_t begin, size_t end) {
       for (size_t start = begin; start < end; start += Float32Block::kSize) {
-        const size_t count = std::min(Float32Block::kSize, end - start);
-        Float32Block out(results.from(start), count, Float32Block::Use::write_only);
-        const auto loop = [&](const auto*... x) {
-          vectorized([=, y = out.data()] {
-#pragma omp simd
-            for (size_t i = 0; i < count; ++i) y[i] = compute(x[i]...);
-          });
-        };
-        loop(Float32Block(inputs.from(start), count).data()...);
-        out.write_back();
+        const size_t size = std::min(Float32Block::kSize, end - start);
+        one_block(start, size, Float32Block(inputs.from(start), size).data()...);
       }
     });
   };
   over_blocks(FlatValues::to_read(first), FlatValues::to_read(others)...);
-  return result;
+  return results;
+}
+
+at::Tensor map_values(const auto& compute, const auto&... inputs) {
+  return map_to_several<1>(compute, inputs...).front();
 }
 
 template <Activation activation>
@@ -115,10 +136,12 @@ struct Swiglu : torch::autograd::Function<Swiglu> {
                                       [](const auto& in) { return at::silu(in[0]) * in[1]; });
     }
     const at::Tensor upstream = upstreams.front().contiguous();
-    const auto for_gate = [](float dy, float x, float v) {
-      return dy * v * slope_at<Activation::silu>(x);
+    const auto both = [](float dy, float x, float v) {
+      const Gate gate = gate_at<Activation::silu>(x);
+      return std::pair(dy * v * (gate.value + x * gate.slope), dy * x * gate.value);
     };
-    return {map_values(for_gate, upstream, saved[0], saved[1]), times_silu(saved[0], upstream)};
+    const auto [for_gate, for_value] = map_to_several<2>(both, upstream, saved[0], saved[1]);
+    return {for_gate, for_value};
   }
 };
 

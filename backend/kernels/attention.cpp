@@ -15,10 +15,6 @@ namespace {
 // run then drops the same weights as in Python.
 constexpr int64_t kMostWeightsForPlainDropout = int64_t{256} * 256;
 
-at::Tensor with_channels_touching(const at::Tensor& tensor) {
-  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
-}
-
 at::Tensor plain_attention(const AttentionOperands& operands, const std::vector<at::Tensor>& in) {
   const auto for_each_query = [&](const at::Tensor& tensor) {
     return tensor.to(at::kFloat).repeat_interleave(in[0].size(1) / tensor.size(1), 1);
@@ -62,20 +58,8 @@ struct Attention : torch::autograd::Function<Attention> {
                                    [&](const auto& in) { return plain_attention(operands, in); });
       return {gradients[0], gradients[1], gradients[2], {}};
     }
-    const int64_t heads = saved[0].size(1);
-    const auto room_for = [&](const at::Tensor& input) {
-      return input.size(1) == heads
-                 ? with_channels_touching(at::empty_like(input))
-                 : at::empty({input.size(0), heads, input.size(2), input.size(3)}, at::kFloat);
-    };
-    const std::array gradients{room_for(saved[0]), room_for(saved[1]), room_for(saved[2])};
-    attend_backward(operands, with_channels_touching(upstreams.front()), gradients);
-    const auto summed_over_group = [&](size_t which) {
-      const at::Tensor& input = saved[which];
-      if (input.size(1) == heads) return gradients[which];
-      return gradients[which].unflatten(1, {input.size(1), -1}).sum(2).to(input.scalar_type());
-    };
-    return {gradients[0], summed_over_group(1), summed_over_group(2), {}};
+    const auto gradients = attend_backward(operands, with_channels_touching(upstreams.front()));
+    return {gradients[0], gradients[1], gradients[2], {}};
   }
 };
 

@@ -1,4 +1,6 @@
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones.h>
 #include <fulmen/backend/kernels/attention_heads.h>
 #include <fulmen/backend/kernels/exponential.h>
@@ -38,7 +40,7 @@ class Rows {
   Matrix in_type_of(Rows& room) {
     if (room.type_ == type_) return all();
     room.resize(rows_, columns_);
-    round_values(row(0), room.values_from(0), rows_ * columns_);
+    round_activations(row(0), room.values_from(0), rows_ * columns_);
     return room.all();
   }
 
@@ -80,7 +82,7 @@ class HeadTensor {
 
   void store(int64_t head, Positions positions, Rows& rows) const {
     for_each_row(head, positions, [&](int64_t index, FlatValues target, size_t size) {
-      if (target.is_narrow()) return round_values(rows.row(index), target, size);
+      if (target.is_narrow()) return round_activations(rows.row(index), target, size);
       std::memcpy(target.data, rows.row(index), size * sizeof(float));
     });
   }
@@ -156,43 +158,50 @@ class HeadWorker {
   HeadWorker(const AttentionOperands& operands, const VisibleKeys& visible)
       : operands_(operands), visible_(visible) {}
 
-  void forward(const Span& span, int64_t head, const HeadTensor& output) {
-    for_each_block(span, head, [&](Positions queries, Positions keys, Positions held) {
-      apply_dropout(operands_, head, queries, keys, weights_.row(0));
-      result_.set_to_product(weights_.in_type_of(rounded_), values_.part(held));
-      output.store(head, queries, result_);
-    });
+  void forward(const Span& span, int64_t first, int64_t group, const HeadTensor& output) {
+    for_each_block(span, first, group,
+                   [&](int64_t head, Positions queries, Positions keys, Positions held) {
+                     apply_dropout(operands_, head, queries, keys, weights_.row(0));
+                     result_.set_to_product(weights_.in_type_of(rounded_), values_.part(held));
+                     output.store(head, queries, result_);
+                   });
   }
 
   // The weights are worked out again, since keeping them takes memory quadratic in the length.
-  void backward(const Span& span, int64_t head, const HeadTensor& upstream,
+  // The gradients of the keys and values are summed over `group` heads, from `first` on.
+  void backward(const Span& span, int64_t first, int64_t group, const HeadTensor& upstream,
                 const std::array<HeadTensor, 3>& out) {
     for_keys_.fill_with_zeros(span.keys.count, operands_.key.size(3));
     for_values_.fill_with_zeros(span.keys.count, operands_.value.size(3));
-    for_each_block(span, head, [&](Positions queries, Positions keys, Positions held) {
-      upstream.load(head, queries, upstream_);
-      for_scores_.set_to_product(upstream_.all(), values_.part(held).t());
-      apply_dropout(operands_, head, queries, keys, for_scores_.row(0));
-      undo_softmax(queries.count, static_cast<int>(keys.count));
-      apply_dropout(operands_, head, queries, keys, weights_.row(0));
-      const Matrix for_scores = for_scores_.in_type_of(rounded_);
-      result_.set_to_product(for_scores, keys_.part(held));
-      out[0].store(head, queries, result_);
-      if (keys.count == 0) return;
-      gemm(for_scores.t(), queries_.all(), for_keys_.row(held.first), 1);
-      gemm(weights_.in_type_of(rounded_).t(), upstream_.all(), for_values_.row(held.first), 1);
-    });
-    out[1].store(head, span.keys, for_keys_);
-    out[2].store(head, span.keys, for_values_);
+    for_each_block(
+        span, first, group, [&](int64_t head, Positions queries, Positions keys, Positions held) {
+          upstream.load(head, queries, upstream_);
+          for_scores_.set_to_product(upstream_.all(), values_.part(held).t());
+          apply_dropout(operands_, head, queries, keys, for_scores_.row(0));
+          undo_softmax(queries.count, static_cast<int>(keys.count));
+          apply_dropout(operands_, head, queries, keys, weights_.row(0));
+          const Matrix for_scores = for_scores_.in_type_of(rounded_);
+          result_.set_to_product(for_scores, keys_.part(held));
+          out[0].store(head, queries, result_);
+          if (keys.count == 0) return;
+          gemm(for_scores.t(), queries_.all(), for_keys_.row(held.first), 1);
+          gemm(weights_.in_type_of(rounded_).t(), upstream_.all(), for_values_.row(held.first), 1);
+        });
+    out[1].store(first, span.keys, for_keys_);
+    out[2].store(first, span.keys, for_values_);
   }
 
  private:
-  // Calls `use(queries, keys, held)` for each block of queries, once its weights are known. `held`
-  // are those keys among the span's.
+  // Calls `use(head, queries, keys, held)` for each block of queries, once its weights are known.
+  // `held` are those keys among the span's.
+  void for_each_block(const Span& span, int64_t first, int64_t group, const auto& use) {
+    HeadTensor(operands_.key, operands_.query).load(first, span.keys, keys_);
+    HeadTensor(operands_.value, operands_.query).load(first, span.keys, values_);
+    for (int64_t head = first; head < first + group; ++head) for_each_block(span, head, use);
+  }
+
   void for_each_block(const Span& span, int64_t head, const auto& use) {
     const at::Tensor& query = operands_.query;
-    HeadTensor(operands_.key, query).load(head, span.keys, keys_);
-    HeadTensor(operands_.value, query).load(head, span.keys, values_);
     // Smaller blocks leave out more of a causal mask's upper half; larger ones multiply faster.
     const int64_t block = span.keys.count <= 128 ? 32 : 64;
     for (int64_t first = span.queries.first; first < span.queries.end(); first += block) {
@@ -205,7 +214,7 @@ class HeadWorker {
       HeadTensor(query, query).load(head, queries, queries_);
       weights_.set_to_product(queries_.all(), keys_.part(held).t());
       softmax(span.sample, head, queries, keys);
-      use(queries, keys, held);
+      use(head, queries, keys, held);
     }
   }
 
@@ -272,35 +281,61 @@ class HeadWorker {
 };
 
 // Spans differ in size, so each thread takes the next when it is free. No result depends on which.
-void for_each_head(const AttentionOperands& operands, const auto& work) {
-  const VisibleKeys visible(operands);
+// A task takes a span in `group` heads that share their keys.
+void for_each_task(const AttentionOperands& operands, const VisibleKeys& visible, int64_t group,
+                   const auto& work) {
   const int64_t heads = operands.query.size(1);
-  const int64_t tasks = std::ssize(visible.spans()) * heads;
+  const int64_t tasks = std::ssize(visible.spans()) * heads / group;
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, tasks, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
     HeadWorker worker(operands, visible);
     for (int64_t task = next++; task < tasks; task = next++) {
-      const Span& span = visible.spans()[task / heads];
-      work(worker, span, span.sample * heads + task % heads);
+      const Span& span = visible.spans()[task * group / heads];
+      work(worker, span, span.sample * heads + task * group % heads);
     }
   });
+}
+
+// All the heads that share keys and values, if that leaves tasks enough for the threads.
+int64_t heads_in_task(const AttentionOperands& operands, const VisibleKeys& visible) {
+  const int64_t shared = operands.key.size(1);
+  const bool has_enough =
+      std::ssize(visible.spans()) * shared >= 4 * int64_t{at::get_num_threads()};
+  return has_enough && operands.value.size(1) == shared ? operands.query.size(1) / shared : 1;
 }
 
 }  // namespace
 
 void attend(const AttentionOperands& operands, const at::Tensor& output) {
-  for_each_head(operands, [&](HeadWorker& worker, const Span& span, int64_t head) {
-    worker.forward(span, head, {output, operands.query});
+  const VisibleKeys visible(operands);
+  const int64_t group = heads_in_task(operands, visible);
+  for_each_task(operands, visible, group, [&](HeadWorker& worker, const Span& span, int64_t head) {
+    worker.forward(span, head, group, {output, operands.query});
   });
 }
 
-void attend_backward(const AttentionOperands& operands, const at::Tensor& upstream,
-                     const std::array<at::Tensor, 3>& gradients) {
+std::array<at::Tensor, 3> attend_backward(const AttentionOperands& operands,
+                                          const at::Tensor& upstream) {
+  const VisibleKeys visible(operands);
+  const int64_t group = heads_in_task(operands, visible);
   const at::Tensor& query = operands.query;
-  for_each_head(operands, [&](HeadWorker& worker, const Span& span, int64_t head) {
-    worker.backward(span, head, {upstream, query},
+  const std::array inputs{query, operands.key, operands.value};
+  std::array<at::Tensor, 3> gradients;
+  std::ranges::transform(inputs, gradients.begin(), [&](const at::Tensor& input) {
+    if (group > 1 || input.size(1) == query.size(1))
+      return with_channels_touching(at::empty_like(input));
+    return at::empty({input.size(0), query.size(1), input.size(2), input.size(3)}, at::kFloat);
+  });
+  for_each_task(operands, visible, group, [&](HeadWorker& worker, const Span& span, int64_t head) {
+    worker.backward(span, head, group, {upstream, query},
                     {{{gradients[0], query}, {gradients[1], query}, {gradients[2], query}}});
   });
+  for (size_t which = 1; which < inputs.size(); ++which) {
+    const int64_t heads = inputs[which].size(1);
+    if (gradients[which].size(1) != heads)
+      gradients[which] = gradients[which].unflatten(1, {heads, -1}).sum(2).to(query.scalar_type());
+  }
+  return gradients;
 }
 
 at::Tensor dropout_factors(const AttentionOperands& operands) {

@@ -22,9 +22,13 @@ struct AttentionOperands {
 
 void attend(const AttentionOperands& operands, const at::Tensor& output);
 
-/// Fills in the gradients of the queries, keys and values. All three have the queries' heads.
-void attend_backward(const AttentionOperands& operands, const at::Tensor& upstream,
-                     const std::array<at::Tensor, 3>& gradients);
+/// The gradients of the queries, keys and values.
+std::array<at::Tensor, 3> attend_backward(const AttentionOperands& operands,
+                                          const at::Tensor& upstream);
+
+inline at::Tensor with_channels_touching(const at::Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+}
 
 /// What dropout multiplies each weight by, as [batch, head, query, key].
 at::Tensor dropout_factors(const AttentionOperands& operands);

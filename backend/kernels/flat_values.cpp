@@ -35,6 +35,18 @@ namespace {
   }
   return done;
 }
+
+[[gnu::target("avx512f,avx512bw,avx512vl,avx512bf16")]] size_t round_with_avx512(const float* wide,
+                                                                                 uint16_t* narrow,
+                                                                                 size_t count) {
+  size_t done = 0;
+  for (; done + 32 <= count; done += 32) {
+    const __m512bh both =
+        _mm512_cvtne2ps_pbh(_mm512_loadu_ps(wide + done + 16), _mm512_loadu_ps(wide + done));
+    std::memcpy(narrow + done, &both, sizeof both);
+  }
+  return done;
+}
 #endif
 
 void widen_half(const c10::Half* narrow, float* wide, size_t count) {
@@ -126,6 +138,17 @@ void round_values(const float* wide, FlatValues narrow, size_t count) {
       halves[i] = static_cast<uint16_t>(is_nan ? 0x7FC0U : to_even);
     }
   });
+}
+
+void round_activations(const float* wide, FlatValues narrow, size_t count) {
+  size_t done = 0;
+#if defined(__x86_64__)
+  static const bool kIsNative =
+      vector_code() == VectorCode::avx512 && __builtin_cpu_supports("avx512bf16");
+  if (kIsNative && narrow.type == at::kBFloat16)
+    done = round_with_avx512(wide, static_cast<uint16_t*>(narrow.data), count);
+#endif
+  if (done < count) round_values(wide + done, narrow.from(done), count - done);
 }
 
 at::Tensor converted(const at::Tensor& tensor, at::ScalarType type) {

@@ -43,6 +43,8 @@ struct FlatValues {
 void widen_values(FlatValues narrow, float* wide, size_t count);
 /// Rounds to the nearest, as LibTorch does.
 void round_values(const float* wide, FlatValues narrow, size_t count);
+/// The same, but faster where a CPU has an instruction for it, which takes subnormal numbers for 0.
+void round_activations(const float* wide, FlatValues narrow, size_t count);
 /// Where a 16-bit value is no longer its master rounded, the master takes that value.
 void adopt_changes(FlatValues narrow, float* master, size_t count);
 

@@ -10,6 +10,7 @@
 #include <fulmen/backend/kernels/rederived.h>
 #include <fulmen/backend/kernels/second_derivative.h>
 #include <fulmen/backend/kernels/vector_code.h>
+#include <fulmen/backend/linear_layers.h>
 
 namespace fulmen::detail {
 namespace {
@@ -28,14 +29,15 @@ at::Tensor low_rank_rows(const at::Tensor& rows, const at::Tensor& matrix, doubl
 
 struct FusedLinear : torch::autograd::Function<FusedLinear> {
   // The places of the operands, which are saved in this order too.
-  enum Place : uint8_t { kInput, kWeight, kBias, kA, kB, kOwnInput, kLowRank };
+  enum Place : uint8_t { kInput, kWeight, kBias, kA, kB, kOwnInput, kLowRank, kRoundedWeight };
 
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const OptionalTensor& bias,
                             const OptionalTensor& a, const OptionalTensor& b,
                             const OptionalTensor& own_input, double scaling, at::ScalarType type) {
     const at::Tensor rows = rows_as(type, input);
-    std::vector<Product> products = {{rows, converted(weight, type).t()}};
+    const at::Tensor matrix = converted(weight, type);
+    std::vector<Product> products = {{rows, matrix.t()}};
     at::Tensor own_rows;
     at::Tensor low_rank;
     if (a && b) {
@@ -49,7 +51,7 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
     const at::Tensor none;
     context->save_for_backward({needs_rows && !is_rederived ? rows : none, weight,
                                 bias.value_or(none), a.value_or(none), b.value_or(none), own_rows,
-                                low_rank});
+                                low_rank, weight.requires_grad() ? matrix : none});
     context->saved_data["scaling"] = scaling;
     context->saved_data["sizes"] = input.sizes();
     context->saved_data["type"] = input.scalar_type();
@@ -102,7 +104,7 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
       if (has_own_input)
         saved[kOwnInput] =
             as_input(edge_of(kOwnInput), saved[kOwnInput].reshape(sizes).to(input_type));
-      saved.pop_back();
+      saved.resize(kOwnInput + 1);
       gradients = plain_gradients(saved, upstreams.front(), scaling);
       gradients.resize(kOwnInput + 3);
       return gradients;
@@ -123,7 +125,9 @@ struct FusedLinear : torch::autograd::Function<FusedLinear> {
     if (wants(kOwnInput)) gradients[kOwnInput] = sum_of_products(input_type, for_input).view(sizes);
     if (has_own_input) for_input.clear();
     if (context->needs_input_grad(0)) {
-      for_input.push_back({upstream, converted(saved[kWeight], type)});
+      const at::Tensor& rounded = saved[kRoundedWeight];
+      for_input.push_back(
+          {upstream, rounded.defined() ? rounded : converted(saved[kWeight], type)});
       gradients[kInput] = at::_unsafe_view(sum_of_products(input_type, for_input), sizes);
     }
     gradient_of(kWeight, upstream, saved[kInput]);
@@ -170,6 +174,13 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const 
     return FusedLinear::apply(in[0], in[1], given(2), given(3), given(4), given(5), update.scaling,
                               *type);
   });
+}
+
+at::Tensor linear_if_faster(const at::Tensor& input, const at::Tensor& weight,
+                            const at::Tensor& bias) {
+  const bool is_large =
+      weight.numel() >= 1 << 16 && (input.numel() >= 1 << 14 || input.numel() == input.size(-1));
+  return is_large && !is_intercepted(weight) ? fast_linear(input, weight, bias) : at::Tensor();
 }
 
 }  // namespace fulmen::detail

@@ -13,14 +13,14 @@ struct LowRankUpdate {
 };
 
 /// `at::linear`, in float32 or bfloat16 and under autocast too, with the update in the same sums.
-/// It keeps no converted weight for the backward pass, and no input that only a frozen weight's
-/// gradient would need or that can be rederived. `bias` may be undefined. See fast_kernels.h.
+/// It keeps no copy of a frozen weight for the backward pass, and no input that only a frozen
+/// weight's gradient would need or that can be rederived. `bias` may be undefined. See
+/// fast_kernels.h.
 at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                        const LowRankUpdate& update = {});
 
-/// Whether a layer without an update is large enough to gain by that.
-inline bool repays_fast_linear(const at::Tensor& input, const at::Tensor& weight) {
-  return weight.numel() >= 1 << 16 && (input.numel() >= 1 << 14 || !c10::GradMode::is_enabled());
-}
+/// The same for a layer that LoRA and fp8 leave alone, if it is large enough to gain.
+at::Tensor linear_if_faster(const at::Tensor& input, const at::Tensor& weight,
+                            const at::Tensor& bias);
 
 }  // namespace fulmen::detail

@@ -73,13 +73,13 @@ double loss_of_chunk(const at::Tensor& logits, const at::Tensor& targets, at::Sc
       const FlatValues stored = values.from(index * count);
       float* row = stored.is_narrow() ? spare.data() : static_cast<float*>(stored.data);
       const FlatValues narrow = stored.is_narrow() ? stored : FlatValues(spare.data(), type);
-      if (stored.type != type) round_values(row, narrow, count);
+      if (stored.type != type) round_activations(row, narrow, count);
       if (type != at::kFloat) widen_values(narrow, row, count);
       losses[index] = vectorized([=] {
         return loss_of_row(row, static_cast<int>(count), target[index],
                            static_cast<float>(smoothing));
       });
-      if (stored.is_narrow()) round_values(row, stored, count);
+      if (stored.is_narrow()) round_activations(row, stored, count);
     }
   });
   return std::accumulate(losses.begin(), losses.end(), 0.0);

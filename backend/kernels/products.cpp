@@ -92,41 +92,37 @@ at::Tensor product(int64_t dims, const at::Tensor& left, const at::Tensor& right
   return result;
 }
 
-// A row times a matrix of contiguous columns, as in generation. Only memory limits that, and each
-// thread reads several columns at once to keep it busy.
+// A row times a matrix of contiguous columns, as in generation. Only memory limits that.
 template <class Value>
 void add_row_product(const Matrix& left, const Matrix& right, float* sums) {
-  constexpr int64_t kTogether = 4;
+  constexpr int64_t kLanes = 64;
+  // The CPU's own prefetching starts anew at each page.
+  constexpr int64_t kBytesAhead = 4096;
   const auto wide = [](Value value) {
-    if constexpr (std::is_same_v<Value, float>)
+    if constexpr (std::is_same_v<Value, float>) {
       return value;
-    else
+    } else {
       return std::bit_cast<float>(uint32_t{value} << 16U);
+    }
   };
-  const auto* x = static_cast<const Value*>(left.values.data);
-  const int64_t last = right.columns - 1;
-  at::parallel_for(
-      0, last / kTogether + 1, 8192 / left.columns + 1, [&](int64_t begin, int64_t end) {
-        vectorized([=] {
-          for (int64_t first = begin * kTogether; first < end * kTogether; first += kTogether) {
-            std::array<const Value*, kTogether> w{};
-            for (int64_t i = 0; i < kTogether; ++i)
-              w[i] = static_cast<const Value*>(right.values.data) +
-                     std::min(first + i, last) * right.stride;
-            float a = 0, b = 0, c = 0, d = 0;
-#pragma omp simd reduction(+ : a, b, c, d)
-            for (int64_t i = 0; i < left.columns; ++i) {
-              a += wide(x[i]) * wide(w[0][i]);
-              b += wide(x[i]) * wide(w[1][i]);
-              c += wide(x[i]) * wide(w[2][i]);
-              d += wide(x[i]) * wide(w[3][i]);
-            }
-            const std::array found{a, b, c, d};
-            for (int64_t i = 0; i < kTogether && first + i <= last; ++i)
-              sums[first + i] += found[i];
-          }
-        });
-      });
+  vectorized([=, x = static_cast<const Value*>(left.values.data), size = left.columns] {
+    for (int64_t column = 0; column < right.columns; ++column) {
+      const Value* w = static_cast<const Value*>(right.values.data) + column * right.stride;
+      std::array<float, kLanes> lanes{};
+      int64_t done = 0;
+      for (; done + kLanes <= size; done += kLanes) {
+        for (size_t byte = 0; byte < kLanes * sizeof(Value); byte += 64)
+          __builtin_prefetch(reinterpret_cast<const char*>(w + done) + byte + kBytesAhead);
+#pragma omp simd
+        for (int64_t i = 0; i < kLanes; ++i) lanes[i] += wide(x[done + i]) * wide(w[done + i]);
+      }
+      float sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int64_t i = 0; i < kLanes; ++i) sum += lanes[i];
+      for (; done < size; ++done) sum += wide(x[done]) * wide(w[done]);
+      sums[column] += sum;
+    }
+  });
 }
 
 void accumulate_product(const Matrix& left, const Matrix& right, float* sums, bool is_first) {
@@ -137,56 +133,85 @@ void accumulate_product(const Matrix& left, const Matrix& right, float* sums, bo
   add_row_product<float>(left, right, sums);
 }
 
-// Scales the rows of sums, adds the bias unless that is null, and rounds them into `result`.
-void finish_rows(float* sums, int64_t rows, int64_t columns, const float* bias, float scale,
-                 FlatValues result) {
-  at::parallel_for(0, rows, 16384 / columns + 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      float* row = sums + index * columns;
-      if (bias != nullptr || scale != 1) {
-        vectorized([=] {
-          for (int64_t i = 0; i < columns; ++i)
-            row[i] = row[i] * scale + (bias != nullptr ? bias[i] : 0);
-        });
-      }
-      if (result.is_narrow()) round_values(row, result.from(index * columns), columns);
-    }
-  });
+Matrix rows_of(Matrix matrix, int64_t first, int64_t count) {
+  matrix.values = matrix.values.from(first * (matrix.is_transposed ? 1 : matrix.stride));
+  matrix.rows = std::min(count, matrix.rows - first);
+  return matrix;
 }
+
+// `whole` cut into parts of at most `most`, as even as a multiple of 16 allows.
+int64_t even_part(int64_t whole, int64_t most) {
+  const int64_t parts = (whole - 1) / most + 1;
+  return std::min(whole, ((whole - 1) / parts / 16 + 1) * 16);
+}
+
+// The result is worked out tile by tile, so that the sums are rounded while they are in the cache.
+struct TiledSum {
+  void compute(int64_t top, int64_t left, int64_t height, int64_t width) const {
+    height = std::min(height, rows - top);
+    width = std::min(width, columns - left);
+    const bool is_direct = !result.is_narrow() && width == columns;
+    thread_local std::vector<float> spare;
+    if (!is_direct && std::ssize(spare) < height * width) spare.resize(height * width);
+    float* sums = is_direct ? static_cast<float*>(result.from(top * columns).data) : spare.data();
+    for (bool is_first = true; const auto& [a, b] : factors) {
+      accumulate_product(rows_of(a[0], top, height), rows_of(b[0].t(), left, width).t(), sums,
+                         std::exchange(is_first, false));
+    }
+    for (int64_t index = 0; index < height; ++index) {
+      float* row = sums + index * width;
+      vectorized([=, factor = scale, added = bias] {
+        for (int64_t i = 0; i < (factor != 1 ? width : 0); ++i) row[i] *= factor;
+        for (int64_t i = 0; i < (added != nullptr ? width : 0); ++i) row[i] += added[left + i];
+      });
+      const FlatValues target = result.from((top + index) * columns + left);
+      if (target.is_narrow()) {
+        round_activations(row, target, width);
+      } else if (!is_direct) {
+        std::copy_n(row, width, static_cast<float*>(target.data));
+      }
+    }
+  }
+
+  std::vector<std::pair<Factor, Factor>> factors;
+  const float* bias;
+  float scale;
+  FlatValues result;
+  int64_t rows, columns;
+};
 
 }  // namespace
 
 at::Tensor sum_of_products(at::ScalarType type, const std::vector<Product>& products,
                            const at::Tensor& bias, float scale) {
-  // So many sums stay in the last cache until they are rounded. Fewer rows multiply slowly.
-  constexpr int64_t kMostSums = 1 << 21;
-  constexpr int64_t kFewestRows = 512;
+  constexpr int64_t kMostRows = 1024;
+  constexpr int64_t kMostColumns = 768;
+  constexpr int64_t kFewestRows = 128;
   const int64_t rows = products.front().left.size(0);
   const int64_t columns = products.front().right.size(1);
   at::Tensor result = at::detail::empty_cpu({rows, columns}, type);
-  const bool rounds = type != at::kFloat;
-  const int64_t parts = rounds ? (rows - 1) / std::max(kMostSums / columns, kFewestRows) + 1 : 1;
-  const int64_t most = (rows - 1) / parts + 1;
-  const at::Tensor sums =
-      rounds ? at::Tensor(at::detail::empty_cpu({most, columns}, at::kFloat)) : result;
   const at::Tensor added = bias.defined() ? converted(bias, at::kFloat).contiguous() : bias;
-  std::vector<std::pair<Factor, Factor>> factors;
-  factors.reserve(products.size());
-  for (const auto& [left, right] : products) factors.emplace_back(left, right);
-  for (int64_t first = 0; first < rows; first += most) {
-    const int64_t count = std::min(most, rows - first);
-    for (bool is_first = true; const auto& [left, right] : factors) {
-      Matrix part = left[0];
-      part.values = part.values.from(first * (part.is_transposed ? 1 : part.stride));
-      part.rows = count;
-      accumulate_product(part, right[0], sums.data_ptr<float>(), std::exchange(is_first, false));
-    }
-    if (rounds || added.defined() || scale != 1) {
-      finish_rows(sums.data_ptr<float>(), count, columns,
-                  added.defined() ? added.const_data_ptr<float>() : nullptr, scale,
-                  FlatValues(result).from(first * columns));
-    }
+  TiledSum sum{{},    added.defined() ? added.const_data_ptr<float>() : nullptr,
+               scale, FlatValues(result),
+               rows,  columns};
+  double work = 0;
+  for (const auto& [left, right] : products) {
+    sum.factors.emplace_back(left, right);
+    work += multiplications(left, right);
   }
+  // The threads share out the rows as far as those go, and then the columns.
+  const int64_t threads = work >= 1 << 16 ? at::get_num_threads() : 1;
+  const int64_t down = std::clamp<int64_t>(rows / kFewestRows, 1, threads);
+  const int64_t across = (threads - 1) / down + 1;
+  const int64_t height = even_part((rows - 1) / down + 1, kMostRows);
+  const int64_t width =
+      even_part((columns - 1) / across + 1, type == at::kFloat ? columns : kMostColumns);
+  const int64_t in_a_row = (columns - 1) / width + 1;
+  const int64_t tiles = ((rows - 1) / height + 1) * in_a_row;
+  at::parallel_for(0, tiles, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile)
+      sum.compute(tile / in_a_row * height, tile % in_a_row * width, height, width);
+  });
   return result;
 }
 

@@ -38,7 +38,7 @@ class RowView {
                                : static_cast<float*>(values_.from(row * width_).data);
   }
   void store(int64_t row) {
-    if (values_.is_narrow()) round_values(spare_.data(), values_.from(row * width_), width_);
+    if (values_.is_narrow()) round_activations(spare_.data(), values_.from(row * width_), width_);
   }
 
  private:

@@ -45,7 +45,7 @@ at::Tensor rotated(at::ScalarType type, const at::Tensor& given, const at::Tenso
           }
         }
       });
-      if (target.is_narrow()) round_values(out, target, width);
+      if (target.is_narrow()) round_activations(out, target, width);
     }
   });
   return result.transpose(1, 2).variable_data();
