@@ -4,6 +4,7 @@
 #include <fulmen/backend/kernels/widening.h>
 #include <fulmen/backend/shared_storage.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/file_backed.h>
 #include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/random.h>
 #include <fulmen/precision/finiteness.h>
@@ -44,7 +45,8 @@ std::vector<at::Tensor> free_buffers(const torch::nn::Module& model) {
   return buffers;
 }
 
-// What changed the 16-bit values between steps, such as a hook that clamps them, must not be lost.
+}  // namespace
+
 void bring_up_to_date(const at::Tensor& master, const at::Tensor& narrow) {
   if (master.sizes() != narrow.sizes() || narrow.layout() != at::kStrided) {
     if (!same_bits(master.to(narrow.scalar_type()), narrow)) master.set_data(narrow.to(at::kFloat));
@@ -57,9 +59,9 @@ void bring_up_to_date(const at::Tensor& master, const at::Tensor& narrow) {
   } else {
     copy_into(master, at::where(master.to(narrow.scalar_type()).eq(narrow), master, narrow));
   }
+  if (master.has_storage())
+    drop_spilled_pages({static_cast<const char*>(master.const_data_ptr()), 1});
 }
-
-}  // namespace
 
 void MasterWeights::cast(const torch::nn::Module& model, const CastOptions& options) {
   settings_ = options;
@@ -109,6 +111,7 @@ void MasterWeights::cast_tensors(const std::vector<at::Tensor>& tensors, at::Sca
 }
 
 void MasterWeights::release() {
+  frozen_.release();
   for (const auto& [identity, pair] : pairs_) pair.tensor.set_data(precise(pair.tensor));
   pairs_.clear();
 }
@@ -120,6 +123,10 @@ const at::Tensor* MasterWeights::master_of(const at::Tensor& tensor) const {
 }
 
 at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
+  if (const at::Tensor* exact = frozen_.exact_of(tensor)) {
+    bring_up_to_date(*exact, tensor.variable_data().cpu());
+    return *exact;
+  }
   const at::Tensor* master = master_of(tensor);
   if (master == nullptr) return tensor;
   const at::Tensor narrow = tensor.variable_data();
@@ -136,6 +143,7 @@ at::Tensor MasterWeights::precise(const at::Tensor& tensor) const {
 }
 
 void MasterWeights::assign(const at::Tensor& tensor, const at::Tensor& values) const {
+  if (const at::Tensor* exact = frozen_.exact_of(tensor)) return copy_into(*exact, values);
   const at::Tensor* master = master_of(tensor);
   if (master == nullptr) return;
   const std::optional<Rows>& rows = pairs_.at(tensor.unsafeGetTensorImpl()).rows;

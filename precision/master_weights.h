@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <fulmen/precision/frozen_casts.h>
 #include <fulmen/precision/rows.h>
 
 #include <optional>
@@ -28,6 +29,10 @@ struct CastOptions {
 }  // namespace fulmen
 
 namespace fulmen::detail {
+
+/// Where a 16-bit value is no longer its master rounded, the master takes that value. So what a
+/// hook has written between steps, as by clamping, is not lost.
+void bring_up_to_date(const at::Tensor& master, const at::Tensor& narrow);
 
 /// Casts a model, and keeps the float32 masters of its 16-bit tensors where those are wanted.
 ///
@@ -65,6 +70,8 @@ class MasterWeights {
   /// unscaled without loss.
   void widen_gradient(const at::Tensor& tensor) const;
 
+  /// `precise` and `assign` also serve the weights that this has rounded.
+  FrozenCasts& frozen() { return frozen_; }
   const CastOptions& settings() const { return settings_; }
   /// Set if a model has been cast to 16 bits.
   std::optional<at::ScalarType> narrow_type() const {
@@ -83,6 +90,7 @@ class MasterWeights {
   void cast_tensors(const std::vector<at::Tensor>& tensors, at::ScalarType type);
 
   CastOptions settings_;
+  FrozenCasts frozen_;
   std::unordered_map<const void*, Pair> pairs_;
   std::unordered_set<const void*> self_rounded_;
 };

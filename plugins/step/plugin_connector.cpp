@@ -47,6 +47,7 @@ at::Tensor PluginConnector::convert_input(const std::string& name, const at::Ten
 }
 
 ForwardScope PluginConnector::enter_forward(c10::Device device) {
+  model_.masters().frozen().update();
   ForwardScope scope(device);
   scope.enter<Assignment<bool>>(uses_fast_kernels(), has_fast_kernels_);
   const bool had_gradients = c10::GradMode::is_enabled();

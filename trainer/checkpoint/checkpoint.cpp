@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/encoding.h>
+#include <fulmen/core/file_backed.h>
 #include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/node.h>
@@ -133,6 +134,7 @@ std::string write_checkpoint(const fs::path& path, const State& state) {
   for (const auto& [name, tensor] : stored.tensors()) {
     checksum.begin_tensor(name, tensor.scalar_type(), tensor.sizes(), tensor.nbytes());
     checksum.add(bytes_of(tensor));
+    drop_spilled_pages(bytes_of(tensor));
   }
   stored.set_text(kChecksumKey, checksum.text());
   write_safetensors(path, stored);
@@ -144,6 +146,7 @@ std::string checksum_of(const at::Tensor& tensor) {
   Checksum checksum({});
   checksum.begin_tensor("", stored.scalar_type(), stored.sizes(), stored.nbytes());
   checksum.add(bytes_of(stored));
+  drop_spilled_pages(bytes_of(stored));
   return checksum.text();
 }
 

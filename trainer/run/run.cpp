@@ -3,6 +3,7 @@
 #include <fulmen/backend/algorithms.h>
 #include <fulmen/backend/device/gpu.h>
 #include <fulmen/core/console.h>
+#include <fulmen/core/file_backed.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
@@ -42,6 +43,7 @@ Run::Run(TrainerParts& parts, Module& users_module, DataModule& data_module, Sta
       stage(which),
       run_options(std::move(given)) {
   trainer.output.begin(stage, run_options.config, settings);
+  clean_up_.emplace_back([this] { model.masters().frozen().release(); });
   clean_up_.emplace_back(
       [this] { hooks.invoke(data, "teardown", [this] { data.teardown(stage); }); });
   for (const Dispatcher::Listener& listener : hooks.all_listeners()) {
@@ -114,6 +116,7 @@ void Run::set_up() {
   hooks.invoke(data, "setup", [&] { data.setup(stage); });
   show_data_to_module();
   hooks.call(kSetup, stage);
+  settle_weights();
   lock_root();
   loader.read(trainer.last_fit_folder);
   // After `setup`, in which a module may still build layers.
@@ -169,6 +172,17 @@ void Run::show_data_to_module() {
   hooks.invoke(data, "data_info", [&] { info = data.data_info(); });
   hooks.invoke(module, "configure_for_data", [&] { module.configure_for_data(info); });
   log.classes = std::move(info.classes);
+}
+
+void Run::settle_weights() {
+  const auto* known = dynamic_cast<const HasAutocastWeights*>(&module);
+  FrozenCasts& casts = model.masters().frozen();
+  if (known != nullptr && options.precision == "bf16-mixed" && options.plugins.empty() &&
+      options.amp.keep_fp32.empty() && options.fast_kernels)
+    casts.choose(known->autocast_weights());
+  for (const at::Tensor& weight : module.parameters()) {
+    if (!casts.has_chosen(weight)) bring_into_memory(weight);
+  }
 }
 
 void Run::tear_down() {

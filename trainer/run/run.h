@@ -98,6 +98,8 @@ class Run {
 
  private:
   void show_data_to_module();
+  /// A model may have left its weights in its file until it is known which are frozen.
+  void settle_weights();
   void lock_root();
   void report_profile();
   void wind_down_after(const std::exception& error);
