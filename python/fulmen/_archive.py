@@ -1,8 +1,10 @@
 """Writes several programs to one archive, with one copy of their weights."""
 
+import copy
 import json
 import tempfile
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +21,16 @@ def _records(archive: zipfile.ZipFile) -> dict[str, str]:
     return {name.partition("/")[2]: name for name in archive.namelist()}
 
 
+def _add_record(archive: zipfile.ZipFile, record: str, content: bytes | str) -> None:
+    folder = archive.namelist()[0].partition("/")[0]
+    archive.writestr(zipfile.ZipInfo(f"{folder}/{record}"), content)
+
+
 def _add_program(archive: zipfile.ZipFile, name: str, source: zipfile.ZipFile) -> None:
     folder = archive.namelist()[0].partition("/")[0]
     records = _records(source)
 
-    def add(record: str, content: bytes | str) -> None:
-        archive.writestr(zipfile.ZipInfo(f"{folder}/{record}"), content)
+    add = partial(_add_record, archive)
 
     for pattern in ("models/{}.json", "data/sample_inputs/{}.pt"):
         add(pattern.format(name), source.read(records[pattern.format(MAIN_PROGRAM)]))
@@ -53,8 +59,15 @@ def _save(program: ExportedProgram, path: Path, extra_files: dict[str, str]) -> 
         ) from None
 
 
+def _without_weights(program: ExportedProgram) -> ExportedProgram:
+    """It shares those of the main program, so writing them would only take time."""
+    bare = copy.copy(program)
+    bare._state_dict = {name: torch.nn.Parameter(torch.empty(0)) for name in program.state_dict}
+    return bare
+
+
 def write_archive(
-    path: Path, programs: dict[str, ExportedProgram], manifest: dict[str, Any]
+    path: Path, programs: dict[str, ExportedProgram], manifest: dict[str, Any], files: dict[str, bytes]
 ) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         whole, part = Path(folder, "model.pt2"), Path(folder, "part.pt2")
@@ -63,7 +76,10 @@ def write_archive(
         for name, program in programs.items():
             if name == MAIN_PROGRAM:
                 continue
-            _save(program, part, {})
+            _save(_without_weights(program), part, {})
             with zipfile.ZipFile(whole, "a") as archive, zipfile.ZipFile(part) as source:
                 _add_program(archive, name, source)
+        with zipfile.ZipFile(whole, "a") as archive:
+            for name, content in files.items():
+                _add_record(archive, name, content)
         whole.replace(path)

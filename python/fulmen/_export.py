@@ -122,6 +122,7 @@ def export(
                 steps = _with_shapes(steps_of_module(model, batch, loss), dynamic_shapes)
                 graphs.trace(steps)
                 graphs.prove(steps, None)
+                graphs.add_for_language_model(packs=loss is None)
                 omitted = [name for name in arguments if name not in batch.tensors]
                 graphs.write(
                     work / path.name, {"logs_itself": False, "omitted_inputs": omitted}, {}

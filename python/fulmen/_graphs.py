@@ -1,6 +1,7 @@
 """Turns a model's steps into graphs that are proved, and those into an archive."""
 
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch.export import ExportedProgram
 from fulmen._archive import MAIN_PROGRAM, write_archive
 from fulmen._causes import Findings, find_causes
 from fulmen._classes import base_class
-from fulmen._error import ExportError, Refusals, users_line, warn
-from fulmen._proof import Optimize, plain_descent, prove
+from fulmen._error import ExportError, Refusals, summary, users_line, warn
+from fulmen._generation import generation_steps, settings_of
+from fulmen._packing import packed_step
+from fulmen._pretrained import facts_of, files_of
+from fulmen._proof import Optimize, Proof, plain_descent, prove
 from fulmen._snapshot import Snapshot
 from fulmen._spy import Read
 from fulmen._steps import Step, copied, loss_in, running
@@ -26,6 +30,9 @@ class Graphs:
         self.model, self.refusals = model, refusals
         self.start = Snapshot(model, original)
         self.steps: list[Step] = []
+        #: Graphs for packed rows and for generation, by their programs' names.
+        self.variants: dict[str, Step] = {}
+        self.packed: dict[Step, str] = {}
         self.findings = Findings()
 
     def _is_worth_tracing(self, step: Step) -> bool:
@@ -94,6 +101,27 @@ class Graphs:
         for step in (step for step in steps if step.is_optional):
             self._add_if_possible(step)
 
+    def add_for_language_model(self, packs: bool) -> None:
+        """What a model of transformers can do besides. One that cannot is trained all the same."""
+        model: Any = self.model
+        is_text = getattr(model, "main_input_name", "") == "input_ids"
+        if not (base_class(model, "PreTrainedModel") and is_text and model.can_generate()):
+            return
+        proof = Proof(model, self.start, self.findings)
+        known = None
+        for step in self.steps if packs else ():
+            with suppress(Exception, Read):
+                if known := packed_step(model, step, proof, self._trace, known):
+                    self.packed[step] = name = f"packed_{known.stages[0]}"
+                    self.variants[name] = known
+            if step not in self.packed:
+                break
+        try:
+            with self.start:
+                self.variants |= generation_steps(model, self._trace)
+        except (Exception, Read) as error:
+            warn(f"fulmen will train this model, but cannot generate with it: {summary(error)}.")
+
     def write(
         self, path: Path, manifest: dict[str, Any], others: dict[str, ExportedProgram]
     ) -> None:
@@ -104,26 +132,11 @@ class Graphs:
             assert step.program is not None
             programs[name] = step.program
             entry = {"program": name, "logs": step.logs, "dims_above_one": step.dims_above_one}
+            if step in self.packed:
+                entry["packed"] = self.packed[step]
             steps.update(dict.fromkeys(step.stages, entry))
-        manifest = {"format": 2, "steps": steps, "groups": [], **_facts_of(self.model), **manifest}
-        write_archive(path, programs | others, manifest)
-
-
-def _facts_of(model: torch.nn.Module) -> dict[str, Any]:
-    """What a model of transformers knows of itself, and its graph does not show."""
-    found = [(name, m) for name, m in model.named_modules() if base_class(m, "PreTrainedModel")]
-    if not found or not all(name.startswith(found[0][0]) for name, _ in found):
-        return {}
-    name, pretrained = found[0]
-    config: Any = pretrained.config
-    labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
-    has_names = "Classification" in type(pretrained).__name__ and labels[:1] != ["LABEL_0"]
-    return {
-        "classes": labels if has_names else [],
-        "pretrained": {
-            "submodule": name,
-            "name_or_path": str(config.name_or_path),
-            "class": type(pretrained).__name__,
-            "library": type(pretrained).__module__,
-        },
-    }
+        manifest = {"format": 2, "steps": steps, "groups": [], **facts_of(self.model), **manifest}
+        if "next" in self.variants:
+            manifest["generation"] = settings_of(self.model)
+        variants = {name: step.program for name, step in self.variants.items() if step.program}
+        write_archive(path, programs | variants | others, manifest, files_of(self.model))

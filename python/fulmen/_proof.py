@@ -44,7 +44,7 @@ def _sketches(values: Mapping[str, Any], prefix: str = "") -> _Record:
     return {prefix + name: _Sketch.of(each) for name, each in values.items() if each is not None}
 
 
-def _first_difference(original: _Record, traced: _Record) -> str | None:
+def first_difference(original: _Record, traced: _Record) -> str | None:
     # Beside the largest gradient, a far smaller one is mere rounding.
     gradients = (each for name, each in original.items() if name.startswith("gradient"))
     largest = max((each.values[-1].item() for each in gradients), default=0)
@@ -63,14 +63,14 @@ def _first_difference(original: _Record, traced: _Record) -> str | None:
     return None
 
 
-def _graph_of(step: Step) -> _Run:
+def graph_of(step: Step) -> _Run:
     """It shares the model's weights. The module is made anew, since it may replace a buffer."""
     assert step.program is not None
     module = step.program.module()
     return lambda tensors: module(**tensors)
 
 
-class _Proof:
+class Proof:
     def __init__(self, model: torch.nn.Module, start: Snapshot, findings: Findings) -> None:
         self.model, self.start, self.findings = model, start, findings
 
@@ -122,7 +122,7 @@ class _Proof:
             if isinstance(original, Exception):
                 continue
             traced = self.attempt(step, graph, tensors)
-            if not isinstance(traced, Exception) and _first_difference(original, traced):
+            if not isinstance(traced, Exception) and first_difference(original, traced):
                 step.dims_above_one.append(dim)
 
     def train_and_evaluate(
@@ -188,17 +188,17 @@ def prove(
     optimizers: tuple[Optimize, Optimize],
 ) -> None:
     """`optimizers` make the user's, and the one that the written config describes."""
-    proof = _Proof(model, start, findings)
+    proof = Proof(model, start, findings)
     batches = {}
     for step in steps:
-        graph = _graph_of(step)
+        graph = graph_of(step)
         batches[step] = proof.batches_for(step, graph)
         proof.find_dims_above_one(step, graph)
     original = proof.train_and_evaluate({step: step.run for step in steps}, batches, optimizers[0])
-    graphs = {step: _graph_of(step) for step in steps}
+    graphs = {step: graph_of(step) for step in steps}
     traced = proof.train_and_evaluate(graphs, batches, optimizers[1])
     for (where, ours), (_, theirs) in zip(original, traced, strict=True):
-        if name := _first_difference(ours, theirs):
+        if name := first_difference(ours, theirs):
             raise ExportError(
                 f"the graph gives another {name} than Python for {where}. "
                 + proof.likely_cause(name)
