@@ -98,7 +98,8 @@ App::App() {
   add<UnitwiseClip>("UnitwiseClip", "Clips each unit's gradient relative to its weights");
   add<AutoClip>("AutoClip", "Clips to a percentile of the norms so far");
   add<ZClip>("ZClip", "Clips norms that are statistical outliers");
-  add<PrintPrediction>("PrintPrediction", "Prints a sample when the fit ends");
+  add<PrintPrediction>("PrintPrediction",
+                       "Prints a few answers after each validation, or a sample when the fit ends");
   add<PredictionWriter>("PredictionWriter", "Writes predictions as CSV or Parquet");
   add<ModelSummary>("ModelSummary", "Lists the model's parts");
   add<ModelSummary>("RichModelSummary", "The same as ModelSummary");

@@ -120,6 +120,14 @@ State Archive::constants(const std::string& program) {
   return tensors("data/constants/", program + "_constants_config.json");
 }
 
+std::map<std::string, std::string> Archive::files_in(const std::string& folder) {
+  std::map<std::string, std::string> files;
+  for (const std::filesystem::path name : zip_.names()) {
+    if (name.parent_path() == folder) files[name.filename()] = bytes_of(zip_.record(name));
+  }
+  return files;
+}
+
 std::string Archive::bytes() {
   std::string file;
   caffe2::serialize::PyTorchStreamWriter writer([&](const void* part, size_t size) {
@@ -137,14 +145,16 @@ std::string Archive::bytes() {
   return file;
 }
 
-void with_archive(const std::filesystem::path& path, const std::function<void(Archive&)>& use) {
-  const MappedFile file(path);
+void with_archive(const std::filesystem::path& path, const std::function<void(Archive&)>& use,
+                  bool borrows) {
+  const auto file = std::make_shared<const MappedFile>(path);
   std::string problem;
   const auto damaged = [](std::string_view cause) {
     return fmt::format("it is damaged ({:.150}).", cause.substr(0, cause.find('\n')));
   };
   try {
-    Archive archive(file.bytes(), &file);
+    Archive archive(file->bytes(), file.get());
+    if (borrows) archive.borrow_from(file);
     use(archive);
     return;
   } catch (const InputError& error) {

@@ -21,6 +21,11 @@ class Archive {
   State weights(const std::string& program);
   State constants(const std::string& program);
 
+  /// The records in a folder, by their names there.
+  std::map<std::string, std::string> files_in(const std::string& folder);
+  /// See ZipReader.
+  void borrow_from(std::shared_ptr<const MappedFile> file) { zip_.borrow_from(std::move(file)); }
+
   /// The bytes of the file, with what has been written to its tensors since they were read.
   std::string bytes();
 
@@ -32,8 +37,10 @@ class Archive {
   std::map<std::string, at::Tensor> tensors_;
 };
 
-/// Whatever goes wrong in `use` becomes an InputError that names the file.
-void with_archive(const std::filesystem::path& path, const std::function<void(Archive&)>& use);
+/// Whatever goes wrong in `use` becomes an InputError that names the file. With `borrows`, large
+/// tensors stay in the file.
+void with_archive(const std::filesystem::path& path, const std::function<void(Archive&)>& use,
+                  bool borrows = false);
 
 /// Writes a copy of the archive at `source` that holds these weights.
 void write_archive_with_weights(const std::filesystem::path& source, const State& weights,

@@ -54,7 +54,8 @@ DataAgreement::DataAgreement(const Network& network, const DataInfo& info,
           model_labels_of(info.classes, classes.empty() ? network.manifest().classes : classes)) {
   const Program& program = network.program(Stage::fit);
   if (has_token_types(program)) omitted_.emplace_back("token_type_ids");
-  if (info.weighs_tokens && program.shifts_labels() == false) {
+  if (info.weighs_tokens && !network.manifest().is_encoder_decoder &&
+      program.shifts_labels() == false) {
     refuse_unless_saved(
         "Exported",
         network.message(

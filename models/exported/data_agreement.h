@@ -16,6 +16,7 @@ class DataAgreement {
   Batch for_graph(Stage stage, Batch batch) const;
   /// A result that has a score for each class, in the data's order of the classes.
   at::Tensor in_order_of_data(const at::Tensor& scores) const;
+  bool has_next_tokens() const { return has_next_tokens_; }
 
  private:
   void refuse_ignored(const Program& program, const Batch& batch) const;

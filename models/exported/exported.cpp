@@ -1,10 +1,14 @@
+#include <ATen/ops/cat.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/refusal.h>
+#include <fulmen/data/answer_data.h>
 #include <fulmen/models/exported/data_agreement.h>
 #include <fulmen/models/exported/exported.h>
+#include <fulmen/models/exported/generation.h>
 #include <fulmen/models/exported/network.h>
+#include <fulmen/models/exported/packing.h>
 
 #include <numeric>
 
@@ -87,12 +91,16 @@ void ExportedOptions::describe(Schema& schema) {
                "Train and evaluate a plain archive in the one mode that it was saved in");
   schema.field("divide_by_full_window", divide_by_full_window,
                "Divide an epoch's short last window by accumulate_grad_batches, as Lightning does");
+  schema.field("packing", packing,
+               "Lay a batch's rows end to end, without padding, if the export has found that safe");
+  generation.describe(schema);
 }
 
 Exported::Exported(const Options& options)
     : options_(checked(options, "model")),
       metrics_(options_.scores),
-      network_(std::make_shared<detail::Network>(options_.path, *this, options_.inputs)),
+      network_(std::make_shared<detail::Network>(options_.path, *this, options_.inputs,
+                                                 /*borrows=*/true)),
       agreement_(std::make_shared<detail::DataAgreement>(*network_, DataInfo(), options_.classes)) {
   detail::warn_if_unused((options_.metric_output || options_.metric_target) &&
                              !metrics_.has_any("train") && !metrics_.has_any("val"),
@@ -118,9 +126,38 @@ void Exported::setup(Context& context, Stage stage) {
       context.options().limit_val_batches.value() > 0 && !context.data().val_dataloaders().empty())
     check_mode(context, /*is_training=*/false);
   const std::string& precision = context.options().precision;
-  if (context.options().plugins.empty() && (precision == "32-true" || precision == "O0" ||
-                                            precision == "O1" || precision.ends_with("-mixed")))
-    network_->widen();
+  network_->prepare(context.options().plugins.empty() &&
+                    (precision == "32-true" || precision == "O0" || precision == "O1" ||
+                     precision.ends_with("-mixed")));
+  prepare_generation(context, stage);
+}
+
+void Exported::prepare_generation(Context& context, Stage stage) {
+  auto* answers = dynamic_cast<detail::AnswerData*>(&context.data());
+  generator_.reset();
+  answer_end_.reset();
+  if (answers == nullptr && !agreement_->has_next_tokens()) return;
+  const detail::Manifest& manifest = network_->manifest();
+  if (answers != nullptr && manifest.is_encoder_decoder) answers->serve_encoder_decoder();
+  if (answers != nullptr) answer_end_ = answers->answer_end();
+  if (manifest.generation) {
+    generator_ = std::make_shared<detail::Generator>(*network_, options_.generation);
+  } else if (stage == Stage::predict && answers != nullptr) {
+    note(network_->message(
+        "it cannot generate, so the predictions are its graph's results. For answers, give this "
+        "version's fulmen.export a language model of transformers."));
+  }
+}
+
+void Exported::teardown(Context& /*context*/, Stage /*stage*/) {
+  has_trainer_ = false;
+  network_->prepare(/*keeps_types=*/false);
+}
+
+std::vector<at::Tensor> Exported::autocast_weights() const { return network_->autocast_weights(); }
+
+const std::vector<std::string>& Exported::classes() const {
+  return options_.classes.empty() ? network_->manifest().classes : options_.classes;
 }
 
 void Exported::check_mode(const Context& context, bool is_training) const {
@@ -190,6 +227,22 @@ double Exported::weight_of_loss(Stage stage, const Batch& batch,
   return static_cast<double>(weighs_tokens_ ? labelled_tokens(batch) : batch.size());
 }
 
+Batch Exported::packed(Stage stage, const Batch& batch) const {
+  const auto& programs = network_->manifest().packed;
+  if (!options_.packing || !programs.contains(stage)) return {};
+  const auto tensor = [&](const std::string& argument) {
+    const std::string name =
+        options_.inputs.contains(argument) ? options_.inputs.at(argument) : argument;
+    return batch.contains(name) ? batch.on_host(name) : at::Tensor();
+  };
+  if (!tensor("input_ids").defined() || !tensor("labels").defined()) return {};
+  // The mask is quadratic in the width. A GPU's attention also computes what that hides.
+  const int64_t width = batch.begin()->second.is_cpu() ? 4096 : 512;
+  const Batch rows =
+      detail::packed_rows(tensor("input_ids"), tensor("labels"), tensor("attention_mask"), width);
+  return !rows.empty() && network_->takes(programs.at(stage), rows) ? rows : Batch();
+}
+
 Loss Exported::run_step(Stage stage, const Batch& given, const std::string& split) {
   const detail::Manifest& manifest = network_->manifest();
   if (!manifest.steps.contains(stage))
@@ -198,8 +251,11 @@ Loss Exported::run_step(Stage stage, const Batch& given, const std::string& spli
       metrics_.has_any(split) ||
       std::ranges::any_of(manifest.steps.at(stage).logs,
                           [](const auto& logged) { return logged.metric != nullptr; });
-  const auto [results, terms] = network_->run(stage, agreement_->for_graph(stage, given),
-                                              /*needs_only_scalars=*/!has_metrics);
+  const Batch whole = agreement_->for_graph(stage, given);
+  const Batch rows = has_metrics ? Batch() : packed(stage, given);
+  const auto [results, terms] =
+      rows.empty() ? network_->run(stage, whole, /*needs_only_scalars=*/!has_metrics)
+                   : network_->run(manifest.packed.at(stage), rows, /*needs_only_scalars=*/true);
   const std::string name = loss_name(results);
   if (name.empty() && (stage == Stage::fit || !manifest.logs_itself)) {
     throw InputError(network_->message(fmt::format(
@@ -245,6 +301,12 @@ void Exported::test_step(const Batch& batch, int64_t /*index*/) {
 }
 
 Batch Exported::predict_step(const Batch& batch, int64_t /*index*/) {
+  if (generator_ && answer_end_)
+    return {{"answer", generator_->answer(batch.on_host("input_ids"), *answer_end_)}};
+  if (generator_ && batch.size() == 1 && !batch.contains("y")) {
+    const at::Tensor prompt = batch.on_host("x");
+    return {{"tokens", at::cat({prompt, generator_->answer(prompt, {})}, 1)}};
+  }
   if (!network_->manifest().steps.contains(Stage::predict))
     throw detail::MissingStep(*this, "predict_step");
   const Batch results = network_->predict(agreement_->for_graph(Stage::predict, batch));

@@ -133,6 +133,8 @@ class Fuser {
                     .modules = last.modules,
                     .reads_activations = last.reads_activations};
     for (const auto& [place, operand] : match.captured) fused.operands[place] = operand;
+    if (fusion.may_round)
+      fused.operands.back().constant = static_cast<bool>(are_factors_[last.first_result]);
     std::set<size_t> inner_values;
     for (const size_t place : match.nodes) {
       GraphNode& part = fused.parts.emplace_back(graph_.nodes[place]);
@@ -156,10 +158,29 @@ class Fuser {
   Matcher matcher_{graph_};
   std::vector<std::vector<size_t>> readers_;
   std::vector<bool> is_output_;
+  std::vector<bool> are_factors_ = autocast_factors(graph_);
   std::vector<bool> is_taken_ = std::vector<bool>(graph_.nodes.size());
 };
 
 }  // namespace
+
+std::vector<bool> autocast_factors(const Graph& graph) {
+  static const std::set<std::string> kProducts = {
+      "linear",   "addmm", "mm", "matmul", "conv1d", "conv2d", "scaled_dot_product_attention",
+      "embedding"};
+  static const std::set<std::string> kViews = {
+      "contiguous", "expand", "reshape", "slice.Tensor", "t", "transpose.int", "unsqueeze", "view"};
+  std::vector<bool> are_factors(graph.value_count, true);
+  const auto exclude = [&](size_t value) { are_factors[value] = false; };
+  for_each_value(graph.outputs, exclude);
+  for (const GraphNode& node : std::views::reverse(graph.nodes)) {
+    const std::string name = operator_name(node);
+    const bool passes_on = kViews.contains(name) && are_factors[node.first_result];
+    if (!passes_on && !kProducts.contains(name) && name != "sym_size.int")
+      for_each_value(node.operands, exclude);
+  }
+  return are_factors;
+}
 
 void fuse(Graph& graph) {
   std::vector<const Fusion*> wanted;

@@ -8,6 +8,11 @@ namespace fulmen::detail {
 /// It is for a graph whose nodes have their `last_reads`, and brings those up to date.
 void fuse(Graph& graph);
 
+/// For each value of a graph that is not fused yet, whether nothing but products reads it, perhaps
+/// through views. It may then be rounded to the type of autocast beforehand. An embedding's weight
+/// counts too.
+std::vector<bool> autocast_factors(const Graph& graph);
+
 /// Has each node free the values that nothing after it reads, as soon as Python would.
 void note_last_reads(Graph& graph);
 

@@ -1,14 +1,18 @@
 #include <ATen/ATen.h>
 #include <ATen/InferSize.h>
 #include <ATen/autocast_mode.h>
+#include <fulmen/backend/dispatch.h>
 #include <fulmen/backend/interception.h>
 #include <fulmen/backend/kernels/activations.h>
 #include <fulmen/backend/kernels/batch_norm.h>
 #include <fulmen/backend/kernels/convolution.h>
 #include <fulmen/backend/kernels/flat_values.h>
+#include <fulmen/backend/kernels/linear.h>
 #include <fulmen/backend/kernels/linear_cross_entropy.h>
 #include <fulmen/backend/kernels/rms_norm.h>
+#include <fulmen/backend/kernels/rotary.h>
 #include <fulmen/models/exported/fusions.h>
+#include <fulmen/precision/forward_watch.h>
 
 #include <numbers>
 
@@ -64,6 +68,18 @@ Fusion swiglu() {
   return {call({"silu"}, {capture(0)}) * capture(1), run, 2};
 }
 
+// bfloat16, if the products that read a result would round it to that anyway. Or else `usual`.
+at::ScalarType result_type(const c10::IValue& only_products_read_it, at::ScalarType usual) {
+  const ForwardWatch* watch = ForwardWatch::active();
+  const bool has_other_rules =
+      c10::impl::tls_is_dispatch_key_included(kFloat8Key) ||
+      (watch != nullptr ? watch->rules().has_float32_layers : active_interceptor() != nullptr);
+  const bool rounds = at::autocast::is_autocast_enabled(c10::kCPU)
+                          ? at::autocast::get_autocast_dtype(c10::kCPU) == at::kBFloat16
+                          : watch != nullptr && watch->rules().narrow == at::kBFloat16;
+  return only_products_read_it.toBool() && rounds && !has_other_rules ? at::kBFloat16 : usual;
+}
+
 // As Llama and T5 spell it.
 Fusion rms_norm(bool with_weight) {
   const Pattern squares = call({"pow.Tensor_Scalar"}, {capture(0), exactly(2)});
@@ -72,12 +88,55 @@ Fusion rms_norm(bool with_weight) {
   const auto run = [](Captured in) {
     const at::Tensor& x = in[0].toTensor();
     const at::Tensor& epsilon = in[2].toTensor();
-    if (x.dim() == 0 || !in[1].isIntList() || in[1].toIntVector() != std::vector<int64_t>{-1} ||
+    const at::Tensor weight = tensor_in(in[in[4].isNone() ? 3 : 4]);
+    if (!is_plain_float32(x) || !in[1].isIntList() ||
+        in[1].toIntVector() != std::vector<int64_t>{-1} ||
         !epsilon.unsafeGetTensorImpl()->is_wrapped_number())
       return at::Tensor();
-    return fast_rms_norm(x, {x.size(-1)}, tensor_in(in[3]), epsilon.item<double>());
+    // A model that was exported in bfloat16 rounds before it multiplies by its weight.
+    const at::ScalarType type = in[4].isNone() ? at::kFloat : weight.scalar_type();
+    return rms_norm_as(result_type(in[5], type), x, weight, epsilon.item<double>());
   };
-  return {with_weight ? chain(to_float32(), normalized) * capture(3) : normalized, run, 4};
+  const Pattern rounded = either(
+      {call({"to.dtype"}, {normalized, exactly(static_cast<int>(at::kBFloat16))}) * capture(4),
+       chain(to_float32(), normalized) * capture(3)});
+  return {.pattern = with_weight ? rounded : normalized,
+          .run = run,
+          .place_count = 6,
+          .may_round = true};
+}
+
+// As Llama spells it.
+Fusion rotary_embedding() {
+  const auto half = [](const Pattern& start, const Pattern& end, size_t dim) {
+    return call({"slice.Tensor"}, {capture(0), capture(dim), start, end});
+  };
+  const Pattern second = call({"neg"}, {half(capture(4), exactly(0x1p63), 6)});
+  const Pattern swapped =
+      call({"cat"}, {Pattern::list({second, half(exactly(0), capture(3), 5)}), exactly(-1)});
+  const auto run = [](Captured in) {
+    const at::Tensor& x = in[0].toTensor();
+    const auto is = [&](size_t place, int64_t value) {
+      return in[place].isInt() && in[place].toInt() == value;
+    };
+    if (x.dim() != 4 || x.scalar_type() == at::kHalf || !is(3, x.size(3) / 2) ||
+        !is(4, x.size(3) / 2) || !is(5, 3) || !is(6, 3))
+      return at::Tensor();
+    const at::Tensor& cos = in[1].toTensor();
+    return rotary_embedding_as(result_type(in[7], at::result_type(x, cos)), x, cos,
+                               in[2].toTensor());
+  };
+  return {.pattern = capture(0) * capture(1) + swapped * capture(2),
+          .run = run,
+          .place_count = 8,
+          .may_round = true};
+}
+
+Fusion linear_layer() {
+  const auto run = [](Captured in) {
+    return linear_if_faster(in[0].toTensor(), in[1].toTensor(), tensor_in(in[2]));
+  };
+  return {call({"linear"}, with_captures({}, 0, 2)), run, 3};
 }
 
 // Keys and values that are copied for each head of queries, as `transformers` does under a mask.
@@ -172,12 +231,14 @@ const std::vector<Fusion>& fusions() {
                                                rms_norm(true),
                                                rms_norm(false),
                                                swiglu(),
+                                               rotary_embedding(),
                                                grouped_attention(),
                                                batch_norm<true, true>(),
                                                batch_norm<true, false>(),
                                                batch_norm<false, true>(),
                                                batch_norm<false, false>(),
-                                               output_layer()};
+                                               output_layer(),
+                                               linear_layer()};
   return kFusions;
 }
 

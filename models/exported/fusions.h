@@ -14,6 +14,8 @@ struct Fusion {
   /// Whether it still matches if the graph returns one of the values on its way.
   bool may_skip_outputs = false;
   bool runs_on_gpu = false;
+  /// Its last place is then a flag, which says that only products read its result.
+  bool may_round = false;
 };
 
 /// Of two that match at one node, the earlier is the better.

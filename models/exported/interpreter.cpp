@@ -87,6 +87,13 @@ void refuse_batch_norm_of_one_value(const GraphNode& node, const Values& stack) 
       "data's drop_last, or change its batch_size.");
 }
 
+// A frozen table may be rounded ahead of autocast, which leaves what is looked up in it float32.
+void widen_embedding(const GraphNode& node, Values& results, at::ScalarType weight_type) {
+  if (weight_type != at::kFloat || node.op.value().schema().name() != "aten::embedding") return;
+  if (const at::Tensor rows = results.front().toTensor(); rows.scalar_type() == at::kBFloat16)
+    results.front() = rows.to(at::kFloat);
+}
+
 }  // namespace
 
 Values Interpreter::run(const Graph& graph, Values inputs) const {
@@ -165,6 +172,7 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
     push_operands(node, values, stack);
     if (node.op) {
       call_operator(node, values, stack);
+      widen_embedding(node, stack, weight_type);
     } else if (node.fusion != nullptr) {
       run_fusion(node, stack);
       if (stack.empty()) run_nodes(node.parts, values);

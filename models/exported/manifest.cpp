@@ -31,6 +31,41 @@ Manifest::LoggedValue logged_value_in(const Json& json) {
           metric.value("program", "")};
 }
 
+// The export has listed the settings that differ from transformers' defaults.
+GenerationConfig generation_config_in(const Json& json) {
+  GenerationConfig config;
+  config.positions = optional_in<int64_t>(json, "positions");
+  Json rest = json.at("settings");
+  const auto take = [&]<class T>(const char* key, T& target) {
+    if (!rest.contains(key)) return;
+    const Json& value = rest.at(key);
+    if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+      target = value.is_array() ? value.get<T>() : T{value.get<int64_t>()};
+    } else {
+      target = value.get<T>();
+    }
+    rest.erase(key);
+  };
+  take("decoder_start_token_id", config.decoder_start);
+  take("eos_token_id", config.ends);
+  take("forced_bos_token_id", config.forced_first);
+  take("forced_eos_token_id", config.forced_last);
+  take("suppress_tokens", config.suppressed);
+  take("begin_suppress_tokens", config.suppressed_first);
+  take("max_new_tokens", config.max_new_tokens);
+  take("max_length", config.max_length);
+  take("min_new_tokens", config.min_new_tokens);
+  take("min_length", config.min_length);
+  take("no_repeat_ngram_size", config.no_repeat_ngram_size);
+  take("repetition_penalty", config.repetition_penalty);
+  take("do_sample", config.samples);
+  take("temperature", config.temperature);
+  take("top_k", config.top_k);
+  take("top_p", config.top_p);
+  for (const auto& [key, value] : rest.items()) config.unsupported.push_back(key);
+  return config;
+}
+
 }  // namespace
 
 Manifest Manifest::of(Archive& archive) {
@@ -54,17 +89,22 @@ Manifest Manifest::of(Archive& archive) {
     Step& step = manifest.steps[stage] = {entry.at("program").get<std::string>()};
     for (const Json& logged : entry.at("logs")) step.logs.push_back(logged_value_in(logged));
     step.dims_above_one = entry.value("dims_above_one", step.dims_above_one);
+    if (entry.contains("packed")) manifest.packed[stage] = entry.at("packed").get<std::string>();
   }
   for (const Json& group : json.at("groups")) {
     manifest.groups.push_back({group.at("parameters").get<std::vector<std::string>>(),
                                optional_in<double>(group, "lr"),
                                optional_in<double>(group, "weight_decay")});
   }
+  manifest.is_encoder_decoder = json.value("is_encoder_decoder", false);
   manifest.classes = json.value("classes", manifest.classes);
   manifest.omitted_inputs = json.value("omitted_inputs", manifest.omitted_inputs);
   const Json base = json.value("pretrained", Json::object());
   manifest.pretrained = {base.value("submodule", ""), base.value("name_or_path", ""),
-                         base.value("class", ""), base.value("library", "")};
+                         base.value("class", ""), base.value("library", ""),
+                         base.value("tied", std::vector<std::string>())};
+  if (json.contains("generation"))
+    manifest.generation = generation_config_in(json.at("generation"));
   return manifest;
 }
 

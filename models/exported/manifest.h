@@ -2,6 +2,7 @@
 
 #include <fulmen/data/data_module.h>
 #include <fulmen/metrics/metric.h>
+#include <fulmen/models/exported/generation_config.h>
 #include <fulmen/models/exported/pretrained_base.h>
 #include <fulmen/trainer/metrics.h>
 
@@ -41,7 +42,12 @@ struct Manifest {
 
   /// True for the steps of a LightningModule, which log what they like.
   bool logs_itself = false;
+  bool is_encoder_decoder = false;
   std::map<Stage, Step> steps;
+  /// The stages that also have a program for packed rows. See packing.h.
+  std::map<Stage, std::string> packed;
+  /// Set if the archive has the programs "start" and "next". See generation.h.
+  std::optional<GenerationConfig> generation;
   std::vector<Group> groups;
   /// What each output of a classifier means, if it says.
   std::vector<std::string> classes;

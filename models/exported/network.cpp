@@ -1,11 +1,15 @@
 #include <fmt/format.h>
 #include <fulmen/backend/device/backlog.h>
+#include <fulmen/backend/shared_storage.h>
+#include <fulmen/core/file_backed.h>
 #include <fulmen/core/text.h>
 #include <fulmen/models/exported/fuse.h>
 #include <fulmen/models/exported/interpreter.h>
 #include <fulmen/models/exported/module_tree.h>
 #include <fulmen/models/exported/network.h>
 #include <fulmen/precision/recompute.h>
+
+#include <set>
 
 namespace fulmen::detail {
 namespace {
@@ -38,29 +42,67 @@ std::map<std::string, std::shared_ptr<Program>> read_metric_programs(
   return programs;
 }
 
+// The parameters that are read only by products and embeddings, in all programs.
+std::vector<at::Tensor> only_multiplied(const std::vector<std::shared_ptr<Program>>& programs) {
+  std::map<const void*, at::Tensor> by_storage;
+  std::set<const void*> excluded;
+  for (const auto& program : programs) {
+    const std::vector<bool> are_factors = autocast_factors(program->graph);
+    for (size_t index = 0; index < program->inputs.size(); ++index) {
+      const auto& [kind, name, tensor] = program->inputs[index];
+      if (!tensor.defined()) continue;
+      const at::Tensor& first = by_storage.try_emplace(storage_of(tensor), tensor).first->second;
+      if (kind != Program::Input::Kind::parameter || !are_factors[index] ||
+          !first.is_same(tensor) || tensor.dim() < 2 || !tensor.is_contiguous())
+        excluded.insert(storage_of(tensor));
+    }
+  }
+  std::vector<at::Tensor> weights;
+  for (const auto& [storage, tensor] : by_storage) {
+    if (!excluded.contains(storage)) weights.push_back(tensor);
+  }
+  return weights;
+}
+
 }  // namespace
 
-Network::Network(std::filesystem::path path, torch::nn::Module& owner,
-                 const std::map<std::string, std::string>& renamed)
-    : path_(std::move(path)), owner_(owner) {
-  std::vector<std::string> arguments;
-  with_archive(path_, [&](Archive& archive) {
-    manifest_ = Manifest::of(archive);
-    std::map<std::string, std::shared_ptr<Program>> by_name;
-    std::vector<std::shared_ptr<Program>> programs;
-    for (const auto& [stage, step] : manifest_.steps) {
-      std::shared_ptr<Program>& program = by_name[step.program];
-      if (!program) {
-        programs.push_back(program = std::make_shared<Program>(archive, step.program, renamed));
-        std::ranges::move(program->signature.argument_names(), std::back_inserter(arguments));
-      }
-      programs_[stage] = program;
-      for (const size_t dim : step.dims_above_one) program->signature.refuse_size_one(dim);
+void Network::read(Archive& archive, torch::nn::Module& owner,
+                   const std::map<std::string, std::string>& renamed) {
+  manifest_ = Manifest::of(archive);
+  std::map<std::string, std::shared_ptr<Program>> by_name;
+  std::vector<std::shared_ptr<Program>> programs;
+  const auto program_named = [&](const std::string& name, const decltype(renamed)& names) {
+    std::shared_ptr<Program>& program = by_name[name];
+    if (!program) programs.push_back(program = std::make_shared<Program>(archive, name, names));
+    return program;
+  };
+  for (const auto& [stage, step] : manifest_.steps) {
+    programs_[stage] = program_named(step.program, renamed);
+    for (const size_t dim : step.dims_above_one) programs_[stage]->signature.refuse_size_one(dim);
+  }
+  for (const auto& [stage, name] : manifest_.packed) variants_[name] = program_named(name, {});
+  for (const char* name : {"start", "next"}) {
+    if (manifest_.generation) variants_[name] = program_named(name, {});
+  }
+  register_tensors(owner, programs);
+  multiplied_ = only_multiplied(programs);
+  for (const auto& program : programs) fuse(program->graph);
+  metric_programs_ = read_metric_programs(archive, manifest_, owner, renamed);
+  for (const auto& [name, program] : metric_programs_) programs.push_back(program);
+  for (const auto& program : programs) {
+    for (const Program::Input& input : program->inputs) {
+      if (input.kind != Program::Input::Kind::parameter) bring_into_memory(input.tensor);
     }
-    register_tensors(owner, programs);
-    for (const auto& program : programs) fuse(program->graph);
-    metric_programs_ = read_metric_programs(archive, manifest_, owner, renamed);
-  });
+  }
+}
+
+Network::Network(std::filesystem::path path, torch::nn::Module& owner,
+                 const std::map<std::string, std::string>& renamed, bool borrows)
+    : path_(std::move(path)), owner_(owner) {
+  with_archive(path_, [&](Archive& archive) { read(archive, owner, renamed); }, borrows);
+  std::vector<std::string> arguments;
+  for (const auto& [stage, program] : programs_)
+    std::ranges::move(program->signature.argument_names(), std::back_inserter(arguments));
   for (const auto& [argument, batch_name] : renamed) {
     if (std::ranges::count(arguments, argument) > 0) continue;
     throw OptionError("inputs", printable(fmt::format("has '{}', which the graph does not take. {}",
@@ -75,7 +117,15 @@ Network::Network(std::filesystem::path path, torch::nn::Module& owner,
 }
 
 at::ScalarType Network::weight_type() const {
-  return largest_weight_.defined() ? largest_weight_.scalar_type() : at::kFloat;
+  return kept_type_.value_or(largest_weight_.defined() ? largest_weight_.scalar_type()
+                                                       : at::kFloat);
+}
+
+std::vector<at::Tensor> Network::autocast_weights() const {
+  std::vector<at::Tensor> weights = multiplied_;
+  std::erase_if(weights,
+                [](const at::Tensor& weight) { return weight.scalar_type() != at::kFloat; });
+  return weights;
 }
 
 std::string Network::message(std::string_view text) const {
@@ -90,7 +140,9 @@ void Network::check(Stage stage, const Batch& batch, std::string_view what) cons
   }
 }
 
-void Network::widen() {
+void Network::prepare(bool keeps_types) {
+  kept_type_.reset();
+  if (!keeps_types) return;
   const auto widen_one = [](const at::Tensor& tensor) {
     if (c10::isReducedFloatingType(tensor.scalar_type())) tensor.set_data(tensor.to(at::kFloat));
   };
@@ -98,9 +150,12 @@ void Network::widen() {
   for (const at::Tensor& weight : owner_.parameters()) {
     if (weight.requires_grad()) widen_one(weight);
   }
+  kept_type_ = weight_type();
   if (!c10::isReducedFloatingType(exported_type_) || weight_type() != at::kFloat) return;
   for (const at::Tensor& buffer : owner_.buffers()) widen_one(buffer);
   for (const auto& [stage, program] : programs_)
+    replace_type(program->graph.nodes, exported_type_, at::kFloat);
+  for (const auto& [name, program] : variants_)
     replace_type(program->graph.nodes, exported_type_, at::kFloat);
 }
 
@@ -127,8 +182,11 @@ bool Network::protects_buffers(const Program& program) const {
 std::vector<c10::IValue> Network::inputs_for(const Program& program, const Batch& batch,
                                              c10::Device device) const {
   using Kind = Program::Input::Kind;
+  // A cache of keys and values stays in the types that it was computed in.
+  const bool converts_floats =
+      weight_type() == exported_type_ && !program.signature.takes("cache_0");
   const std::vector<at::Tensor> arguments =
-      program.signature.arguments_from(batch, weight_type() == exported_type_);
+      program.signature.arguments_from(batch, converts_floats);
   std::vector<c10::IValue> inputs;
   auto argument = arguments.begin();
   for (const auto& [kind, name, tensor] : program.inputs) {
@@ -150,6 +208,21 @@ Network::Results Network::run(Stage stage, const Batch& batch, bool needs_only_s
                              : batch.empty()           ? c10::Device(c10::kCPU)
                                                        : batch.begin()->second.device();
   return run(programs_.at(stage), batch, device, needs_only_scalars);
+}
+
+Network::Results Network::run(const std::string& program, const Batch& batch,
+                              bool needs_only_scalars) {
+  const c10::Device device = largest_weight_.device();
+  return run(variants_.at(program), uploaded(batch, device), device, needs_only_scalars);
+}
+
+bool Network::takes(const std::string& program, const Batch& batch) const {
+  try {
+    variants_.at(program)->signature.arguments_from(batch, /*converts_floats=*/false);
+  } catch (const InputError&) {
+    return false;
+  }
+  return true;
 }
 
 std::vector<at::Tensor> Network::loss_terms_on_host(Stage stage, const Batch& batch) const {

@@ -68,6 +68,10 @@ bool Matcher::matches(const Pattern& pattern, const Operand& operand, Match& mat
       return is_new || (is_value && known->second.kind == operand.kind &&
                         known->second.value == operand.value);
     }
+    case Pattern::Kind::list:
+      return std::ranges::equal(
+          pattern.operands, operand.items,
+          [&](const Pattern& item, const Operand& own) { return matches(item, own, match); });
     case Pattern::Kind::either:
       return std::ranges::any_of(pattern.operands, [&](const Pattern& choice) {
         return try_to_match(choice, operand, match);

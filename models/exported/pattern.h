@@ -9,7 +9,7 @@ namespace fulmen::detail {
 
 /// A tree of operators, to be looked for in a graph.
 struct Pattern {
-  enum class Kind : uint8_t { anything, capture, constant, call, either, chain };
+  enum class Kind : uint8_t { anything, capture, constant, call, list, either, chain };
 
   /// Any operand.
   Pattern() = default;
@@ -22,6 +22,7 @@ struct Pattern {
   static Pattern call(std::set<std::string> names, std::vector<Pattern> operands) {
     return {Kind::call, 0, std::move(names), std::move(operands)};
   }
+  static Pattern list(std::vector<Pattern> items) { return {Kind::list, 0, {}, std::move(items)}; }
   /// The first of these that matches.
   static Pattern either(std::vector<Pattern> choices) {
     return {Kind::either, 0, {}, std::move(choices)};

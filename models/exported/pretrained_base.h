@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace fulmen::detail {
 
@@ -13,6 +14,8 @@ struct PretrainedBase {
   std::string class_name;
   /// The Python module that has the class.
   std::string library;
+  /// The weights that are tied to others, and so are not in its folder.
+  std::vector<std::string> tied;
 
   bool has_task_head() const {
     return class_name.ends_with("Classification") || class_name.ends_with("QuestionAnswering");
