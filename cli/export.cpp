@@ -3,13 +3,14 @@
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/peft_folder.h>
+#include <fulmen/cli/transformers_folder.h>
 #include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
-#include <fulmen/data/text/text_data.h>
+#include <fulmen/data/has_tokenizer.h>
 #include <fulmen/models/exported/archive.h>
 #include <fulmen/models/exported/exported.h>
 #include <fulmen/models/gpt.h>
@@ -61,8 +62,8 @@ FoundCheckpoint checkpoint_to_export(Node given, const Catalog& catalog,
 
 // Prefers the checkpoint's config to a config file, which lacks the options that were given on the
 // command line for training, such as n_head.
-Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog,
-                           bool with_any_data = false) {
+Config model_config(Node given, const FoundCheckpoint& checkpoint, const Catalog& catalog,
+                    bool with_data = false) {
   Node tree = Node::map(given.where);
   if (checkpoint.state.contains("config")) {
     Node saved = saved_config(checkpoint);
@@ -71,11 +72,10 @@ Config model_and_tokenizer(Node given, const FoundCheckpoint& checkpoint, const 
     keep_typed_values(given);
   }
   merge_config(tree, std::move(given));
-  const bool has_text = lowercase(class_named_by(nearest_node(tree, "data"))).ends_with("textdata");
   const bool has_base = needs_base(checkpoint.state.part("model"));
   std::erase_if(tree.children, [&](const Node& section) {
     const bool gives_base = section.key.starts_with("weights_") || section.key == "seed_everything";
-    return section.key != "model" && !(section.key == "data" && (has_text || with_any_data)) &&
+    return section.key != "model" && !(section.key == "data" && with_data) &&
            !(gives_base && has_base);
   });
   return {tree, catalog};
@@ -90,7 +90,7 @@ class TrainedModel {
         catalog_(catalog) {}
 
   const Config& config() {
-    if (!config_) config_.emplace(model_and_tokenizer(tree_, checkpoint, catalog_));
+    if (!config_) config_.emplace(model_config(tree_, checkpoint, catalog_));
     return *config_;
   }
 
@@ -100,7 +100,8 @@ class TrainedModel {
     seed_everything(config().seed);
     module_ = config().model->build();
     check(*module_, "model");
-    if (module_->parameters().empty()) build_layers_for_data();
+    if (const auto data = module_->parameters().empty() ? restored_data() : nullptr)
+      module_->configure_for_data(data->data_info());
     if (const auto& path = config().weights_path) {
       // An earlier run's adapters are no part of the base.
       load_weights(*module_, without_adapters(read_weights(*path, config().weights_prefix)), *path,
@@ -127,23 +128,32 @@ class TrainedModel {
                         {FixedOption::Kind::value, FixedOption::Kind::content});
   }
 
-  bool is_named(std::string_view model) const {
-    const State& saved = checkpoint.state;
-    const std::string key = "settings.model.class_path";
-    return (saved.contains(key) ? saved.text(key) : nearest_node(tree_, "model.class_path").text) ==
-           model;
+  std::string class_of(const std::string& section) const {
+    const std::string key = section + ".class_path";
+    return checkpoint.state.contains("settings." + key) ? checkpoint.state.text("settings." + key)
+                                                        : nearest_node(tree_, key).text;
+  }
+  bool is_named(std::string_view model) const { return class_of("model") == model; }
+
+  /// Null for data that prepares no inputs, whose files or class may well be missing here.
+  std::unique_ptr<DataModule> preprocessing() {
+    const std::set<std::string> known = {"ChatData", "ImageFolderData", "PromptAnswerData",
+                                         "TextClassificationData", "TextData"};
+    std::unique_ptr<DataModule> data = known.contains(class_of("data")) ? restored_data() : nullptr;
+    if (data) check(*data, "data");
+    return data;
   }
 
   const FoundCheckpoint checkpoint;
 
  private:
-  void build_layers_for_data() {
-    const Config whole = model_and_tokenizer(tree_, checkpoint, catalog_, /*with_any_data=*/true);
-    if (!whole.data) return;
-    const std::unique_ptr<DataModule> data = whole.data->build();
+  std::unique_ptr<DataModule> restored_data() {
+    const Config whole = model_config(tree_, checkpoint, catalog_, /*with_data=*/true);
+    if (!whole.data) return nullptr;
+    std::unique_ptr<DataModule> data = whole.data->build();
     const SafetensorsFile file(checkpoint.path);
     data->load_state_dict(read_checkpoint(file, Contents::for_evaluation).part("data"));
-    module_->configure_for_data(data->data_info());
+    return data;
   }
 
   Node tree_;
@@ -217,18 +227,23 @@ void write_adapters(TrainedModel& trained, const ExportOptions& options) {
 }
 
 void write_for_transformers(TrainedModel& trained, const fs::path& folder) {
+  if (const auto* exported = dynamic_cast<const Exported*>(trained.module())) {
+    return write_transformers_folder(folder, *exported,
+                                     with_adapters_merged(trained.whole_weights()),
+                                     trained.preprocessing().get());
+  }
   const auto* gpt = dynamic_cast<const Gpt*>(trained.module());
   if (gpt == nullptr) {
     throw OptionError(
         "output",
-        "names a folder for transformers, which takes a config whose model is Gpt. For "
+        "names a folder for transformers, which takes a config whose model is Exported or Gpt. For "
         "plain weights, end the name in .safetensors; for LoRA's adapters, pass --adapters true.");
   }
   load_weights(*gpt, with_adapters_merged(trained.whole_weights()), trained.checkpoint.path);
-  const auto data = trained.config().data ? trained.config().data->build() : nullptr;
-  if (data) trained.check(*data, "data");
+  const std::unique_ptr<DataModule> data = trained.preprocessing();
   gpt->save_pretrained(folder);
-  if (const auto* text = dynamic_cast<const TextData*>(data.get())) text->save_tokenizer(folder);
+  if (const auto* text = dynamic_cast<const HasTokenizer*>(data.get()))
+    text->save_tokenizer(folder);
 }
 
 }  // namespace

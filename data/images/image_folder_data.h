@@ -43,6 +43,7 @@ class ImageFolderData : public detail::BuiltInData {
   void load_state_dict(const State& state) override;
   void load_split(const State& state) override;
   std::vector<detail::FixedOption> fixed_options() const override;
+  const ImageTransformOptions& transform() const { return options_.transform; }
 
  private:
   /// Lists and checks a folder once.

@@ -66,7 +66,7 @@ ImageTransform::ImageTransform(const ImageTransformOptions& options, bool is_tra
     : options_(options),
       crop_(is_training ? options.train_crop : options.eval_crop),
       is_training_(is_training) {
-  if (!options_.resize) options_.resize = options.size * 256 / 224;
+  options_.resize = options.resized_edge();
   if (options_.resize < options.size)
     throw OptionError("data.resize", "is below size, which is cropped from it. Raise it.");
   for (const auto& [name, range] : {std::pair("scale", options.scale), {"ratio", options.ratio}}) {

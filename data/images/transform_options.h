@@ -21,6 +21,7 @@ struct ImageTransformOptions {
   std::array<double, 3> std = {0.229, 0.224, 0.225};
 
   void describe(Schema& schema);
+  int64_t resized_edge() const { return resize.value_or(size * 256 / 224); }
 };
 
 }  // namespace fulmen
