@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <fulmen/backend/kernels/products.h>
 #include <fulmen/data/images/image_folder_data.h>
 #include <fulmen/fulmen.h>
@@ -29,6 +30,20 @@ struct Stopwatch : Callback {
     print(fmt::format(R"({{"seconds": {}, "loss": {}, "ended": {}}})", seconds_since(start) / steps,
                       last_loss,
                       Duration(std::chrono::system_clock::now().time_since_epoch()).count()));
+  }
+
+  void on_predict_batch_start(Context& /*context*/, const Batch& /*batch*/,
+                              int64_t /*index*/) override {
+    start = Clock::now();
+  }
+  void on_predict_batch_end(Context& /*context*/, const Batch& prediction, const Batch& /*batch*/,
+                            int64_t index) override {
+    if (index != warm_up) return;
+    const double seconds = seconds_since(start);
+    const at::Tensor tokens = prediction.begin()->second;
+    print(
+        fmt::format(R"({{"seconds": {}, "tokens": [{}]}})", seconds,
+                    fmt::join(std::span(tokens.const_data_ptr<int64_t>(), tokens.numel()), ", ")));
   }
 
   int64_t warm_up;

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import language_models
 import real_size
 from harness import (
     FEW_ROUNDS,
@@ -153,7 +154,7 @@ class CpuCase(Case):
 
 def main() -> None:
     known = ["update", "mlp", "gpt", "lstm", "resnet", "start", "ranks", "zero"]
-    known += real_size.CASES
+    known += real_size.CASES + language_models.CASES
     if unknown := set(sys.argv[3:]) - set(known):
         sys.exit(f"There is no case {', '.join(unknown)}. Choose from: {', '.join(known)}, memory.")
     threads = os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
@@ -166,6 +167,8 @@ def main() -> None:
             if name in real_size.CASES:
                 with tempfile.TemporaryDirectory() as own:
                     getattr(real_size.Bench(BENCH, sys.argv[2], Path(own)), name)()
+            elif name in language_models.CASES:
+                getattr(language_models.LanguageBench(BENCH, sys.argv[2], Path(folder)), name)()
             elif name == "update":
                 compare_updates(lightning)
             elif name == "start":
