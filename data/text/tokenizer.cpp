@@ -74,6 +74,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& path) {
   for (const Vocabulary::Token& token : vocabulary.tokens) bytes_of_id_[token.id] = token.bytes;
   for (const Vocabulary::Token& token : vocabulary.added) {
     bytes_of_id_[token.id] = token.bytes;
+    if (token.is_special) special_.insert(token.id);
     if (!pipeline_.word_piece || !token.is_normalized) added_.add(token);
   }
 }
@@ -109,6 +110,16 @@ std::string Tokenizer::decode(const at::Tensor& tokens) const {
     model_->append(found != bytes_of_id_.end() ? found->second : "\xEF\xBF\xBD", text);
   }
   return printable(text);
+}
+
+std::string Tokenizer::decode(const at::Tensor& tokens, bool skips_special) const {
+  const at::Tensor ids = tokens.to(at::kCPU, at::kLong).contiguous();
+  std::string text;
+  for (const int64_t id : std::span(ids.const_data_ptr<int64_t>(), ids.numel())) {
+    if (bytes_of_id_.contains(id) && !(skips_special && special_.contains(id)))
+      model_->append(bytes_of_id_.at(id), text);
+  }
+  return text;
 }
 
 const Pipeline::Template& Tokenizer::template_for(bool is_pair) const {

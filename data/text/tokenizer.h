@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace fulmen::detail {
 
@@ -23,6 +24,8 @@ class Tokenizer {
   std::vector<int32_t> encode(std::string_view text);
   /// Safe to print. An id that is no token gives U+FFFD.
   std::string decode(const at::Tensor& tokens) const;
+  /// As transformers' `decode(ids, skip_special_tokens=...)`, so with any control characters.
+  std::string decode(const at::Tensor& tokens, bool skips_special) const;
 
   /// What the model wants around one text, or around a pair. Throws InputError if that is unknown.
   const Pipeline::Template& template_for(bool is_pair) const;
@@ -34,6 +37,7 @@ class Tokenizer {
   std::unique_ptr<TokenModel> model_;
   AddedTokens added_;
   std::unordered_map<int64_t, std::string> bytes_of_id_;
+  std::unordered_set<int64_t> special_;
   Pipeline pipeline_;
   Vocabulary::Roles roles_;
   uint64_t checksum_ = 0;

@@ -72,8 +72,9 @@ void refuse_stripping(const Json& token, const std::string& content, const fs::p
 void add_literal(Vocabulary& vocabulary, const Json& token, const Json& id, const fs::path& path) {
   const auto content = token.at("content").get<std::string>();
   refuse_stripping(token, content, path);
-  if (!content.empty())
-    vocabulary.added.push_back({content, token_id(id, path), is_set(token, "normalized")});
+  if (content.empty()) return;
+  vocabulary.added.push_back(
+      {content, token_id(id, path), is_set(token, "normalized"), is_set(token, "special")});
 }
 
 void read_whole_tokenizer(Vocabulary& vocabulary, const Json& file, const fs::path& path) {

@@ -13,6 +13,7 @@ struct Vocabulary {
     int32_t id;
     /// An added token that is looked for after the normalizer has run.
     bool is_normalized = false;
+    bool is_special = true;
   };
   struct Roles {
     std::optional<int32_t> end_of_text;
