@@ -10,13 +10,38 @@ namespace {
 using TemplatePart = detail::Pipeline::Part;
 
 // transformers' "longest_first": the longer text loses tokens until both are equally long.
-void truncate_pair(std::vector<int32_t>& first, std::vector<int32_t>& second, size_t room) {
+void truncate_pair(std::vector<int32_t>& first, std::vector<int32_t>& second, size_t room,
+                   bool from_left) {
   if (first.size() + second.size() <= room) return;
+  const auto cut = [&](std::vector<int32_t>& ids, size_t size) {
+    if (from_left) ids.erase(ids.begin(), ids.end() - static_cast<int64_t>(size));
+    ids.resize(size);
+  };
   const bool is_first_longer = first.size() > second.size();
   std::vector<int32_t>& shorter = is_first_longer ? second : first;
-  shorter.resize(std::min(shorter.size(), room / 2));
-  (is_first_longer ? first : second).resize(room - shorter.size());
+  cut(shorter, std::min(shorter.size(), room / 2));
+  cut(is_first_longer ? first : second, room - shorter.size());
 }
+
+// Moves the padding of each row from its end to its start.
+class PaddedOnTheLeft : public Dataset {
+ public:
+  explicit PaddedOnTheLeft(std::shared_ptr<const Dataset> samples) : samples_(std::move(samples)) {}
+
+  int64_t size() const override { return samples_->size(); }
+  std::string source() const override { return samples_->source(); }
+
+  Batch load(std::span<const int64_t> rows, uint64_t seed) const override {
+    Batch batch = samples_->load(rows, seed);
+    const at::Tensor order = batch["attention_mask"].argsort(/*stable=*/true, /*dim=*/1);
+    for (const char* name : {"input_ids", "attention_mask", "token_type_ids"})
+      batch.set(name, batch[name].gather(1, order));
+    return batch;
+  }
+
+ private:
+  std::shared_ptr<const Dataset> samples_;
+};
 
 void add_in_template(detail::TokenRows& samples, const detail::Pipeline::Template& parts,
                      const std::vector<int32_t>& first, const std::vector<int32_t>& second) {
@@ -60,6 +85,17 @@ TextClassificationData::TextClassificationData(const Options& options)
       tokenizer_(std::make_shared<detail::Tokenizer>(options_.tokens.tokenizer)) {
   if (options_.text == options_.target || options_.text_pair == options_.target)
     throw OptionError("data.target", "names the column of the text. Name that of the labels.");
+  const auto& parts = tokenizer_->template_for(options_.text_pair.has_value());
+  if (!std::ranges::is_sorted(parts, {}, &TemplatePart::type_id) ||
+      std::ranges::any_of(parts, [](const TemplatePart& part) { return part.type_id > 1; })) {
+    throw OptionError("data.tokenizer",
+                      "has a post_processor whose type ids are not 0 and then 1. Tokenize in "
+                      "Python, and save the ids for TensorData.");
+  }
+}
+
+void TextClassificationData::save_tokenizer(const std::filesystem::path& folder) const {
+  detail::copy_vocabulary(options_.tokens.tokenizer, folder);
 }
 
 detail::TableRequest TextClassificationData::request(detail::Split split) const {
@@ -101,7 +137,7 @@ std::shared_ptr<const Dataset> TextClassificationData::dataset_of(detail::TableR
         tokenizer_->encode(second_column ? table.text(row, *second_column) : "");
     if (first.empty()) empty.push_back(row);
     samples->count_tokens(row, std::ssize(first) + std::ssize(second) + special);
-    truncate_pair(first, second, room);
+    truncate_pair(first, second, room, tokenizer_->pipeline().truncates_left);
     add_in_template(*samples, parts, first, second);
     progress.advance(1);
   }
@@ -110,6 +146,7 @@ std::shared_ptr<const Dataset> TextClassificationData::dataset_of(detail::TableR
                      table.place(empty.front()), empty.size()));
   }
   samples->report_long_rows(table);
+  if (tokenizer_->pipeline().pads_left) return std::make_shared<PaddedOnTheLeft>(samples);
   return samples;
 }
 

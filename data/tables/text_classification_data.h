@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/data/has_tokenizer.h>
 #include <fulmen/data/tables/table_module.h>
 #include <fulmen/data/tables/token_options.h>
 
@@ -27,11 +28,12 @@ struct TextClassificationDataOptions {
 
 /// Labelled texts from a table or JSON Lines. A batch has the names that transformers uses:
 /// "input_ids", "attention_mask", "token_type_ids" and "labels".
-class TextClassificationData : public detail::TableModule {
+class TextClassificationData : public detail::TableModule, public detail::HasTokenizer {
  public:
   using Options = TextClassificationDataOptions;
   explicit TextClassificationData(const Options& options);
   std::vector<detail::FixedOption> fixed_options() const override;
+  void save_tokenizer(const std::filesystem::path& folder) const override;
 
  private:
   std::vector<std::string> input_columns(const detail::Table& table,

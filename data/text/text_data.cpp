@@ -196,9 +196,11 @@ std::optional<std::string> TextData::render(const Batch& prediction) const {
 }
 
 void TextData::save_tokenizer(const std::filesystem::path& folder) const {
-  detail::create_folder(folder);
-  options_.tokenizer ? detail::copy_vocabulary(*options_.tokenizer, folder)
-                     : detail::write_byte_vocabulary(folder);
+  if (options_.tokenizer) {
+    detail::copy_vocabulary(*options_.tokenizer, folder);
+  } else {
+    detail::write_byte_vocabulary(folder);
+  }
 }
 
 }  // namespace fulmen

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/data/built_in_data.h>
+#include <fulmen/data/has_tokenizer.h>
 #include <fulmen/data/text/text_holdout.h>
 
 namespace fulmen {
@@ -28,7 +29,7 @@ struct TextDataOptions {
 ///
 /// Validation and test cover every token of the last `val_fraction` once; the targets that pad the
 /// last block are `kIgnoredTarget`. Prediction has one batch for each prompt.
-class TextData : public detail::BuiltInData {
+class TextData : public detail::BuiltInData, public detail::HasTokenizer {
  public:
   using Options = TextDataOptions;
   /// The target that LibTorch's cross-entropy ignores by default.
@@ -49,7 +50,7 @@ class TextData : public detail::BuiltInData {
 
   const Options& options() const { return options_; }
   /// Writes the files of a tokenizer that gives `transformers` the same tokens, bytes or not.
-  void save_tokenizer(const std::filesystem::path& folder) const;
+  void save_tokenizer(const std::filesystem::path& folder) const override;
 
  private:
   detail::TextHoldout::Text read_text();

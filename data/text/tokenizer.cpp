@@ -1,42 +1,89 @@
 #include <fmt/format.h>
-#include <fulmen/core/error.h>
-#include <fulmen/core/random.h>
 #include <fulmen/core/text.h>
-#include <fulmen/data/fingerprint.h>
-#include <fulmen/data/text/byte_pairs.h>
+#include <fulmen/data/text/characters.h>
+#include <fulmen/data/text/stages.h>
 #include <fulmen/data/text/tokenizer.h>
-#include <fulmen/data/text/word_pieces.h>
+#include <fulmen/data/text/tokenizer_checksum.h>
+#include <fulmen/data/text/tokenizer_reader.h>
 
-#include <algorithm>
+#include <span>
 
 namespace fulmen::detail {
 namespace {
 
-uint64_t checksum_of_vocabulary(const Vocabulary& vocabulary) {
-  // By id, since a file may list its tokens in any order, and a special one twice.
-  std::map<int32_t, std::string_view> by_id;
-  for (const auto* tokens : {&vocabulary.tokens, &vocabulary.added}) {
-    for (const Vocabulary::Token& token : *tokens) by_id[token.id] = token.bytes;
+// The last few places before `limit` where a word ends, from the back. Those before a space come
+// first, since only there can a tokenizer that prepends a space start again.
+std::vector<size_t> ends_of_words(std::string_view text, size_t limit) {
+  constexpr size_t kMostOfAKind = 6;
+  std::vector<size_t> spaced;
+  std::vector<size_t> others;
+  std::string_view before = text.substr(0, limit);
+  bool is_guarded = false;
+  for (int32_t after = 'a'; !before.empty() && spaced.size() < kMostOfAKind;) {
+    const size_t place = before.size();
+    const int32_t code = take_last_character(before);
+    if (is_word_character(code) && !is_word_character(after)) {
+      std::vector<size_t>& ends = after == ' ' ? spaced : others;
+      // The last word is passed over, so that one more stands between a cut and later text.
+      if (std::exchange(is_guarded, true) && ends.size() < kMostOfAKind) ends.push_back(place);
+    }
+    after = code;
   }
-  const Pipeline& stages = vocabulary.pipeline;
-  uint64_t hash = static_cast<uint64_t>(stages.digits);
-  for (const auto& [id, bytes] : by_id) hash = fingerprint(bytes, mix(hash, id));
-  for (const auto& [left, right] : vocabulary.merges)
-    hash = fingerprint(right, fingerprint(left, hash));
-  for (const auto* parts : {&stages.single, &stages.pair}) {
-    for (const auto& [id, type_id] : *parts) hash = mix(mix(hash, id), type_id);
-  }
-  if (const auto& pieces = stages.word_piece) {
-    hash = fingerprint(
-        fmt::format("{} {} {} {} {} {} {}", pieces->cleans_text, pieces->splits_chinese,
-                    pieces->lowercases, pieces->strips_accents.value_or(pieces->lowercases),
-                    pieces->unknown, pieces->prefix, pieces->most_letters),
-        hash);
-  }
-  return hash;
+  spaced.insert(spaced.end(), others.begin(), others.end());
+  return spaced;
+}
+
+// Without its last character, which may be cut off.
+std::string_view whole_characters(std::string_view text) {
+  while (!text.empty() && !starts_character(text.back())) text.remove_suffix(1);
+  return text.substr(0, std::max<size_t>(text.size(), 1) - 1);
 }
 
 }  // namespace
+
+struct Tokenizer::Stages {
+  explicit Stages(const std::filesystem::path& source)
+      : path(source), spec(read_tokenizer(source)), checksum(checksum_of_tokenizer(spec)) {
+    with_tokenizer_path(path, [&] {
+      encoder = with_added_tokens(spec, with_pre_tokenizer(spec.pre_tokenizer, make_model(spec)));
+      decoder = make_decoder(spec);
+    });
+    for (const auto& [text, id] : spec.vocabulary.ids) tokens[id] = text;
+    for (int64_t id = 0; const ScoredToken& token : spec.vocabulary.scores)
+      tokens[id++] = token.text;
+    for (const AddedToken& token : spec.vocabulary.added()) {
+      tokens[token.id] = token.text;
+      longest_added = std::max(longest_added, token.text.size());
+    }
+  }
+
+  void encode(std::string_view text, std::vector<int32_t>& ids) const {
+    if (!text.empty()) with_tokenizer_path(path, [&] { encoder({text, /*is_first=*/true}, ids); });
+  }
+
+  std::string decode(const at::Tensor& tensor, bool skips_special, bool marks_unknown) const {
+    const at::Tensor ids = tensor.to(at::kCPU, at::kLong).contiguous();
+    std::vector<std::string> texts;
+    for (const int64_t id : std::span(ids.const_data_ptr<int64_t>(), ids.numel())) {
+      const auto found = tokens.find(id);
+      if (found == tokens.end()) {
+        if (marks_unknown) texts.emplace_back(kReplacementCharacter);
+        continue;
+      }
+      const AddedToken* added = skips_special ? spec.vocabulary.find_added(found->second) : nullptr;
+      if (added == nullptr || !added->is_special) texts.emplace_back(found->second);
+    }
+    return decoder(std::move(texts));
+  }
+
+  std::filesystem::path path;
+  TokenizerSpec spec;
+  uint64_t checksum;
+  PieceEncoder encoder;
+  TokenDecoder decoder;
+  std::unordered_map<int64_t, std::string_view> tokens;
+  size_t longest_added = 0;
+};
 
 FixedOption tokenizer_option(const Tokenizer* tokenizer) {
   return {"tokenizer",
@@ -44,87 +91,56 @@ FixedOption tokenizer_option(const Tokenizer* tokenizer) {
           FixedOption::Kind::content};
 }
 
-void AddedTokens::add(const Vocabulary::Token& token) {
-  if (token.bytes.empty()) return;
-  std::vector<Vocabulary::Token>& alike = tokens_[static_cast<uint8_t>(token.bytes.front())];
-  const auto size_of = [](const Vocabulary::Token& other) { return other.bytes.size(); };
-  alike.insert(std::ranges::upper_bound(alike, token.bytes.size(), std::greater(), size_of), token);
-  longest_ = std::max(longest_, token.bytes.size());
-}
+Tokenizer::Tokenizer(const std::filesystem::path& path) : stages_(std::make_shared<Stages>(path)) {}
 
-std::pair<size_t, const Vocabulary::Token*> AddedTokens::find_in(std::string_view text) const {
-  for (size_t place = 0; place < text.size() && longest_ > 0; ++place) {
-    for (const Vocabulary::Token& token : tokens_[static_cast<uint8_t>(text[place])]) {
-      if (text.substr(place).starts_with(token.bytes)) return {place, &token};
+// No rule says where any set of stages may be cut. So a cut is tried: it holds if the rest, as a
+// text of its own, has the tokens that end the whole.
+size_t Tokenizer::encode(std::string_view text, bool more_follows, std::vector<int32_t>& ids) {
+  if (!more_follows) {
+    stages_->encode(text, ids);
+    return text.size();
+  }
+  text = whole_characters(text);
+  const size_t undecided = std::min(text.size(), stages_->longest_added + 256);
+  const std::vector<size_t> cuts =
+      ends_of_words(text, whole_characters(text.substr(0, text.size() - undecided)).size());
+  if (cuts.empty()) return 0;
+  const std::vector<int32_t> all = encode(text);
+  for (const size_t cut : cuts) {
+    // Some stages put a space before every text, so the rest must start after its own.
+    for (const size_t start : {cut, cut + (text[cut] == ' ' ? 1 : 0)}) {
+      const std::vector<int32_t> rest = encode(text.substr(start));
+      if (rest.size() > all.size() || !std::equal(rest.rbegin(), rest.rend(), all.rbegin()))
+        continue;
+      ids.insert(ids.end(), all.begin(), all.end() - std::ssize(rest));
+      return start;
     }
   }
-  return {text.size(), nullptr};
-}
-
-Tokenizer::Tokenizer(const std::filesystem::path& path) {
-  const Vocabulary vocabulary = read_vocabulary(path);
-  pipeline_ = vocabulary.pipeline;
-  roles_ = vocabulary.roles;
-  checksum_ = checksum_of_vocabulary(vocabulary);
-  if (pipeline_.word_piece) {
-    model_ = std::make_unique<WordPieces>(vocabulary);
-  } else {
-    model_ = std::make_unique<BytePairs>(vocabulary);
-  }
-  for (const Vocabulary::Token& token : vocabulary.tokens) bytes_of_id_[token.id] = token.bytes;
-  for (const Vocabulary::Token& token : vocabulary.added) {
-    bytes_of_id_[token.id] = token.bytes;
-    if (token.is_special) special_.insert(token.id);
-    if (!pipeline_.word_piece || !token.is_normalized) added_.add(token);
-  }
-}
-
-size_t Tokenizer::encode(std::string_view text, bool more_follows, std::vector<int32_t>& ids) {
-  // Where a word ends depends on the next two characters, and on whether an added token starts
-  // there.
-  const size_t decided =
-      text.size() - std::min(text.size(), more_follows ? added_.longest() + 8 : 0);
-  size_t done = 0;
-  while (done < decided) {
-    const auto [length, added] = added_.find_in(text.substr(done));
-    const size_t end = done + length;
-    done += model_->encode(text.substr(done, length), decided - done, ids);
-    if (added == nullptr || end > decided) break;
-    ids.push_back(added->id);
-    done += added->bytes.size();
-  }
-  return done;
+  return 0;
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text) {
   std::vector<int32_t> ids;
-  encode(text, /*more_follows=*/false, ids);
+  stages_->encode(text, ids);
   return ids;
 }
 
 std::string Tokenizer::decode(const at::Tensor& tokens) const {
-  const at::Tensor ids = tokens.to(at::kCPU, at::kLong).contiguous();
-  std::string text;
-  for (const int64_t id : std::span(ids.const_data_ptr<int64_t>(), ids.numel())) {
-    const auto found = bytes_of_id_.find(id);
-    model_->append(found != bytes_of_id_.end() ? found->second : "\xEF\xBF\xBD", text);
-  }
-  return printable(text);
+  return printable(stages_->decode(tokens, /*skips_special=*/false, /*marks_unknown=*/true));
 }
 
 std::string Tokenizer::decode(const at::Tensor& tokens, bool skips_special) const {
-  const at::Tensor ids = tokens.to(at::kCPU, at::kLong).contiguous();
-  std::string text;
-  for (const int64_t id : std::span(ids.const_data_ptr<int64_t>(), ids.numel())) {
-    if (bytes_of_id_.contains(id) && !(skips_special && special_.contains(id)))
-      model_->append(bytes_of_id_.at(id), text);
-  }
-  return text;
+  return stages_->decode(tokens, skips_special, /*marks_unknown=*/false);
 }
 
 const Pipeline::Template& Tokenizer::template_for(bool is_pair) const {
-  if (!pipeline_.post_processor_problem.empty()) throw InputError(pipeline_.post_processor_problem);
-  return is_pair ? pipeline_.pair : pipeline_.single;
+  return is_pair ? pipeline().pair : pipeline().single;
 }
+
+const Pipeline& Tokenizer::pipeline() const { return stages_->spec.pipeline; }
+
+const Vocabulary::Roles& Tokenizer::roles() const { return stages_->spec.roles; }
+
+uint64_t Tokenizer::checksum() const { return stages_->checksum; }
 
 }  // namespace fulmen::detail

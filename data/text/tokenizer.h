@@ -2,18 +2,19 @@
 
 #include <ATen/core/Tensor.h>
 #include <fulmen/data/fixed_options.h>
-#include <fulmen/data/text/token_model.h>
+#include <fulmen/data/text/pipeline.h>
+#include <fulmen/data/text/tokenizer_writer.h>
+#include <fulmen/data/text/vocabulary.h>
 
 #include <memory>
-#include <unordered_map>
-#include <unordered_set>
 
 namespace fulmen::detail {
 
-/// A Hugging Face tokenizer of GPT-2's or BERT's kind. It is for one thread at a time.
+/// A Hugging Face tokenizer. It is for one thread at a time.
 class Tokenizer {
  public:
-  /// From a folder, or from the `tokenizer.json` in one. Throws InputError.
+  /// From a folder, as transformers reads it, or from a `tokenizer.json`, as `tokenizers` does.
+  /// Throws InputError.
   explicit Tokenizer(const std::filesystem::path& path);
 
   /// Adds the text's tokens to `ids`, and returns the bytes that they cover. If `more_follows`,
@@ -27,20 +28,17 @@ class Tokenizer {
   /// As transformers' `decode(ids, skip_special_tokens=...)`, so with any control characters.
   std::string decode(const at::Tensor& tokens, bool skips_special) const;
 
-  /// What the model wants around one text, or around a pair. Throws InputError if that is unknown.
+  /// What the model wants around one text, or around a pair.
   const Pipeline::Template& template_for(bool is_pair) const;
-  const Vocabulary::Roles& roles() const { return roles_; }
+  const Pipeline& pipeline() const;
+  const Vocabulary::Roles& roles() const;
   /// A hash of all that decides the ids. It does not depend on how the files are written.
-  uint64_t checksum() const { return checksum_; }
+  uint64_t checksum() const;
 
  private:
-  std::unique_ptr<TokenModel> model_;
-  AddedTokens added_;
-  std::unordered_map<int64_t, std::string> bytes_of_id_;
-  std::unordered_set<int64_t> special_;
-  Pipeline pipeline_;
-  Vocabulary::Roles roles_;
-  uint64_t checksum_ = 0;
+  struct Stages;
+
+  std::shared_ptr<Stages> stages_;
 };
 
 /// Null stands for bytes as tokens.
