@@ -24,10 +24,11 @@ class TokenFinder {
     };
     for (size_t place = 0; place < text.size();) {
       const AddedToken* token = longest_at(text.substr(place));
-      const std::string_view before = text.substr(0, place);
       place += token != nullptr ? token->text.size() : 1;
+      if (token == nullptr) continue;
+      const std::string_view before = text.substr(0, place - token->text.size());
       const std::string_view after = text.substr(place);
-      if (token == nullptr || !counts(*token, before, after)) continue;
+      if (!counts(*token, before, after)) continue;
       pass_on((token->takes_space_before ? without_space_after(before) : before).size());
       ids.push_back(token->id);
       done = text.size() - (token->takes_space_after ? without_space_before(after) : after).size();

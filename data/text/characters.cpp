@@ -20,6 +20,17 @@ constexpr auto kSpellings = [] {
   return spellings;
 }();
 
+// The characters whose category has changed since.
+struct FormerCategory {
+  int32_t code;
+  int last_version;
+  uint32_t mask;
+};
+constexpr FormerCategory kFormerCategories[] = {
+    {0x166D, 9, U_GC_PO_MASK}, {0x1734, 9, U_GC_MN_MASK},  {0x1885, 8, U_GC_LO_MASK},
+    {0x1886, 8, U_GC_LO_MASK}, {0x1CF2, 9, U_GC_MC_MASK},  {0x1CF3, 9, U_GC_MC_MASK},
+    {0xA9BD, 9, U_GC_MC_MASK}, {0x111C9, 9, U_GC_PO_MASK}, {0x1171E, 9, U_GC_MN_MASK}};
+
 }  // namespace
 
 int32_t take_character(std::string_view& text) {
@@ -45,11 +56,18 @@ void append_character(int32_t code, std::string& text) {
   for (size_t place = 0; place < length; ++place) text += static_cast<char>(bytes[place]);
 }
 
-bool is_in_category(int32_t code, uint32_t mask, int unicode_version) {
-  if ((U_GET_GC_MASK(code) & mask) == 0) return false;
+bool is_in_unicode(int32_t code, int version) {
+  if (code < 0x100) return true;
   std::array<uint8_t, U_MAX_VERSION_LENGTH> age{};
   u_charAge(code, age.data());
-  return age[0] <= unicode_version;
+  return age[0] <= version;
+}
+
+bool is_in_category(int32_t code, uint32_t mask, int unicode_version) {
+  for (const auto& [changed, last_version, category] : kFormerCategories) {
+    if (code == changed && unicode_version <= last_version) return (category & mask) != 0;
+  }
+  return (U_GET_GC_MASK(code) & mask) != 0 && is_in_unicode(code, unicode_version);
 }
 
 bool is_white_space(int32_t code) {
@@ -57,6 +75,7 @@ bool is_white_space(int32_t code) {
 }
 
 bool is_word_character(int32_t code) {
+  if (!is_in_unicode(code, kNewestUnicode)) return false;
   return u_isUAlphabetic(code) || u_hasBinaryProperty(code, UCHAR_JOIN_CONTROL) ||
          (U_GET_GC_MASK(code) & (U_GC_M_MASK | U_GC_ND_MASK | U_GC_PC_MASK)) != 0;
 }
@@ -83,7 +102,11 @@ std::string replaced(std::string_view text, std::string_view old, std::string_vi
 }
 
 void append_spelling(std::string_view bytes, std::string& spelling) {
-  for (const char byte : bytes) append_character(kSpellings[static_cast<uint8_t>(byte)], spelling);
+  for (const char byte : bytes) {
+    const int32_t code = kSpellings[static_cast<uint8_t>(byte)];
+    if (code >= 0x80) spelling += static_cast<char>(0xC0 + code / 0x40);
+    spelling += static_cast<char>(code >= 0x80 ? 0x80 + code % 0x40 : code);
+  }
 }
 
 std::string spelled_bytes(std::string_view spelling) {

@@ -15,7 +15,13 @@ int32_t take_last_character(std::string_view& text);
 void append_character(int32_t code, std::string& text);
 inline bool starts_character(char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) != 0x80; }
 
-/// By ICU's mask. Some tables of `tokenizers` are those of an older Unicode.
+/// The versions of Unicode that the tables in `tokenizers` are from.
+inline constexpr int kUnicodeOfBert = 8;
+inline constexpr int kUnicodeOfNormalForms = 9;
+inline constexpr int kNewestUnicode = 16;
+
+bool is_in_unicode(int32_t code, int version);
+/// By ICU's mask.
 bool is_in_category(int32_t code, uint32_t mask, int unicode_version);
 bool is_white_space(int32_t code);
 /// As `\w` in a pattern.

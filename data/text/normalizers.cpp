@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/data/text/characters.h>
 #include <fulmen/data/text/stages.h>
@@ -10,16 +11,13 @@
 namespace fulmen::detail {
 namespace {
 
-// The versions of Unicode whose tables `tokenizers` has.
-constexpr int kUnicodeOfBert = 8;
-constexpr int kUnicodeOfNormalForms = 9;
-
 Normalizer normal_form(const std::string& name) {
   UErrorCode status = U_ZERO_ERROR;
   const icu::Normalizer2* form = icu::Normalizer2::getInstance(
       nullptr, name.starts_with("NFK") ? "nfkc" : "nfc",
       name.ends_with('C') ? UNORM2_COMPOSE : UNORM2_DECOMPOSE, status);
-  const auto known = std::make_shared<icu::UnicodeSet>(u"[:age=9.0:]", status);
+  const auto known = std::make_shared<icu::UnicodeSet>(
+      icu::UnicodeString::fromUTF8(fmt::format("[:age={}.0:]", kUnicodeOfNormalForms)), status);
   if (U_FAILURE(status)) throw Error("this ICU lacks its data. Install one that has it.");
   known->freeze();
   return [form, known](std::string_view text) {
@@ -49,7 +47,7 @@ Normalizer without_category(uint32_t mask, int unicode_version) {
 
 // Letter by letter, so a final sigma is like any other. Only the dotted I becomes two.
 void append_lowercase(int32_t code, std::string& result) {
-  append_character(u_tolower(code), result);
+  append_character(is_in_unicode(code, kNewestUnicode) ? u_tolower(code) : code, result);
   if (code == 0x130) append_character(0x307, result);
 }
 

@@ -14,6 +14,17 @@ const PCRE2_UCHAR* code_units(std::string_view text) {
   return reinterpret_cast<const PCRE2_UCHAR*>(text.data());
 }
 
+// As `utf8_length`, but quick on ASCII.
+size_t valid_length(std::string_view text) {
+  for (size_t place = 0; place < text.size();) {
+    const bool is_ascii = static_cast<uint8_t>(text[place]) < 0x80;
+    const size_t length = is_ascii ? 1 : first_character(text.substr(place)).length;
+    if (length == 0) return place;
+    place += length;
+  }
+  return text.size();
+}
+
 [[noreturn]] void refuse_pattern(std::string_view expression, std::string_view reason) {
   throw TokenizerProblem(fmt::format("has the pattern '{}', {}", expression, reason));
 }
@@ -138,7 +149,7 @@ void Pattern::cut_utf8(std::string_view text, const Take& take) const {
 
 void Pattern::cut(std::string_view text, const Take& take) const {
   while (!text.empty()) {
-    const size_t valid = utf8_length(text);
+    const size_t valid = valid_length(text);
     if (valid > 0) {
       cut_utf8(text.substr(0, valid), take);
     } else {

@@ -35,10 +35,10 @@ Cutter at_character(std::string_view character) {
 
 bool is_punctuation(int32_t code) {
   return code < 0x80 ? code > ' ' && code < 0x7F && !u_isalnum(code)
-                     : is_in_category(code, U_GC_P_MASK, /*unicode_version=*/8);
+                     : is_in_category(code, U_GC_P_MASK, kUnicodeOfBert);
 }
 
-bool is_numeric(int32_t code) { return (U_GET_GC_MASK(code) & U_GC_N_MASK) != 0; }
+bool is_numeric(int32_t code) { return is_in_category(code, U_GC_N_MASK, kNewestUnicode); }
 
 // Whether a piece joins the one before it, by which of the two are delimiters.
 using JoinRule = bool (*)(bool before, bool here);

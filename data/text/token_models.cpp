@@ -46,20 +46,27 @@ PieceEncoder make_word_pieces(const Json& model, const Vocabulary& vocabulary) {
   };
 }
 
-// Most words of a text come again.
+// Most words of a text come again. Each has one place in the table, which it takes from any other.
 PieceEncoder with_cache(PieceEncoder encoder) {
-  return [next = std::move(encoder), known = TextMap<std::vector<int32_t>>()](
+  constexpr size_t kPlaces = 1 << 18;
+  constexpr size_t kLongestWord = 128;
+  // Short strings hold their content themselves, so a usual word is found in one read of memory.
+  struct alignas(64) Known {
+    std::string word;
+    std::u32string ids;
+  };
+  return [next = std::move(encoder), table = std::vector<Known>(kPlaces)](
              TextPiece word, std::vector<int32_t>& ids) mutable {
-    constexpr size_t kMostWords = 200'000;
-    constexpr size_t kLongestWord = 128;
-    if (const std::vector<int32_t>* found = known.find(word.text)) {
-      for (const int32_t id : *found) ids.push_back(id);
+    Known& known = table[std::hash<std::string_view>()(word.text) % kPlaces];
+    if (known.word == word.text) {
+      for (const char32_t id : known.ids) ids.push_back(static_cast<int32_t>(id));
       return;
     }
     const int64_t before = std::ssize(ids);
     next(word, ids);
-    if (known.size() >= kMostWords) known.clear();
-    if (word.text.size() <= kLongestWord) known[word.text].assign(ids.begin() + before, ids.end());
+    if (word.text.size() > kLongestWord) return;
+    known.word = word.text;
+    known.ids.assign(ids.begin() + before, ids.end());
   };
 }
 

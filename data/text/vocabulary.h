@@ -17,7 +17,6 @@ class TextMap {
     return found != values_.end() ? &found->second : nullptr;
   }
   Value& operator[](std::string_view text) { return values_[std::string(text)]; }
-  void clear() { values_.clear(); }
   size_t size() const { return values_.size(); }
   auto begin() const { return values_.begin(); }
   auto end() const { return values_.end(); }

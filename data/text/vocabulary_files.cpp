@@ -10,7 +10,7 @@ namespace {
 
 void read_ids(Vocabulary& vocabulary, const Json& ids) {
   constexpr int64_t kMostTokens = 1 << 24;
-  if (!ids.is_object()) throw TokenizerProblem("has no map from tokens to ids");
+  if (!ids.is_object() || ids.empty()) throw TokenizerProblem("has no map from tokens to ids");
   for (const auto& [token, id] : ids.items()) {
     if (!id.is_number_integer() || id < 0 || id >= kMostTokens) {
       throw TokenizerProblem(
