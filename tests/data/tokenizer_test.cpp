@@ -1,5 +1,8 @@
-// tests/against_transformers.py compares GPT-2's own tokenizer with that of transformers.
+// tests/python/test_tokens.py compares the ids of every kind with those of transformers.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/tensor.h>
 #include <fulmen/core/random.h>
+#include <fulmen/data/text/tokenizer.h>
 
 #include "support/errors.h"
 #include "support/tokenizers.h"
@@ -22,6 +25,17 @@ class Tokenizing : public testing::Test {
   }
   std::vector<int64_t> ids_of(const std::string& text) const {
     return ids_in(data_on(text).predict_dataloader()->next().value()["x"]);
+  }
+  std::string error_with(const std::string& name, const std::string& content) const {
+    folder.write(name, content);
+    return error_of<InputError>([&] { ids_of("a"); });
+  }
+  /// As a Windows editor saves it.
+  static fs::path write_bert(const TempDir& to) {
+    to.write(
+        "vocab.txt",
+        "\uFEFF[PAD]\r\n[UNK]\r\n[CLS]\r\n[SEP]\r\n[MASK]\r\nit\r\n##s\r\n'\r\ns\r\nno\r\n.\r\n");
+    return to.path();
   }
 
   static constexpr int64_t kEnd = 263;
@@ -57,24 +71,111 @@ TEST_F(Tokenizing, GivesALongTextTheTokensThatItHasInOnePiece) {
   EXPECT_TRUE(data_on(text).render({{"tokens", read}}) == text);
 }
 
-TEST_F(Tokenizing, RefusesFilesThatWouldGiveOtherTokens) {
-  const auto error_with = [&](const std::string& name, const std::string& content) {
-    folder.write(name, content);
-    return error_of<InputError>([&] { ids_of("a"); });
-  };
-  EXPECT_THAT(error_with("tokenizer_config.json", R"({"add_prefix_space": true})"),
-              HasSubstr("sets add_prefix_space"));
-  folder.write("tokenizer_config.json", "{}");
+TEST_F(Tokenizing, HoldsLittleOfARunningTextBack) {
+  std::string text;
+  while (text.size() < 10'000) text += "abc a1, ";
+  for (const char* settings : {"{}", R"({"add_prefix_space": true})"}) {
+    folder.write("tokenizer_config.json", settings);
+    std::vector<int32_t> ids;
+    EXPECT_GT(detail::Tokenizer(tokenizer).encode(text, /*more_follows=*/true, ids), 9'500U);
+  }
+}
+
+TEST_F(Tokenizing, RefusesDamagedFiles) {
+  EXPECT_THAT(error_with("merges.txt", ""), HasSubstr("merges.txt: has 0 merges"));
   EXPECT_THAT(error_with("merges.txt", "x y\n"), HasSubstr("lacks 'xy'"));
   EXPECT_THAT(error_with("merges.txt", "a b\nabc\n"),
               HasSubstr("merges.txt: merge 2 is not of two"));
   EXPECT_THAT(error_with("vocab.json", R"({"a": -1})"), HasSubstr("vocab.json: has a token id"));
   EXPECT_THAT(error_with("vocab.json", "{\n\"a\": "),
               AllOf(HasSubstr("vocab.json"), HasSubstr("line 2")));
-  EXPECT_THAT(
-      error_with("tokenizer.json", R"({"model": {"type": "WordPiece"}, "pre_tokenizer": null})"),
-      HasSubstr("has the model WordPiece without the pre_tokenizer BertPreTokenizer"));
+  EXPECT_THAT(error_with("tokenizer.json", R"({"model": {"type": "WordPiece"}})"),
+              AllOf(HasSubstr("tokenizer.json"), HasSubstr("'vocab' not found")));
   EXPECT_THAT(error_with("tokenizer.json", std::string(100'000, '[')), HasSubstr("levels deep"));
+}
+
+TEST_F(Tokenizing, RefusesMergesThatAreCutShort) {
+  std::vector<std::string> merges;
+  for (char first = 'a'; first <= 'z'; ++first) {
+    for (char second = 'a'; second <= 'z'; ++second) merges.push_back({first, ' ', second});
+  }
+  write_tokenizer(folder, merges);
+  EXPECT_THAT(error_with("merges.txt", "a a\na b\n"), HasSubstr("lacks those of 674 tokens"));
+}
+
+TEST_F(Tokenizing, RefusesByNameTheSettingsThatItDoesNotFollow) {
+  EXPECT_THAT(error_with("config.json", R"({"model_type": "albert"})"), HasSubstr("albert"));
+  fs::remove(folder / "config.json");
+  const auto error_of_settings = [&](const std::string& settings) {
+    return error_with("tokenizer_config.json", settings);
+  };
+  EXPECT_THAT(error_of_settings(R"({"tokenizer_class": "CLIPTokenizer"})"),
+              HasSubstr("CLIPTokenizer, which fulmen lacks"));
+  EXPECT_THAT(error_of_settings(R"({"fix_mistral_regex": true})"), HasSubstr("fix_mistral_regex"));
+  EXPECT_THAT(error_of_settings(R"({"padding_side": "both"})"), HasSubstr("padding_side"));
+  EXPECT_THAT(error_of_settings(R"({"add_prefix_space": "no"})"), HasSubstr("add_prefix_space"));
+  folder.write("spiece.model", "");
+  EXPECT_THAT(error_of_settings(R"({"tokenizer_class": "T5Tokenizer"})"),
+              HasSubstr("save_pretrained"));
+}
+
+TEST_F(Tokenizing, RefusesByNameTheStagesThatItLacks) {
+  const std::map<std::string, std::string> stages = {
+      {"normalizer Nmt", R"({"normalizer": {"type": "Nmt"}})"},
+      {"pre_tokenizer UnicodeScripts", R"({"pre_tokenizer": {"type": "UnicodeScripts"}})"},
+      {"decoder CTC", R"({"decoder": {"type": "CTC"}})"},
+      {"dropout", R"({"model": {"dropout": 0.1}})"},
+      {"whose &&", R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a&&b]"}}})"},
+      {"precompiled_charsmap",
+       R"({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "////AAAA"}})"}};
+  for (const auto& [name, stage] : stages) {
+    auto file = nlohmann::json::parse(R"({"model": {"vocab": {"a": 0}, "merges": []}})");
+    file.merge_patch(nlohmann::json::parse(stage));
+    EXPECT_THAT(error_with("tokenizer.json", file.dump()), HasSubstr(name));
+  }
+}
+
+TEST_F(Tokenizing, KeepsTheChecksumsThatReleasedCheckpointsHave) {
+  EXPECT_EQ(detail::Tokenizer(tokenizer).checksum(), 0x9e870ba0cf623beaU);
+  folder.write("tokenizer_config.json", R"({"add_prefix_space": true})");
+  EXPECT_NE(detail::Tokenizer(tokenizer).checksum(), 0x9e870ba0cf623beaU);
+  const TempDir other;
+  EXPECT_EQ(detail::Tokenizer(write_bert(other)).checksum(), 0x4a6d75ceb2662d69U);
+}
+
+TEST_F(Tokenizing, DecodesWordPiecesAsTransformersDoes) {
+  const TempDir other;
+  const detail::Tokenizer bert(write_bert(other));
+  const at::Tensor ids = at::tensor({2, 5, 6, 7, 8, 9, 99, 10, 3});
+  EXPECT_EQ(bert.decode(ids, /*skips_special=*/false), "[CLS] its ' s no. [SEP]");
+  other.write("tokenizer_config.json", R"({"clean_up_tokenization_spaces": true})");
+  EXPECT_EQ(detail::Tokenizer(other.path()).decode(ids, /*skips_special=*/true), "its's no.");
+}
+
+TEST_F(Tokenizing, DecodesBytesAsTransformersDoes) {
+  const detail::Tokenizer gpt(tokenizer);
+  const at::Tensor ids = at::tensor({0xC3, 0xA9, 0x1B, 0xE2, 0x82, 259, 263});
+  EXPECT_EQ(gpt.decode(ids, /*skips_special=*/true), "é\x1B\uFFFD a");
+  EXPECT_EQ(gpt.decode(ids), "é\uFFFD\uFFFD a<|endoftext|>");
+
+  const TempDir other;
+  other.write("tokenizer_config.json", R"({"tokenizer_class": "LlamaTokenizer"})");
+  other.write("tokenizer.json", R"({"model": {"type": "BPE", "merges": [], "vocab": {
+      "<unk>": 0, "<s>": 1, "</s>": 2, "▁a": 3, "<0xC3>": 4, "<0xA9>": 5}}, "added_tokens": []})");
+  const detail::Tokenizer llama(other.path());
+  EXPECT_EQ(llama.decode(at::tensor({1, 3, 4, 5, 3, 4}), /*skips_special=*/true), "aé a\uFFFD");
+}
+
+TEST_F(Tokenizing, CopiesItsClassAndLeavesNoFileOfAnotherTokenizer) {
+  folder.write("config.json", R"({"model_type": "roberta"})");
+  folder.write("tokenizer_config.json", "{}");
+  folder.write("chat_template.jinja", "{{ messages }}");
+  const TempDir copy;
+  copy.write("tokenizer.json", "{}");
+  detail::copy_vocabulary(tokenizer, copy.path());
+  EXPECT_EQ(detail::Tokenizer(copy.path()).checksum(), detail::Tokenizer(tokenizer).checksum());
+  EXPECT_EQ(read_text(copy / "chat_template.jinja"), "{{ messages }}");
+  EXPECT_FALSE(fs::exists(copy / "config.json"));
 }
 
 TEST_F(Tokenizing, GivesOneIdToATokenThatOnlyItsRoleMakesSpecial) {

@@ -1,13 +1,12 @@
-"""The tokenizers and the text data against transformers. It downloads three small tokenizers."""
+"""The tokenizers and the text data against transformers. It downloads five small tokenizers."""
 
 import functools
 import json
-import random
 import shutil
-import unicodedata
 from pathlib import Path
 
 import pytest
+import tokenizer_kinds as kinds
 import tokenizers
 import torch
 import transformers
@@ -19,13 +18,9 @@ import fulmen
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "distilbert/distilbert-base-uncased"
 CASED_BERT = "google-bert/bert-base-multilingual-cased"
-TEXTS = [
-    "It's 3:45pm; they'll've paid $1,000,000.50 in  2024,\n\n7 ½ x² Ⅷ ١٢٣ \t9",
-    "Größenwahn, déjà vu, naïve e\u0301; İstanbul ΟΔΥΣΣΕΥΣ Привет, мир! مرحبا بالعالم שָׁלוֹם",
-    "日本語のテキスト。\u3000中文，한국어. हिन्दी ไทย \u00a0\u2003\u0085\u180e\u200b\ufffd\x00\x04.",
-    "👩‍👩‍👧 🙂🙂 🇩🇪 ❤️ 🫠 𝔘𝔫𝔦 [CLS]a[MASK] [mask] <|im_start|>user\n<|endoftext|> <|im_end",
-    "a" * 100 + " " + "b" * 101 + " unaffable",
-]
+ROBERTA = "FacebookAI/roberta-base"
+T5 = "google/flan-t5-small"
+TEXTS = kinds.TEXTS + kinds.random_texts(300)
 
 
 @functools.cache
@@ -33,18 +28,6 @@ def folder_of(name):
     files = ("config.json", "tokenizer.json", "tokenizer_config.json")
     (folder,) = {Path(hf_hub_download(name, file)).parent for file in files}
     return folder
-
-
-def random_texts():
-    """Of characters as old as Unicode 3.2: for the newest, the libraries' tables may differ."""
-    known = [chr(code) for code in range(0x30000)]
-    known = [c for c in known if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs")]
-    common = [*" \n\t'stA19.", "  ", "the", "ing", "[SEP]", "<|im_end|>"]
-    chance = random.Random(1)
-    return [
-        "".join(chance.choice(known if chance.random() < 0.2 else common) for _ in range(200))
-        for _ in range(300)
-    ]
 
 
 def write_lines(work, **columns):
@@ -63,64 +46,105 @@ def ids_of(work, tokenizer, texts):
     ]
 
 
-@pytest.mark.parametrize("name", [SMOL, BERT, CASED_BERT])
-def test_ids_are_those_of_transformers(work, name):
-    texts = TEXTS + random_texts()
-    wanted = transformers.AutoTokenizer.from_pretrained(folder_of(name))(texts).input_ids
-    for text, ours, theirs in zip(texts, ids_of(work, folder_of(name), texts), wanted, strict=True):
+def assert_ids_of_transformers(work, folder):
+    wanted = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids
+    for text, ours, theirs in zip(TEXTS, ids_of(work, folder, TEXTS), wanted, strict=True):
         assert ours == theirs, ascii(text)
 
 
-@pytest.mark.parametrize("name", [SMOL, BERT])
-def test_a_tokenizer_json_by_itself_is_followed_to_the_letter(work, name):
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder_of(name) / "tokenizer.json"))
-    tokenizer.add_tokens(["Naïve", "déjà"])
-    tokenizer.save(str(work.folder / "own.json"))
-    texts = TEXTS + random_texts()
-    assert ids_of(work, "own.json", texts) == [each.ids for each in tokenizer.encode_batch(texts)]
+@pytest.mark.parametrize("name", [SMOL, BERT, CASED_BERT, ROBERTA, T5])
+def test_ids_are_those_of_transformers(work, name):
+    assert_ids_of_transformers(work, folder_of(name))
 
 
-def test_running_text_has_the_same_ids_in_pieces(work):
-    text = " ".join(TEXTS + random_texts()).replace("\0", "") * 8
-    (work.folder / "text.txt").write_text(text)
-    data = {"path": "text.txt", "tokenizer": folder_of(BERT), "val_fraction": 0, "block_size": 1}
-    ours = joined(work.record("fit", "TextData", {**data, "batch_size": 10**7})["train"], "x")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(BERT))
-    assert ours.flatten().tolist() == tokenizer(text, add_special_tokens=False).input_ids[:-1]
+def test_a_saved_tokenizer_has_them_too(work):
+    transformers.AutoTokenizer.from_pretrained(folder_of(T5)).save_pretrained("saved")
+    assert_ids_of_transformers(work, "saved")
 
 
 @pytest.mark.parametrize(
-    ("stage", "step"),
+    ("kind", "name", "settings", "files"),
     [
-        ("normalizer", {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}),
-        ("pre_tokenizer", {"type": "Metaspace"}),
-        ("post_processor", {"type": "RobertaProcessing"}),
-        ("model", {"type": "Unigram"}),
+        (kinds.qwen, "Qwen2", {"split_special_tokens": True}, {}),
+        (kinds.byte_level, "GPT2", {}, {"model_type": "qwen2"}),
+        (kinds.byte_level, "Qwen2", {"add_eos_token": True}, {"has_json": False}),
+        (kinds.byte_level, "Roberta", {"add_prefix_space": True}, {"has_json": False}),
+        (
+            kinds.byte_level,
+            "GPT2",
+            {"add_bos_token": True, "bos_token": "<new>"},
+            {"has_json": False},
+        ),
+        (kinds.llama_3, "PreTrained", {"add_bos_token": False}, {"model_type": "llama"}),
+        (kinds.llama_2, "Llama", {}, {}),
+        (kinds.llama_2, "Llama", {"legacy": True}, {}),
+        (kinds.llama_2, "Llama", {}, {"model_type": "mistral"}),
+        (kinds.llama_2, "Gemma", {}, {}),
+        (kinds.unigram, "XLMRoberta", {}, {}),
+        (
+            kinds.word_pieces,
+            "Bert",
+            {"unk_token": "<unk>", "do_lower_case": False},
+            {"has_json": False},
+        ),
     ],
 )
-def test_another_stage_is_refused_by_its_name(work, stage, step):
-    shutil.copytree(folder_of(BERT), work.folder / "other")
-    file = work.folder / "other/tokenizer.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {stage: step}))
-    data = write_lines(work, text=["a", "b"], label=[0, 1]) | {"tokenizer": "other"}
-    work.record("fit", "TextClassificationData", data, status=2)
-    assert f"has the {stage} {step.get('normalizers', [step])[0]['type']}" in work.stderr
+def test_a_folders_class_and_settings_are_followed(work, kind, name, settings, files):
+    settings = settings | {"tokenizer_class": name + "TokenizerFast"}
+    folder = kinds.write_folder(work.folder / "own", kind(), settings, **files)
+    assert_ids_of_transformers(work, folder)
 
 
-@pytest.mark.parametrize("padding", ["longest", "max_length"])
-def test_pairs_are_cut_padded_and_masked_as_by_transformers(work, padding):
-    pairs = [("yes " * a, "no " * b) for a in range(1, 13) for b in range(1, 13)]
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_a_tokenizer_json_by_itself_is_followed_to_the_letter(work, kind):
+    folder = kinds.write_folder(work.folder / "own", kind(), {"tokenizer_class": "GPT2Tokenizer"})
+    wanted = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch(TEXTS)
+    assert ids_of(work, folder / "tokenizer.json", TEXTS) == [each.ids for each in wanted]
+
+
+@pytest.mark.parametrize("kind", [kinds.qwen, kinds.llama_2, kinds.unigram, kinds.word_pieces])
+def test_running_text_has_the_same_ids_in_pieces(work, kind):
+    text = " ".join(TEXTS).replace("\0", "").replace("\r", "") * 12
+    (work.folder / "text.txt").write_text(text)
+    kind().save("own.json")
+    data = {"path": "text.txt", "tokenizer": "own.json", "val_fraction": 0, "block_size": 1}
+    ours = joined(work.record("fit", "TextData", {**data, "batch_size": 10**7})["train"], "x")
+    wanted = tokenizers.Tokenizer.from_file("own.json").encode(text, add_special_tokens=False)
+    assert ours.flatten().tolist() == wanted.ids[:-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "padding", "side"),
+    [
+        (CASED_BERT, "longest", "right"),
+        (CASED_BERT, "max_length", "left"),
+        (ROBERTA, "longest", "right"),
+        (T5, "max_length", "right"),
+    ],
+)
+def test_pairs_are_cut_padded_and_masked_as_by_transformers(work, name, padding, side):
+    settings = (
+        shutil.copytree(
+            folder_of(name), work.folder / "own", ignore=shutil.ignore_patterns("*.safetensors")
+        )
+        / "tokenizer_config.json"
+    )
+    sides = {"padding_side": side, "truncation_side": side}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | sides))
+    words = "one two three four five six seven eight nine ten yes no".split()
+    pairs = [(" ".join(words[: a + 1]), " ".join(words[b:])) for a in range(12) for b in range(12)]
     first, second = map(list, zip(*pairs, strict=True))
     data = write_lines(work, text=first, other=second, label=["spam", "ham"] * 72)
-    data |= {"tokenizer": folder_of(CASED_BERT), "text_pair": "other", "batch_size": 3}
+    data |= {"tokenizer": "own", "text_pair": "other", "batch_size": 3}
     options = {"max_length": 14, "padding": padding}
     batches = work.record("fit", "TextClassificationData", data | options)["train"]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(CASED_BERT))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("own")
     assert joined(batches, "labels").tolist() == [1, 0] * 72
     for start, batch in zip(range(0, 144, 3), batches, strict=True):
         texts = first[start : start + 3], second[start : start + 3]
-        for name, wanted in tokenizer(*texts, truncation=True, **options).items():
-            assert batch[name].tolist() == wanted, (name, texts)
+        theirs = tokenizer(*texts, truncation=True, return_token_type_ids=True, **options)
+        for key, wanted in theirs.items():
+            assert batch[key].tolist() == wanted, (key, texts)
 
 
 def test_the_loss_is_on_the_answers_alone_and_each_token_weighs_the_same(work):
