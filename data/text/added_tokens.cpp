@@ -59,9 +59,7 @@ class TokenFinder {
 
 // Once the normalizer has removed a text's first character, what is left is not at its start.
 bool keeps_start(const Normalizer& normalize, std::string_view text) {
-  const char* const begin = text.data();
-  take_character(text);
-  return normalize(std::string(begin, text.data()) + "x") != normalize("x");
+  return normalize(std::string(take_letter(text)) + "x") != normalize("x");
 }
 
 }  // namespace

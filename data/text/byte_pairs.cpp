@@ -59,9 +59,7 @@ class BytePairs {
       if (std::exchange(owes_unknown, false)) ids.push_back(need(unknown_, "its unk_token"));
     };
     for (std::string letter; !word.empty(); letter = prefix_) {
-      const char* const begin = word.data();
-      take_character(word);
-      letter.append(begin, word.data());
+      letter += take_letter(word);
       if (word.empty()) letter += suffix_;
       if (const int32_t* id = vocabulary_->ids.find(letter)) {
         settle();

@@ -49,6 +49,12 @@ int32_t take_last_character(std::string_view& text) {
   return last.length == length ? static_cast<int32_t>(last.code) : 0xFFFD;
 }
 
+std::string_view take_letter(std::string_view& text) {
+  const std::string_view whole = text;
+  take_character(text);
+  return whole.substr(0, whole.size() - text.size());
+}
+
 void append_character(int32_t code, std::string& text) {
   std::array<uint8_t, U8_MAX_LENGTH> bytes{};
   size_t length = 0;

@@ -12,6 +12,8 @@ inline constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
 /// Removes the first character of a text that is not empty.
 int32_t take_character(std::string_view& text);
 int32_t take_last_character(std::string_view& text);
+/// As `take_character`, but returns its bytes.
+std::string_view take_letter(std::string_view& text);
 void append_character(int32_t code, std::string& text);
 inline bool starts_character(char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) != 0x80; }
 

@@ -58,7 +58,7 @@ void decode_byte_tokens(TokenTexts& tokens) {
 
 // `change` gets a token, and whether it is the first and the last.
 template <class Change>
-DecoderStep for_each_token(Change change) {
+DecoderStep for_each_token(const Change& change) {
   return [change](TokenTexts& tokens) {
     for (std::string& token : tokens)
       token = change(token, &token == &tokens.front(), &token == &tokens.back());

@@ -91,7 +91,7 @@ class PcreTranslation {
     if (letter == 'v') return "\\x0B";
     if (std::string_view("WBhHQENVy").find(letter) != std::string_view::npos)
       refuse(std::string{'\\', letter});
-    const std::string plain{'\\', letter};
+    std::string plain{'\\', letter};
     if (!rest_.starts_with('{') || (letter != 'p' && letter != 'P' && letter != 'x')) return plain;
     // For PCRE2, \p{Han} would take the punctuation of that script too.
     const std::string name(take(rest_.find('}') + 1));

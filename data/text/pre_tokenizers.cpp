@@ -16,15 +16,15 @@ Cutter cutter_of(Pattern pattern) { return std::bind_front(&Pattern::cut, std::m
 template <class Predicate>
 Cutter at_characters(Predicate is_delimiter) {
   return [is_delimiter](std::string_view text, const Pattern::Take& take) {
-    const char* begin = text.data();
-    while (!text.empty()) {
-      const char* const character = text.data();
-      if (!is_delimiter(take_character(text))) continue;
-      if (character != begin) take({begin, character}, false);
-      begin = text.data();
-      take({character, begin}, true);
+    size_t done = 0;
+    for (std::string_view rest = text; !rest.empty();) {
+      const size_t place = text.size() - rest.size();
+      if (!is_delimiter(take_character(rest))) continue;
+      if (place > done) take(text.substr(done, place - done), false);
+      done = text.size() - rest.size();
+      take(text.substr(place, done - place), true);
     }
-    if (begin != text.data()) take({begin, text.data()}, false);
+    if (done < text.size()) take(text.substr(done), false);
   };
 }
 

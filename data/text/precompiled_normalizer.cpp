@@ -46,7 +46,7 @@ class CharacterMap {
   std::string operator()(std::string_view text) const {
     UErrorCode status = U_ZERO_ERROR;
     const icu::LocalUTextPointer source(
-        utext_openUTF8(nullptr, text.data(), std::ssize(text), &status));
+        utext_openUTF8(nullptr, text.data(), static_cast<int64_t>(text.size()), &status));
     graphemes_->setText(source.getAlias(), status);
     std::string result;
     for (int32_t begin = 0, end = 0; (end = graphemes_->next()) != icu::BreakIterator::DONE;
@@ -80,9 +80,7 @@ class CharacterMap {
       return;
     }
     while (!grapheme.empty()) {
-      const char* const begin = grapheme.data();
-      take_character(grapheme);
-      const std::string_view character(begin, grapheme.data());
+      const std::string_view character = take_letter(grapheme);
       const char* replacement = replacement_for(character);
       result += replacement != nullptr ? replacement : character;
     }
