@@ -33,8 +33,8 @@ include(cmake/dependencies.cmake)
 include(cmake/add_library.cmake)
 
 foreach(folder core core/formats backend/device backend backend/kernels precision metrics distributed
-    optim data data/text data/tables data/images plugins trainer callbacks models models/exported
-    cli/yaml cli/report cli)
+    optim data data/text data/chat data/tables data/images plugins trainer callbacks models
+    models/exported cli/yaml cli/report cli)
   add_subdirectory(${folder})
 endforeach()
 

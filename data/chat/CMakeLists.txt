@@ -1,0 +1,1 @@
+fulmen_add_library(USES formats PRIVATE ICU::uc)
