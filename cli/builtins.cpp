@@ -19,6 +19,7 @@
 #include <fulmen/cli/fulmen.h>
 #include <fulmen/data/idx_data.h>
 #include <fulmen/data/images/image_folder_data.h>
+#include <fulmen/data/tables/chat_data.h>
 #include <fulmen/data/tables/prompt_answer_data.h>
 #include <fulmen/data/tables/table_data.h>
 #include <fulmen/data/tables/text_classification_data.h>
@@ -50,6 +51,7 @@ App::App() {
   add<TableData>("TableData", "The rows of a CSV, TSV, Parquet or JSON Lines file");
   add<ImageFolderData>("ImageFolderData", "Pictures in a folder for each class");
   add<TextClassificationData>("TextClassificationData", "Labelled texts, as padded tokens");
+  add<ChatData>("ChatData", "Chats, with the loss on the assistant's turns");
   add<PromptAnswerData>("PromptAnswerData", "Prompts and answers, with the loss on the answers");
   add<IdxData>("IdxData", "Labelled images from MNIST-style IDX files");
   add<TensorData>("TensorData", "Rows of named tensors from safetensors files");

@@ -26,6 +26,7 @@ add_library(test_objects OBJECT
   cli/round_trip_test.cpp
   cli/unused_options_test.cpp
   data/data_test.cpp
+  data/chat/template_limits_test.cpp
   data/seed_test.cpp
   data/tokenizer_test.cpp
   backend/device/nvrtc_test.cpp
@@ -99,7 +100,7 @@ add_library(test_objects OBJECT
 if(FULMEN_TABLES)
   target_sources(test_objects PRIVATE
     data/tables/column_types_test.cpp data/tables/predictions_test.cpp data/tables/table_data_test.cpp
-    data/tables/table_files_test.cpp)
+    data/tables/table_files_test.cpp data/tables/answer_data_test.cpp)
 endif()
 if(FULMEN_TABLES AND FULMEN_IMAGES)
   target_sources(test_objects PRIVATE cli/trained_with_test.cpp data/held_out_test.cpp)

@@ -25,7 +25,7 @@ class Evaluator {
   int64_t line() const { return line_; }
 
  private:
-  static constexpr size_t kMostSteps = 30'000'000;
+  static constexpr size_t kMostSteps = 10'000'000;
   static constexpr int64_t kDeepest = 500;
 
   enum class Flow : uint8_t { onward, next_item, exit_loop };

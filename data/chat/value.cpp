@@ -31,7 +31,7 @@ void Extent::include(const Value& value) {
   depth = std::max(depth, inner.depth + 1);
   size += inner.size + 16;
   if (depth > kDeepestValue || size > Text::kLongest)
-    throw TemplateError("a list or a dict grows too large or too deep");
+    throw TemplateError("a value is too deep, or grows beyond 64 MB");
 }
 
 const Value* Dict::find(const Value& key) const {

@@ -50,7 +50,7 @@ class JsonReader final : public nlohmann::json::json_sax_t {
     return !std::exchange(lacks_keys_, false);
   }
 
-  bool null() override { return add(Type::null); }
+  bool null() override { return add(Type::null, "null"); }
   bool boolean(bool value) override { return add(Type::word, value ? "true" : "false"); }
   bool number_integer(number_integer_t value) override { return add_integer(value); }
   bool number_unsigned(number_unsigned_t value) override { return add_integer(value); }
@@ -64,16 +64,18 @@ class JsonReader final : public nlohmann::json::json_sax_t {
     if (depth_ == record_depth_) {
       lines_.push_back(line_);
     } else {
-      add(Type::structure);
+      add(Type::structure, "{");
     }
     ++depth_;
     return true;
   }
   bool key(string_t& name) override {
     if (depth_ == record_depth_ + 1) key_ = keys_.add(name);
+    if (is_in_structure()) extend_structure(nlohmann::json(name).dump() + ':');
     return true;
   }
   bool end_object() override {
+    if (is_in_structure()) cells_.back().text += '}';
     if (--depth_ != record_depth_) return true;
     // The records of a list are numbered as if each had a line.
     line_ += record_depth_;
@@ -81,11 +83,12 @@ class JsonReader final : public nlohmann::json::json_sax_t {
     return true;
   }
   bool start_array(size_t /*size*/) override {
-    add(Type::structure);
+    add(Type::structure, "[");
     ++depth_;
     return true;
   }
   bool end_array() override {
+    if (is_in_structure()) cells_.back().text += ']';
     --depth_;
     return true;
   }
@@ -111,10 +114,22 @@ class JsonReader final : public nlohmann::json::json_sax_t {
   bool add(Type type, std::string text = {}, double number = NAN) {
     if (depth_ == record_depth_)
       builder_.refuse_row(line_, R"(is no object, such as {"text": "..."}. Make it one.)");
-    if (depth_ == record_depth_ + 1 && type != Type::null && !lacks_keys_)
+    if (is_in_structure()) {
+      extend_structure(type == Type::text ? nlohmann::json(std::move(text)).dump() : text);
+    } else if (depth_ == record_depth_ + 1 && type != Type::null && !lacks_keys_) {
       cells_.push_back(
           {static_cast<int32_t>(lines_.size() - 1), key_, type, std::move(text), number});
+    }
     return true;
+  }
+  // The last cell is then a list or an object, whose JSON text is being written.
+  bool is_in_structure() const {
+    return depth_ > record_depth_ + 1 && !lacks_keys_ && builder_.request().keeps_structures;
+  }
+  void extend_structure(std::string_view piece) {
+    std::string& text = cells_.back().text;
+    if (text.back() != '[' && text.back() != '{' && text.back() != ':') text += ',';
+    text += piece;
   }
   bool add_integer(auto value) {
     return add(Type::number, std::to_string(value), static_cast<double>(value));
@@ -153,10 +168,12 @@ class JsonReader final : public nlohmann::json::json_sax_t {
   void set(CellBlock& block, const Cell& cell) const {
     if (cell.key >= std::ssize(*columns_) || !(*columns_)[cell.key]) return;
     const size_t column = *(*columns_)[cell.key];
-    if (cell.type == Type::structure) {
-      builder_.refuse_row(lines_[cell.row],
-                          fmt::format("{} holds a list or an object. Give it a text or a number.",
-                                      quoted_cell(keys_.texts()[cell.key])));
+    if (cell.type == Type::structure && !builder_.request().keeps_structures) {
+      const std::string& name = keys_.texts()[cell.key];
+      builder_.refuse_row(
+          lines_[cell.row],
+          fmt::format("{} holds a list or an object. {}", quoted_cell(name),
+                      builder_.request().advice_if_nested.value_or("Give it a text or a number.")));
     }
     if (cell.type == Type::number && block.takes_numbers(column)) {
       block.set_number(cell.row, column, cell.number);

@@ -21,6 +21,71 @@ namespace {
 
 namespace fs = std::filesystem;
 
+using OrderedJson = nlohmann::ordered_json;
+
+// Gives `json` the value in an Arrow array. A record has the fields of all the others too, as
+// nulls. Those are dropped, except in the outermost records, where a null may be meant.
+struct ArrowValue {
+  OrderedJson of(const arrow::Array& array, int64_t place, int64_t records) const {
+    OrderedJson value;
+    const ArrowValue inner{&value, path, place, records};
+    if (!array.IsNull(place)) check_arrow(arrow::VisitArrayInline(array, &inner), *path);
+    return value;
+  }
+
+  template <class Array>
+  arrow::Status Visit(
+      const Array& array) const {  // NOLINT(readability-identifier-naming): Arrow's.
+    using Type = Array::TypeClass;
+    if constexpr (std::is_same_v<Type, arrow::StructType>) {
+      *json = OrderedJson::object();
+      for (int field = 0; field < array.num_fields(); ++field) {
+        OrderedJson value = of(*array.field(field), index, depth + 1);
+        if (depth == 0 || !value.is_null()) (*json)[array.type()->field(field)->name()] = value;
+      }
+    } else if constexpr (requires { array.value_slice(index); }) {
+      *json = OrderedJson::array();
+      for (int64_t item = 0; item < array.value_length(index); ++item)
+        json->push_back(of(*array.values(), array.value_offset(index) + item, depth));
+      if (Type::type_id == arrow::Type::MAP) return arrow::Status::NotImplemented("maps in a cell");
+    } else if constexpr (std::is_same_v<Type, arrow::DictionaryType>) {
+      *json = of(*array.dictionary(), array.GetValueIndex(index), depth);
+    } else if constexpr (std::is_same_v<Type, arrow::ExtensionType>) {
+      *json = of(*array.storage(), index, depth);
+    } else if constexpr (arrow::is_base_binary_type<Type>::value ||
+                         arrow::is_binary_view_like_type<Type>::value) {
+      *json = array.GetView(index);
+    } else if constexpr (arrow::is_number_type<Type>::value ||
+                         arrow::is_boolean_type<Type>::value) {
+      *json = array.Value(index);
+    } else {
+      ARROW_ASSIGN_OR_RAISE(const auto scalar, array.GetScalar(index));
+      *json = scalar->ToString();
+    }
+    return arrow::Status::OK();
+  }
+
+  OrderedJson* json;
+  const fs::path* path;
+  int64_t index;
+  int64_t depth;
+};
+
+void set_structures(CellBlock& block, size_t column, const arrow::Array& array,
+                    const fs::path& path) {
+  for (int64_t row = 0; row < array.length(); ++row) {
+    const OrderedJson value = ArrowValue{.path = &path}.of(array, row, 0);
+    if (!value.is_null())
+      block.set_text(row, column,
+                     value.dump(-1, ' ', false, OrderedJson::error_handler_t::replace));
+  }
+}
+
+void add_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
+  if (field.is_leaf()) leaves.push_back(field.column_index);
+  for (const auto& child : field.children) add_leaves(child, leaves);
+}
+
 // Gives a block the cell of an Arrow array.
 struct ArrowCell {
   template <class Array>
@@ -31,6 +96,8 @@ struct ArrowCell {
     if constexpr (std::is_same_v<Type, arrow::DictionaryType>) {
       const ArrowCell value{block, column, row, array.GetValueIndex(index)};
       return arrow::VisitArrayInline(*array.dictionary(), &value);
+    } else if constexpr (std::is_same_v<Type, arrow::ExtensionType>) {
+      return arrow::VisitArrayInline(*array.storage(), this);
     } else if constexpr (arrow::is_base_binary_type<Type>::value ||
                          arrow::is_binary_view_like_type<Type>::value) {
       block->set_text(row, column, array.GetView(index), /*is_typed=*/true);
@@ -148,12 +215,12 @@ void read_parquet(TableBuilder& builder) {
   std::vector<int> leaves;
   for (size_t place = 0; place < fields.size(); ++place) {
     if (!columns[place]) continue;
-    if (!fields[place].is_leaf()) {
+    if (!fields[place].is_leaf() && !builder.request().keeps_structures) {
       throw InputError(fmt::format(
-          "{}: the column {} holds lists or records. Give each value a column, or drop it.",
-          path.string(), quoted_cell(names[place])));
+          "{}: the column {} holds lists or records. {}", path.string(), quoted_cell(names[place]),
+          builder.request().advice_if_nested.value_or("Give each value a column, or drop it.")));
     }
-    leaves.push_back(fields[place].column_index);
+    add_leaves(fields[place], leaves);
   }
 
   std::vector<int> groups(file->num_row_groups());
@@ -165,6 +232,10 @@ void read_parquet(TableBuilder& builder) {
     CellBlock block = builder.new_block(batch->num_rows());
     for (int64_t row = 0; row < batch->num_rows(); ++row) block.set_line(row, row + 1);
     for (size_t column = 0; const auto& array : batch->columns()) {
+      if (array->num_fields() > 0) {
+        set_structures(block, column++, *array, path);
+        continue;
+      }
       ArrowCell cell{&block, column++, 0, 0};
       for (; cell.row < batch->num_rows(); cell.index = ++cell.row)
         check_arrow(arrow::VisitArrayInline(*array, &cell), path);

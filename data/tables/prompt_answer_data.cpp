@@ -1,12 +1,15 @@
+#include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/progress_note.h>
+#include <fulmen/data/chat/template_files.h>
+#include <fulmen/data/tables/chat_columns.h>
 #include <fulmen/data/tables/prompt_answer_data.h>
 #include <fulmen/data/tables/token_rows.h>
 
 namespace fulmen {
 namespace {
 
-constexpr std::string_view kPromptMark = "{prompt}";
+constexpr const char* kFilledKey = "filled_columns";
 
 }  // namespace
 
@@ -15,7 +18,9 @@ void PromptAnswerDataOptions::describe(Schema& schema) {
   schema.field("prompt", prompt, "The column with the prompts");
   schema.field("answer", answer, "The column with the answers, which alone are learned");
   schema.field("prompt_template", prompt_template,
-               "The text before the answer, in which {prompt} stands for the row's");
+               "The text before the answer, in which {prompt} or {a column} is filled in");
+  schema.field("not_filled", not_filled,
+               "Columns that the template leaves out on purpose, or names in braces that are text");
   schema.field("answer_end", answer_end,
                "The text after each answer; by default the tokenizer's eos_token");
   tokens.describe(schema);
@@ -25,13 +30,9 @@ void PromptAnswerDataOptions::describe(Schema& schema) {
 }
 
 PromptAnswerData::PromptAnswerData(const Options& options)
-    : TableModule([](const Options& valid) {
-        return Setup{valid.path, valid.split, valid.format, valid.loader};
-      }(checked(options, "data"))),
+    : AnswerTable(checked(options, "data")),
       options_(checked(options, "data")),
-      tokenizer_(std::make_shared<detail::Tokenizer>(options_.tokens.tokenizer)) {
-  if (options_.prompt_template.find(kPromptMark) == std::string::npos)
-    throw OptionError("data.prompt_template", "has no {prompt}. Put it where the prompt goes.");
+      template_(options_.prompt_template, options_.prompt, options_.answer, options_.not_filled) {
   const std::optional<int32_t> end_of_text = tokenizer_->roles().end_of_text;
   if (options_.answer_end) {
     end_ids_ = tokenizer_->encode(*options_.answer_end);
@@ -45,19 +46,31 @@ PromptAnswerData::PromptAnswerData(const Options& options)
   }
 }
 
+void PromptAnswerData::serve_encoder_decoder() {
+  detail::warn_if_unused(options_.answer_end.has_value(), "data.answer_end",
+                         "for an encoder-decoder model, whose tokenizer ends each answer");
+  serves_encoder_decoder_ = true;
+  end_ids_.clear();
+  for (const detail::Pipeline::Part& part : tokenizer_->template_for(/*is_pair=*/false)) {
+    end_ids_.push_back(part.id);
+    if (part.id < 0) end_ids_.clear();
+  }
+}
+
 detail::TableRequest PromptAnswerData::request(detail::Split split) const {
-  detail::TableRequest wanted{{{options_.prompt, detail::ColumnKind::text, "data.prompt"}}};
-  if (split != detail::Split::predict)
-    wanted.columns.push_back({options_.answer, detail::ColumnKind::text, "data.answer"});
+  detail::TableRequest wanted{template_.wanted()};
+  if (split != detail::Split::predict) {
+    wanted.columns.insert(wanted.columns.begin() + 1,
+                          {options_.answer, detail::ColumnKind::text, "data.answer"});
+  }
+  for (const std::string& name : detail::ChatColumns::kOfChats)
+    wanted.advice_by_column[name] = "For a file of chats, use the data class ChatData.";
+  wanted.advice_if_nested = "Give it a text; or for chats, use the data class ChatData.";
   return wanted;
 }
 
 // The prompt is tokenized without its answer, as it will be in prediction.
-std::vector<int32_t> PromptAnswerData::prompt_ids(std::string_view prompt) {
-  std::string text = options_.prompt_template;
-  for (size_t place = 0; (place = text.find(kPromptMark, place)) != std::string::npos;
-       place += prompt.size())
-    text.replace(place, kPromptMark.size(), prompt);
+std::vector<int32_t> PromptAnswerData::prompt_ids(const std::string& text) {
   std::vector<int32_t> ids;
   // Some models want a token at the start.
   for (const detail::Pipeline::Part& part : tokenizer_->template_for(/*is_pair=*/false)) {
@@ -69,14 +82,63 @@ std::vector<int32_t> PromptAnswerData::prompt_ids(std::string_view prompt) {
   return ids;
 }
 
+std::vector<int32_t> PromptAnswerData::ids_in_template(std::string_view text,
+                                                       std::optional<int64_t> most) {
+  const detail::Pipeline::Template& parts = tokenizer_->template_for(/*is_pair=*/false);
+  std::vector<int32_t> own = tokenizer_->encode(text);
+  const int64_t room = most ? *most - (std::ssize(parts) - 1) : INT64_MAX;
+  if (room < 1) throw OptionError("data.max_length", "leaves no room for the text. Raise it.");
+  own.resize(std::min(std::ssize(own), room));
+  std::vector<int32_t> ids;
+  for (const detail::Pipeline::Part& part : parts) {
+    const std::span<const int32_t> tokens = part.id < 0 ? own : std::span(&part.id, 1);
+    ids.insert(ids.end(), tokens.begin(), tokens.end());
+  }
+  return ids;
+}
+
+std::shared_ptr<const Dataset> PromptAnswerData::dataset_for_encoder_decoder(
+    const detail::TableRows& rows) {
+  const detail::Table& table = *rows.table;
+  const bool predicts = rows.split == detail::Split::predict;
+  const auto samples =
+      std::make_shared<detail::TokenRows>(detail::TokenRows::SecondPart::decoded_answer, rows,
+                                          predicts ? TokenOptions() : options_.tokens, *tokenizer_);
+  const auto ids_of = [&](std::string_view text, int64_t& longest) {
+    std::vector<int32_t> ids = ids_in_template(text, std::nullopt);
+    longest = std::max(longest, std::ssize(ids));
+    const std::optional<int64_t>& most = options_.tokens.max_length;
+    return most && std::ssize(ids) > *most ? ids_in_template(text, most) : ids;
+  };
+  detail::ProgressNote progress("Tokenizing " + table.path.string(), rows.indices.size());
+  std::vector<int64_t> unanswered;
+  for (const int64_t row : rows.indices) {
+    progress.advance(1);
+    int64_t longest = 0;
+    if (predicts) {
+      samples->add_labelled(ids_of(template_.filled(table, row), longest), {});
+    } else if (const std::optional<Example> texts = texts_of(table, row)) {
+      samples->add_labelled(ids_of(template_.filled(table, row), longest),
+                            ids_of(texts->answer, longest));
+      samples->count_tokens(row, longest);
+    } else {
+      unanswered.push_back(row);
+    }
+  }
+  samples->report_long_rows(table);
+  leave_out(table, unanswered, rows.indices.size(), "have no answer");
+  return samples;
+}
+
 std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(detail::TableRows rows) {
   const detail::Table& table = *rows.table;
+  template_.bind(table);
+  if (serves_encoder_decoder_) return dataset_for_encoder_decoder(rows);
   const bool predicts = rows.split == detail::Split::predict;
   // A prompt that is to be continued is never padded.
   const auto samples =
       std::make_shared<detail::TokenRows>(detail::TokenRows::SecondPart::answer, rows,
                                           predicts ? TokenOptions() : options_.tokens, *tokenizer_);
-  const size_t prompts = table.find(options_.prompt).value();
   const size_t answers = predicts ? 0 : table.find(options_.answer).value();
   const int64_t most = options_.tokens.length();
   detail::ProgressNote progress("Tokenizing " + table.path.string(), rows.indices.size());
@@ -84,7 +146,7 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(detail::TableRows ro
   std::vector<int64_t> cut_off;
   for (const int64_t row : rows.indices) {
     progress.advance(1);
-    std::vector<int32_t> ids = prompt_ids(table.text(row, prompts));
+    std::vector<int32_t> ids = prompt_ids(template_.filled(table, row));
     const int64_t prompt_length = std::ssize(ids);
     if (predicts) {
       samples->add(ids, prompt_length);
@@ -119,19 +181,32 @@ std::vector<detail::FixedOption> PromptAnswerData::fixed_options() const {
   constexpr auto kForEvaluation = FixedOption::Kind::value_for_evaluation;
   return {detail::tokenizer_option(tokenizer_.get()),
           FixedOption::of("prompt_template", options_.prompt_template, kForEvaluation),
+          FixedOption::of("not_filled", options_.not_filled, kForEvaluation),
           FixedOption::of("answer_end", options_.answer_end, kForEvaluation)};
 }
 
-DataLoaderOptions PromptAnswerData::loader_options(detail::Split split) const {
-  DataLoaderOptions options = options_.loader;
-  // Padding would come between a prompt and what is sampled after it.
-  if (split == detail::Split::predict) options.batch_size = 1;
-  return options;
+// A file to predict for must have the columns that were filled in for training.
+State PromptAnswerData::state_dict() const {
+  State state = TableModule::state_dict();
+  if (!template_.required().empty()) state.set_text(kFilledKey, template_.required());
+  return state;
 }
 
-std::optional<std::string> PromptAnswerData::render(const Batch& prediction) const {
-  if (!prediction.contains("tokens")) return std::nullopt;
-  return tokenizer_->decode(prediction["tokens"]);
+void PromptAnswerData::load_state_dict(const State& state) {
+  TableModule::load_state_dict(state);
+  if (state.contains(kFilledKey)) template_.require(state.text(kFilledKey));
+}
+
+std::optional<detail::AnswerData::Example> PromptAnswerData::texts_of(const detail::Table& table,
+                                                                      int64_t row) {
+  const std::string_view answer = table.text(row, table.find(options_.answer).value());
+  if (detail::trimmed(answer).empty()) return std::nullopt;
+  return Example{.question = template_.cells(table, row), .answer = std::string(answer)};
+}
+
+void PromptAnswerData::save_tokenizer(const std::filesystem::path& folder) const {
+  detail::copy_vocabulary(options_.tokens.tokenizer, folder);
+  detail::write_chat_templates(detail::read_chat_templates(tokenizer_folder()), folder);
 }
 
 }  // namespace fulmen

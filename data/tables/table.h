@@ -47,6 +47,8 @@ class Table : public CellStore {
 
   std::filesystem::path path;
   std::vector<Column> columns;
+  /// The names of the file's columns, read or not.
+  std::vector<std::string> header;
   /// Where rows of totals start, if the option `totals` has not said what to do with them.
   std::optional<int64_t> totals_row;
 
@@ -67,6 +69,12 @@ struct TableRequest {
   ColumnKind others = ColumnKind::skip;
   /// A CSV row whose cells are all empty is kept, as pandas keeps it. A blank line never is.
   bool keeps_empty_rows = false;
+  /// A list or an object is read as its JSON text, and not refused.
+  bool keeps_structures = false;
+  /// Ends that refusal, in place of the usual advice.
+  std::optional<std::string> advice_if_nested;
+  /// What to say of a file that lacks a column, but has one of these.
+  std::unordered_map<std::string, std::string> advice_by_column;
 };
 
 /// Reads CSV, TSV, Parquet, JSON Lines or a JSON list of objects. Throws InputError.

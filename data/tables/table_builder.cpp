@@ -86,7 +86,7 @@ std::vector<std::string> TableBuilder::respelled(std::vector<std::string> names)
       constexpr ptrdiff_t kMostListed = 100;
       const std::vector listed(names.begin(),
                                names.begin() + std::min(std::ssize(names), kMostListed));
-      const std::string guess = did_you_mean(wanted.name, names);
+      const std::string guess = advice_for(names, did_you_mean(wanted.name, names));
       throw OptionError(
           wanted.option,
           printable(fmt::format(
@@ -107,6 +107,7 @@ std::vector<std::optional<size_t>> TableBuilder::set_header(
   const std::filesystem::path path = table_.path;
   table_ = {};
   table_.path = path;
+  table_.header = names;
   std::unordered_map<std::string, ColumnKind> kinds;
   for (const TableRequest::Wanted& wanted : request_.columns)
     kinds.emplace(wanted.name, wanted.kind);
@@ -133,6 +134,14 @@ std::vector<std::optional<size_t>> TableBuilder::set_header(
 
 void TableBuilder::refuse_row(int64_t line, std::string_view problem) const {
   throw InputError(fmt::format("{}: {}", table_.place_of_line(line), problem));
+}
+
+std::string TableBuilder::advice_for(const std::vector<std::string>& names,
+                                     std::string usual) const {
+  for (const std::string& name : names) {
+    if (request_.advice_by_column.contains(name)) return request_.advice_by_column.at(name);
+  }
+  return usual;
 }
 
 void TableBuilder::refuse(size_t column, const CellCounts::Example& cell,

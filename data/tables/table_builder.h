@@ -35,6 +35,8 @@ class TableBuilder {
   bool has_semicolons = false;
 
  private:
+  /// The request's advice for a file with these columns, or else `usual`.
+  std::string advice_for(const std::vector<std::string>& names, std::string usual) const;
   std::vector<std::string> respelled(std::vector<std::string> names) const;
   /// The table's code for each of the block's words or texts.
   std::vector<double> merge_values(size_t column, CellBlock::ColumnPart& part);

@@ -50,13 +50,18 @@ class TableModule : public BuiltInData {
   /// so many that an empty cell may mean something.
   void leave_out(const Table& table, const std::vector<int64_t>& rows, size_t all,
                  std::string_view why) const;
+  TableRows rows_of(Split split);
 
  private:
   /// The columns to read, beside the target.
   virtual TableRequest request(Split split) const = 0;
   /// The columns that the model sees. `rows` are those with a target.
-  virtual std::vector<std::string> input_columns(const Table& table,
-                                                 const std::vector<int64_t>& rows) = 0;
+  virtual std::vector<std::string> input_columns(const Table& /*table*/,
+                                                 const std::vector<int64_t>& /*rows*/) {
+    return {};
+  }
+  /// What the split knows the rows by; by default, by those columns.
+  virtual Samples samples_in(const Table& table, const std::vector<double>& targets);
   /// Whether the state of a checkpoint without a record of its samples fits these training rows.
   virtual bool was_trained_on(const std::shared_ptr<const Table>& /*table*/,
                               const std::vector<int64_t>& rows, const State& state) {
@@ -72,9 +77,7 @@ class TableModule : public BuiltInData {
                                     Split split) const;
   /// Empty if there is no target.
   std::vector<double> targets_in(const Table& table, Split split) const;
-  Samples samples_in(const Table& table, const std::vector<double>& targets);
   void read_main_file();
-  TableRows rows_of(Split split);
   std::optional<DataLoader> loader_of(Split split) override;
 
   Setup setup_;

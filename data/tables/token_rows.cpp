@@ -1,6 +1,4 @@
-#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
@@ -19,35 +17,50 @@ TokenRows::TokenRows(SecondPart second_part, const TableRows& rows, TokenOptions
       source_(rows.table->path),
       targets_(rows.targets) {}
 
+void TokenRows::Ragged::add(std::span<const int32_t> row) {
+  values.insert(values.end(), row.begin(), row.end());
+  starts.push_back(std::ssize(values));
+}
+
+at::Tensor TokenRows::Ragged::padded(std::span<const int64_t> rows, int64_t least_length,
+                                     int64_t padding) const {
+  int64_t length = least_length;
+  for (const int64_t row : rows) length = std::max(length, starts.at(row + 1) - starts.at(row));
+  at::Tensor all = at::full({std::ssize(rows), length}, padding, at::kLong);
+  for (int64_t place = 0; const int64_t row : rows) {
+    std::copy(values.begin() + starts[row], values.begin() + starts[row + 1],
+              all.data_ptr<int64_t>() + place++ * length);
+  }
+  return all;
+}
+
 void TokenRows::add(std::span<const int32_t> ids, int64_t second_start) {
-  samples_.push_back({std::ssize(ids_), std::ssize(ids), second_start});
-  ids_.insert(ids_.end(), ids.begin(), ids.end());
+  const bool are_types = second_part_ == SecondPart::second_text;
+  std::vector<int32_t> seconds(ids.size(), are_types ? 0 : TextData::kIgnoredTarget);
+  for (int64_t place = second_start; place < std::ssize(ids); ++place)
+    seconds[place] = are_types ? 1 : ids[place];
+  add_labelled(ids, seconds);
+}
+
+void TokenRows::add_labelled(std::span<const int32_t> ids, std::span<const int32_t> labels) {
+  ids_.add(ids);
+  seconds_.add(labels);
 }
 
 Batch TokenRows::load(std::span<const int64_t> rows, uint64_t seed) const {
-  int64_t length = options_.padding == "max_length" ? options_.length() : 1;
-  for (const int64_t row : rows) length = std::max(length, samples_.at(row).length);
-  const at::Tensor ids = at::full({std::ssize(rows), length}, padding_id_, at::kLong);
-  const at::Tensor ends = at::empty({std::ssize(rows), 1}, at::kLong);
-  const at::Tensor second_starts = at::empty(ends.sizes(), at::kLong);
-  for (int64_t place = 0; const int64_t row : rows) {
-    const Sample& sample = samples_[row];
-    std::copy_n(ids_.begin() + sample.offset, sample.length,
-                ids.data_ptr<int64_t>() + place * length);
-    ends.data_ptr<int64_t>()[place] = sample.length;
-    second_starts.data_ptr<int64_t>()[place++] = sample.second_start;
-  }
-  const at::Tensor positions = at::arange(length, at::kLong);
-  const at::Tensor is_token = positions.lt(ends);
-  const at::Tensor is_second = positions.ge(second_starts).logical_and(is_token);
-  Batch batch{{"input_ids", ids}, {"attention_mask", is_token.to(at::kLong)}};
+  const int64_t length = options_.padding == "max_length" ? options_.length() : 1;
+  const at::Tensor ids = ids_.padded(rows, length, /*padding=*/-1);
+  Batch batch{{"input_ids", ids}, {"attention_mask", ids.ge(0).to(at::kLong)}};
+  ids.masked_fill_(ids.lt(0), padding_id_);
   if (second_part_ == SecondPart::second_text) {
-    batch.set("token_type_ids", is_second.to(at::kLong));
+    batch.set("token_type_ids", seconds_.padded(rows, length, 0));
     for (const auto& [name, tensor] : targets_.load(rows, seed))
       batch.set(name == "y" ? "labels" : name, tensor);
-  } else {
-    const at::Tensor labels = ids.masked_fill(is_second.logical_not(), TextData::kIgnoredTarget);
-    batch.set("labels", labels);
+    return batch;
+  }
+  const at::Tensor labels = seconds_.padded(rows, length, TextData::kIgnoredTarget);
+  batch.set("labels", labels);
+  if (second_part_ == SecondPart::answer) {
     batch.set("x", ids);
     batch.set("y", at::constant_pad_nd(labels, {-1, 1}, TextData::kIgnoredTarget));
   }

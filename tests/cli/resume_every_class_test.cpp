@@ -93,6 +93,10 @@ const std::map<std::string, Words>& words_for_each_class() {
       {"TextClassificationData",
        {"--data=TextClassificationData", "--data.path={folder}/rows.jsonl", "--data.val=null",
         "--data.tokenizer={folder}", "--model=BagOfTokens"}},
+      {"ChatData",
+       {"--data=ChatData", "--data.path={folder}/rows.jsonl", "--data.val=null",
+        "--data.tokenizer={folder}", "--data.prompt=text", "--data.answer=label", "--model=Gpt",
+        "--model.n_layer=1", "--model.n_embd=8", "--model.vocab_size=257"}},
       {"PromptAnswerData",
        {"--data=PromptAnswerData", "--data.path={folder}/rows.jsonl", "--data.val=null",
         "--data.tokenizer={folder}", "--data.prompt=text", "--data.answer=label", "--model=Gpt",
@@ -208,6 +212,8 @@ class EveryClass : public testing::TestWithParam<std::string> {
     }
     inputs.write("rows.jsonl", lines);
     write_tokenizer(inputs, {});
+    inputs.write("chat_template.jinja",
+                 "{% for turn in messages %}{{ turn.content + eos_token }}{% endfor %}");
   }
 
   void SetUp() override {

@@ -1,6 +1,7 @@
 // The fulmen program with one more model, which learns nothing and saves the batches that it gets.
 // The Python tests compare those, and their metrics, with what Python's libraries give.
 #include <fulmen/core/formats/safetensors.h>
+#include <fulmen/data/answer_data.h>
 #include <fulmen/fulmen.h>
 #include <fulmen/trainer/metric_set.h>
 
@@ -11,16 +12,26 @@ class Recorder : public fulmen::Module {
   struct Options {
     /// Unset, nothing is kept.
     std::optional<std::filesystem::path> path;
+    bool is_encoder_decoder = false;
     fulmen::MetricSetOptions scores;
 
     void describe(fulmen::Schema& schema) {
       schema.field("path", path, "Gets each batch as SPLIT.INDEX.NAME");
+      schema.field("is_encoder_decoder", is_encoder_decoder,
+                   "Asks for the batches of such a model");
       scores.describe(schema);
     }
   };
 
-  explicit Recorder(const Options& options) : path_(options.path), metrics_(options.scores) {}
+  explicit Recorder(const Options& options)
+      : path_(options.path),
+        is_encoder_decoder_(options.is_encoder_decoder),
+        metrics_(options.scores) {}
 
+  void setup(fulmen::Context& context, fulmen::Stage /*stage*/) override {
+    if (is_encoder_decoder_)
+      dynamic_cast<fulmen::detail::AnswerData&>(context.data()).serve_encoder_decoder();
+  }
   fulmen::Loss training_step(const fulmen::Batch& batch, int64_t /*index*/) override {
     record("train", batch);
     return weight_.sum();
@@ -49,6 +60,7 @@ class Recorder : public fulmen::Module {
   }
 
   std::optional<std::filesystem::path> path_;
+  bool is_encoder_decoder_;
   fulmen::MetricSet metrics_;
   at::Tensor weight_ = register_parameter("weight", at::zeros({1}));
   fulmen::State batches_;
