@@ -68,6 +68,8 @@ TemplateSources read_chat_templates(const fs::path& path) {
 }
 
 void write_chat_templates(const TemplateSources& sources, const fs::path& folder) {
+  // transformers would prefer it for chats with tools.
+  fs::remove(folder / kNamedTemplates / "tool_use.jinja");
   for (const auto& [name, source] : sources) {
     const fs::path file = name == "default"
                               ? folder / kTemplateFile

@@ -7,10 +7,7 @@ namespace fulmen::detail {
 AnswerTable::AnswerTable(const Setup& setup, const std::filesystem::path& tokenizer)
     : TableModule(setup),
       tokenizer_(std::make_shared<Tokenizer>(tokenizer)),
-      loader_(setup.loader),
-      tokenizer_folder_(is_directory(tokenizer)       ? tokenizer
-                        : tokenizer.has_parent_path() ? tokenizer.parent_path()
-                                                      : ".") {}
+      loader_(setup.loader) {}
 
 DataLoaderOptions AnswerTable::loader_options(Split split) const {
   DataLoaderOptions options = loader_;

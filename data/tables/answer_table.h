@@ -23,8 +23,6 @@ class AnswerTable : public TableModule, public AnswerData, public HasTokenizer {
       : AnswerTable({options.path, options.split, options.format, options.loader},
                     options.tokens.tokenizer) {}
 
-  const std::filesystem::path& tokenizer_folder() const { return tokenizer_folder_; }
-
   std::shared_ptr<Tokenizer> tokenizer_;
 
  private:
@@ -36,7 +34,6 @@ class AnswerTable : public TableModule, public AnswerData, public HasTokenizer {
   DataLoaderOptions loader_options(Split split) const override;
 
   DataLoaderOptions loader_;
-  std::filesystem::path tokenizer_folder_;
 };
 
 }  // namespace fulmen::detail

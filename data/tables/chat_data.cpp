@@ -65,12 +65,14 @@ ChatData::ChatData(const Options& options)
     : AnswerTable(checked(options, "data")), options_(checked(options, "data")) {
   if (options_.columns.messages && (options_.columns.prompt || options_.columns.answer))
     throw OptionError("data.messages", "is set beside data.prompt or data.answer. Keep one way.");
-  detail::ChatJson variables = detail::read_special_tokens(tokenizer_folder());
+  const std::filesystem::path& given = options_.tokens.tokenizer;
+  const auto folder = is_directory(given) ? given : absolute(given).parent_path();
+  detail::ChatJson variables = detail::read_special_tokens(folder);
   if (const auto end = tokenizer_->roles().end_of_text; end && !variables.contains("eos_token"))
     variables["eos_token"] = tokenizer_->decode(at::tensor(*end));
   for (const auto& [name, text] : options_.template_arguments) variables[name] = argument_of(text);
   encoder_ = std::make_shared<detail::ChatEncoder>(
-      *tokenizer_, templates_in(options_.chat_template.value_or(tokenizer_folder())), variables);
+      *tokenizer_, templates_in(options_.chat_template.value_or(folder)), variables);
 }
 
 detail::TableRequest ChatData::request(detail::Split split) const {
@@ -159,7 +161,8 @@ std::vector<int64_t> ChatData::answer_end() const {
 
 void ChatData::save_tokenizer(const std::filesystem::path& folder) const {
   detail::copy_vocabulary(options_.tokens.tokenizer, folder);
-  detail::write_chat_templates(encoder_->sources(), folder);
+  if (options_.chat_template || detail::read_chat_templates(folder).empty())
+    detail::write_chat_templates(encoder_->sources(), folder);
 }
 
 }  // namespace fulmen

@@ -1,7 +1,6 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/encoding.h>
 #include <fulmen/core/progress_note.h>
-#include <fulmen/data/chat/template_files.h>
 #include <fulmen/data/tables/chat_columns.h>
 #include <fulmen/data/tables/prompt_answer_data.h>
 #include <fulmen/data/tables/token_rows.h>
@@ -88,6 +87,8 @@ std::vector<int32_t> PromptAnswerData::ids_in_template(std::string_view text,
   std::vector<int32_t> own = tokenizer_->encode(text);
   const int64_t room = most ? *most - (std::ssize(parts) - 1) : INT64_MAX;
   if (room < 1) throw OptionError("data.max_length", "leaves no room for the text. Raise it.");
+  if (tokenizer_->pipeline().truncates_left && std::ssize(own) > room)
+    own.erase(own.begin(), own.end() - room);
   own.resize(std::min(std::ssize(own), room));
   std::vector<int32_t> ids;
   for (const detail::Pipeline::Part& part : parts) {
@@ -206,7 +207,6 @@ std::optional<detail::AnswerData::Example> PromptAnswerData::texts_of(const deta
 
 void PromptAnswerData::save_tokenizer(const std::filesystem::path& folder) const {
   detail::copy_vocabulary(options_.tokens.tokenizer, folder);
-  detail::write_chat_templates(detail::read_chat_templates(tokenizer_folder()), folder);
 }
 
 }  // namespace fulmen

@@ -11,7 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
-from test_tokens import BERT, SMOL, folder_of, write_lines
+from test_tokens import SMOL, folder_of, write_lines
+
+T5 = "google/flan-t5-small"
 
 # The comments {#<#} and {#>#} stand around what is to be learned. transformers is given generation
 # tags in their place.
@@ -211,12 +213,12 @@ def test_any_column_is_filled_in_once_and_other_braces_are_text(work):
 def test_an_encoder_decoder_model_gets_prompt_and_answer_apart(work):
     prompts, answers = ["yes " * 20, "Hi", "Why not?"], ["No", "maybe " * 20, "Because"]
     data = write_lines(work, prompt=prompts, answer=answers)
-    data |= {"tokenizer": folder_of(BERT), "max_length": 9, "answer_end": ""}
+    data |= {"tokenizer": folder_of(T5), "max_length": 9}
     words = ("fit", "PromptAnswerData", data, "--model.is_encoder_decoder=true")
     (ours,) = work.record(*words)["train"]
     options = {"max_length": 9, "truncation": True, "padding": True, "return_tensors": "pt"}
-    theirs = tokenizer_of(BERT)(prompts, text_target=answers, **options)
-    theirs["labels"][theirs["labels"] == tokenizer_of(BERT).pad_token_id] = -100
+    theirs = tokenizer_of(T5)(prompts, text_target=answers, **options)
+    theirs["labels"][theirs["labels"] == tokenizer_of(T5).pad_token_id] = -100
     torch.testing.assert_close(
         ours, {k: theirs[k] for k in ("input_ids", "attention_mask", "labels")}
     )
