@@ -75,12 +75,14 @@ add_library(test_objects OBJECT
   backend/allocator_test.cpp
   models/exported/bad_archive_test.cpp
   models/exported/exported_test.cpp
+  models/exported/language_model_test.cpp
   precision/recompute_test.cpp
   backend/kernels/activations_test.cpp
   backend/kernels/attention_test.cpp
   backend/kernels/convolution_test.cpp
   backend/kernels/extremes_test.cpp
   backend/kernels/linear_cross_entropy_test.cpp
+  backend/kernels/linear_test.cpp
   backend/kernels/products_test.cpp
   backend/kernels/switch_test.cpp
   data/workers_test.cpp

@@ -24,7 +24,8 @@ add_gpu_tests(Ranks
   SUITES CallbacksOnRanks.* LoopOnRanks.* MetricOnRanks.* StepOnRanks.* *SyncBatchNorm* Zero.*
     EightBitOnRanks.* NonFiniteOnRanks.* OverflowOnRanks.*
   EXCEPT *Sparse* *.BucketsLeaveWhile*)
-add_gpu_tests(Classes ONE_GPU SUITES *OnDevice* CompareLayers.* EXCEPT CardRules* Case/* *Waits*)
+add_gpu_tests(Classes ONE_GPU SUITES *OnDevice* CompareLayers.* LanguageModels.*
+  EXCEPT CardRules* Case/* *Waits*)
 add_gpu_tests(Waits ONE_GPU SUITES WaitsOnDevice.* *.NeverWaitsInAStepOnDevice/*)
 add_gpu_tests(WaitsOnRanks SUITES WaitsOnRanksOnDevice.*)
 add_gpu_tests(Rules SUITES CardRulesOnDevice.* Simulator.*)

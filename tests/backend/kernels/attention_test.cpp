@@ -52,6 +52,21 @@ TEST(FastAttention, AgreesWithLibTorchUnderMasks) {
     expect_as_in_libtorch(attention(mask), Heads{150, 150, 3}.operands());
 }
 
+TEST(FastAttention, AgreesWithLibTorchOnPackedRowsAndNeverReadsAcrossThem) {
+  seed_everything(0);
+  const at::Tensor rows =
+      at::repeat_interleave(at::tensor({70, 1, 3, 40, 9, 27, 20, 20, 20, 20, 20, 50}));
+  const at::Tensor packed = rows.view({2, 1, 150, 1}).eq(rows.view({2, 1, 1, 150}));
+  for (const at::Tensor& mask : {packed, packed.tril(), packed.tril().triu(-5), packed.tril(-1)}) {
+    for (const int64_t shared : {1, 3, 6})
+      expect_as_in_libtorch(attention(mask), Heads{150, 150, shared}.operands());
+  }
+  const Tensors in = Heads{150, 150}.operands();
+  in[2].narrow(2, 0, 70).select(0, 0).fill_(NAN);
+  const at::Tensor result = in_a_step([&] { return attention(packed.tril())(in); });
+  EXPECT_TRUE(result.select(0, 0).narrow(1, 74, 76).isfinite().all().item<bool>());
+}
+
 TEST(FastAttention, AgreesWithLibTorchUnderAMaskInALongContextOfBfloat16) {
   seed_everything(0);
   const at::Tensor window = at::ones({271, 271}, at::kBool).tril().triu(-40);
