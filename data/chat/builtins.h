@@ -2,6 +2,9 @@
 
 #include <fulmen/data/chat/value.h>
 
+#include <algorithm>
+#include <array>
+
 // What a template can call. An unknown name throws TemplateError.
 namespace fulmen::detail::jinja {
 
@@ -14,6 +17,16 @@ struct Arguments {
   Values positional;
   Entries named;
 };
+
+template <class T>
+using Named = std::pair<std::string_view, T>;
+
+/// Null if the table has no such function.
+template <class Function, size_t N>
+Function find_named(const std::array<Named<Function>, N>& table, std::string_view name) {
+  const auto found = std::ranges::find(table, name, &Named<Function>::first);
+  return found != table.end() ? found->second : nullptr;
+}
 
 Value call_filter(const std::string& name, const Value& subject, const Arguments& arguments);
 bool passes_test(const std::string& name, const Value& subject, const Arguments& arguments);

@@ -59,19 +59,27 @@ void check_content(ChatJson& turn, size_t index) {
     refuse_turn(index, "has content that is not text, such as a picture. Keep only text.");
 }
 
-ChatJson usual_turn(const ChatJson& given, size_t index) {
+// Data sets give each turn the keys of all the others, and templates ask only whether a key is
+// there.
+ChatJson with_usual_keys(const ChatJson& given) {
   ChatJson turn = ChatJson::object();
-  if (given.is_object()) {
-    for (const auto& [key, value] : given.items()) {
-      const std::string name = key == "from" && !given.contains("role")       ? "role"
-                               : key == "value" && !given.contains("content") ? "content"
-                                                                              : key;
-      // Data sets give each turn the keys of all the others, and templates ask only for the key.
-      const bool is_absent = name == "tool_calls" ? unwrapped(value).empty() || value == ""
-                                                  : value.is_null() && name != "content";
-      if (!is_absent) turn[name] = name == "tool_calls" ? unwrapped(value) : value;
+  if (!given.is_object()) return turn;
+  for (const auto& [key, value] : given.items()) {
+    if (key == "from" && !given.contains("role")) {
+      turn["role"] = value;
+    } else if (key == "content" || (key == "value" && !given.contains("content"))) {
+      turn["content"] = value;
+    } else if (key == "tool_calls") {
+      if (!is_empty_text(value) && !unwrapped(value).empty()) turn[key] = unwrapped(value);
+    } else if (!value.is_null()) {
+      turn[key] = value;
     }
   }
+  return turn;
+}
+
+ChatJson usual_turn(const ChatJson& given, size_t index) {
+  ChatJson turn = with_usual_keys(given);
   if (!turn["role"].is_string())
     refuse_turn(index,
                 R"(has no 'role' or 'from'. Write it as {"role": "user", "content": "..."}.)");
@@ -94,6 +102,10 @@ ChatJson parsed_chat_json(std::string_view text) {
   };
   ChatJson value = ChatJson::parse(text, limit_depth, /*allow_exceptions=*/false);
   return is_too_deep ? ChatJson(ChatJson::value_t::discarded) : value;
+}
+
+bool is_empty_text(const ChatJson& value) {
+  return value.is_string() && value.get_ref<const std::string&>().empty();
 }
 
 void Chat::add_turns(const ChatJson& list) {

@@ -10,6 +10,7 @@ using ChatJson = nlohmann::ordered_json;
 
 /// Discarded if the text is not JSON, or is nested too deeply.
 ChatJson parsed_chat_json(std::string_view text);
+bool is_empty_text(const ChatJson& value);
 
 /// The arguments of `apply_chat_template`. Errors are InputErrors that leave out the place.
 struct Chat {

@@ -89,7 +89,7 @@ jinja::Value ChatTemplate::value_of_turn(const Chat& chat, size_t turn) const {
   for (const auto& [key, value] : chat.turns[turn].items()) {
     // Beside a call, an empty text may be printed anywhere.
     const bool is_said = (key == "content" || key == "thinking" || key.starts_with("reasoning")) &&
-                         !(chat.calls_tools(turn) && value == "");
+                         (!chat.calls_tools(turn) || !is_empty_text(value));
     const bool is_call = key == "tool_calls";
     const auto origin = is_said || is_call ? std::optional(origin_of(turn, is_call)) : std::nullopt;
     const bool is_joined = key == "content" && value.is_array() && !reads_parts_ &&

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <unordered_map>
 
 namespace fulmen::detail::jinja {
 namespace {
@@ -165,7 +164,7 @@ Value length_of(const Value& subject, const Arguments& /*arguments*/) {
 
 using Given = const Arguments&;
 using Filter = Value (*)(const Value&, Given);
-const std::unordered_map<std::string_view, Filter> kFilters = {
+constexpr auto kFilters = std::to_array<Named<Filter>>({
     {"abs", [](const Value& v,
                Given) { return apply_operator(v.number() < 0 ? "-" : "+", int64_t{0}, v); }},
     {"count", length_of},
@@ -229,13 +228,12 @@ const std::unordered_map<std::string_view, Filter> kFilters = {
     {"tojson", to_json},
     {"trim", [](const Value& v, Given a) { return call_method("strip", printed(v), a); }},
     {"unique", unique_in},
-};
+});
 
 }  // namespace
 
 Value call_filter(const std::string& name, const Value& subject, const Arguments& arguments) {
-  if (const auto found = kFilters.find(name); found != kFilters.end())
-    return found->second(subject, arguments);
+  if (const auto found = find_named(kFilters, name)) return found(subject, arguments);
   if (name == "capitalize" || name == "lower" || name == "upper" || name == "replace")
     return call_method(name, printed(subject), arguments);
   throw TemplateError(fmt::format("fulmen lacks the filter '{}'", name));

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
-#include <unordered_map>
 
 namespace fulmen::detail::jinja {
 namespace {
@@ -42,7 +41,7 @@ std::string time_now(const std::string& format) {
 }
 
 using Function = Value (*)(const Arguments&);
-const std::unordered_map<std::string_view, Function> kFunctions = {
+constexpr auto kFunctions = std::to_array<Named<Function>>({
     {"dict", [](const Arguments& a) { return Value::dict_of(entries_in(a)); }},
     {"namespace", [](const Arguments& a) { return Value::dict_of(entries_in(a), true); }},
     {"raise_exception",
@@ -53,7 +52,7 @@ const std::unordered_map<std::string_view, Function> kFunctions = {
     {"range", range_of},
     {"strftime_now",
      [](const Arguments& a) -> Value { return time_now(a.get(0, "format").text().bytes()); }},
-};
+});
 
 bool has_items(const Value& v) {
   return v.is<Text>() || v.is<List>() || v.is_mapping() || v.is<Undefined>();
@@ -65,7 +64,7 @@ bool has_case(const Value& value, const char* own, const char* other) {
 }
 
 using Property = bool (*)(const Value&);
-const std::unordered_map<std::string_view, Property> kProperties = {
+constexpr auto kProperties = std::to_array<Named<Property>>({
     {"boolean", [](const Value& v) { return v.is<bool>(); }},
     {"callable", [](const Value& v) { return v.is<Macro>(); }},
     {"defined", [](const Value& v) { return !v.is<Undefined>(); }},
@@ -84,12 +83,20 @@ const std::unordered_map<std::string_view, Property> kProperties = {
     {"true", [](const Value& v) { return v.is<bool>() && v.is_true(); }},
     {"undefined", [](const Value& v) { return v.is<Undefined>(); }},
     {"upper", [](const Value& v) { return has_case(v, "upper", "lower"); }},
-};
+});
 
-const std::unordered_map<std::string_view, std::string_view> kComparisons = {
-    {"eq", "=="}, {"equalto", "=="}, {"ne", "!="},         {"lt", "<"},  {"le", "<="},
-    {"gt", ">"},  {"lessthan", "<"}, {"greaterthan", ">"}, {"ge", ">="}, {"in", "in"},
-};
+constexpr auto kComparisons = std::to_array<Named<std::string_view>>({
+    {"eq", "=="},
+    {"equalto", "=="},
+    {"ne", "!="},
+    {"lt", "<"},
+    {"le", "<="},
+    {"gt", ">"},
+    {"lessthan", "<"},
+    {"greaterthan", ">"},
+    {"ge", ">="},
+    {"in", "in"},
+});
 
 }  // namespace
 
@@ -106,16 +113,15 @@ Arguments Arguments::after(size_t count) const {
   return {{positional.begin() + skipped, positional.end()}, named};
 }
 
-bool is_function(const std::string& name) { return kFunctions.contains(name); }
+bool is_function(const std::string& name) { return find_named(kFunctions, name) != nullptr; }
 
 Value call_function(const std::string& name, const Arguments& arguments) {
   if (!is_function(name)) throw TemplateError(fmt::format("fulmen lacks the function '{}'", name));
-  return kFunctions.at(name)(arguments);
+  return find_named(kFunctions, name)(arguments);
 }
 
 bool passes_test(const std::string& name, const Value& subject, const Arguments& arguments) {
-  if (const auto found = kProperties.find(name); found != kProperties.end())
-    return found->second(subject);
+  if (const auto found = find_named(kProperties, name)) return found(subject);
   const Value other = arguments.get(0, "");
   if (name == "sameas") return subject == other && subject.is<bool>() == other.is<bool>();
   if (name == "divisibleby") return !apply_operator("%", subject, other).is_true();

@@ -8,7 +8,6 @@
 #include <unicode/locid.h>
 #include <unicode/uchar.h>
 #include <unicode/unistr.h>
-#include <unordered_map>
 
 namespace fulmen::detail::jinja {
 namespace {
@@ -138,7 +137,7 @@ Value formatted(const Text& pattern, const Arguments& arguments) {
 
 using Args = const Arguments&;
 using TextMethod = Value (*)(const Text&, Args);
-const std::unordered_map<std::string_view, TextMethod> kTextMethods = {
+constexpr auto kTextMethods = std::to_array<Named<TextMethod>>({
     {"capitalize", [](const Text& t, Args) -> Value { return in_case(t, Case::capitalized); }},
     {"count",
      [](const Text& t, Args a) -> Value {
@@ -171,13 +170,12 @@ const std::unordered_map<std::string_view, TextMethod> kTextMethods = {
     {"strip", [](const Text& t, Args a) { return stripped_by(t, a, true, true); }},
     {"title", [](const Text& t, Args) -> Value { return in_case(t, Case::title); }},
     {"upper", [](const Text& t, Args) -> Value { return in_case(t, Case::upper); }},
-};
+});
 
 }  // namespace
 
 Value call_method(const std::string& name, const Value& subject, const Arguments& arguments) {
-  if (const auto found = kTextMethods.find(name); found != kTextMethods.end())
-    return found->second(subject.text(), arguments);
+  if (const auto found = find_named(kTextMethods, name)) return found(subject.text(), arguments);
   if (name == "get") {
     if (!subject.is_mapping()) subject.refuse("a dict");
     const Value* found = subject.as<Dict>()->find(arguments.get(0, ""));

@@ -10,10 +10,10 @@
 namespace fulmen::detail {
 namespace {
 
-const std::vector<std::string> kOfPrompts = {"instruction", "prompt", "question"};
-const std::vector<std::string> kOfAnswers = {"output", "completion", "response", "answer"};
-const std::vector<std::string> kOfSystem = {"system", "system_prompt"};
-const std::vector<std::string> kOfExtras = {"tools", "history"};
+constexpr std::array kOfPrompts = {"instruction", "prompt", "question"};
+constexpr std::array kOfAnswers = {"output", "completion", "response", "answer"};
+constexpr std::array kOfSystem = {"system", "system_prompt"};
+constexpr std::array kOfExtras = {"tools", "history"};
 
 // Older data sets have an object of lists for a list of objects.
 ChatJson transposed(const ChatJson& lists) {
@@ -60,15 +60,14 @@ TableRequest ChatColumns::request(const Named& named, bool needs_answers) {
   add(named.messages, "data.messages");
   add(named.prompt, "data.prompt");
   add(named.answer, "data.answer");
-  for (const auto* names :
-       {&kOfChats, &kOfPrompts, &kOfAnswers, &kOfInputs, &kOfSystem, &kOfExtras}) {
-    for (const std::string& name : *names) add(name, "");
+  for (const Names names : std::initializer_list<Names>{kOfChats, kOfPrompts, kOfAnswers, kOfInputs,
+                                                        kOfSystem, kOfExtras}) {
+    for (const char* name : names) add(name, "");
   }
   return wanted;
 }
 
-std::optional<size_t> ChatColumns::choose(const std::optional<std::string>& named,
-                                          const std::vector<std::string>& usual,
+std::optional<size_t> ChatColumns::choose(const std::optional<std::string>& named, Names usual,
                                           const char* option) const {
   if (named && table_.find(*named)) return table_.find(*named);
   std::vector<std::string> found;
@@ -129,9 +128,9 @@ void ChatColumns::add_exchange(Chat& chat, int64_t row) const {
   if (!add_if_turns(chat, prompt)) {
     // A column of that name often is the finished text.
     const bool may_hold_inputs = table_.columns[*prompt_].name == "prompt";
-    for (const std::string& name : kOfInputs) {
+    for (const char* name : kOfInputs) {
       const std::string_view input = cell(row, name);
-      if (!input.empty() && !(may_hold_inputs && prompt.find(input) != std::string::npos))
+      if (!input.empty() && (!may_hold_inputs || prompt.find(input) == std::string::npos))
         prompt.append(prompt.empty() ? "" : "\n\n").append(input);
     }
     chat.add_turn("user", prompt);
@@ -141,7 +140,7 @@ void ChatColumns::add_exchange(Chat& chat, int64_t row) const {
 }
 
 void ChatColumns::add_system_turn(Chat& chat, int64_t row) const {
-  for (const std::string& name : kOfSystem) {
+  for (const char* name : kOfSystem) {
     const std::string_view text = cell(row, name);
     if (text.empty() || chat.turns.empty()) continue;
     if (!chat.has_role(0, "system")) {

@@ -2,6 +2,8 @@
 
 #include <fulmen/data/tables/table.h>
 
+#include <array>
+
 namespace fulmen::detail {
 
 struct Chat;
@@ -16,10 +18,9 @@ class ChatColumns {
     std::optional<std::string> answer;
   };
 
-  static inline const std::vector<std::string> kOfChats = {"messages", "conversations",
-                                                           "conversation"};
+  static constexpr std::array kOfChats = {"messages", "conversations", "conversation"};
   /// What an instruction is about.
-  static inline const std::vector<std::string> kOfInputs = {"input", "context"};
+  static constexpr std::array kOfInputs = {"input", "context"};
 
   static TableRequest request(const Named& named, bool needs_answers);
   /// Throws OptionError if the table has no chats, or has them in more than one way.
@@ -29,8 +30,10 @@ class ChatColumns {
   Chat chat_in(int64_t row) const;
 
  private:
-  std::optional<size_t> choose(const std::optional<std::string>& named,
-                               const std::vector<std::string>& usual, const char* option) const;
+  using Names = std::span<const char* const>;
+
+  std::optional<size_t> choose(const std::optional<std::string>& named, Names usual,
+                               const char* option) const;
   std::string_view cell(int64_t row, const std::string& name) const;
   void add_exchange(Chat& chat, int64_t row) const;
   void add_system_turn(Chat& chat, int64_t row) const;

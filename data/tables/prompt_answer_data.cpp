@@ -62,7 +62,7 @@ detail::TableRequest PromptAnswerData::request(detail::Split split) const {
     wanted.columns.insert(wanted.columns.begin() + 1,
                           {options_.answer, detail::ColumnKind::text, "data.answer"});
   }
-  for (const std::string& name : detail::ChatColumns::kOfChats)
+  for (const char* name : detail::ChatColumns::kOfChats)
     wanted.advice_by_column[name] = "For a file of chats, use the data class ChatData.";
   wanted.advice_if_nested = "Give it a text; or for chats, use the data class ChatData.";
   return wanted;

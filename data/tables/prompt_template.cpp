@@ -71,11 +71,11 @@ std::vector<std::string> PromptTemplate::unused_inputs() const {
     return lowercase(field.column) == "instruction";
   };
   if (std::ranges::none_of(fields_, is_instruction)) return names;
-  for (const std::string& name : ChatColumns::kOfInputs) {
+  for (const char* name : ChatColumns::kOfInputs) {
     const auto is_named = [&](const std::string& other) { return lowercase(other) == name; };
     if (std::ranges::none_of(fields_, is_named, &Field::column) && !is_named(answer_) &&
         std::ranges::none_of(not_filled_, is_named))
-      names.push_back(name);
+      names.emplace_back(name);
   }
   return names;
 }
