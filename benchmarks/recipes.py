@@ -6,20 +6,20 @@ recipes.py BUILD_DIR PYTHON_WITH_TORCHVISION [table | pictures | lora]
 import csv
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
-import peft
 import transformers
 from huggingface_hub import hf_hub_download
-from recipes_peer import SMOLLM2
 from sklearn.model_selection import train_test_split
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -78,37 +78,29 @@ def pictures(seed: int) -> tuple[Scores, Scores]:
     return with_fulmen("pictures", [], seed), with_lightning(TORCHVISION, "pictures", seed)
 
 
-def exact_answers(rows: pd.DataFrame) -> Scores:
-    """The share that transformers gives to the letter, with the adapters in ./adapters."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32")
-    model = peft.PeftModel.from_pretrained(base, "adapters").merge_and_unload()
-    shutil.rmtree("adapters")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
-    chats = [[{"role": "user", "content": prompt}] for prompt in rows.prompt]
-    asked = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
-    ids = model.generate(**asked, max_new_tokens=40)[:, asked["input_ids"].shape[1] :]
-    return {"exact": (rows.answer == tokenizer.batch_decode(ids, skip_special_tokens=True)).mean()}
+def words_in_common(answer: str, expected: str) -> float:
+    """The F1 score of their words."""
+    ours, theirs = (Counter(re.findall(r"\w+", text.lower())) for text in (answer, expected))
+    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
-def lora(seed: int) -> tuple[Scores, Scores]:
-    sample_data("pairs")
-    if not Path("inputs/smollm2.pt2").exists():
-        timed(sys.executable, "configs/export_smollm2.py")
-    # A prompt that is there twice would be on both sides.
-    rows = pd.read_json("inputs/pairs.jsonl", lines=True).drop_duplicates("prompt")
-    train, val = train_test_split(rows, test_size=0.1, random_state=seed)
-    for split, part in (("train", train), ("val", val)):
-        part.to_json(f"inputs/{split}.jsonl", orient="records", lines=True)
-    ours = with_fulmen(
-        "lora", ["--data.path=inputs/train.jsonl", "--data.val=inputs/val.jsonl"], seed
-    )
-    export = ("--config=configs/lora.yaml", "--ckpt_path=last", "--adapters=true")
-    timed(FULMEN, "export", *export, "--output=adapters")
-    return ours | exact_answers(val), with_lightning(sys.executable, "lora", seed) | exact_answers(
-        val
-    )
+def lora() -> None:
+    """The model before and after, on the held-out chats. ./dev bench lora has the comparison with peft."""
+    sample_data("chats")
+    timed(sys.executable, "configs/export_smollm2.py")
+    chats = pd.read_json("inputs/chats_val.jsonl", lines=True).messages
+    config = "--config=configs/lora.yaml"
+    print(timed(FULMEN, "validate", config)[0], with_fulmen("lora", [], 1))
+    for name, words in (("before", []), ("after", ["--ckpt_path=last"])):
+        held_out = ("--data.predict=inputs/chats_val.jsonl", "--trainer.precision=32-true")
+        timed(FULMEN, "predict", config, *words, *held_out, f"--output={name}.parquet")
+        answers = pd.read_parquet(f"{name}.parquet").text
+        scores = map(words_in_common, answers, (chat[-1]["content"] for chat in chats))
+        print(f"lora      words in common, {name}: {statistics.mean(scores):.3f}", flush=True)
+    timed(FULMEN, "export", config, "--ckpt_path=last", "--output=tuned")
+    pipeline = transformers.pipeline("text-generation", "tuned", do_sample=False, max_new_tokens=60)
+    theirs = [pipeline(chat[:-1])[0]["generated_text"][-1]["content"] for chat in chats]
+    print(f"lora      the same answer from the folder: {(answers == theirs).sum()} of {len(chats)}")
 
 
 if __name__ == "__main__":
@@ -116,6 +108,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(ROOT / "configs", f"{folder}/configs")
         os.chdir(folder)
-        for recipe, seeds in ((table, 10), (pictures, 3), (lora, 2)):
+        for recipe, seeds in ((table, 10), (pictures, 3)):
             if recipe.__name__ in CHOSEN or not CHOSEN:
                 compare(recipe.__name__, seeds, recipe)
+        if "lora" in CHOSEN or not CHOSEN:
+            lora()

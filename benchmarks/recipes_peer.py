@@ -6,15 +6,12 @@ It reads ./inputs, and prints the last validation scores as a line of JSON.
 import json
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
 import torchmetrics
 from torch.utils.data import DataLoader, TensorDataset
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Task(lightning.LightningModule):
@@ -44,14 +41,6 @@ class Classifier(Task):
         chances = self.net(batch[0]).softmax(1)
         self.scores.update(chances[:, 1] if chances.shape[1] == 2 else chances, batch[1])
         self.log_dict(self.scores)
-
-
-class LanguageModel(Task):
-    def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        return self.net(**batch).loss
-
-    def validation_step(self, batch: dict[str, torch.Tensor]) -> None:
-        self.log("val_loss", self.net(**batch).loss, batch_size=int(batch["labels"].ge(0).sum()))
 
 
 def fit(task: Task, loader: Callable[[str], DataLoader], **options: Any) -> dict[str, float]:
@@ -107,33 +96,6 @@ def pictures() -> dict[str, float]:
     }
     net = net.to(memory_format=torch.channels_last)
     return fit(Classifier(net, 4e-3, True, **scores), loader, max_epochs=3)
-
-
-def lora() -> dict[str, float]:
-    import peft
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-
-    def sample(prompt: str, answer: str) -> dict[str, list[int]]:
-        asked = [{"role": "user", "content": prompt}]
-        start = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
-        end = tokenizer(answer + tokenizer.eos_token).input_ids
-        return {"input_ids": start + end, "labels": [-100] * len(start) + end}
-
-    def loader(split: str) -> DataLoader:
-        lines = Path(f"inputs/{split}.jsonl").read_text().splitlines()
-        samples: Any = [sample(**json.loads(line)) for line in lines]
-        pad = transformers.DataCollatorForSeq2Seq(tokenizer)
-        return DataLoader(samples, 4, shuffle=split == "train", collate_fn=pad)
-
-    base = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32")
-    base.config.use_cache = False
-    adapters = peft.LoraConfig(target_modules=["q_proj", "v_proj"], r=8, lora_alpha=16)
-    net = peft.get_peft_model(base, adapters)
-    scores = fit(LanguageModel(net, 2e-3, True), loader, max_epochs=1, gradient_clip_val=1.0)
-    net.save_pretrained("adapters")
-    return scores
 
 
 if __name__ == "__main__":

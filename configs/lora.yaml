@@ -1,8 +1,9 @@
-# Tunes SmolLM2-135M with LoRA on prompts and their answers; docs/instruction-tuning.md has the steps.
-# For pairs of yours, pass --data.path.
+# Tunes SmolLM2-135M with LoRA on a file of chats; docs/instruction-tuning.md has the steps.
+# For chats of yours, pass --data.path, and --data.val or --data.val null.
 seed_everything: 1
 trainer:
   max_epochs: 1
+  precision: bf16-mixed
   gradient_clip_val: 1.0
   log_every_n_steps: 1
   save_frozen_weights: false
@@ -10,32 +11,27 @@ trainer:
   callbacks:
     - class_path: Lora
       init_args:
-        target_modules: [q_proj, v_proj]
-        r: 8
-        lora_alpha: 16
+        target_modules: all-linear
+        r: 16
+        lora_alpha: 32
+    - PrintPrediction
 model:
   class_path: Exported
   init_args:
     path: ../inputs/smollm2.pt2
+    max_new_tokens: 60
 data:
-  class_path: PromptAnswerData
+  class_path: ChatData
   init_args:
-    path: ../inputs/pairs.jsonl
+    path: ../inputs/chats_train.jsonl
+    val: ../inputs/chats_val.jsonl
     tokenizer: ../inputs/smollm2
-    # What the model's chat template makes of one message from the user.
-    prompt_template: |
-      <|im_start|>system
-      You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>
-      <|im_start|>user
-      {prompt}<|im_end|>
-      <|im_start|>assistant
-    batch_size: 4
+    batch_size: 8
 optimizer:
   class_path: AdamW
   init_args:
-    lr: 2.0e-3
+    lr: 5.0e-4
 lr_scheduler:
   class_path: OneCycleLR
   init_args:
-    max_lr: 2.0e-3
-  interval: step
+    max_lr: 5.0e-4

@@ -24,15 +24,15 @@ Generator::Generator(Network& network, const GenerationOptions& options)
 
 int64_t Generator::most_tokens(int64_t given) const {
   constexpr int64_t kUsualNewTokens = 256;
-  if (config_.positions && given >= *config_.positions) {
-    throw InputError(network_.message(
-        fmt::format("a prompt has {} tokens, and the model takes {} with the answer. Shorten it.",
-                    given, *config_.positions)));
+  if (config_.positions && given > *config_.positions) {
+    throw InputError(network_.message(fmt::format(
+        "a prompt has {} tokens, and the model takes {}. Shorten it.", given, *config_.positions)));
   }
   int64_t most = given + config_.max_new_tokens;
   if (config_.max_new_tokens == 0)
     most = config_.max_length > given ? config_.max_length : given + kUsualNewTokens;
-  return std::min(most, config_.positions.value_or(most));
+  // The last token is not read again.
+  return std::min(most, config_.positions.value_or(most) + 1);
 }
 
 at::Tensor Generator::answer(const at::Tensor& prompt, const std::vector<int64_t>& end) {
@@ -71,7 +71,7 @@ at::Tensor Generator::answer(const at::Tensor& prompt, const std::vector<int64_t
   if (!std::exchange(has_told_of_cut_, true)) {
     note(fmt::format(
         "note: an answer was cut off after {} tokens, by {}.", new_tokens().size(),
-        text.most == config_.positions ? "the model's longest text" : "model.max_new_tokens"));
+        text.most - 1 == config_.positions ? "the model's longest text" : "model.max_new_tokens"));
   }
   return without_last(0);
 }

@@ -1,4 +1,5 @@
 // A culprit of each kind is planted in one of six layers, and must come first.
+#include <fulmen/core/formats/safetensors.h>
 #include <torch/nn/modules/linear.h>
 
 #include "support/program.h"

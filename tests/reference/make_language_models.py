@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from make_archives import without_stack_traces
 from safetensors.torch import save_file
 
 HERE = Path(__file__).resolve().parent
@@ -43,6 +44,7 @@ def main() -> None:
         ("t5", transformers.T5ForConditionalGeneration(t5), apart),
     ):
         fulmen.export(model.eval(), batch, HERE / f"archives/{name}.pt2")
+        without_stack_traces(HERE / f"archives/{name}.pt2")
         expected[f"{name}.loss"] = model(**batch).loss
         expected[f"{name}.answer"] = model.generate(PROMPT, max_new_tokens=12)[:, -12:].clone()
     save_file(expected, HERE / "archives/language_models.safetensors")

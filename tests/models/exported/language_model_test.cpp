@@ -1,6 +1,6 @@
 #include <fulmen/callbacks/lora.h>
 #include <fulmen/core/file_backed.h>
-#include <fulmen/data/text/vocabulary.h>
+#include <fulmen/data/text/tokenizer_writer.h>
 #include <fulmen/models/exported/exported.h>
 #include <fulmen/models/exported/packing.h>
 
