@@ -37,7 +37,11 @@ class LanguageBench(Bench):
 
     def run(self, command: str, config: Json, **model: Any) -> Json:
         options = {"path": str(self.folder / "model.pt2"), **model}
-        config = {"seed_everything": 1, "model": {"class_path": "Exported", "init_args": options}, **config}
+        config = {
+            "seed_everything": 1,
+            "model": {"class_path": "Exported", "init_args": options},
+            **config,
+        }
         (self.folder / "run.yaml").write_text(json.dumps(config))
         return launch([self.program, command, "--config", str(self.folder / "run.yaml")])
 
@@ -51,8 +55,12 @@ class LanguageBench(Bench):
     def lora(self) -> None:
         self.export()
         counts = self.peer("write_rows", str(self.folder), WARM_UP + TIMED, STRETCH)
-        tokens = {name: statistics.mean(counts[name][WARM_UP:]) for name in ("real", "labelled", "padded")}
-        print(f"LoRA of rank {RANK}, tokens in a step:", *(f"{n:.0f} {k}" for k, n in tokens.items()))
+        tokens = {
+            name: statistics.mean(counts[name][WARM_UP:]) for name in ("real", "labelled", "padded")
+        }
+        print(
+            f"LoRA of rank {RANK}, tokens in a step:", *(f"{n:.0f} {k}" for k, n in tokens.items())
+        )
         train = partial(self.peer, "train", str(self.folder), RANK, WARM_UP)
         peers: Sides = {
             "peft": partial(train, False),
@@ -81,7 +89,10 @@ class LanguageBench(Bench):
         """The section of a config for these, each with an answer."""
         with (self.folder / name).open("w") as file:
             for prompt in prompts:
-                turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": prompt[::-1]}]
+                turns = [
+                    {"role": "user", "content": prompt},
+                    {"role": "assistant", "content": prompt[::-1]},
+                ]
                 print(json.dumps({"messages": turns}), file=file)
         options = {"path": str(self.folder / name), "tokenizer": str(self.folder / "tokenizer")}
         return {"class_path": "ChatData", "init_args": options}
@@ -103,8 +114,16 @@ class LanguageBench(Bench):
         for count in (5_000, 50_000):
             config = run_config(self.folder, "32-true", 1, 1, 1)
             config["trainer"]["limit_val_batches"] = 0
-            config["data"] = self.chats(f"{count}.jsonl", [f"Is {n} prime, and why? " * 8 for n in range(count)])
-            tiny = {"vocab_size": VOCABULARY, "n_embd": 8, "n_layer": 1, "n_head": 1, "block_size": 512}
+            config["data"] = self.chats(
+                f"{count}.jsonl", [f"Is {n} prime, and why? " * 8 for n in range(count)]
+            )
+            tiny = {
+                "vocab_size": VOCABULARY,
+                "n_embd": 8,
+                "n_layer": 1,
+                "n_head": 1,
+                "block_size": 512,
+            }
             config["model"] = {"class_path": "Gpt", "init_args": tiny}
             sides[f"{count:,} chats"] = partial(self.run, "fit", config)
         report("start on 5,000 chats", take_turns(FEW_ROUNDS, sides), *sides, key="launch")

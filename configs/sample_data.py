@@ -30,7 +30,11 @@ def table() -> None:
 def summaries(path: Path) -> Iterator[tuple[str, str]]:
     """Each short function without its docstring, and the sentence that the docstring starts with."""
     for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.FunctionDef) and len(node.body) > 1 and (doc := ast.get_docstring(node)):
+        if (
+            isinstance(node, ast.FunctionDef)
+            and len(node.body) > 1
+            and (doc := ast.get_docstring(node))
+        ):
             del node.body[0]
             code, summary = ast.unparse(node), " ".join(doc.partition("\n\n")[0].split())
             if len(code) < 400 and 20 < len(summary) < 90 and summary.endswith("."):

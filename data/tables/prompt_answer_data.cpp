@@ -46,9 +46,8 @@ PromptAnswerData::PromptAnswerData(const Options& options)
 }
 
 void PromptAnswerData::serve_encoder_decoder() {
-  detail::warn_if_unused(options_.answer_end.has_value(), "data.answer_end",
-                         "for an encoder-decoder model, whose tokenizer ends each answer");
   serves_encoder_decoder_ = true;
+  if (options_.answer_end && !end_ids_.empty()) return;
   end_ids_.clear();
   for (const detail::Pipeline::Part& part : tokenizer_->template_for(/*is_pair=*/false)) {
     end_ids_.push_back(part.id);
@@ -120,7 +119,7 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_for_encoder_decoder(
       samples->add_labelled(ids_of(template_.filled(table, row), longest), {});
     } else if (const std::optional<Example> texts = texts_of(table, row)) {
       samples->add_labelled(ids_of(template_.filled(table, row), longest),
-                            ids_of(texts->answer, longest));
+                            ids_of(texts->answer + options_.answer_end.value_or(""), longest));
       samples->count_tokens(row, longest);
     } else {
       unanswered.push_back(row);

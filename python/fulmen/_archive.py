@@ -67,7 +67,10 @@ def _without_weights(program: ExportedProgram) -> ExportedProgram:
 
 
 def write_archive(
-    path: Path, programs: dict[str, ExportedProgram], manifest: dict[str, Any], files: dict[str, bytes]
+    path: Path,
+    programs: dict[str, ExportedProgram],
+    manifest: dict[str, Any],
+    files: dict[str, bytes],
 ) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         whole, part = Path(folder, "model.pt2"), Path(folder, "part.pt2")

@@ -42,7 +42,9 @@ def _as_tensors(cache: Any) -> Tensors:
 
 
 def _like(cache: Any, tensors: Tensors) -> Any:
-    return copy.deepcopy(cache, {id(old): tensors[name] for name, old in _as_tensors(cache).items()})
+    return copy.deepcopy(
+        cache, {id(old): tensors[name] for name, old in _as_tensors(cache).items()}
+    )
 
 
 def settings_of(model: Any) -> dict[str, Any]:
@@ -115,7 +117,9 @@ def generation_steps(model: Any, trace: Callable[[Step], None]) -> dict[str, Ste
     vocabulary = model.get_input_embeddings().weight
     drawn = torch.randint(len(vocabulary), (1, 12), generator=torch.Generator().manual_seed(0))
     ids = drawn.to(vocabulary.device)
-    start = Step("the start of generation", ["predict"], {"input_ids": ids[:, :5].clone()}, decoder.start)
+    start = Step(
+        "the start of generation", ["predict"], {"input_ids": ids[:, :5].clone()}, decoder.start
+    )
     start.dynamic_shapes = {"input_ids": {1: Dim.AUTO}}
     with running(model, start):
         decoder.example_cache = decoder.begin(ids[:, :5]).past_key_values
@@ -123,10 +127,14 @@ def generation_steps(model: Any, trace: Callable[[Step], None]) -> dict[str, Ste
         longer = _decoded(decoder.start, decoder.next, ids[:, :6], ids[:, :3])
     del state["logits"]
     arguments = {"input_ids": ids[:, :1], **state}
-    arguments = {name: each.clone(memory_format=torch.contiguous_format) for name, each in arguments.items()}
+    arguments = {
+        name: each.clone(memory_format=torch.contiguous_format) for name, each in arguments.items()
+    }
     step = Step("a step of generation", ["predict"], arguments, decoder.next)
     step.dynamic_shapes = {
-        name: {dim: Dim.AUTO for dim, size in enumerate(each.shape) if size != longer[name].size(dim)}
+        name: {
+            dim: Dim.AUTO for dim, size in enumerate(each.shape) if size != longer[name].size(dim)
+        }
         for name, each in state.items()
     }
     trace(start)

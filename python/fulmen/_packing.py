@@ -73,10 +73,14 @@ def packed_step(
         return named_results(model(**tensors, use_cache=False))
 
     vocabulary = model.get_input_embeddings().weight
-    drawn = torch.randint(len(vocabulary), (sum(_LENGTHS),), generator=torch.Generator().manual_seed(0))
+    drawn = torch.randint(
+        len(vocabulary), (sum(_LENGTHS),), generator=torch.Generator().manual_seed(0)
+    )
     rows = list(drawn.to(vocabulary.device).split(_LENGTHS))
     packed = replace(step, arguments=_packed(rows, 2), function=forward, program=None)
-    packed.dynamic_shapes = dict.fromkeys(packed.arguments, dict.fromkeys((0, 1), torch.export.Dim.AUTO))
+    packed.dynamic_shapes = dict.fromkeys(
+        packed.arguments, dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    )
 
     def scalars_of(run: Callable[[Tensors], Any], tensors: Tensors) -> Any:
         with proof.start:
@@ -99,5 +103,7 @@ def packed_step(
                 return known
     trace(packed)
     tensors = _packed(rows[::-1] + rows[:1])
-    is_right = not first_difference(*(scalars_of(run, tensors) for run in (packed.run, graph_of(packed))))
+    is_right = not first_difference(
+        *(scalars_of(run, tensors) for run in (packed.run, graph_of(packed)))
+    )
     return packed if is_right else None

@@ -98,7 +98,9 @@ def for_tracing(
     with ExitStack() as patches:
         patches.enter_context(_with_builtins(model, builtins))
         # Source lines take a third of a trace's time, and half of a graph's size.
-        patches.enter_context(mock.patch.object(fx_config, "do_not_emit_stack_traces", True, create=True))
+        patches.enter_context(
+            mock.patch.object(fx_config, "do_not_emit_stack_traces", True, create=True)
+        )
         # To find their shapes, export would unroll these. PyTorch has the cure from 2.10 on.
         for name in ("lstm", "gru"):
             with suppress(ImportError):

@@ -49,7 +49,9 @@ def facts_of(model: torch.nn.Module) -> dict[str, Any]:
             "name_or_path": str(config.name_or_path),
             "class": type(pretrained).__name__,
             "library": type(pretrained).__module__,
-            "tied": [key for key, source in tied.items() if weights.get(key) is weights.get(source)],
+            "tied": [
+                key for key, source in tied.items() if weights.get(key) is weights.get(source)
+            ],
         },
     }
 
@@ -59,7 +61,11 @@ def _file_beside(source: str, name: str) -> bytes | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        path = Path(source, name) if source and Path(source).is_dir() else try_to_load_from_cache(source, name)
+        path = (
+            Path(source, name)
+            if source and Path(source).is_dir()
+            else try_to_load_from_cache(source, name)
+        )
         return Path(path).read_bytes() if isinstance(path, str | Path) else None
     except (OSError, ValueError):
         return None
@@ -83,6 +89,8 @@ def files_of(model: torch.nn.Module) -> dict[str, bytes]:
     original = json.loads(_file_beside(source, "config.json") or "{}")
     if original.get("vocab_size", config.get("vocab_size")) == config.get("vocab_size"):
         files |= {
-            f"tokenizer/{name}": text for name in _TOKENIZER_FILES if (text := _file_beside(source, name))
+            f"tokenizer/{name}": text
+            for name in _TOKENIZER_FILES
+            if (text := _file_beside(source, name))
         }
     return {f"pretrained/{name}": text for name, text in files.items()}

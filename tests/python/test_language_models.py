@@ -12,7 +12,12 @@ from safetensors.torch import load_file
 
 import fulmen
 
-TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] end good bad film very not a the is".split()
 WORDS += [f"w{n}" for n in range(50)]
 VOCABULARY = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
@@ -27,7 +32,9 @@ def tokenizer(work):
 
 
 def causal(kind, **options):
-    config = transformers.AutoConfig.for_model(kind, **TINY, **VOCABULARY, initializer_range=0.3, **options)
+    config = transformers.AutoConfig.for_model(
+        kind, **TINY, **VOCABULARY, initializer_range=0.3, **options
+    )
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
@@ -51,7 +58,11 @@ def answers(work, *words):
         "--data=PromptAnswerData", "--data.tokenizer=tokenizer", "--data.answer_end=''",
         "--data.predict=prompts.jsonl", f"--output={work.runs}.safetensors", *words,
     )  # fmt: skip
-    return [row.tolist() for _, rows in sorted(load_file(f"{work.runs}.safetensors").items()) for row in rows]
+    return [
+        row.tolist()
+        for _, rows in sorted(load_file(f"{work.runs}.safetensors").items())
+        for row in rows
+    ]
 
 
 def generated(model, tokenizer, **settings):
@@ -119,14 +130,25 @@ def test_a_tuned_llama_follows_its_generation_config_and_loads_in_a_pipeline(wor
     work.fulmen("export", "--ckpt_path", run.checkpoint, "--output=tuned/")
     tuned = transformers.pipeline("text-generation", "tuned")
     ids = tuned.tokenizer("w3 is", return_tensors="pt").input_ids[:, :-1]
-    plain = {"do_sample": False, "min_new_tokens": 0, "suppress_tokens": [0], "repetition_penalty": 1.0}
+    plain = {
+        "do_sample": False,
+        "min_new_tokens": 0,
+        "suppress_tokens": [0],
+        "repetition_penalty": 1.0,
+    }
     assert tuned.tokenizer.decode(tuned.model.generate(ids, **plain)[0, 3:]) == "very good end"
 
 
 def test_bart_forces_its_tokens_and_beams_are_refused(work, tokenizer):
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.5}
-    sizes |= {f"{side}_{name}": 4 for side in ("encoder", "decoder") for name in ("ffn_dim", "attention_heads")}
-    config = transformers.BartConfig(**sizes, **VOCABULARY, decoder_start_token_id=3, forced_eos_token_id=3)
+    sizes |= {
+        f"{side}_{name}": 4
+        for side in ("encoder", "decoder")
+        for name in ("ffn_dim", "attention_heads")
+    }
+    config = transformers.BartConfig(
+        **sizes, **VOCABULARY, decoder_start_token_id=3, forced_eos_token_id=3
+    )
     model = transformers.BartForConditionalGeneration(config).eval()
     model.generation_config.update(forced_bos_token_id=2, min_length=6, num_beams=3)
     ids = torch.randint(5, 50, (2, 6))
@@ -138,13 +160,21 @@ def test_bart_forces_its_tokens_and_beams_are_refused(work, tokenizer):
 
 
 def tune_and_export(work, *data):
-    run = work.run("--model=Exported", "--model.path=model.pt2", *data, "--optimizer=SGD", "--trainer.max_steps=2")
+    run = work.run(
+        "--model=Exported",
+        "--model.path=model.pt2",
+        *data,
+        "--optimizer=SGD",
+        "--trainer.max_steps=2",
+    )
     work.fulmen("export", "--ckpt_path", run.checkpoint, "--output=tuned")
     return run.checkpoint
 
 
 def predicted(work, checkpoint, source):
-    work.fulmen("predict", "--ckpt_path", checkpoint, f"--data.predict={source}", "--output=out.csv")
+    work.fulmen(
+        "predict", "--ckpt_path", checkpoint, f"--data.predict={source}", "--output=out.csv"
+    )
     with open("out.csv") as file:
         return next(csv.DictReader(file))
 
@@ -152,7 +182,9 @@ def predicted(work, checkpoint, source):
 @pytest.mark.parametrize("labels", [("sad", "glad", "mad"), (1200.5, 1900.25, 800.75)])
 def test_a_pipeline_gives_the_predictions_of_a_text_model(work, tokenizer, labels):
     is_class = isinstance(labels[0], str)
-    config = transformers.BertConfig(**TINY, vocab_size=len(WORDS), num_labels=3 if is_class else 1, initializer_range=0.3)
+    config = transformers.BertConfig(
+        **TINY, vocab_size=len(WORDS), num_labels=3 if is_class else 1, initializer_range=0.3
+    )
     batch = dict(tokenizer(PROMPTS, padding=True, return_tensors="pt"))
     batch["labels"] = torch.tensor([0, 1] if is_class else [0.5, 1.5])
     fulmen.export(transformers.BertForSequenceClassification(config), batch, "model.pt2")
@@ -171,7 +203,9 @@ def test_a_pipeline_prepares_pictures_as_the_data_did(work):
     for number in range(8):
         folder = work.folder / "pictures" / ("cat", "dog")[number % 2]
         folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(torch.randint(256, (30, 40, 3)).byte().numpy()).save(folder / f"{number}.png")
+        Image.fromarray(torch.randint(256, (30, 40, 3)).byte().numpy()).save(
+            folder / f"{number}.png"
+        )
     data = ("--data=ImageFolderData", "--data.train=pictures", "--data.size=16", "--data.resize=18")
     inputs = "--model.inputs={pixel_values: x, labels: y}"
     ours = predicted(work, tune_and_export(work, *data, inputs), "pictures/cat")

@@ -13,7 +13,11 @@ sys.path.insert(0, str(HERE.parents[1] / "python"))
 import fulmen  # noqa: E402
 
 PROMPT = torch.tensor([list(b"Why?")])
-PAIRS = ((b"Why?", b"Because.\n"), (b"And what comes next?", b"Nothing at all.\n"), (b"So", b"No\n"))
+PAIRS = (
+    (b"Why?", b"Because.\n"),
+    (b"And what comes next?", b"Nothing at all.\n"),
+    (b"So", b"No\n"),
+)
 
 
 def padded(rows: list[list[int]], value: int) -> torch.Tensor:
@@ -36,7 +40,9 @@ def main() -> None:
         vocab_size=256, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2, dropout_rate=0.0,
         decoder_start_token_id=0, initializer_factor=4.0,
     )  # fmt: skip
-    joined = batch_of([list(p + a) for p, a in PAIRS], [[-100] * len(p) + list(a) for p, a in PAIRS])
+    joined = batch_of(
+        [list(p + a) for p, a in PAIRS], [[-100] * len(p) + list(a) for p, a in PAIRS]
+    )
     apart = batch_of([list(p) for p, _ in PAIRS], [list(a) for _, a in PAIRS])
     expected = {}
     for name, model, batch in (
