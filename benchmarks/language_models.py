@@ -1,4 +1,4 @@
-"""The cases of run.py that tune SmolLM2-135M with LoRA and generate with it, beside transformers."""
+"""The cases of run.py that tune SmolLM2-135M and generate with it, beside transformers."""
 
 import json
 import os

@@ -85,7 +85,7 @@ def words_in_common(answer: str, expected: str) -> float:
 
 
 def lora() -> None:
-    """The model before and after, on the held-out chats. ./dev bench lora has the comparison with peft."""
+    """The model before and after, on the held-out chats."""
     sample_data("chats")
     timed(sys.executable, "configs/export_smollm2.py")
     chats = pd.read_json("inputs/chats_val.jsonl", lines=True).messages

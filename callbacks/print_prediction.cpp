@@ -46,7 +46,9 @@ void PrintPrediction::on_fit_end(Context& context) {
   if (text) {
     print("--- sample ---\n" + *text + "\n--------------");
   } else {
-    warn("PrintPrediction has nothing to print: the data makes no predictions that are text.");
+    warn(
+        "PrintPrediction has nothing to print: this model and data make no predictions that are "
+        "text.");
   }
 }
 

@@ -69,7 +69,8 @@ void predict(Module& module, DataModule& data, TrainerOptions options, RunOption
   Trainer trainer(options);
   std::vector<Batch> predictions = trainer.predict(module, data, run);
   for (Batch& prediction : predictions) {
-    if (const auto text = data.render(prediction)) print(*text);
+    if (const auto text = data.render(prediction))
+      print(*text + (prediction.contains("answer") ? "\n" : ""));
     prediction = in_units_of_target(std::move(prediction), reader->info);
   }
   if (!run.return_predictions || (options.fast_dev_run > 0 && !wants_tensors) ||

@@ -3,6 +3,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/text.h>
 #include <fulmen/data/answer_data.h>
 #include <fulmen/data/has_tokenizer.h>
 #include <fulmen/data/images/image_folder_data.h>
@@ -66,6 +67,8 @@ Json image_processor_for(const ImageTransformOptions& transform) {
 
 // So that `generate` stops where the answers have.
 void add_end_of_answers(Json& config, const std::vector<int64_t>& end) {
+  if (end.size() > 1)
+    note("note: an answer ends with several tokens. Pass their text to generate as stop_strings.");
   if (end.size() != 1) return;
   Json& ends = config["eos_token_id"];
   if (!ends.is_array()) ends = ends.is_null() ? Json::array() : Json::array({ends});
@@ -111,6 +114,16 @@ void write_transformers_folder(const std::filesystem::path& folder, const Export
             model.path().string()));
   }
   const PretrainedBase& base = model.pretrained_base();
+  if (!base.foreign_weight.empty()) {
+    throw OptionError(
+        "output",
+        printable(fmt::format(
+            "names a folder for transformers, which would not load '{}': the model was changed "
+            "after from_pretrained. End the name in .safetensors, and load that into the same "
+            "Python "
+            "model. In place of peft, export the plain model and use the callback Lora.",
+            base.foreign_weight)));
+  }
   State own = base.submodule.empty() ? weights : weights.part(base.submodule);
   for (const auto& [name, tensor] : weights.tensors()) {
     if (base.submodule.empty() || name.starts_with(base.submodule + ".") ||

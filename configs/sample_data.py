@@ -28,7 +28,7 @@ def table() -> None:
 
 
 def summaries(path: Path) -> Iterator[tuple[str, str]]:
-    """Each short function without its docstring, and the sentence that the docstring starts with."""
+    """Each short function without its docstring, and the first sentence of that."""
     for node in ast.walk(ast.parse(path.read_bytes())):
         if (
             isinstance(node, ast.FunctionDef)

@@ -1,3 +1,4 @@
+#include <ATen/ops/tensor.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/tables/answer_table.h>
 #include <fulmen/data/text/tokenizer.h>
@@ -14,6 +15,10 @@ DataLoaderOptions AnswerTable::loader_options(Split split) const {
   // Padding would come between a prompt and what is sampled after it.
   if (split == Split::predict) options.batch_size = 1;
   return options;
+}
+
+std::optional<std::string> AnswerTable::text_of_token(int64_t id) const {
+  return tokenizer_->decode(at::tensor(id));
 }
 
 std::optional<std::string> AnswerTable::render(const Batch& prediction) const {

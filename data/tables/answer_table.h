@@ -16,6 +16,7 @@ class AnswerTable : public TableModule, public AnswerData, public HasTokenizer {
   /// The text of a prediction's "answer" without special tokens, or else that of its "tokens".
   std::optional<std::string> render(const Batch& prediction) const override;
   std::vector<Example> examples(int64_t count) override;
+  std::optional<std::string> text_of_token(int64_t id) const override;
 
  protected:
   template <class Options>

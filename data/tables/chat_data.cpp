@@ -76,7 +76,9 @@ ChatData::ChatData(const Options& options)
 }
 
 detail::TableRequest ChatData::request(detail::Split split) const {
-  return detail::ChatColumns::request(options_.columns, split != detail::Split::predict);
+  // A file of questions may do without the columns that the options name.
+  return detail::ChatColumns::request(options_.columns,
+                                      split != detail::Split::predict || !options_.split.predict);
 }
 
 // By the user's first turn, as PromptAnswerData knows a row by its prompt.
@@ -125,7 +127,7 @@ std::shared_ptr<const Dataset> ChatData::dataset_of(detail::TableRows rows) {
   samples->report_long_rows(table);
   leave_out(table, unanswered, rows.indices.size(), "have no answer from the assistant");
   leave_out(table, cut_off, rows.indices.size() - unanswered.size(),
-            "have no answer within data.max_length");
+            "have no answer within data.max_length", "Raise that");
   return samples;
 }
 
@@ -161,8 +163,17 @@ std::vector<int64_t> ChatData::answer_end() const {
 
 void ChatData::save_tokenizer(const std::filesystem::path& folder) const {
   detail::copy_vocabulary(options_.tokens.tokenizer, folder);
-  if (options_.chat_template || detail::read_chat_templates(folder).empty())
-    detail::write_chat_templates(encoder_->sources(), folder);
+  // The arguments become the template's defaults, so that a pipeline asks as the training did.
+  std::string defaults;
+  for (const auto& [name, text] : options_.template_arguments) {
+    const detail::ChatJson value = argument_of(text);
+    defaults += fmt::format("{{% if {0} is not defined %}}{{% set {0} = {1} %}}{{% endif %}}\n",
+                            name, value.is_null() ? "none" : value.dump());
+  }
+  detail::TemplateSources sources = encoder_->sources();
+  for (auto& [name, source] : sources) source.text.insert(0, defaults);
+  if (options_.chat_template || !defaults.empty() || detail::read_chat_templates(folder).empty())
+    detail::write_chat_templates(sources, folder);
 }
 
 }  // namespace fulmen

@@ -164,7 +164,7 @@ std::shared_ptr<const Dataset> PromptAnswerData::dataset_of(detail::TableRows ro
   samples->report_long_rows(table);
   leave_out(table, unanswered, rows.indices.size(), "have no answer");
   leave_out(table, cut_off, rows.indices.size() - unanswered.size(),
-            "have no answer within data.max_length");
+            "have no answer within data.max_length", "Raise that");
   return samples;
 }
 

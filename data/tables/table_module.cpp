@@ -84,14 +84,14 @@ std::vector<double> TableModule::targets_in(const Table& table, Split split) con
 }
 
 void TableModule::leave_out(const Table& table, const std::vector<int64_t>& rows, size_t all,
-                            std::string_view why) const {
+                            std::string_view why, std::string_view cure) const {
   if (rows.empty()) return;
   const std::string finding = fmt::format("{}: {} of {} rows, from this one on, {}",
                                           table.place(rows.front()), rows.size(), all, why);
-  if (rows.size() == all) throw InputError(finding + ", so none is left. Fill them in.");
+  if (rows.size() == all) throw InputError(fmt::format("{}, so none is left. {}.", finding, cure));
   if (rows.size() > 1 && 10 * rows.size() > all && !setup_.split.skip_unlabelled && !is_restored_) {
-    throw InputError(finding +
-                     ". Fill them in, or set data.skip_unlabelled to true to leave them out.");
+    throw InputError(fmt::format("{}. {}, or set data.skip_unlabelled to true to leave them out.",
+                                 finding, cure));
   }
   note(fmt::format("note: {}, and are left out.", finding));
 }

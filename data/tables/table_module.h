@@ -49,7 +49,7 @@ class TableModule : public BuiltInData {
   /// Tells of `rows` that have nothing to learn from, out of `all`. Throws InputError if they are
   /// so many that an empty cell may mean something.
   void leave_out(const Table& table, const std::vector<int64_t>& rows, size_t all,
-                 std::string_view why) const;
+                 std::string_view why, std::string_view cure = "Fill them in") const;
   TableRows rows_of(Split split);
 
  private:

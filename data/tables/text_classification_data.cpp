@@ -1,3 +1,4 @@
+#include <ATen/ops/tensor.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/progress_note.h>
@@ -92,6 +93,10 @@ TextClassificationData::TextClassificationData(const Options& options)
                       "has a post_processor whose type ids are not 0 and then 1. Tokenize in "
                       "Python, and save the ids for TensorData.");
   }
+}
+
+std::optional<std::string> TextClassificationData::text_of_token(int64_t id) const {
+  return tokenizer_->decode(at::tensor(id));
 }
 
 void TextClassificationData::save_tokenizer(const std::filesystem::path& folder) const {

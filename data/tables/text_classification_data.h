@@ -34,6 +34,7 @@ class TextClassificationData : public detail::TableModule, public detail::HasTok
   explicit TextClassificationData(const Options& options);
   std::vector<detail::FixedOption> fixed_options() const override;
   void save_tokenizer(const std::filesystem::path& folder) const override;
+  std::optional<std::string> text_of_token(int64_t id) const override;
 
  private:
   std::vector<std::string> input_columns(const detail::Table& table,

@@ -195,6 +195,10 @@ std::optional<std::string> TextData::render(const Batch& prediction) const {
   return detail::printable({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
 }
 
+std::optional<std::string> TextData::text_of_token(int64_t id) const {
+  return tokenizer_ ? std::optional(tokenizer_->decode(at::tensor(id))) : std::nullopt;
+}
+
 void TextData::save_tokenizer(const std::filesystem::path& folder) const {
   if (options_.tokenizer) {
     detail::copy_vocabulary(*options_.tokenizer, folder);

@@ -51,6 +51,7 @@ class TextData : public detail::BuiltInData, public detail::HasTokenizer {
   const Options& options() const { return options_; }
   /// Writes the files of a tokenizer that gives `transformers` the same tokens, bytes or not.
   void save_tokenizer(const std::filesystem::path& folder) const override;
+  std::optional<std::string> text_of_token(int64_t id) const override;
 
  private:
   detail::TextHoldout::Text read_text();

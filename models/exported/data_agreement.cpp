@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 #include <fulmen/core/refusal.h>
 #include <fulmen/core/text.h>
+#include <fulmen/data/has_tokenizer.h>
 #include <fulmen/models/exported/data_agreement.h>
 
 #include <ranges>
@@ -71,6 +72,22 @@ DataAgreement::DataAgreement(const Network& network, const DataInfo& info,
   }
 }
 
+void DataAgreement::check_tokenizer(const DataModule& data) const {
+  const auto* tokens = dynamic_cast<const HasTokenizer*>(&data);
+  if (tokens == nullptr) return;
+  const PretrainedBase& base = network_.manifest().pretrained;
+  for (const auto& [id, word] : base.words) {
+    const std::optional<std::string> own = tokens->text_of_token(id);
+    if (!own || own->ends_with(word)) continue;
+    return refuse_unless_saved(
+        "Exported",
+        network_.message(fmt::format(
+            "data.tokenizer is not that of {}: the id {} means '{}' to the model, and '{}' in the "
+            "data. Name the model's own, or set model.allow_other_tokenizer to true.",
+            base.name_or_path, id, word, *own)));
+  }
+}
+
 void DataAgreement::refuse_ignored(const Program& program, const Batch& batch) const {
   for (const std::string& name : omitted_) {
     const bool is_target = name == "labels" || name == "y" || name == "sample_weight";
@@ -90,7 +107,10 @@ void DataAgreement::refuse_ignored(const Program& program, const Batch& batch) c
 
 Batch DataAgreement::for_graph(Stage stage, Batch batch) const {
   const Program& program = network_.program(stage);
-  refuse_ignored(program, batch);
+  // That a graph has no loss is the better message, and comes once it has run.
+  const auto is_returned = [&](const char* name) { return program.output_named(name) != nullptr; };
+  if (stage != Stage::fit || std::ranges::any_of(kLossNames, is_returned))
+    refuse_ignored(program, batch);
   if (has_next_tokens_ && batch.contains("y")) {
     const at::Tensor tokens = batch["x"];
     batch.set("input_ids", tokens);

@@ -12,6 +12,8 @@ class DataAgreement {
   DataAgreement(const Network& network, const DataInfo& info,
                 const std::vector<std::string>& classes);
 
+  /// Throws InputError if the data's tokens mean other words than the pretrained model's.
+  void check_tokenizer(const DataModule& data) const;
   /// The batch as the stage's graph wants it. Throws InputError if that would ignore a part of it.
   Batch for_graph(Stage stage, Batch batch) const;
   /// A result that has a score for each class, in the data's order of the classes.

@@ -93,6 +93,8 @@ void ExportedOptions::describe(Schema& schema) {
                "Divide an epoch's short last window by accumulate_grad_batches, as Lightning does");
   schema.field("packing", packing,
                "Lay a batch's rows end to end, without padding, if the export has found that safe");
+  schema.field("allow_other_tokenizer", allow_other_tokenizer,
+               "Train on ids that mean other words than in the pretrained model's own tokenizer");
   generation.describe(schema);
 }
 
@@ -129,6 +131,7 @@ void Exported::setup(Context& context, Stage stage) {
   network_->prepare(context.options().plugins.empty() &&
                     (precision == "32-true" || precision == "O0" || precision == "O1" ||
                      precision.ends_with("-mixed")));
+  if (!options_.allow_other_tokenizer) agreement_->check_tokenizer(context.data());
   prepare_generation(context, stage);
 }
 
@@ -144,8 +147,10 @@ void Exported::prepare_generation(Context& context, Stage stage) {
     generator_ = std::make_shared<detail::Generator>(*network_, options_.generation);
   } else if (stage == Stage::predict && answers != nullptr) {
     note(network_->message(
-        "it cannot generate, so the predictions are its graph's results. For answers, give this "
-        "version's fulmen.export a language model of transformers."));
+        "it has no graphs that generate, so the predictions are its own graph's results. Export "
+        "the "
+        "language model itself again, with nothing around it. If that warns, write a folder with "
+        "'fulmen export', and generate in Python."));
   }
 }
 
@@ -300,12 +305,12 @@ void Exported::test_step(const Batch& batch, int64_t /*index*/) {
   run_step(Stage::test, batch, "test");
 }
 
-Batch Exported::predict_step(const Batch& batch, int64_t /*index*/) {
+Batch Exported::predict_step(const Batch& batch, int64_t index) {
   if (generator_ && answer_end_)
-    return {{"answer", generator_->answer(batch.on_host("input_ids"), *answer_end_)}};
+    return {{"answer", generator_->answer(batch.on_host("input_ids"), *answer_end_, index)}};
   if (generator_ && batch.size() == 1 && !batch.contains("y")) {
     const at::Tensor prompt = batch.on_host("x");
-    return {{"tokens", at::cat({prompt, generator_->answer(prompt, {})}, 1)}};
+    return {{"tokens", at::cat({prompt, generator_->answer(prompt, {}, index)}, 1)}};
   }
   if (!network_->manifest().steps.contains(Stage::predict))
     throw detail::MissingStep(*this, "predict_step");

@@ -27,6 +27,7 @@ struct ExportedOptions {
   bool allow_baked_mode = false;
   bool divide_by_full_window = false;
   bool packing = true;
+  bool allow_other_tokenizer = false;
   GenerationOptions generation;
 
   void describe(Schema& schema);

@@ -22,11 +22,12 @@ Generator::Generator(Network& network, const GenerationOptions& options)
                  "at a temperature of 0");
 }
 
-int64_t Generator::most_tokens(int64_t given) const {
+int64_t Generator::most_tokens(int64_t given, int64_t index) const {
   constexpr int64_t kUsualNewTokens = 256;
   if (config_.positions && given > *config_.positions) {
-    throw InputError(network_.message(fmt::format(
-        "a prompt has {} tokens, and the model takes {}. Shorten it.", given, *config_.positions)));
+    throw InputError(network_.message(
+        fmt::format("prompt number {} has {} tokens, and the model takes {}. Shorten it.",
+                    index + 1, given, *config_.positions)));
   }
   int64_t most = given + config_.max_new_tokens;
   if (config_.max_new_tokens == 0)
@@ -35,7 +36,8 @@ int64_t Generator::most_tokens(int64_t given) const {
   return std::min(most, config_.positions.value_or(most) + 1);
 }
 
-at::Tensor Generator::answer(const at::Tensor& prompt, const std::vector<int64_t>& end) {
+at::Tensor Generator::answer(const at::Tensor& prompt, const std::vector<int64_t>& end,
+                             int64_t index) {
   if (!config_.unsupported.empty()) {
     throw OptionError(
         "model.temperature",
@@ -49,7 +51,7 @@ at::Tensor Generator::answer(const at::Tensor& prompt, const std::vector<int64_t
     text.tokens.assign(given.const_data_ptr<int64_t>(),
                        given.const_data_ptr<int64_t>() + given.numel());
   text.given = std::ssize(text.tokens);
-  text.most = most_tokens(text.given);
+  text.most = most_tokens(text.given, index);
   const auto new_tokens = [&] { return at::IntArrayRef(text.tokens).slice(text.given); };
   const auto without_last = [&](size_t count) {
     return at::tensor(new_tokens().slice(0, new_tokens().size() - count), at::kLong).unsqueeze(0);

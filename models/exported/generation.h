@@ -14,11 +14,11 @@ class Generator {
   Generator(Network& network, const GenerationOptions& options);
 
   /// The new tokens for one prompt, each as [1, length] on the CPU. They stop before an end of the
-  /// model's, or before the tokens of `end`. Throws InputError.
-  at::Tensor answer(const at::Tensor& prompt, const std::vector<int64_t>& end);
+  /// model's, or before the tokens of `end`. `index` is for messages. Throws InputError.
+  at::Tensor answer(const at::Tensor& prompt, const std::vector<int64_t>& end, int64_t index);
 
  private:
-  int64_t most_tokens(int64_t given) const;
+  int64_t most_tokens(int64_t given, int64_t index) const;
 
   Network& network_;
   GenerationConfig config_;

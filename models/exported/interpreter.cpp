@@ -159,10 +159,13 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
     } catch (const c10::Error& error) {
       const GraphNode& failed = node.parts.empty() ? node : node.parts.back();
       throw InputError(fmt::format(
-          "{} failed{}: {} Check that the batch suits the model, as the example batch did.",
+          "{} failed{}: {} Check that the batch suits the model, as the example batch did{}.",
           failed.op ? failed.op->schema().name() : "the graph",
           failed.modules.empty() ? "" : " in '" + modules[failed.modules.back()].name + "'",
-          as_sentence(message_of(error))));
+          as_sentence(message_of(error)),
+          operator_name(failed) == "embedding"
+              ? ": that its tokenizer is the model's, and that no row is too long"
+              : ""));
     }
   };
   const Assignment in_module(

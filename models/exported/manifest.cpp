@@ -100,9 +100,13 @@ Manifest Manifest::of(Archive& archive) {
   manifest.classes = json.value("classes", manifest.classes);
   manifest.omitted_inputs = json.value("omitted_inputs", manifest.omitted_inputs);
   const Json base = json.value("pretrained", Json::object());
-  manifest.pretrained = {base.value("submodule", ""), base.value("name_or_path", ""),
-                         base.value("class", ""), base.value("library", ""),
-                         base.value("tied", std::vector<std::string>())};
+  manifest.pretrained = {base.value("submodule", ""),
+                         base.value("name_or_path", ""),
+                         base.value("class", ""),
+                         base.value("library", ""),
+                         base.value("tied", std::vector<std::string>()),
+                         base.value("foreign_weight", ""),
+                         base.value("words", std::map<int64_t, std::string>())};
   if (json.contains("generation"))
     manifest.generation = generation_config_in(json.at("generation"));
   return manifest;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -16,6 +18,10 @@ struct PretrainedBase {
   std::string library;
   /// The weights that are tied to others, and so are not in its folder.
   std::vector<std::string> tied;
+  /// A weight in which it differs from what its class builds from its config, if there is one.
+  std::string foreign_weight;
+  /// A few words of its tokenizer, by their ids, if that lay beside it.
+  std::map<int64_t, std::string> words;
 
   bool has_task_head() const {
     return class_name.ends_with("Classification") || class_name.ends_with("QuestionAnswering");

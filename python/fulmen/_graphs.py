@@ -120,7 +120,10 @@ class Graphs:
             with self.start:
                 self.variants |= generation_steps(model, self._trace)
         except (Exception, Read) as error:
-            warn(f"fulmen will train this model, but cannot generate with it: {summary(error)}.")
+            warn(
+                f"fulmen will train this model, but cannot trace its cache ({summary(error)}). For "
+                "answers, write a folder with 'fulmen export', and generate in Python."
+            )
 
     def write(
         self, path: Path, manifest: dict[str, Any], others: dict[str, ExportedProgram]

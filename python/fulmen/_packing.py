@@ -45,7 +45,8 @@ def _packed(rows: list[torch.Tensor], count: int = 1) -> Tensors:
 
 
 def _sees_other_rows(step: Step, rows: list[torch.Tensor]) -> bool:
-    """Exact, since a loss in 16 bits could hide a leak. The last token of the third row changes too."""
+    """Exact, since a loss in 16 bits could hide a leak."""
+    # The first row changes, and the last token of the third.
     changed = [rows[0].flip(0), rows[1], torch.cat([rows[2][:-1], rows[0][:1]]), *rows[3:]]
     start = len(rows[0])
     end = start + len(rows[1]) + len(rows[2]) - 1

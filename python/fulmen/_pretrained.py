@@ -1,6 +1,8 @@
 """What a model of transformers knows of itself, and its graph does not show."""
 
+import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,32 @@ def _only_pretrained(model: torch.nn.Module) -> tuple[str, Any]:
     return found[0] if is_alone else ("", None)
 
 
+def _foreign_weight(pretrained: Any) -> str:
+    """As after peft has wrapped its layers, or a head was replaced."""
+    try:
+        with torch.device("meta"):
+            usual = type(pretrained)(copy.deepcopy(pretrained.config))
+    except Exception:
+        return next(iter(pretrained.state_dict()))
+    shapes = [{(k, v.shape) for k, v in each.state_dict().items()} for each in (pretrained, usual)]
+    return min((name for name, _ in shapes[0] - shapes[1] or shapes[1] - shapes[0]), default="")
+
+
+def _some_words(source: str) -> list[tuple[int, str]]:
+    """Enough of its tokenizer to tell another one from it."""
+    vocabulary = (
+        json.loads(_file_beside(source, "tokenizer.json") or "{}").get("model", {}).get("vocab", {})
+    )
+    if isinstance(vocabulary, list):
+        vocabulary = {token: place for place, (token, _) in enumerate(vocabulary)}
+    words = sorted(
+        (place, found[1])
+        for token, place in vocabulary.items()
+        if (found := re.fullmatch("(?:Ġ|▁|##)?([a-z]{3,})", token))
+    )
+    return words[:: len(words) // 8 + 1]
+
+
 def facts_of(model: torch.nn.Module) -> dict[str, Any]:
     """For the manifest."""
     name, pretrained = _only_pretrained(model)
@@ -49,6 +77,8 @@ def facts_of(model: torch.nn.Module) -> dict[str, Any]:
             "name_or_path": str(config.name_or_path),
             "class": type(pretrained).__name__,
             "library": type(pretrained).__module__,
+            "foreign_weight": _foreign_weight(pretrained),
+            "words": _some_words(str(config.name_or_path)),
             "tied": [
                 key for key, source in tied.items() if weights.get(key) is weights.get(source)
             ],

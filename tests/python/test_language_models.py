@@ -2,8 +2,11 @@
 
 import csv
 import json
+import shutil
 import zipfile
+from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -86,7 +89,7 @@ def generated(model, tokenizer, **settings):
         ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, False),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*cannot generate")
+@pytest.mark.filterwarnings("ignore:.*cannot trace its cache")
 def test_uneven_rows_have_the_gradients_of_padded_ones(work, tokenizer, kind, options, packs):
     model = causal(kind, **options)
     for module in model.modules():
@@ -123,9 +126,10 @@ def test_a_tuned_llama_follows_its_generation_config_and_loads_in_a_pipeline(wor
 
     write_lines("pairs.jsonl", ({"prompt": f"w{n} is", "answer": "very good"} for n in range(40)))
     run = work.run(
-        "--model=Exported", "--model.path=model.pt2", "--data=PromptAnswerData", "--data.path=pairs.jsonl",
-        "--data.tokenizer=tokenizer", "--data.answer_end=end", "--optimizer=AdamW", "--optimizer.lr=0.02",
-        "--trainer.max_epochs=8", "--trainer.precision=bf16-mixed", "--seed_everything=1",
+        "--model=Exported", "--model.path=model.pt2", "--data=PromptAnswerData",
+        "--data.path=pairs.jsonl", "--data.tokenizer=tokenizer", "--data.answer_end=end",
+        "--optimizer=AdamW", "--optimizer.lr=0.02", "--trainer.max_epochs=8",
+        "--trainer.precision=bf16-mixed", "--seed_everything=1",
     )  # fmt: skip
     work.fulmen("export", "--ckpt_path", run.checkpoint, "--output=tuned/")
     tuned = transformers.pipeline("text-generation", "tuned")
@@ -194,6 +198,37 @@ def test_a_pipeline_gives_the_predictions_of_a_text_model(work, tokenizer, label
     (theirs,) = transformers.pipeline("text-classification", "tuned")("w0 good")
     score = ours[f"probability_{theirs['label']}" if is_class else "prediction"]
     assert theirs["score"] == pytest.approx(float(score), rel=1e-4)
+
+
+def test_another_tokenizer_and_a_folder_that_would_not_load_are_refused(work, tokenizer):
+    config = transformers.BertConfig(**TINY, vocab_size=len(WORDS))
+    transformers.BertForSequenceClassification(config).save_pretrained("tokenizer")
+    base = transformers.BertForSequenceClassification.from_pretrained("tokenizer")
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["query"]))
+    batch = dict(tokenizer(PROMPTS, padding=True, return_tensors="pt"), labels=torch.tensor([0, 1]))
+    fulmen.export(model, batch, "model.pt2")
+    other = WORDS[:5] + WORDS[:4:-1]
+    transformers.BertTokenizer({word: n for n, word in enumerate(other)}).save_pretrained("other")
+    write_lines("rows.jsonl", ({"text": f"w{n} good", "label": n % 2} for n in range(30)))
+    data = ("--data=TextClassificationData", "--data.path=rows.jsonl")
+    with pytest.raises(AssertionError, match="the id 5 means 'end' to the model, and 'w49'"):
+        tune_and_export(work, *data, "--data.tokenizer=other")
+    with pytest.raises(AssertionError, match="would not load .*query.base_layer"):
+        tune_and_export(work, *data, "--data.tokenizer=tokenizer")
+    assert not (work.folder / "tuned").exists()
+
+
+def test_the_folders_chat_template_keeps_the_arguments_of_the_training(work, tokenizer):
+    with open("tokenizer/chat_template.jinja", "w") as file:
+        file.write("{{ mood }} {% for m in messages %}{{ m.content }}[SEP]{% endfor %}")
+    shutil.copy(Path(__file__).parents[1] / "reference/archives/llama.pt2", "model.pt2")
+    write_lines("chats.jsonl", ({"prompt": f"w{n}", "answer": "good"} for n in range(30)))
+    data = ("--data=ChatData", "--data.path=chats.jsonl", "--data.tokenizer=tokenizer")
+    tune_and_export(work, *data, "--data.template_arguments={mood: bad}")
+    saved = transformers.AutoTokenizer.from_pretrained("tuned")
+    chat = [{"role": "user", "content": "film"}]
+    assert saved.apply_chat_template(chat, tokenize=False) == "bad film[SEP]"
+    assert saved.apply_chat_template(chat, tokenize=False, mood="good") == "good film[SEP]"
 
 
 def test_a_pipeline_prepares_pictures_as_the_data_did(work):

@@ -164,7 +164,7 @@ TEST(Generation, RefusesAPromptThatFillsTheModel) {
   const TextJob job("llama");
   const fs::path prompts = job.folder.write("long.csv", "prompt\n" + std::string(70, 'a') + "\n");
   EXPECT_THAT(run_in(job.folder, "predict", job.config, {"--data.predict", prompts}).err,
-              HasSubstr("a prompt has 70 tokens, and the model takes 64"));
+              HasSubstr("prompt number 1 has 70 tokens, and the model takes 64"));
 }
 
 TEST(Packing, EndsEachRowAtItsLastLabelAndScoresNoRowOnAnother) {
