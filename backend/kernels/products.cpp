@@ -9,6 +9,8 @@
 #include <fulmen/backend/kernels/products.h>
 #include <fulmen/backend/kernels/vector_code.h>
 
+#include <atomic>
+
 namespace fulmen::detail {
 namespace {
 
@@ -160,10 +162,13 @@ struct TiledSum {
     }
     for (int64_t index = 0; index < height; ++index) {
       float* row = sums + index * width;
-      vectorized([=, factor = scale, added = bias] {
-        for (int64_t i = 0; i < (factor != 1 ? width : 0); ++i) row[i] *= factor;
-        for (int64_t i = 0; i < (added != nullptr ? width : 0); ++i) row[i] += added[left + i];
-      });
+      if (scale != 1) std::for_each_n(row, width, [&](float& value) { value *= scale; });
+      if (bias != nullptr) {
+        vectorized([=, added = bias + left] {
+#pragma omp simd
+          for (int64_t i = 0; i < width; ++i) row[i] += added[i];
+        });
+      }
       const FlatValues target = result.from((top + index) * columns + left);
       if (target.is_narrow()) {
         round_activations(row, target, width);
@@ -184,8 +189,8 @@ struct TiledSum {
 
 at::Tensor sum_of_products(at::ScalarType type, const std::vector<Product>& products,
                            const at::Tensor& bias, float scale) {
-  constexpr int64_t kMostRows = 1024;
-  constexpr int64_t kMostColumns = 768;
+  constexpr int64_t kMostRows = 640;
+  constexpr int64_t kMostColumns = 384;
   constexpr int64_t kFewestRows = 128;
   const int64_t rows = products.front().left.size(0);
   const int64_t columns = products.front().right.size(1);
@@ -208,8 +213,9 @@ at::Tensor sum_of_products(at::ScalarType type, const std::vector<Product>& prod
       even_part((columns - 1) / across + 1, type == at::kFloat ? columns : kMostColumns);
   const int64_t in_a_row = (columns - 1) / width + 1;
   const int64_t tiles = ((rows - 1) / height + 1) * in_a_row;
-  at::parallel_for(0, tiles, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile)
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, tiles, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (int64_t tile = next++; tile < tiles; tile = next++)
       sum.compute(tile / in_a_row * height, tile % in_a_row * width, height, width);
   });
   return result;
