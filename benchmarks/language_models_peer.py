@@ -25,12 +25,13 @@ def rows_of(count: int, stretch: float) -> list[dict[str, list[int]]]:
     pages = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     text = tokenizer("".join(page.read_text() for page in pages), verbose=False).input_ids
-    draws, rows = random.Random(3), []
+    # The lengths do not depend on the text.
+    draws, starts, rows = random.Random(66), random.Random(0), []
     for _ in range(count):
         prompt, answer = (
             2 + round(stretch * draws.lognormvariate(math.log(median), 0.7)) for median in (34, 55)
         )
-        start = draws.randrange(len(text) - prompt - answer)
+        start = starts.randrange(len(text) - prompt - answer)
         ids = text[start : start + prompt + answer]
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return rows
