@@ -126,7 +126,8 @@ class LanguageBench(Bench):
             }
             config["model"] = {"class_path": "Gpt", "init_args": tiny}
             sides[f"{count:,} chats"] = partial(self.run, "fit", config)
-        report("start on 5,000 chats", take_turns(FEW_ROUNDS, sides), *sides, key="launch")
+        results = take_turns(FEW_ROUNDS, sides)
+        report("start on 5,000 chats", results, "5,000 chats", "50,000 chats", "launch")
 
 
 CASES = ["lora", "generate", "first_batch"]

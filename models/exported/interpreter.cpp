@@ -43,6 +43,18 @@ std::string as_sentence(std::string text) {
   return text.ends_with('?') || text.ends_with('!') ? text : text + ".";
 }
 
+std::string failure_of(const GraphNode& node, const std::vector<PythonModule>& modules,
+                       const c10::Error& error) {
+  return fmt::format(
+      "{} failed{}: {} Check that the batch suits the model, as the example batch did{}.",
+      node.op ? node.op->schema().name() : "the graph",
+      node.modules.empty() ? "" : " in '" + modules[node.modules.back()].name + "'",
+      as_sentence(message_of(error)),
+      operator_name(node) == "embedding"
+          ? ": that its tokenizer is the model's, and that no row is too long"
+          : "");
+}
+
 void store_results(const GraphNode& node, Values& stack, Values& values) {
   size_t count = 0;
   const auto store = [&](c10::IValue result) {
@@ -157,15 +169,7 @@ void Interpreter::run_node(const GraphNode& node, Values& values, Values& stack)
     } catch (const c10::OutOfMemoryError&) {
       throw;
     } catch (const c10::Error& error) {
-      const GraphNode& failed = node.parts.empty() ? node : node.parts.back();
-      throw InputError(fmt::format(
-          "{} failed{}: {} Check that the batch suits the model, as the example batch did{}.",
-          failed.op ? failed.op->schema().name() : "the graph",
-          failed.modules.empty() ? "" : " in '" + modules[failed.modules.back()].name + "'",
-          as_sentence(message_of(error)),
-          operator_name(failed) == "embedding"
-              ? ": that its tokenizer is the model's, and that no row is too long"
-              : ""));
+      throw InputError(failure_of(node.parts.empty() ? node : node.parts.back(), modules, error));
     }
   };
   const Assignment in_module(

@@ -49,7 +49,7 @@ def _like(cache: Any, tensors: Tensors) -> Any:
 
 def settings_of(model: Any) -> dict[str, Any]:
     config = model.generation_config
-    usual = getattr(config, "_get_default_generation_params", dict)()
+    usual: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
     settings = {
         name: value
         for name, value in config.to_diff_dict().items()

@@ -1,4 +1,4 @@
-"""Writes a tiny Llama and a tiny T5 on bytes to `archives`, with what transformers gets from them."""
+"""Writes a tiny Llama and a tiny T5 to `archives`, with what transformers gets from them."""
 
 import sys
 from pathlib import Path

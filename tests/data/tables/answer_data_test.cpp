@@ -33,7 +33,7 @@ class Answers : public testing::Test {
             .tokens = {folder.path()}};
   }
   template <class Data = ChatData>
-  static void expect_refusal(const typename Data::Options& options, const std::string& words) {
+  static void expect_refusal(const Data::Options& options, const std::string& words) {
     EXPECT_THAT([&] { Data(options).train_dataloader(); },
                 testing::ThrowsMessage<InputError>(testing::HasSubstr(words)));
   }

@@ -66,7 +66,8 @@ struct WeightWatch : Callback {
     if (thaws && context.current_epoch() == 1)
       context.module().named_parameters()[kFrozen].set_requires_grad(true);
   }
-  void on_train_batch_end(Context& context, const Loss&, const Batch&, int64_t) override {
+  void on_train_batch_end(Context& context, const Loss& /*loss*/, const Batch& /*batch*/,
+                          int64_t /*index*/) override {
     types.push_back(context.module().named_parameters()[kFrozen].scalar_type());
   }
   static App app(bool should_thaw) {
