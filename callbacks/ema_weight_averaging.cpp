@@ -1,6 +1,6 @@
 #include <fulmen/callbacks/ema_weight_averaging.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/module.h>
 
 namespace fulmen {

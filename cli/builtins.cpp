@@ -33,11 +33,11 @@
 #include <fulmen/optim/adagrad.h>
 #include <fulmen/optim/adam_8bit.h>
 #include <fulmen/optim/muon.h>
-#include <fulmen/optim/table_schedule.h>
 #include <fulmen/plugins/float8_precision.h>
 #include <fulmen/trainer/csv_logger.h>
 #include <fulmen/trainer/model_summary.h>
 #include <fulmen/trainer/progress_bar.h>
+#include <fulmen/trainer/table_schedule.h>
 
 namespace fulmen {
 

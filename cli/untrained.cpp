@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 #include <fulmen/cli/untrained.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/random.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/version_folders.h>
 #include <fulmen/models/exported/exported.h>
 #include <fulmen/models/gpt.h>

@@ -1,1 +1,1 @@
-fulmen_add_library(PRIVATE ICU::uc)
+fulmen_add_library()

@@ -2,9 +2,10 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/core/text.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <iomanip>
+#include <sstream>
 
 namespace fulmen::detail {
 namespace {
@@ -12,6 +13,16 @@ namespace {
 constexpr size_t kTraceBufferBytes = size_t{1} << 20U;
 
 double seconds_in(std::chrono::duration<double> time) { return time.count(); }
+
+}  // namespace
+
+namespace {
+
+std::string as_json(const std::string& label) {
+  std::string text = printable(label);
+  std::ranges::replace_if(text, [](char letter) { return letter == '\n' || letter == '\t'; }, ' ');
+  return (std::ostringstream() << std::quoted(text)).str();
+}
 
 }  // namespace
 
@@ -23,7 +34,7 @@ void Profiler::begin(std::string_view name, const std::type_info& owner) {
   if (totals.label.empty()) {
     totals.label =
         owner == typeid(void) ? std::string(name) : fmt::format("{}::{}", class_name(owner), name);
-    totals.label_as_json = nlohmann::json(printable(totals.label)).dump();
+    totals.label_as_json = as_json(totals.label);
   }
   open_.push_back({&totals, Clock::now()});
 }

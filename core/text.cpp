@@ -1,11 +1,11 @@
 #include <c10/util/Type.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>
 #include <cctype>
+#include <locale>
 
 namespace fulmen::detail {
 namespace {
@@ -31,9 +31,18 @@ size_t edit_distance(const std::string& a, const std::string& b) {
 
 // The bytes in the printable character that starts `text`, or 0.
 size_t printable_length(std::string_view text) {
-  const auto [code, length] = first_character(text);
+  // Not ICU's decoder, which `fulmen::amp` must do without.
+  using Utf8 = std::codecvt<char32_t, char8_t, std::mbstate_t>;
+  static const auto& kUtf8 = std::use_facet<Utf8>(std::locale::classic());
+  const auto* const begin = reinterpret_cast<const char8_t*>(text.data());
+  const char8_t* end = begin;
+  char32_t code = 0;
+  char32_t* written = nullptr;
+  std::mbstate_t state{};
+  kUtf8.in(state, begin, begin + text.size(), end, &code, &code + 1, written);
   const bool is_control = code < ' ' || (code >= 0x7F && code < 0xA0);
-  return is_control && code != '\n' && code != '\t' ? 0 : length;
+  const bool is_surrogate = code >= 0xD800 && code < 0xE000;
+  return is_surrogate || (is_control && code != '\n' && code != '\t') ? 0 : end - begin;
 }
 
 }  // namespace

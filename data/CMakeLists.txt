@@ -1,1 +1,1 @@
-fulmen_add_library(USES device formats PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB)
+fulmen_add_library(USES backend formats PRIVATE OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB)

@@ -1,5 +1,5 @@
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/formats/json_file.h>
 #include <fulmen/data/names_state.h>
 

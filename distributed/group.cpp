@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/formats/safetensors.h>
-#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/core/signals.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/backends.h>
 #include <fulmen/distributed/group.h>

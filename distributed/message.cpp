@@ -1,7 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/formats/safetensors.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/distributed/message.h>
 
 namespace fulmen::detail {

@@ -1,2 +1,2 @@
-fulmen_add_library(USES formats kernels)
+fulmen_add_library(USES kernels)
 fulmen_has_kernels(fulmen_precision off)

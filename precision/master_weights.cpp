@@ -5,8 +5,8 @@
 #include <fulmen/backend/shared_storage.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/file_backed.h>
-#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/random.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/precision/finiteness.h>
 #include <fulmen/precision/kernels.h>
 #include <fulmen/precision/master_weights.h>

@@ -1,1 +1,1 @@
-fulmen_add_library(USES core PRIVATE yaml-cpp::yaml-cpp)
+fulmen_add_library(USES formats PRIVATE yaml-cpp::yaml-cpp)

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/cli/yaml/yaml.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/text.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>

@@ -1,1 +1,1 @@
-fulmen_add_library(USES core PRIVATE ZLIB::ZLIB)
+fulmen_add_library(USES core PRIVATE ICU::uc ZLIB::ZLIB)

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/formats/json_file.h>
 
 namespace fulmen::detail {

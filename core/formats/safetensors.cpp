@@ -3,6 +3,7 @@
 #include <fulmen/core/files.h>
 #include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/formats/safetensors_file.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -49,10 +50,6 @@ std::string header_text(const NamedTensors& tensors, const State& state,
 }
 
 }  // namespace
-
-at::Tensor detail::as_stored(const at::Tensor& tensor) {
-  return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous();
-}
 
 State read_safetensors(const std::filesystem::path& path) {
   return detail::SafetensorsFile(path).read();

@@ -13,14 +13,4 @@ State read_safetensors(const std::filesystem::path& path);
 /// `path` is left whole.
 void write_safetensors(const std::filesystem::path& path, const State& state);
 
-namespace detail {
-
-/// The tensor with its values laid out as in a file.
-at::Tensor as_stored(const at::Tensor& tensor);
-/// The bytes of a tensor that `as_stored` has returned.
-inline std::string_view bytes_of(const at::Tensor& stored) {
-  return {static_cast<const char*>(stored.const_data_ptr()), stored.nbytes()};
-}
-
-}  // namespace detail
 }  // namespace fulmen

@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/data/chat/answer_finder.h>
 
 #include <algorithm>

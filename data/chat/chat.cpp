@@ -1,6 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/chat/chat.h>
 

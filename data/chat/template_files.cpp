@@ -1,5 +1,5 @@
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/formats/json_file.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/chat/template_files.h>

@@ -1,4 +1,4 @@
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/data/chat/text.h>
 
 #include <algorithm>

@@ -2,8 +2,8 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/mapped_file.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>

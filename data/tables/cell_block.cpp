@@ -1,4 +1,4 @@
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/data/tables/cell_block.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #include <ATen/ops/tensor.h>
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/progress_note.h>
 #include <fulmen/core/random.h>
 #include <fulmen/core/text.h>

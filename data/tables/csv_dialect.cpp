@@ -1,4 +1,4 @@
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/tables/cell_block.h>
 #include <fulmen/data/tables/csv_dialect.h>

@@ -1,6 +1,6 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/progress_note.h>
 #include <fulmen/data/tables/arrow_status.h>
 #include <fulmen/data/tables/csv_dialect.h>

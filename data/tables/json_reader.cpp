@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/progress_note.h>
 #include <fulmen/data/tables/table_builder.h>
 #include <nlohmann/json.hpp>

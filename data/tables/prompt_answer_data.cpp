@@ -1,5 +1,5 @@
 #include <fulmen/core/console.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/progress_note.h>
 #include <fulmen/data/tables/chat_columns.h>
 #include <fulmen/data/tables/prompt_answer_data.h>

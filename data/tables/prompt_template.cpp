@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/tables/chat_columns.h>
 #include <fulmen/data/tables/prompt_template.h>

@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/data/tables/cell_block.h>
 #include <fulmen/data/tables/spellings.h>
 

@@ -1,5 +1,5 @@
 #include <ATen/Parallel.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/random.h>
 #include <fulmen/data/fingerprint.h>
 #include <fulmen/data/tables/spellings.h>

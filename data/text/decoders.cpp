@@ -1,5 +1,5 @@
 #include <fmt/ranges.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/data/text/characters.h>
 #include <fulmen/data/text/stages.h>
 

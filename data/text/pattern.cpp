@@ -1,6 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/data/text/pattern.h>
 #include <fulmen/data/text/tokenizer_spec.h>
 

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/name_patterns.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/text/text_corpus.h>

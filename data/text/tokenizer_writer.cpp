@@ -1,5 +1,5 @@
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/data/text/characters.h>
 #include <fulmen/data/text/special_tokens.h>
 #include <fulmen/data/text/tokenizer_config.h>

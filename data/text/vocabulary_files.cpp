@@ -1,6 +1,6 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/files.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/text/characters.h>
 #include <fulmen/data/text/vocabulary_files.h>

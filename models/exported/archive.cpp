@@ -3,7 +3,7 @@
 #include <fulmen/core/error.h>
 #include <fulmen/core/files.h>
 #include <fulmen/core/formats/safetensors.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/models/exported/archive.h>
 

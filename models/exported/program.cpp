@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/data/fingerprint.h>
 #include <fulmen/models/exported/fuse.h>
 #include <fulmen/models/exported/graph_reader.h>

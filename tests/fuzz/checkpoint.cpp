@@ -1,5 +1,5 @@
 #include <fulmen/core/formats/safetensors.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/checkpoint/state_difference.h>
 

@@ -1,5 +1,5 @@
 #include <fulmen/callbacks/checkpoint_name.h>
-#include <fulmen/core/encoding.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/text.h>
 
 #include <algorithm>

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/file_backed.h>
+#include <fulmen/core/formats/encoding.h>
 #include <fulmen/core/formats/safetensors.h>
-#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/node.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/files.h>
-#include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/checkpointer.h>

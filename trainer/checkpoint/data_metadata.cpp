@@ -1,9 +1,9 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fulmen/core/encoding.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/formats/encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint/data_metadata.h>
 

@@ -1,5 +1,5 @@
 #include <fmt/format.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>

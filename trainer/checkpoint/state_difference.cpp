@@ -1,4 +1,4 @@
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/checkpoint/state_difference.h>
 
 namespace fulmen::detail {

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/formats/tensor_encoding.h>
 #include <fulmen/core/formats/torch_file.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>

@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 #include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/plugins/step/trained_parameters.h>
 #include <fulmen/trainer/hooks/module_runner.h>
 

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/assignment.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/run/fit.h>
 #include <fulmen/trainer/weights.h>

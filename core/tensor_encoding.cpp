@@ -6,8 +6,7 @@
 #include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
 #include <fulmen/core/error.h>
-#include <fulmen/core/formats/safetensors.h>
-#include <fulmen/core/formats/tensor_encoding.h>
+#include <fulmen/core/tensor_encoding.h>
 
 #include <algorithm>
 
@@ -104,6 +103,10 @@ State decoded(State state) {
     }
   }
   return state;
+}
+
+at::Tensor as_stored(const at::Tensor& tensor) {
+  return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous();
 }
 
 bool same_bits(const at::Tensor& a, const at::Tensor& b) {

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/formats/safetensors.h>
-#include <fulmen/optim/table_schedule.h>
+#include <fulmen/trainer/table_schedule.h>
 
 namespace fulmen {
 
