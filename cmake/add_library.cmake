@@ -15,7 +15,36 @@ function(fulmen_has_kernels target contraction)
   target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
 endfunction()
 
-# Makes the current folder, with the subfolders named in FOLDERS, the library fulmen_<folder>. All
+# Makes fulmen::<name> of the folders that follow. It is shared, since LibTorch takes fulmen's
+# kernels only once in a process.
+function(fulmen_add_shared_library name file)
+  set(FULMEN_SHARED fulmen_${name})
+  add_library(${FULMEN_SHARED} SHARED)
+  add_library(fulmen::${name} ALIAS ${FULMEN_SHARED})
+  set_target_properties(${FULMEN_SHARED} PROPERTIES
+    EXPORT_NAME ${name} OUTPUT_NAME ${file} LINKER_LANGUAGE CXX
+    SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
+    INSTALL_RPATH "$ORIGIN" INSTALL_RPATH_USE_LINK_PATH ON)
+  target_include_directories(${FULMEN_SHARED} INTERFACE
+    "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+  target_link_libraries(${FULMEN_SHARED}
+    PUBLIC fulmen::torch
+    PRIVATE ${FULMEN_FMT} ${FULMEN_CUDA_LIBRARIES} OpenMP::OpenMP_CXX)
+  # LibTorch keeps pointers into it, so it must stay when a plugin is unloaded.
+  target_link_options(${FULMEN_SHARED} PRIVATE LINKER:-z,nodelete)
+  if(FULMEN_CUDA)
+    target_link_options(${FULMEN_SHARED} INTERFACE LINKER:--allow-shlib-undefined)
+  endif()
+  if(FULMEN_INSTALL)
+    install(TARGETS ${FULMEN_SHARED} EXPORT fulmen)
+  endif()
+  foreach(folder IN LISTS ARGN)
+    add_subdirectory(${folder})
+  endforeach()
+endfunction()
+
+# Makes the current folder, with the subfolders named in FOLDERS, the archive fulmen_<folder>. All
 # its sources are compiled, but for those under EXCLUDE. Its headers are reached as <fulmen/path.h>
 # through an include directory of its own, so a folder that is not under USES cannot be included.
 function(fulmen_add_library)
@@ -32,25 +61,26 @@ function(fulmen_add_library)
     if(header MATCHES "\\.h$")
       file(CONFIGURE OUTPUT "${include_dir}/fulmen/${folder}/${header}"
         CONTENT "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${header}\"\n" @ONLY)
-      fulmen_install_header(${header} ${folder}/${header})
+      set_property(GLOBAL APPEND PROPERTY FULMEN_HEADERS ${folder}/${header})
     endif()
   endforeach()
 
   add_library(fulmen_${name} STATIC ${files})
   list(TRANSFORM arg_USES PREPEND fulmen_)
   target_include_directories(fulmen_${name} SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})
-  target_include_directories(fulmen_${name} PUBLIC
-    "$<BUILD_INTERFACE:${include_dir}>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+  target_include_directories(fulmen_${name} PUBLIC "${include_dir}")
   target_link_libraries(fulmen_${name}
     PUBLIC ${arg_USES} fulmen::torch
     PRIVATE ${FULMEN_FMT} ${arg_PRIVATE})
   set_target_properties(fulmen_${name} PROPERTIES
-    EXPORT_NAME detail_${name} POSITION_INDEPENDENT_CODE ON
+    POSITION_INDEPENDENT_CODE ON
     UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
   fulmen_enable_warnings(fulmen_${name})
-  if(FULMEN_INSTALL)
-    install(TARGETS fulmen_${name} EXPORT fulmen)
-  endif()
+
+  add_dependencies(${FULMEN_SHARED} fulmen_${name})
+  target_sources(${FULMEN_SHARED} PRIVATE $<TARGET_OBJECTS:fulmen_${name}>)
+  target_include_directories(${FULMEN_SHARED} INTERFACE "$<BUILD_INTERFACE:${include_dir}>")
+  target_link_libraries(${FULMEN_SHARED} PRIVATE ${arg_PRIVATE})
 endfunction()
 
 # Compiles the source that needs CUDA, or else the one that says that it is missing. It is an object
@@ -63,11 +93,4 @@ function(fulmen_add_cuda_source target with without)
   target_sources(${target} PRIVATE ${source})
   set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(${target} PRIVATE ${FULMEN_CUDA_LIBRARIES})
-endfunction()
-
-function(fulmen_install_header file include_path)
-  cmake_path(GET include_path PARENT_PATH folder)
-  if(FULMEN_INSTALL)
-    install(FILES "${file}" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/fulmen/${folder}")
-  endif()
 endfunction()

@@ -1,5 +1,4 @@
-# Defines fulmen::cuda: LibTorch's CUDA libraries, the toolkit, and NCCL's header. An installed
-# fulmen runs this file too.
+# Defines fulmen::cuda: LibTorch's CUDA libraries, the toolkit, and NCCL's header.
 find_package(CUDAToolkit REQUIRED)
 
 find_library(FULMEN_TORCH_CUDA torch_cuda PATHS "${FULMEN_TORCH_ROOT}/lib" NO_DEFAULT_PATH)

@@ -1,8 +1,11 @@
-include("${CMAKE_CURRENT_LIST_DIR}/libraries.cmake")
-# Only our own sources include these. As part of a target, they would be asked of every user too.
-find_package(nlohmann_json 3.10 REQUIRED)
-get_target_property(FULMEN_JSON_INCLUDES nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
-find_path(FULMEN_PCRE2_INCLUDES pcre2.h REQUIRED)
+find_package(Threads REQUIRED)
+# at::parallel_for is a template, and runs on one thread unless its caller is built with OpenMP.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(fmt 9 REQUIRED)
+if(FULMEN_TRAINER)
+  include("${CMAKE_CURRENT_LIST_DIR}/trainer_dependencies.cmake")
+endif()
+include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")
 
 # A wheel carries fmt headers of its own, which hide the installed ones and match no library.
 if(EXISTS "${FULMEN_TORCH_ROOT}/include/fmt" AND NOT EXISTS "${FULMEN_TORCH_ROOT}/lib/cmake/fmt")

@@ -12,6 +12,7 @@ namespace fulmen::detail {
 ///
 /// C++ has no way to ask, so this reads the virtual tables as the Itanium ABI lays them out. On any
 /// other platform the answer is yes, which is slower and always safe.
+/// The plain body must not be inline, or another shared library may have its own copy.
 template <class Base, class Function>
 bool overrides([[maybe_unused]] const Base& object, [[maybe_unused]] const Base& plain,
                [[maybe_unused]] Function Base::* function) {

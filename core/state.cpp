@@ -85,6 +85,8 @@ State State::part(const std::string& prefix) const {
   return found;
 }
 
+void Stateful::load_state_dict(const State& /*state*/) {}
+
 std::string Stateful::state_key() const { return detail::class_name(typeid(*this)); }
 
 void State::refuse_missing(const std::string& name) const {

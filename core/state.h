@@ -50,7 +50,7 @@ class Stateful {
  public:
   virtual ~Stateful() = default;
   virtual State state_dict() const { return {}; }
-  virtual void load_state_dict(const State& /*state*/) {}
+  virtual void load_state_dict(const State& state);
   /// What a checkpoint files the state of a callback, a schedule or an optimizer under. By default
   /// it is the class's name; after renaming a class, return the old name.
   virtual std::string state_key() const;

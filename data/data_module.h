@@ -55,7 +55,7 @@ class DataModule : public Stateful {
   int64_t loader_epoch() const { return loader_epoch_; }
 
   /// Called after `setup`. If you override it, a checkpoint's state is loaded in between.
-  virtual DataInfo data_info() { return {}; }
+  virtual DataInfo data_info();
   /// If there is one, `fulmen predict` writes a table, with `name_of_sample` in this column.
   virtual std::string sample_name_column() const { return ""; }
   /// What predictions call the sample of this number in `predict_dataloader`, such as its file.

@@ -112,7 +112,7 @@ if(FULMEN_IMAGES)
   target_compile_definitions(test_objects PRIVATE FULMEN_IMAGES)
   target_link_libraries(test_objects PRIVATE PNG::PNG)
 endif()
-target_include_directories(test_objects PUBLIC .)
+target_include_directories(test_objects PUBLIC . $<TARGET_PROPERTY:fulmen_cli,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_definitions(test_objects PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # A wheel's LibTorch has no oneDNN beside it, so the fast products are off there.
 if(NOT EXISTS "${FULMEN_TORCH_ROOT}/version.py")
@@ -121,14 +121,14 @@ endif()
 # The time goes to compiling the tests, not to running their own code.
 target_compile_options(test_objects PUBLIC -O0)
 target_link_libraries(test_objects PUBLIC
-  fulmen::fulmen GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json rapidcheck ZLIB::ZLIB
+  fulmen::torch ${FULMEN_FMT} GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json rapidcheck ZLIB::ZLIB
   ${FULMEN_CUDA_LIBRARIES})
 set_target_properties(test_objects PROPERTIES
   UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 8)
 fulmen_enable_warnings(test_objects)
 
 add_executable(fulmen_tests support/gpu_waits.cpp)
-target_link_libraries(fulmen_tests PRIVATE test_objects)
+target_link_libraries(fulmen_tests PRIVATE test_objects fulmen::fulmen)
 add_dependencies(fulmen_tests fulmen_program)
 fulmen_enable_warnings(fulmen_tests)
 # Tests run side by side, and OpenMP threads that spin while they wait would starve one another.

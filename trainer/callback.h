@@ -29,14 +29,14 @@ class Callback : public Hooks {
 
   /// Called before each forward pass, after the precision plugin's function of this name, and again
   /// when a part of that pass is recomputed.
-  virtual void enter_forward(ForwardScope& /*scope*/) {}
+  virtual void enter_forward(ForwardScope& scope);
 
   /// Follows everyone's `on_validation_epoch_end` or `on_test_epoch_end`. A callback that has put
   /// other weights into the module takes them out here, once nothing more can measure them.
-  virtual void after_evaluation(Context& /*context*/) {}
+  virtual void after_evaluation(Context& context);
 
-  virtual void on_sanity_check_start(Context& /*context*/) {}
-  virtual void on_sanity_check_end(Context& /*context*/) {}
+  virtual void on_sanity_check_start(Context& context);
+  virtual void on_sanity_check_end(Context& context);
 };
 
 }  // namespace fulmen

@@ -28,8 +28,7 @@ class Logger {
   /// Called after `open`, with every option of the run by its dotted name.
   virtual void log_hyperparams(const std::map<std::string, std::string>& /*options*/) {}
   /// `values` may be on any device.
-  virtual void log_histogram(const std::string& /*name*/, const at::Tensor& /*values*/,
-                             int64_t /*step*/) {}
+  virtual void log_histogram(const std::string& name, const at::Tensor& values, int64_t step);
   /// Called at the end of each Trainer call, also of one that failed.
   virtual void flush() {}
 };

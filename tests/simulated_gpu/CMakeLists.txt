@@ -1,4 +1,5 @@
 # The program and the tests once more, with the simulator in place of what says that CUDA is missing.
+# For that they link the folders' archives, and not the shared libraries.
 file(GLOB names RELATIVE "${FULMEN_TORCH_ROOT}/include/ATen/ops"
   "${FULMEN_TORCH_ROOT}/include/ATen/ops/*_cuda_dispatch.h")
 list(TRANSFORM names REPLACE "(.*)_cuda_dispatch.h" "\"\\1\",\n")
@@ -9,7 +10,7 @@ add_library(simulator OBJECT EXCLUDE_FROM_ALL
   card_rules.cpp cuda_kernels.cpp cudnn.cpp gpu.cpp host_twins.cpp memory.cpp nccl.cpp operators.cpp
   runtime.cpp timeline.cpp)
 target_include_directories(simulator PUBLIC .. PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(simulator PUBLIC fulmen::fulmen)
+target_link_libraries(simulator PUBLIC fulmen_cli)
 target_compile_options(simulator PRIVATE -O1)
 set_target_properties(simulator PROPERTIES UNITY_BUILD ${FULMEN_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 

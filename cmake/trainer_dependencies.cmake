@@ -1,8 +1,7 @@
-# What fulmen links with. An installed fulmen runs this file too.
-find_package(Threads REQUIRED)
-# at::parallel_for is a template, and runs on one thread unless its caller is built with OpenMP.
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(fmt 9 REQUIRED)
+# What the trainer needs beyond `fulmen::amp`.
+find_package(nlohmann_json 3.10 REQUIRED)
+get_target_property(FULMEN_JSON_INCLUDES nlohmann_json::nlohmann_json INTERFACE_INCLUDE_DIRECTORIES)
+find_path(FULMEN_PCRE2_INCLUDES pcre2.h REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(ICU REQUIRED COMPONENTS uc)
 # For the libraries whose CMake package not every distribution installs.
@@ -31,5 +30,3 @@ if(FULMEN_IMAGES)
   fulmen_find_library(webp webp)
   fulmen_find_library(webpdemux webpdemux)
 endif()
-
-include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")
