@@ -1,7 +1,6 @@
 #pragma once
 
 #include <fulmen/cli/catalog.h>
-#include <fulmen/metrics/metric_names.h>
 
 #include <type_traits>
 
@@ -22,7 +21,7 @@ class App {
   template <class T>
   App& add(const std::string& name, const std::string& summary = "") {
     if constexpr (std::is_convertible_v<T*, Metric*>) {
-      detail::register_metric(name, std::make_shared<T>());
+      catalog_.metrics[name] = std::make_shared<T>();
     } else {
       registry_for<T>().template add<T>(name, summary);
     }

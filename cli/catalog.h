@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/core/config_facts.h>
 #include <fulmen/core/registry.h>
 
 namespace torch::optim {
@@ -30,6 +31,7 @@ struct Catalog {
   Registry<PrecisionPlugin> plugins;
   /// The user's. `ddp` and `zero` are read with the trainer's options.
   Registry<Strategy> strategies;
+  MetricsByName metrics;
 
   /// Calls `visit(section, registry)` for each.
   void for_each(const auto& visit) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/core/Generator.h>
+#include <fulmen/core/assignment.h>
 #include <fulmen/core/state.h>
 
 #include <cstdint>
@@ -7,9 +9,42 @@
 namespace fulmen {
 
 /// Seeds LibTorch, and with it every loader made afterwards. Call it before building the module.
+/// On the CPU, this thread's random numbers are from then on its own, whatever others draw.
 void seed_everything(uint64_t seed);
 
 namespace detail {
+
+// backend/random.cpp defines these, since they reach into LibTorch's global state.
+
+/// While it lives, a generator takes the place of LibTorch's default one for the CPU, on this
+/// thread. An undefined one stands for that default.
+class OwnGenerator {
+ public:
+  explicit OwnGenerator(at::Generator generator);
+  /// Undefined if this thread has none.
+  static at::Generator current();
+
+ private:
+  at::Generator generator_;
+  Assignment<at::Generator*> in_use_;
+};
+
+/// Goes on from where this thread's random numbers stand, or else those of `seed_everything`, and
+/// leaves them there. At its end they catch up with it, unless someone has used them meanwhile.
+class ForkedGenerator {
+ public:
+  ForkedGenerator();
+  ForkedGenerator(const ForkedGenerator&) = delete;
+  ForkedGenerator& operator=(const ForkedGenerator&) = delete;
+  ~ForkedGenerator();
+
+  const at::Generator& get() const { return own_; }
+
+ private:
+  at::Generator source_;
+  at::Tensor start_;
+  at::Generator own_;
+};
 
 uint64_t global_seed();
 /// The state of the CPU's generator, and of the device's.

@@ -58,6 +58,7 @@ Prefetcher::Prefetcher(std::function<Batch(int64_t)> load, const Plan& plan)
 Prefetcher::~Prefetcher() { stop(); }
 
 void Prefetcher::stop() {
+  const OwnGenerator of_the_run(generator_);
   // A load that was held up now runs to its end, and its draws must not count.
   const State random = random_state(c10::kCPU);
   {
@@ -85,6 +86,7 @@ bool Prefetcher::may_start_next() const {
 void Prefetcher::work() {
   has_fellow_workers = plan_.workers > 1;
   use_one_core_on_this_thread();
+  const OwnGenerator of_the_run(generator_);
   int64_t index = 0;
   before_each_draw_on_this_thread([&] { wait_for_turn(index); });
   std::unique_lock lock(mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/core/random.h>
 #include <fulmen/data/batch.h>
 
 #include <condition_variable>
@@ -14,7 +15,7 @@ namespace fulmen::detail {
 
 /// Loads batches on worker threads ahead of their use, and hands them out in order.
 ///
-/// A load that draws from LibTorch's global generator would race with dropout for its numbers. It
+/// A load that draws from LibTorch's default generator would race with dropout for its numbers. It
 /// is held up until `take` waits for it, so the draws come in the order that no thread would give.
 class Prefetcher {
  public:
@@ -45,6 +46,7 @@ class Prefetcher {
 
   std::function<Batch(int64_t)> load_;
   Plan plan_;
+  at::Generator generator_ = OwnGenerator::current();
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<int64_t, std::variant<Batch, std::exception_ptr>> ready_;

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/core/config_facts.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/text.h>
 #include <fulmen/metrics/classification.h>
@@ -10,11 +11,6 @@
 
 namespace fulmen::detail {
 namespace {
-
-std::map<std::string, std::shared_ptr<const Metric>>& users_metrics() {
-  static std::map<std::string, std::shared_ptr<const Metric>> metrics;
-  return metrics;
-}
 
 // Null if the name has options that the metric lacks.
 template <class T>
@@ -74,10 +70,6 @@ ClassMetricOptions take_options_of(std::string& letters) {
 
 }  // namespace
 
-void register_metric(const std::string& name, std::shared_ptr<const Metric> metric) {
-  users_metrics()[name] = std::move(metric);
-}
-
 std::vector<std::string> built_in_metric_names() {
   std::vector<std::string> names;
   for (const BuiltInMetric& known : kBuiltInMetrics) names.emplace_back(known.name);
@@ -98,9 +90,11 @@ std::shared_ptr<const Metric> metric_named(const std::string& name, const std::s
                                            int64_t pos_label, bool from_logits) {
   std::string letters = letters_of(name);
   std::vector<std::string> names;
-  for (const auto& [own_name, metric] : users_metrics()) {
-    if (letters_of(own_name) == letters) return metric;
-    names.push_back(own_name);
+  if (const ConfigFacts* facts = config_facts()) {
+    for (const auto& [own_name, metric] : facts->metrics) {
+      if (letters_of(own_name) == letters) return metric;
+      names.push_back(own_name);
+    }
   }
   ClassMetricOptions options = take_options_of(letters);
   options.pos_label = pos_label;

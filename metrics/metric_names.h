@@ -12,9 +12,6 @@ struct ClassMetricOptions;
 
 namespace detail {
 
-/// Lets configs name a metric of the user's, in this process.
-void register_metric(const std::string& name, std::shared_ptr<const Metric> metric);
-
 std::vector<std::string> built_in_metric_names();
 
 /// By its name in a config or in torchmetrics. Null for any other, or if it lacks these options.

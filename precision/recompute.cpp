@@ -1,3 +1,4 @@
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ThreadLocalState.h>
 #include <c10/util/ScopeExit.h>
 #include <fulmen/backend/engine.h>
@@ -51,6 +52,8 @@ struct Segment {
           "an input or a weight of a recomputed function was changed in place before the backward "
           "pass. Change a clone of it, or do not recompute that part.");
     }
+    // A GPU's backward pass runs on one of autograd's threads, which has no generator of its own.
+    const OwnGenerator own(at::detail::createCPUGenerator());
     const State random_now = random_state(device);
     std::vector<at::Tensor> buffers_now;
     const auto put_back = c10::make_scope_exit([&] {

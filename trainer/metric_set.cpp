@@ -1,6 +1,7 @@
 #include <ATen/TensorOperators.h>
 #include <fulmen/backend/device/backlog.h>
 #include <fulmen/core/text.h>
+#include <fulmen/metrics/metric_names.h>
 #include <fulmen/trainer/metric_set.h>
 
 namespace fulmen {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <fulmen/metrics/metric_names.h>
 #include <fulmen/trainer/module.h>
 
 namespace fulmen {

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <fulmen/trainer/module.h>
 
 #include <functional>
 
 namespace fulmen {
+
+namespace detail {
+struct ConfigFacts;
+}
 
 /// What one Trainer call starts from.
 struct RunOptions {
@@ -36,6 +41,10 @@ struct RunOptions {
   bool may_diverge = false;
   /// The groups that `optimizer` is built on, in place of the module's `parameter_groups`.
   std::function<std::vector<ParameterGroup>(const Module&)> parameter_groups;
+  /// The call's random numbers on the CPU. Unset, they go on from those of `seed_everything`.
+  std::optional<at::Generator> generator;
+  /// Internal.
+  std::shared_ptr<const detail::ConfigFacts> config_facts;
 };
 
 }  // namespace fulmen

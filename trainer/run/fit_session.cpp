@@ -21,6 +21,13 @@ std::optional<int64_t> batches_in_an_epoch(const TrainerOptions& options) {
       "is a fraction, but a session's epochs have no size. Give a number of batches.");
 }
 
+// The CPU's is left out: a run has a generator of its own for that.
+State gpu_random_state(c10::Device device) {
+  State state = device.is_cuda() ? detail::random_state(device) : State();
+  state.erase("cpu");
+  return state;
+}
+
 }  // namespace
 
 class FitSession::Impl {
@@ -29,11 +36,12 @@ class FitSession::Impl {
        const RunOptions& options)
       : parts_(std::move(parts)),
         run(*parts_, module, data != nullptr ? *data : no_data_, Stage::fit, options),
-        random_(detail::random_state(run.device)),
+        gpu_random_(gpu_random_state(run.device)),
         modes_(module) {
     run.as_training = [this](const std::function<void()>& code) { as_training(code); };
     // Or the host would draw the very numbers that dropout is going to.
-    detail::branch_random_state(kHostsBranch, run.device);
+    if (!options.generator || run.device.is_cuda())
+      detail::branch_random_state(kHostsBranch, run.device);
     slice([this] {
       run.set_up();
       auto own = std::make_unique<detail::HostReader>(run.group, batches_in_an_epoch(run.options));
@@ -84,12 +92,13 @@ class FitSession::Impl {
     }
     const detail::Assignment inside(is_training_, true);
     const c10::InferenceMode with_autograd(false);
-    const State hosts_random = detail::random_state(run.device);
-    detail::restore_random_state(random_, run.device);
+    const ForwardScope scope = run.enter();
+    const State hosts_random = gpu_random_state(run.device);
+    detail::restore_random_state(gpu_random_, run.device);
     const detail::ModuleModes hosts_modes(run.module);
     const bool host_has_own_modes = modes_.restore(run.module);
     const auto back_to_host = c10::make_scope_exit([&] {
-      random_ = detail::random_state(run.device);
+      gpu_random_ = gpu_random_state(run.device);
       detail::restore_random_state(hosts_random, run.device);
       modes_ = detail::ModuleModes(run.module);
       if (host_has_own_modes) hosts_modes.restore(run.module);
@@ -105,7 +114,7 @@ class FitSession::Impl {
   bool is_running = false;
 
  private:
-  State random_;
+  State gpu_random_;
   detail::ModuleModes modes_;
   bool is_training_ = false;
   std::optional<detail::Fit> fit_;

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fulmen/backend/algorithms.h>
 #include <fulmen/backend/device/gpu.h>
+#include <fulmen/core/config_facts.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/file_backed.h>
 #include <fulmen/core/files.h>
@@ -42,6 +43,7 @@ Run::Run(TrainerParts& parts, Module& users_module, DataModule& data_module, Sta
       data(data_module),
       stage(which),
       run_options(std::move(given)) {
+  if (!run_options.generator) forked_.emplace();
   trainer.output.begin(stage, run_options.config, settings);
   clean_up_.emplace_back([this] { model.masters().frozen().release(); });
   clean_up_.emplace_back(
@@ -75,12 +77,21 @@ Run::~Run() {
   report_profile();
 }
 
+ForwardScope Run::enter() {
+  if (device.is_cuda()) use_gpu(device);
+  ForwardScope scope(device);
+  scope.enter<OwnGenerator>(forked_ ? forked_->get() : run_options.generator.value());
+  scope.enter<Assignment<Backlog*>>(Backlog::current, &backlog);
+  if (run_options.config_facts)
+    scope.enter<Assignment<const ConfigFacts*>>(config_facts(), run_options.config_facts.get());
+  return scope;
+}
+
 void Run::within(const std::function<void()>& code) {
   const auto algorithms =
       choose_algorithms(options.benchmark, options.deterministic != Determinism::off,
                         options.deterministic == Determinism::warn);
-  if (device.is_cuda()) use_gpu(device);
-  const Assignment with_backlog(Backlog::current, &backlog);
+  const ForwardScope scope = enter();
   group.set_armed(true);
   const auto disarm = c10::make_scope_exit([this] { group.set_armed(false); });
   std::optional<torch::autograd::DetectAnomalyGuard> anomaly_detection;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/core/random.h>
 #include <fulmen/plugins/step/step.h>
 #include <fulmen/trainer/checkpoint/checkpoint_loader.h>
 #include <fulmen/trainer/loops/boundary.h>
@@ -24,6 +25,9 @@ struct TrainerParts {
   std::optional<std::filesystem::path> last_fit_folder;
 };
 
+/// Throws InputError if an option is out of range. See Trainer's constructor.
+std::unique_ptr<TrainerParts> make_parts(const TrainerOptions& given);
+
 /// One Trainer call. It builds the parts, gives each the others that it uses, and sets them up and
 /// winds them down. Only a Fit, which adds its own parts, and the Context know the whole.
 class Run {
@@ -34,7 +38,9 @@ class Run {
   Run& operator=(const Run&) = delete;
   ~Run();
 
-  /// Runs `code` under the run's settings. If it throws, the run is wound down, and is over.
+  /// Gives this thread the run's random numbers, device and config.
+  ForwardScope enter();
+  /// Runs `code` under all of the run's settings. If it throws, the run is wound down, and is over.
   void within(const std::function<void()>& code);
   // Inside that, and around the loop.
   void set_up();
@@ -106,6 +112,8 @@ class Run {
   /// The file of the batch that a step has failed on, or "".
   std::string source_of_failed_batch() const { return errors.is_in_step() ? runner.source() : ""; }
 
+  /// Set unless the call was given a generator.
+  std::optional<ForkedGenerator> forked_;
   std::optional<Profiler> profiler_;
   /// What is left to do at the end, also after a failure.
   std::deque<std::function<void()>> clean_up_;

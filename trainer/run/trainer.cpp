@@ -79,7 +79,18 @@ void refuse_missing_bfloat16(const detail::TrainerParts& parts) {
                         " lacks: that takes an Ampere card or newer. Use 16-mixed.");
 }
 
-std::unique_ptr<detail::TrainerParts> make_parts(const TrainerOptions& given) {
+Metrics execute(detail::Run& run, const std::function<void()>& loop) {
+  run.within([&] {
+    run.set_up();
+    loop();
+    run.tear_down();
+  });
+  return run.context.metrics();
+}
+
+}  // namespace
+
+std::unique_ptr<detail::TrainerParts> detail::make_parts(const TrainerOptions& given) {
   refuse_nulls(given.loggers, "loggers");
   refuse_nulls(given.plugins, "plugins");
   TrainerOptions valid = given;
@@ -105,18 +116,7 @@ std::unique_ptr<detail::TrainerParts> make_parts(const TrainerOptions& given) {
   return parts;
 }
 
-Metrics execute(detail::Run& run, const std::function<void()>& loop) {
-  run.within([&] {
-    run.set_up();
-    loop();
-    run.tear_down();
-  });
-  return run.context.metrics();
-}
-
-}  // namespace
-
-Trainer::Trainer(const TrainerOptions& options) : parts_(make_parts(options)) {}
+Trainer::Trainer(const TrainerOptions& options) : parts_(detail::make_parts(options)) {}
 Trainer::~Trainer() = default;
 
 Metrics Trainer::fit(Module& module, DataModule& data, const RunOptions& run) {
