@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
+#include <fulmen/backend/device/gpu.h>
 
 #include <cstdlib>
 
@@ -11,17 +12,18 @@ namespace fulmen::detail {
 [[nodiscard]] inline auto choose_algorithms(std::optional<bool> benchmark, bool deterministic,
                                             bool only_warns) {
   at::Context& torch = at::globalContext();
-  auto restore = c10::make_scope_exit([&torch, strict = torch.deterministicAlgorithms(),
-                                       warns = torch.deterministicAlgorithmsWarnOnly(),
-                                       benchmarks = torch.benchmarkCuDNN()] {
-    torch.setDeterministicAlgorithms(strict, warns);
-    torch.setBenchmarkCuDNN(benchmarks);
-  });
+  // What is not asked for is not touched, since the host's other threads read and set it too.
+  auto restore = c10::make_scope_exit(
+      [&torch, benchmark, deterministic, strict = torch.deterministicAlgorithms(),
+       warns = torch.deterministicAlgorithmsWarnOnly(), benchmarks = torch.benchmarkCuDNN()] {
+        if (deterministic) torch.setDeterministicAlgorithms(strict, warns);
+        if (benchmark) torch.setBenchmarkCuDNN(benchmarks);
+      });
   if (benchmark) torch.setBenchmarkCuDNN(*benchmark);
   if (!deterministic) return restore;
   torch.setDeterministicAlgorithms(true, only_warns);
   // cuBLAS is deterministic only with a workspace of a fixed size.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  if (gpu_count() > 0) setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
   return restore;
 }
 

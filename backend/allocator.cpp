@@ -24,22 +24,36 @@ struct Allocator final : c10::Allocator {
     return *kInstance;
   }
 
-  Allocator() {
-    mallopt(M_MMAP_MAX, 0);
-    mallopt(M_TRIM_THRESHOLD, -1);
+  void add_user() {
+    const std::scoped_lock lock(mutex);
+    ++users;
+    if (c10::GetCPUAllocator() == this) return;
+    usual = c10::GetCPUAllocator();
     c10::SetCPUAllocator(this);
-    is_installed = true;
+  }
+  void remove_user() {
+    const std::scoped_lock lock(mutex);
+    if (--users > 0) return;
+    malloc_trim(0);
+    if (!leave_if_unused()) pool.trim();
+  }
+  // Not sooner, since oneDNN frees a block through whichever allocator is installed by then.
+  bool leave_if_unused() {
+    if (users > 0 || !pool.is_unused() || c10::GetCPUAllocator() != this) return false;
+    c10::SetCPUAllocator(usual);
+    pool.trim();
+    return true;
   }
 
   c10::DataPtr allocate(size_t size) override {
     if (guards > 0) check_memory(size);
     const bool is_pooled = size >= kSmallestPooled && size < kLargestPooled;
-    if (!is_pooled && !counts) return usual->allocate(size);
+    if (!is_pooled && !counts) return usual.load()->allocate(size);
 
     const std::scoped_lock lock(mutex);
-    void* data = is_pooled ? pool.take(size) : nullptr;
+    void* data = is_pooled && users > 0 ? pool.take(size) : nullptr;
     // LibTorch's own allocator also reports a lack of memory.
-    if (data == nullptr) data = usual->raw_allocate(size);
+    if (data == nullptr) data = usual.load()->raw_allocate(size);
     if (counts) {
       counted[data] = size;
       peak = std::max(peak, in_use += size);
@@ -55,7 +69,11 @@ struct Allocator final : c10::Allocator {
     Allocator& self = instance();
     const std::scoped_lock lock(self.mutex);
     if (const auto block = self.counted.extract(data)) self.in_use -= block.mapped();
-    if (!self.pool.give_back(data)) self.usual->raw_deallocate(data);
+    if (self.pool.give_back(data)) {
+      self.leave_if_unused();
+    } else {
+      self.usual.load()->raw_deallocate(data);
+    }
   }
 
   void check_memory(size_t size) {
@@ -65,9 +83,9 @@ struct Allocator final : c10::Allocator {
     require_memory(size, 2 * kBytesPerCheck, release_free_memory);
   }
 
-  inline static std::atomic<bool> is_installed = false;
-  c10::Allocator* usual = c10::GetCPUAllocator();
+  std::atomic<c10::Allocator*> usual = nullptr;
   std::mutex mutex;
+  int users = 0;
   TensorPool pool;
   std::atomic<int> guards = 0;
   std::atomic<size_t> unchecked = 0;
@@ -77,27 +95,47 @@ struct Allocator final : c10::Allocator {
   size_t peak = 0;
 };
 
+// glibc keeps freed blocks up to the size of the largest that it has had to unmap. `mallopt` would
+// do that too, but cannot be undone.
+void let_glibc_keep_blocks() {
+  constexpr size_t kNearItsLimit = size_t{31} << 20U;
+  void* volatile block = std::malloc(kNearItsLimit);
+  std::free(block);
+}
+
 }  // namespace
 
 void release_free_memory() {
-  if (!Allocator::is_installed) return;
   const std::scoped_lock lock(Allocator::instance().mutex);
+  if (Allocator::instance().users == 0) return;
   Allocator::instance().pool.trim();
   malloc_trim(0);
 }
 
-MemoryGuard::MemoryGuard() { ++Allocator::instance().guards; }
-MemoryGuard::~MemoryGuard() { --Allocator::instance().guards; }
+MemoryGuard::MemoryGuard() {
+  let_glibc_keep_blocks();
+  Allocator::instance().add_user();
+  ++Allocator::instance().guards;
+}
+
+MemoryGuard::~MemoryGuard() {
+  --Allocator::instance().guards;
+  Allocator::instance().remove_user();
+}
 
 TensorMemoryMeter::TensorMemoryMeter() {
   Allocator& allocator = Allocator::instance();
+  allocator.add_user();
   const std::scoped_lock lock(allocator.mutex);
   allocator.counted.clear();
   allocator.in_use = allocator.peak = 0;
   allocator.counts = true;
 }
 
-TensorMemoryMeter::~TensorMemoryMeter() { Allocator::instance().counts = false; }
+TensorMemoryMeter::~TensorMemoryMeter() {
+  Allocator::instance().counts = false;
+  Allocator::instance().remove_user();
+}
 
 void TensorMemoryMeter::restart_peak() {
   Allocator& allocator = Allocator::instance();

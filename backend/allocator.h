@@ -2,9 +2,10 @@
 
 #include <cstddef>
 
-// fulmen's allocator of CPU tensors, which pools, guards and counts. The first of these objects
-// installs it for good. Freed memory then stays in the process: each step frees what the next one
-// needs, and glibc would hand that to the system, to be faulted in and zeroed again.
+// fulmen's allocator of CPU tensors, which pools, guards and counts. It is installed while one of
+// these objects, or a tensor from its pool, lives. Freed memory then stays in the process: each
+// step frees what the next one needs, and glibc would hand that to the system, to be faulted in and
+// zeroed again.
 namespace fulmen::detail {
 
 /// Linux grants more memory than it has, and kills the process without a word once that is used.

@@ -17,6 +17,7 @@ class TensorPool {
   void* take(size_t bytes);
   /// False for memory that is not the pool's.
   bool give_back(void* data);
+  bool is_unused() const { return in_use_.empty(); }
   /// Hands the unused memory back to the system.
   void trim() const;
 

@@ -1,3 +1,4 @@
+#include <fulmen/backend/device/gpu.h>
 #include <fulmen/precision/gradient_use.h>
 #include <fulmen/precision/kernels.h>
 #include <torch/csrc/autograd/function.h>
@@ -9,9 +10,14 @@ namespace {
 
 using torch::autograd::AutogradMeta;
 
-// Not by thread, since a GPU's backward pass runs on one of autograd's.
 std::atomic<int> own_backward_passes = 0;
+thread_local int own_backward_passes_here = 0;
 std::atomic<uint64_t> plain_gradient_count = 0;
+
+// A GPU's backward pass runs on one of autograd's threads, which all runs share.
+bool is_in_own_backward() {
+  return own_backward_passes_here > 0 || (own_backward_passes > 0 && gpu_count() > 0);
+}
 
 // A tensor reaches its gradient through these two virtual functions.
 struct TrackedMeta final : AutogradMeta {
@@ -46,7 +52,7 @@ struct TrackedMeta final : AutogradMeta {
   at::Tensor& mutable_grad() override {
     note_read();
     if (torch::autograd::get_current_graph_task_id() != -1) {
-      use.plain_number.store(own_backward_passes > 0 ? 0 : ++plain_gradient_count,
+      use.plain_number.store(is_in_own_backward() ? 0 : ++plain_gradient_count,
                              std::memory_order_relaxed);
     }
     return grad_;
@@ -91,7 +97,14 @@ GradientUse* gradient_use(const at::Tensor& parameter) {
 
 uint64_t plain_gradients() { return plain_gradient_count; }
 
-OwnBackward::OwnBackward() { ++own_backward_passes; }
-OwnBackward::~OwnBackward() { --own_backward_passes; }
+OwnBackward::OwnBackward() {
+  ++own_backward_passes;
+  ++own_backward_passes_here;
+}
+
+OwnBackward::~OwnBackward() {
+  --own_backward_passes;
+  --own_backward_passes_here;
+}
 
 }  // namespace fulmen::detail
