@@ -168,7 +168,7 @@ void refuse_what_cannot_be_compared(const Config& config, const CompareOptions& 
   if (!config.plugins.empty())
     throw OptionError("trainer.plugins", "fixes the precision, which compare varies. Remove it.");
   if (config.trainer.devices.count().value_or(1) != 1 ||
-      Job::from_environment().value_or(Job()).size > 1) {
+      (config.trainer.join_job && Job::from_environment().value_or(Job()).size > 1)) {
     throw OptionError(
         "trainer.devices",
         "must be 1 for compare, which runs in one process. Set it to 1, and use no launcher.");

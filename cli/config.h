@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fulmen/cli/catalog.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/error.h>
 #include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/trainer.h>
@@ -68,6 +69,11 @@ struct Choice {
       return blueprint.build(args...);
     } catch (const OptionError& error) {
       locate(error, source, section);
+    } catch (const InputError&) {
+      throw;
+    } catch (const std::exception&) {
+      note(class_name + " failed in its constructor.");
+      throw;
     }
   }
 };

@@ -11,6 +11,8 @@ namespace fulmen::detail {
 namespace {
 
 constexpr std::string_view kSubcommands[] = {"fit", "validate", "test", "predict"};
+// With it, Lightning pays no heed to SLURM.
+constexpr std::string_view kOwnEnvironment = "LightningEnvironment";
 
 bool is_subcommand(const Node& entry) { return std::ranges::count(kSubcommands, entry.key) > 0; }
 
@@ -25,9 +27,9 @@ bool is_needless(const Node& object) {
         "AimLogger", "DVCLiveLogger", "SwanLabLogger"},
        "Metrics go to metrics.csv, and to TensorBoardLogger if you add it."},
       {{"AsyncCheckpointIO", "TorchCheckpointIO"}, "fulmen writes checkpoints in its own way."},
-      {{"SLURMEnvironment", "LightningEnvironment", "TorchElasticEnvironment",
-        "KubeflowEnvironment"},
+      {{"SLURMEnvironment", "TorchElasticEnvironment", "KubeflowEnvironment"},
        "fulmen finds its job from torchrun's or SLURM's variables, and does not requeue it."},
+      {{kOwnEnvironment}, "trainer.join_job: false does its work, and is taken as set."},
       {{"OnExceptionCheckpoint"}, "ModelCheckpoint has save_on_exception."},
       {{"GPUStatsMonitor"}, "DeviceStatsMonitor does its work."}};
   const std::string name = class_named_by(object);
@@ -44,6 +46,11 @@ void leave_out_of(Node* objects, const auto& registry) {
   std::erase_if(objects->children, [&](const Node& object) {
     return !registry.entries().contains(class_named_by(object)) && is_needless(object);
   });
+}
+
+bool names_own_environment(const Node& node) {
+  return class_named_by(node) == kOwnEnvironment ||
+         std::ranges::any_of(node.children, names_own_environment);
 }
 
 void replace_profiler(Node& trainer) {
@@ -108,6 +115,8 @@ void read_sub_configs(Node& value, const std::string& name) {
 }
 
 void leave_out_lightning_classes(Node& trainer, const Catalog& catalog) {
+  if (names_own_environment(trainer) && trainer.find("join_job") == nullptr)
+    trainer.set("join_job", Node::scalar("false", trainer.where));
   leave_out_of(trainer.find("logger"), catalog.loggers);
   leave_out_of(trainer.find("callbacks"), catalog.callbacks);
   leave_out_of(trainer.find("plugins"), catalog.plugins);

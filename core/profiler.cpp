@@ -14,10 +14,6 @@ constexpr size_t kTraceBufferBytes = size_t{1} << 20U;
 
 double seconds_in(std::chrono::duration<double> time) { return time.count(); }
 
-}  // namespace
-
-namespace {
-
 std::string as_json(const std::string& label) {
   std::string text = printable(label);
   std::ranges::replace_if(text, [](char letter) { return letter == '\n' || letter == '\t'; }, ' ');

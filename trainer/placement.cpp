@@ -17,6 +17,10 @@ bool uses_gpus(const TrainerOptions& options) {
 // A job of one is joined only for a back end that is asked for by name, which is how NCCL can be
 // tried on a single card.
 std::optional<Job> job_to_join(const TrainerOptions& options) {
+  // The workers that `devices` has asked for belong together all the same.
+  const bool is_own_worker =
+      std::getenv(kSupervisedVariable) != nullptr && options.devices.count() != 1;
+  if (!options.join_job && !is_own_worker) return std::nullopt;
   std::optional<Job> job = Job::from_environment();
   return job && (job->size > 1 || options.strategy.process_group_backend) ? job : std::nullopt;
 }

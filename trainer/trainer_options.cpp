@@ -136,6 +136,8 @@ void TrainerOptions::describe(Schema& schema) {
                "False leaves the forward and backward passes to LibTorch's own CPU kernels");
   schema.field("handle_signals", handle_signals,
                "Save and stop on SIGTERM, SIGINT and SIGUSR1; false leaves signals alone");
+  schema.field("join_job", join_job,
+               "False trains alone, though SLURM or torchrun has started several processes");
   describe_hardware(schema, *this);
   describe_absent_options(schema);
 }

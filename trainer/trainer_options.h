@@ -86,6 +86,8 @@ struct TrainerOptions {
   bool save_frozen_weights = true;
   /// False leaves the forward and backward passes to LibTorch's own CPU kernels.
   bool fast_kernels = true;
+  /// False trains alone in a process that SLURM or torchrun has started as one of several.
+  bool join_job = true;
 
   /// Lists the plain values: not `amp`, which is a section of its own, nor `logger` and the lists.
   void describe(Schema& schema);

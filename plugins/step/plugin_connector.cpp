@@ -38,8 +38,10 @@ void PluginConnector::convert_module() {
 
 at::Tensor PluginConnector::convert_input(const std::string& name, const at::Tensor& input,
                                           const at::Tensor& original) const {
-  if (!plugin_.converts_input(name)) return input;
-  at::Tensor converted = plugin_.convert_input(input);
+  if (!errors_.run(plugin_, "converts_input", [&] { return plugin_.converts_input(name); }))
+    return input;
+  at::Tensor converted =
+      errors_.run(plugin_, "convert_input", [&] { return plugin_.convert_input(input); });
   const bool overflows = converted.defined() && converted.scalar_type() == at::kHalf &&
                          settings().cures_overflows && original.is_cpu() &&
                          is_beyond_float16(original);

@@ -37,7 +37,9 @@ class PluginConnector {
   ForwardWatch& watch() { return watch_; }
   Diagnosis& diagnosis() { return diagnosis_; }
   bool is_float16() const {
-    return plugin_.autocast_dtype() == at::kHalf || model_.masters().narrow_type() == at::kHalf;
+    const auto type =
+        errors_.run(plugin_, "autocast_dtype", [this] { return plugin_.autocast_dtype(); });
+    return type == at::kHalf || model_.masters().narrow_type() == at::kHalf;
   }
   Scaling& scaling() const { return plugin_.scaling(); }
   const PrecisionSettings& settings() const { return settings_of(plugin_); }

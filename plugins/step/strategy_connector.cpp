@@ -90,7 +90,10 @@ void StrategyConnector::setup() {
 }
 
 void StrategyConnector::sync_buffers() {
-  if (!group_.is_job() || !strategy_->syncs_buffers()) return;
+  if (!group_.is_job()) return;
+  bool syncs = false;
+  guard_.run(*strategy_, "syncs_buffers", [&] { syncs = strategy_->syncs_buffers(); });
+  if (!syncs) return;
   const std::vector<at::Tensor> buffers = buffers_of(model_.module());
   if (buffers.empty()) return;
   require_same_forms(group_, buffers);

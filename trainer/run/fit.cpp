@@ -159,7 +159,7 @@ State Fit::state_dict() const {
   state.set_text("seconds", fmt::format("{}", stopping_.elapsed().count()));
   state.set_part("optimizer", optimization_.state_dict());
   // The step's own comes second, so that it is whole whatever a plugin overrides.
-  state.set_part("precision", run_.trainer.precision->state_dict());
+  state.set_part("precision", run_.users.state_of(*run_.trainer.precision));
   state.set_part("precision", run_.step.state_dict());
   state.set_text(std::string("precision.") + kPluginKey, run_.trainer.precision->state_key());
   state.set_part("metrics", run_.log.store.state_dict());
@@ -176,7 +176,7 @@ void Fit::load_state_dict(const State& state) {
   const Progress& progress = run_.progress;
   const State precision = state.part("precision");
   run_.step.load_state_dict(precision);
-  run_.trainer.precision->load_state_dict(precision);
+  run_.users.load(*run_.trainer.precision, precision);
   loop_.resume(state);
   plan_.train->restore(state, "train");
   for (size_t loader = 0; loader < plan_.val.size(); ++loader)
