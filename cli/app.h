@@ -1,10 +1,15 @@
 #pragma once
 
 #include <fulmen/cli/catalog.h>
+#include <fulmen/cli/experiment.h>
 
 #include <type_traits>
 
 namespace fulmen {
+
+/// Options that take the place of a config's, named and written as on the command line:
+/// `{{"trainer.precision", "bf16-mixed"}, {"trainer.max_epochs", "3"}}`.
+using Overrides = std::vector<std::pair<std::string, std::string>>;
 
 /// The `fulmen` program, to which your own `main` can add classes:
 ///
@@ -28,12 +33,18 @@ class App {
     return *this;
   }
 
+  /// Reads a config as `fit --config` does, and builds what it names. Throws InputError, with the
+  /// file and the line.
+  Experiment load(const std::filesystem::path& config, const Overrides& overrides = {}) const;
+
   /// Returns the exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + a signal.
   int run(int argc, const char* const* argv) const;
   /// The same, from the arguments after the program's name.
   int run(const std::vector<std::string>& arguments) const;
 
  private:
+  friend class Predictor;
+
   template <class T>
   auto& registry_for() {
     if constexpr (std::is_convertible_v<T*, Module*>) {

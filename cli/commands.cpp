@@ -1,25 +1,21 @@
 #include <fmt/format.h>
 #include <fulmen/callbacks/model_checkpoint.h>
+#include <fulmen/cli/command_config.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/compare.h>
-#include <fulmen/cli/config.h>
 #include <fulmen/cli/export.h>
 #include <fulmen/cli/help.h>
 #include <fulmen/cli/init.h>
 #include <fulmen/cli/json_schema.h>
 #include <fulmen/cli/lr_find.h>
-#include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/own_runs.h>
 #include <fulmen/cli/predict.h>
 #include <fulmen/cli/report.h>
 #include <fulmen/cli/untrained.h>
-#include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/distributed/launcher.h>
 #include <fulmen/plugins/precision_plugin.h>
-#include <fulmen/trainer/checkpoint/checkpoint_search.h>
-#include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/placement.h>
 #include <fulmen/trainer/trainer.h>
 
@@ -27,45 +23,6 @@ namespace fulmen::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-// The defaults of these options have changed between releases, so the checkpoint's values are kept.
-void keep_data_options(Node& given, const Node& saved) {
-  const std::string data = lowercase(class_named_by(nearest_node(given, "data")));
-  if (data.empty() || data != lowercase(class_named_by(nearest_node(saved, "data")))) return;
-  for (const std::string name : {"shuffle", "flip", "horizontal_flip", "max_length"}) {
-    const Node value = nearest_node(saved, "data." + name);
-    if (value.key == name && nearest_node(given, "data." + name).key != name)
-      set_option(given, "data." + name, value);
-  }
-}
-
-// Fills in the given config from the checkpoint's. If no model is given, the whole saved config is
-// the base. If no seed is given, the saved one is used, so that a random split is repeated.
-Node completed_from_checkpoint(Node given, const std::vector<fs::path>& run_dirs) {
-  const auto found = checkpoint_with_config(given, run_dirs);
-  if (!found) return given;
-  Node saved = saved_config(*found);
-  if (const Node* seed = saved.find("seed_everything");
-      seed != nullptr && draws_seed(given.find("seed_everything")))
-    given.set("seed_everything", *seed);
-  if (const Node* model = given.find("model");
-      model != nullptr && model->find("class_path") != nullptr) {
-    keep_data_options(given, saved);
-    return given;
-  }
-
-  Node config = Node::map(given.where);
-  follow_moved_file(saved, found->path);
-  merge_config(config, saved);
-  if (!needs_base(found->state.part("model"))) {
-    for (const char* name : {"weights_path", "weights_strict", "weights_prefix"})
-      set_option(config, name, {});
-  }
-  if (search_word(*given.find("ckpt_path")))
-    set_option(config, "trainer.default_root_dir", Codec<fs::path>::write(root_of(given)));
-  merge_config(config, given);
-  return config;
-}
 
 void print_metrics(const Metrics& metrics) {
   std::vector<std::vector<std::string>> rows;
@@ -85,27 +42,17 @@ void print_best_checkpoints(const TrainerOptions& options) {
   }
 }
 
-void run_config(const std::string& command, Config config, const PredictOptions& prediction,
-                const UntrainedOptions& untrained) {
-  const auto [module, data] = config.seed_and_build();
-  const TrainerOptions options = config.trainer_options();
-  const RunOptions run = config.run_options();
-  if (command != "fit" && !untrained.allow_untrained)
-    refuse_random_weights(command, config, *module);
-
-  if (command == "predict") {
-    predict(*module, *data, options, run, prediction);
-    return;
-  }
-  Trainer trainer(options);
+void run_experiment(const std::string& command, Experiment& experiment,
+                    const PredictOptions& prediction) {
+  if (command == "predict") return predict(experiment, prediction);
   if (command == "fit") {
-    trainer.fit(*module, *data, run);
+    const TrainerOptions options = experiment.trainer_options();
+    experiment.fit();
     print_best_checkpoints(options);
   } else {
-    print_metrics(command == "test" ? trainer.test(*module, *data, run)
-                                    : trainer.validate(*module, *data, run));
+    print_metrics(command == "test" ? experiment.test() : experiment.validate());
   }
-  if (const auto folder = trainer.run_dir())
+  if (const auto folder = experiment.trainer().run_dir())
     print(fmt::format("Results are in {}", folder->string()));
 }
 
@@ -152,9 +99,7 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
       take_options(tree, own);
     const auto compared =
         arguments.command == "compare" ? std::optional(take_compare_options(tree)) : std::nullopt;
-    Config config(tree, catalog);
-    config.run_dirs = run_dirs;
-    config.config_files = config_files_of(arguments);
+    Config config = config_of(tree, catalog, arguments, run_dirs);
     if (arguments.print_config) {
       const std::string text = config.to_text();
       print(std::string_view(text).substr(0, text.size() - 1));
@@ -173,9 +118,12 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
     }
     if (range) {
       find_learning_rate(config, *range);
-    } else {
-      run_config(arguments.command, config, prediction, untrained);
+      return 0;
     }
+    Experiment experiment(config, facts_of(arguments, catalog));
+    if (arguments.command != "fit" && !untrained.allow_untrained)
+      refuse_random_weights(arguments.command, config, experiment.module());
+    run_experiment(arguments.command, experiment, prediction);
     return 0;
   } catch (const OptionError& error) {
     locate(error, tree);

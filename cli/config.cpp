@@ -170,13 +170,6 @@ std::vector<GroupChoice> read_groups(const OptimizerChoice& optimizer, const Cat
   return groups;
 }
 
-// A folder's pattern may end in a slash.
-bool has_value(const Node& node, const std::string& text) {
-  return node.text == text || node.text == text + "/" ||
-         std::ranges::any_of(node.children,
-                             [&](const Node& child) { return has_value(child, text); });
-}
-
 }  // namespace
 
 // Even `false` gets a seed, since the saved config must repeat the run.
@@ -219,10 +212,11 @@ std::optional<FoundCheckpoint> checkpoint_with_config(
   return found;
 }
 
-bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
-                           const std::string& word) {
-  const auto found = checkpoint_with_config(given, run_dirs);
-  return found && has_value(saved_config(*found), word);
+// A folder's pattern may end in a slash.
+bool has_value(const Node& node, const std::string& text) {
+  return node.text == text || node.text == text + "/" ||
+         std::ranges::any_of(node.children,
+                             [&](const Node& child) { return has_value(child, text); });
 }
 
 void Sections::describe(Schema& schema) {
@@ -347,7 +341,8 @@ std::pair<std::unique_ptr<Module>, std::unique_ptr<DataModule>> Config::seed_and
   // Each rank may have drawn a seed of its own.
   seed = place(trainer).group->first("the seed", seed);
   seed_everything(seed);
-  return {model.value().build(), data.value().build()};
+  std::unique_ptr<Module> module = model ? model->build() : nullptr;
+  return {std::move(module), data ? data->build() : std::make_unique<DataModule>()};
 }
 
 TrainerOptions Config::trainer_options() const {

@@ -21,9 +21,8 @@ std::optional<FoundCheckpoint> checkpoint_with_config(
 /// The config that a checkpoint holds.
 Node saved_config(const FoundCheckpoint& checkpoint);
 
-/// Whether `given` names a checkpoint whose own config has `word` as a value or a class.
-bool checkpoint_config_has(const Node& given, const std::vector<std::filesystem::path>& run_dirs,
-                           const std::string& word);
+/// Whether a config has `text` as a value or a class.
+bool has_value(const Node& node, const std::string& text);
 
 /// The top level of a config.
 struct Sections {
@@ -101,7 +100,8 @@ struct Config {
   std::string to_text() const;
   Node to_tree() const;
 
-  /// Agrees on the seed with the other ranks, sets it, and builds the model and the data.
+  /// Agrees on the seed with the other ranks, sets it, and builds the model, if there is one, and
+  /// the data.
   std::pair<std::unique_ptr<Module>, std::unique_ptr<DataModule>> seed_and_build();
   /// These build fresh callbacks, loggers, plugins and a fresh schedule.
   TrainerOptions trainer_options() const;

@@ -49,9 +49,11 @@ void PredictOptions::describe(Schema& schema) {
                "A new .csv, .parquet or .safetensors file; by default one in the run folder");
 }
 
-void predict(Module& module, DataModule& data, TrainerOptions options, RunOptions run,
-             const PredictOptions& own) {
+void predict(Experiment& experiment, const PredictOptions& own) {
   namespace fs = std::filesystem;
+  DataModule& data = experiment.data();
+  TrainerOptions& options = experiment.trainer_options();
+  RunOptions& run = experiment.run_options();
   const bool wants_tensors =
       lowercase(own.output.value_or("").extension().string()) == ".safetensors";
   if (wants_tensors && fs::exists(*own.output))
@@ -66,8 +68,8 @@ void predict(Module& module, DataModule& data, TrainerOptions options, RunOption
   const auto reader = std::make_shared<DataInfoReader>();
   options.callbacks.push_back(reader);
 
-  Trainer trainer(options);
-  std::vector<Batch> predictions = trainer.predict(module, data, run);
+  Trainer& trainer = experiment.trainer();
+  std::vector<Batch> predictions = trainer.predict(experiment.module(), data, run);
   for (Batch& prediction : predictions) {
     if (const auto text = data.render(prediction))
       print(*text + (prediction.contains("answer") ? "\n" : ""));

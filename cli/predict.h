@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/trainer/trainer.h>
+#include <fulmen/cli/experiment.h>
 
 namespace fulmen::detail {
 
@@ -11,7 +11,6 @@ struct PredictOptions {
 };
 
 /// `fulmen predict`: writes a table as it goes, or else keeps the tensors and saves those.
-void predict(Module& module, DataModule& data, TrainerOptions options, RunOptions run,
-             const PredictOptions& own);
+void predict(Experiment& experiment, const PredictOptions& own);
 
 }  // namespace fulmen::detail

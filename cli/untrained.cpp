@@ -1,4 +1,4 @@
-#include <c10/util/ScopeExit.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
 #include <fulmen/cli/untrained.h>
 #include <fulmen/core/console.h>
@@ -17,9 +17,7 @@ bool has_random_weights(const Config& config, const Module& module) {
   if (dynamic_cast<const Exported*>(&module) != nullptr) return false;
   if (dynamic_cast<const Mlp*>(&module) != nullptr) return true;
   if (const auto* gpt = dynamic_cast<const Gpt*>(&module)) return !gpt->is_pretrained();
-  const auto restore = c10::make_scope_exit(
-      [state = random_state(c10::kCPU)] { restore_random_state(state, c10::kCPU); });
-  branch_random_state(1, c10::kCPU);
+  const OwnGenerator other(at::detail::createCPUGenerator(mix(config.seed, 1)));
   return !std::ranges::equal(module.parameters(), config.model.value().build()->parameters(),
                              same_bits);
 }

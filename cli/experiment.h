@@ -1,0 +1,67 @@
+#pragma once
+
+#include <fulmen/trainer/trainer.h>
+
+namespace fulmen {
+
+namespace detail {
+struct Config;
+[[noreturn]] void refuse_class(const char* section, const std::type_info& wanted,
+                               const std::type_info& present);
+}  // namespace detail
+
+/// What a config describes, built: the Trainer, the module and the data. `App::load` makes one.
+///
+///     Experiment experiment = App().add<Surrogate>("Surrogate").load("run.yaml");
+///     experiment.fit();
+///
+/// Its random numbers follow from the config's seed, and are not the host's.
+class Experiment {
+ public:
+  /// Internal.
+  Experiment(detail::Config config, std::shared_ptr<const detail::ConfigFacts> facts);
+  Experiment(Experiment&& other) noexcept;
+  Experiment& operator=(Experiment&& other) noexcept;
+  ~Experiment();
+
+  // As the Trainer's functions of these names. After a fit, the module has the weights to go on
+  // with, so the config's `ckpt_path` and `weights_path` are not loaded again.
+  Metrics fit();
+  /// The Experiment must outlive the session.
+  FitSession start_fit() &;
+  Metrics validate();
+  Metrics test();
+
+  /// Throws if the config names no model, or one that is no `T`.
+  template <class T = Module>
+  T& module() & {
+    return as<T>(any_module(), "model");
+  }
+  /// Without a `data` section, it is a DataModule that has no loaders.
+  template <class T = DataModule>
+  T& data() & {
+    return as<T>(any_data(), "data");
+  }
+  /// It is built on first use.
+  Trainer& trainer() &;
+  /// To add a callback that holds your objects, for example. Throws once the Trainer is built.
+  TrainerOptions& trainer_options() &;
+  /// The config's optimizer, schedule and checkpoint. Pass it along if you call the Trainer
+  /// yourself.
+  RunOptions& run_options() &;
+
+ private:
+  struct Parts;
+
+  template <class T>
+  static T& as(auto& object, const char* section) {
+    if (auto* typed = dynamic_cast<T*>(&object)) return *typed;
+    detail::refuse_class(section, typeid(T), typeid(object));
+  }
+  Module& any_module() const;
+  DataModule& any_data() const;
+
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace fulmen
