@@ -2,9 +2,12 @@
 
 #include <fulmen/data/data_module.h>
 #include <fulmen/data/fixed_options.h>
+#include <fulmen/data/samples.h>
 #include <fulmen/data/split.h>
 
 namespace fulmen::detail {
+
+using TakeBatch = c10::function_ref<void(const Batch&)>;
 
 /// A data module whose state records what was trained on.
 class BuiltInData : public DataModule, public HasFixedOptions {
@@ -19,9 +22,26 @@ class BuiltInData : public DataModule, public HasFixedOptions {
   /// For a new fit from all of the weights, whose data may be quite another.
   virtual void load_for_fine_tuning(const State& state) { load_split(state); }
 
+  // These give `take` the batches that `predict_dataloader` would make of such samples. They return
+  // false if the data has samples of another kind.
+  virtual bool encode_rows(std::span<const Row> /*rows*/, TakeBatch /*take*/) { return false; }
+  virtual bool encode_texts(std::span<const std::string> /*texts*/, TakeBatch /*take*/) {
+    return false;
+  }
+  virtual bool encode_pictures(std::span<const Picture> /*pictures*/, TakeBatch /*take*/) {
+    return false;
+  }
+
  private:
   virtual std::optional<DataLoader> loader_of(Split split) = 0;
 };
+
+/// Gives `take` all samples in order, with no thread to load ahead.
+void load_all(const Dataset& samples, int64_t batch_size, TakeBatch take);
+/// The same for pictures, each of which `encode` turns into "x". Its errors get the picture's
+/// number.
+void load_all(std::span<const Picture> pictures, int64_t batch_size,
+              c10::function_ref<at::Tensor(const Picture&)> encode, TakeBatch take);
 
 /// Outside training, a loader gives every sample, in order.
 DataLoaderOptions options_for(Split split, DataLoaderOptions options);

@@ -177,6 +177,22 @@ std::optional<DataLoader> IdxData::loader_of(detail::Split split) {
   return DataLoader(images, detail::options_for(split, options_.loader));
 }
 
+bool IdxData::encode_pictures(std::span<const Picture> pictures, detail::TakeBatch take) {
+  if (!mean_.defined()) read_training_files();
+  const auto encode = [this](const Picture& picture) {
+    const auto* tensor = std::get_if<at::Tensor>(&picture.value);
+    if (tensor == nullptr) throw InputError("IdxData takes no files. Give the pixels, as a tensor");
+    const at::Tensor pixels = detail::pixels_of(*tensor).permute({2, 0, 1});
+    if (pixels.size(0) != mean_.size(1)) {
+      throw InputError(fmt::format("it has {} channel(s). Give it {}, as in training",
+                                   pixels.size(0), mean_.size(1)));
+    }
+    return pixels.to(at::kFloat).sub(mean_[0]).div(spread_[0]);
+  };
+  detail::load_all(pictures, options_.loader.batch_size, encode, take);
+  return true;
+}
+
 State IdxData::state_dict() const {
   State state = holdout_.state_dict();
   if (!mean_.defined()) return state;

@@ -27,6 +27,7 @@ class IdxData : public detail::BuiltInData {
   State state_dict() const override;
   void load_state_dict(const State& state) override;
   void load_split(const State& state) override;
+  bool encode_pictures(std::span<const Picture> pictures, detail::TakeBatch take) override;
 
  private:
   struct Files {

@@ -59,6 +59,32 @@ class Pictures : public Dataset {
   detail::ImageTransform transform_;
 };
 
+class DecodedPicture : public detail::Decoder {
+ public:
+  explicit DecodedPicture(const at::Tensor& pixels) : pixels_(pixels.expand({-1, -1, 3})) {
+    height = pixels.size(0);
+    width = pixels.size(1);
+  }
+  at::Tensor decode(const detail::Box& part) override {
+    return pixels_.narrow(0, part.top, part.height).narrow(1, part.left, part.width).contiguous();
+  }
+
+ private:
+  Metadata metadata() const override { return {}; }
+
+  at::Tensor pixels_;
+};
+
+std::unique_ptr<detail::Decoder> decoder_of(const Picture& picture) {
+  if (const auto* pixels = std::get_if<at::Tensor>(&picture.value))
+    return std::make_unique<DecodedPicture>(detail::pixels_of(*pixels));
+  try {
+    return detail::Decoder::open(std::get<std::string_view>(picture.value));
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}. Give a whole file's bytes, and not its name", error.what()));
+  }
+}
+
 // "" for a picture that is in no class's folder.
 std::string class_of(const std::string& name) {
   const size_t end = name.find('/');
@@ -234,6 +260,28 @@ std::optional<DataLoader> ImageFolderData::loader_of(Split split) {
   return DataLoader(
       std::make_shared<Pictures>(files, std::move(labels), std::move(indices), transform),
       detail::options_for(split, options_.loader));
+}
+
+bool ImageFolderData::encode_pictures(std::span<const Picture> pictures, detail::TakeBatch take) {
+  const detail::ImageTransform transform(options_.transform, /*is_training=*/false);
+  const auto encode = [&](const Picture& picture) {
+    const std::unique_ptr<detail::Decoder> decoder = decoder_of(picture);
+    if (decoder->width * decoder->height > options_.max_pixels) {
+      throw InputError(fmt::format("it has {} x {} pixels. Shrink it, or raise data.max_pixels",
+                                   decoder->width, decoder->height));
+    }
+    // A crop alone might not reach the place where the file was cut.
+    if (const auto whole = decoder->ends_properly ? nullptr : decoder_of(picture)) {
+      whole->verify();
+      decoder->damage = whole->damage;
+    }
+    at::Tensor x = at::empty({3, transform.size(), transform.size()}, at::kFloat);
+    transform.apply(*decoder, /*seed=*/0, x.data_ptr<float>());
+    if (!decoder->damage.empty()) throw InputError(decoder->damage);
+    return x;
+  };
+  detail::load_all(pictures, options_.loader.batch_size, encode, take);
+  return true;
 }
 
 DataInfo ImageFolderData::data_info() {

@@ -42,6 +42,7 @@ class ImageFolderData : public detail::BuiltInData {
   State state_dict() const override;
   void load_state_dict(const State& state) override;
   void load_split(const State& state) override;
+  bool encode_pictures(std::span<const Picture> pictures, detail::TakeBatch take) override;
   std::vector<detail::FixedOption> fixed_options() const override;
   const ImageTransformOptions& transform() const { return options_.transform; }
 

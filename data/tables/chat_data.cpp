@@ -77,8 +77,14 @@ ChatData::ChatData(const Options& options)
 
 detail::TableRequest ChatData::request(detail::Split split) const {
   // A file of questions may do without the columns that the options name.
-  return detail::ChatColumns::request(options_.columns,
-                                      split != detail::Split::predict || !options_.split.predict);
+  return detail::ChatColumns::request(options_.columns, split != detail::Split::predict);
+}
+
+// As a whole chat, or a text that looks like one would be taken for it.
+std::optional<Row> ChatData::row_of_text(const std::string& text) const {
+  const detail::ChatJson turn = {{"role", "user"}, {"content", text}};
+  if (detail::utf8_length(text) < text.size()) throw InputError("a text is not UTF-8. Convert it.");
+  return Row{{options_.columns.messages.value_or("messages"), "[" + turn.dump() + "]"}};
 }
 
 // By the user's first turn, as PromptAnswerData knows a row by its prompt.

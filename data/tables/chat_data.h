@@ -42,6 +42,7 @@ class ChatData : public detail::AnswerTable {
   detail::Samples samples_in(const detail::Table& table,
                              const std::vector<double>& targets) override;
   std::shared_ptr<const Dataset> dataset_of(detail::TableRows rows) override;
+  std::optional<Row> row_of_text(const std::string& text) const override;
   std::optional<Example> texts_of(const detail::Table& table, int64_t row) override;
 
   Options options_;

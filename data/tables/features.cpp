@@ -300,15 +300,14 @@ int64_t FeatureEncoder::Category::place_of(double cell) const {
 }
 
 FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
-                               std::span<const int64_t> rows, bool standardizes,
-                               bool allows_unseen) {
+                               std::span<const int64_t> rows, bool standardizes, bool allows_unseen)
+    : standardizes_(standardizes) {
   allows_unseen = allows_unseen || features.is_from_first_release();
   for (const auto& [name, categories, mean, deviation] : features.all()) {
     const size_t column = table.find(name).value();
     if (categories.empty()) {
       if (!allows_unseen) refuse_empty_column(table, rows, name);
-      numbers_.push_back(
-          {column, width_++, mean, standardizes ? mean : 0, standardizes ? deviation : 1});
+      numbers_.push_back({column, width_++, {.mean = mean, .deviation = deviation}});
       continue;
     }
     if (table.columns[column].has_too_many) {
@@ -360,9 +359,8 @@ void FeatureEncoder::report_unseen(const Category& category, const Table& table,
 }
 
 void FeatureEncoder::encode(CellStore::Row cells, float* x) const {
-  for (const auto& [column, place, fill, shift, scale] : numbers_)
-    x[place] =
-        static_cast<float>(((std::isnan(cells[column]) ? fill : cells[column]) - shift) / scale);
+  for (const auto& [column, place, feature] : numbers_)
+    x[place] = feature.input_for(cells[column], standardizes_);
   for (const Category& category : categories_) {
     if (const int64_t place = category.place_of(cells[category.column]); place >= 0) x[place] = 1;
   }

@@ -18,6 +18,12 @@ class Features : public Stateful {
     /// A missing number is filled in with the mean.
     double mean = 0;
     double deviation = 1;
+
+    /// What a number, or NaN for a missing one, becomes in "x".
+    float input_for(double cell, bool standardizes) const {
+      const double filled = std::isnan(cell) ? mean : cell;
+      return static_cast<float>(standardizes ? (filled - mean) / deviation : filled);
+    }
   };
   struct Choice {
     /// A column that the user has named is never left out for looking like IDs.
@@ -68,9 +74,7 @@ class FeatureEncoder {
   struct Number {
     size_t column;
     int64_t place;
-    double fill;
-    double shift;
-    double scale;
+    Features::Feature feature;
   };
   struct Category {
     int64_t place_of(double cell) const;
@@ -86,6 +90,7 @@ class FeatureEncoder {
   std::vector<Number> numbers_;
   std::vector<Category> categories_;
   int64_t width_ = 0;
+  bool standardizes_;
 };
 
 }  // namespace fulmen::detail

@@ -47,6 +47,9 @@ class PromptAnswerData : public detail::AnswerTable {
                       const std::vector<int64_t>& rows, const State& state) override;
   detail::TableRequest request(detail::Split split) const override;
   std::shared_ptr<const Dataset> dataset_of(detail::TableRows rows) override;
+  std::optional<Row> row_of_text(const std::string& text) const override {
+    return Row{{options_.prompt, text}};
+  }
   std::optional<Example> texts_of(const detail::Table& table, int64_t row) override;
   std::vector<int32_t> prompt_ids(const std::string& text);
   /// With the tokenizer's special tokens around it, and cut to `most` as transformers cuts it.

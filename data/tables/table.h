@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/data/samples.h>
 #include <fulmen/data/tables/cell_store.h>
 #include <fulmen/data/tables/table_options.h>
 
@@ -80,6 +81,10 @@ struct TableRequest {
 /// Reads CSV, TSV, Parquet, JSON Lines or a JSON list of objects. Throws InputError.
 Table read_table(const std::filesystem::path& path, const TableFormatOptions& format,
                  TableRequest request);
+
+/// The same for rows in memory, which must all have the same columns.
+Table table_of_rows(std::span<const Row> rows, const TableFormatOptions& format,
+                    const TableRequest& request);
 
 /// In quotes, cut short, and safe for a terminal.
 std::string quoted_cell(std::string_view text);

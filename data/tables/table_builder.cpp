@@ -87,14 +87,19 @@ std::vector<std::string> TableBuilder::respelled(std::vector<std::string> names)
       const std::vector listed(names.begin(),
                                names.begin() + std::min(std::ssize(names), kMostListed));
       const std::string guess = advice_for(names, did_you_mean(wanted.name, names));
-      throw OptionError(
-          wanted.option,
-          printable(fmt::format(
-              "needs the column '{}', which {} lacks. {}", wanted.name, table_.path.string(),
-              !guess.empty() ? guess
-                             : fmt::format("Its header has: {:.1000}. If that is not the header, "
-                                           "add one, or set data.skip_rows or data.delimiter.",
-                                           fmt::format("{}", fmt::join(listed, " | "))))));
+      const std::string present = fmt::format("{}", fmt::join(listed, " | "));
+      const std::string advice =
+          has_header_line ? fmt::format(
+                                "Its header has: {:.1000}. If that is not the header, add "
+                                "one, or set data.skip_rows or data.delimiter.",
+                                present)
+                          : fmt::format(
+                                "It has: {:.1000}. Add the column, with std::nullopt if "
+                                "its value is missing.",
+                                present);
+      throw OptionError(wanted.option, printable(fmt::format(
+                                           "needs the column '{}', which {} lacks. {}", wanted.name,
+                                           table_.path.string(), guess.empty() ? advice : guess)));
     }
   }
   return names;

@@ -33,6 +33,7 @@ class TableBuilder {
 
   /// Semicolons between cells suggest that a point may group digits.
   bool has_semicolons = false;
+  bool has_header_line = true;
 
  private:
   /// The request's advice for a file with these columns, or else `usual`.

@@ -3,6 +3,7 @@
 #include <fulmen/core/console.h>
 #include <fulmen/core/text.h>
 #include <fulmen/data/names_state.h>
+#include <fulmen/data/tables/row_encoder.h>
 #include <fulmen/data/tables/table_data.h>
 
 #include <algorithm>
@@ -162,6 +163,23 @@ DataInfo TableData::data_info() {
   info.input_shape = {features_.width()};
   info.input_ranks = features_.ranks();
   return info;
+}
+
+bool TableData::encode_rows(std::span<const Row> rows, detail::TakeBatch take) {
+  if (rows.size() > 1) return TableModule::encode_rows(rows, take);
+  if (!row_encoder_) {
+    prepare();
+    row_encoder_ =
+        std::make_shared<detail::RowEncoder>(features_, options_.format, options_.standardize);
+    missing_target_ = missing_targets(1);
+  }
+  const at::Tensor x = at::zeros({1, features_.width()}, at::kFloat);
+  if (!row_encoder_->encode(rows.front(), x.data_ptr<float>()))
+    return TableModule::encode_rows(rows, take);
+  Batch batch{{"x", x}};
+  for (const auto& [name, tensor] : missing_target_) batch.set(name, tensor);
+  take(batch);
+  return true;
 }
 
 std::shared_ptr<const Dataset> TableData::dataset_of(detail::TableRows rows) {

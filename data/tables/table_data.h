@@ -5,6 +5,10 @@
 
 namespace fulmen {
 
+namespace detail {
+class RowEncoder;
+}
+
 struct TableDataOptions {
   /// Prediction from a checkpoint needs none.
   std::optional<std::filesystem::path> path;
@@ -34,6 +38,7 @@ class TableData : public detail::TableModule {
   explicit TableData(const Options& options);
 
   DataInfo data_info() override;
+  bool encode_rows(std::span<const Row> rows, detail::TakeBatch take) override;
 
  private:
   detail::TableRequest request(detail::Split split) const override;
@@ -47,6 +52,9 @@ class TableData : public detail::TableModule {
 
   Options options_;
   detail::Features features_;
+  // For one row in memory. They are made on first use.
+  std::shared_ptr<const detail::RowEncoder> row_encoder_;
+  Batch missing_target_;
 };
 
 }  // namespace fulmen

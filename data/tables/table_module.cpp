@@ -178,6 +178,32 @@ std::optional<DataLoader> TableModule::loader_of(Split split) {
   return DataLoader(dataset, options_for(split, loader_options(split)));
 }
 
+Batch TableModule::missing_targets(size_t rows) const {
+  if (!setup_.target) return {};
+  return setup_.target->batch_of(std::vector<double>(rows, NAN), /*is_training=*/false);
+}
+
+bool TableModule::encode_rows(std::span<const Row> rows, TakeBatch take) {
+  if (setup_.target) prepare();
+  TableRows all{
+      Split::predict,
+      std::make_shared<Table>(table_of_rows(rows, setup_.format, request(Split::predict))),
+      std::vector<int64_t>(rows.size()), missing_targets(rows.size())};
+  std::iota(all.indices.begin(), all.indices.end(), 0);
+  load_all(*dataset_of(std::move(all)), loader_options(Split::predict).batch_size, take);
+  return true;
+}
+
+bool TableModule::encode_texts(std::span<const std::string> texts, TakeBatch take) {
+  std::vector<Row> rows;
+  for (const std::string& text : texts) {
+    std::optional<Row> row = row_of_text(text);
+    if (!row) return false;
+    rows.push_back(std::move(*row));
+  }
+  return encode_rows(rows, take);
+}
+
 DataInfo TableModule::data_info() {
   if (!setup_.target) return {};
   prepare();

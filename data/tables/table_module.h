@@ -27,6 +27,8 @@ class TableModule : public BuiltInData {
   void load_split(const State& state) override;
   /// The weights expect the same inputs as before, so those are kept if the options allow it.
   void load_for_fine_tuning(const State& state) override;
+  bool encode_rows(std::span<const Row> rows, TakeBatch take) override;
+  bool encode_texts(std::span<const std::string> texts, TakeBatch take) override;
 
  protected:
   struct Setup {
@@ -51,6 +53,8 @@ class TableModule : public BuiltInData {
   void leave_out(const Table& table, const std::vector<int64_t>& rows, size_t all,
                  std::string_view why, std::string_view cure = "Fill them in") const;
   TableRows rows_of(Split split);
+  /// As `TableRows::targets`, for so many rows that have none.
+  Batch missing_targets(size_t rows) const;
 
  private:
   /// The columns to read, beside the target.
@@ -71,6 +75,8 @@ class TableModule : public BuiltInData {
   /// The object that `learn` fills, for checkpoints to hold. Null if there is none.
   virtual Stateful* learned() { return nullptr; }
   virtual std::shared_ptr<const Dataset> dataset_of(TableRows rows) = 0;
+  /// Nothing if a sample is more than a text.
+  virtual std::optional<Row> row_of_text(const std::string& /*text*/) const { return {}; }
   virtual DataLoaderOptions loader_options(Split /*split*/) const { return setup_.loader; }
 
   std::shared_ptr<const Table> read(const std::filesystem::path& path, const std::string& option,

@@ -41,6 +41,9 @@ class TextClassificationData : public detail::TableModule, public detail::HasTok
                                          const std::vector<int64_t>& rows) override;
   detail::TableRequest request(detail::Split split) const override;
   std::shared_ptr<const Dataset> dataset_of(detail::TableRows rows) override;
+  std::optional<Row> row_of_text(const std::string& text) const override {
+    return Row{{options_.text, text}};
+  }
 
   Options options_;
   std::shared_ptr<detail::Tokenizer> tokenizer_;

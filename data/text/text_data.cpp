@@ -186,6 +186,11 @@ std::optional<DataLoader> TextData::loader_of(detail::Split split) {
   return blocks(train_size - 1, corpus_->size(), Blocks::Cut::complete);
 }
 
+bool TextData::encode_texts(std::span<const std::string> texts, detail::TakeBatch take) {
+  for (const std::string& text : texts) take({{"x", tokens_of(text)}});
+  return true;
+}
+
 std::optional<std::string> TextData::render(const Batch& prediction) const {
   if (!prediction.contains("tokens")) return std::nullopt;
   const at::Tensor& tokens = prediction["tokens"];

@@ -43,6 +43,8 @@ class TextData : public detail::BuiltInData, public detail::HasTokenizer {
   /// The text of a prediction's "tokens".
   std::optional<std::string> render(const Batch& prediction) const override;
 
+  bool encode_texts(std::span<const std::string> texts, detail::TakeBatch take) override;
+
   State state_dict() const override { return holdout_.state_dict(); }
   void load_state_dict(const State& state) override { load_split(state); }
   void load_split(const State& state) override { holdout_.load_state_dict(state); }
