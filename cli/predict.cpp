@@ -6,7 +6,7 @@
 #include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/text.h>
 #include <fulmen/core/version_folders.h>
-#include <fulmen/data/tables/prediction_columns.h>
+#include <fulmen/data/tables/model_output.h>
 #include <fulmen/distributed/group.h>
 
 namespace fulmen::detail {

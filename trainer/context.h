@@ -136,6 +136,9 @@ class Context {
   /// end. After a failure, only the weights are written, and never over another file.
   /// Call it on every rank; rank 0 writes.
   virtual void save_checkpoint(const std::filesystem::path& path, bool weights_only) = 0;
+  /// A copy, on the CPU, of what a checkpoint holds for prediction. A `Predictor` takes it, on any
+  /// thread, while training goes on. Call it on every rank.
+  virtual State snapshot() = 0;
   /// Runs `predict_step` as `Trainer::predict` would, without its hooks.
   virtual Batch predict(const Batch& batch) = 0;
 

@@ -33,6 +33,9 @@ class FitSession {
   /// For `metrics`, `predict`, `save_checkpoint` and the like, between the batches.
   Context& context() const;
 
+  /// A copy of the weights and the preprocessing, for a `Predictor` on any thread.
+  State snapshot() const { return context().snapshot(); }
+
   /// Calls the hooks that end a fit, saves, and lets go of the module. Returns the latest metrics.
   Metrics finish();
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fulmen/data/data_module.h>
+#include <fulmen/data/tables/model_output.h>
 #include <fulmen/data/tables/table_writer.h>
 
 namespace fulmen::detail {
@@ -20,17 +20,12 @@ class PredictionColumns {
   /// False if the values are not a classifier's.
   bool add_classes(std::vector<OutputColumn>& columns, const std::string& name,
                    const at::Tensor& values);
-  at::Tensor probabilities_of(const std::string& name, const at::Tensor& scores);
 
   DataInfo info_;
+  ClassReader classes_{info_.classes};
   int64_t rows_ = 0;
   /// The name and the type of each column.
   std::vector<std::pair<std::string, size_t>> layout_;
-  /// Whether the scores are probabilities already, once a batch has shown it.
-  std::optional<bool> are_probabilities_;
 };
-
-/// With the model's output for a standardized target in that target's own units, as float64.
-Batch in_units_of_target(Batch prediction, const DataInfo& info);
 
 }  // namespace fulmen::detail

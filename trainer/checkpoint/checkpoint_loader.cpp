@@ -53,6 +53,16 @@ void CheckpointLoader::require_same_start(const State* checkpoint) const {
   }
 }
 
+void CheckpointLoader::start_from(FoundCheckpoint checkpoint) {
+  using enum FixedOption::Kind;
+  const std::vector checked = {value, value_for_evaluation, content};
+  check_fixed_options(checkpoint.state, users_.module(), "model", checked);
+  check_fixed_options(checkpoint.state, users_.data(), "data", checked);
+  ckpt_path_ = std::move(checkpoint.path);
+  state_ = std::move(checkpoint.state);
+  has_looked_ = true;
+}
+
 bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
   const std::optional<fs::path>& wanted = call_.ckpt_path;
   if (!wanted || std::exchange(has_looked_, true)) return ckpt_path_.has_value();
@@ -80,16 +90,15 @@ bool CheckpointLoader::read_checkpoint(const std::optional<fs::path>& own_run) {
   for (const std::string& problem : found->passed_over) warn(printable(problem));
   if (!found->passed_over.empty())
     warn(fmt::format("falling back to the newest whole checkpoint, {}", path));
-  using enum FixedOption::Kind;
-  const auto checked =
-      resumes ? std::vector{value, content} : std::vector{value, value_for_evaluation, content};
-  check_fixed_options(found->state, users_.module(), "model", checked);
-  check_fixed_options(found->state, users_.data(), "data", checked);
   if (!resumes) {
-    note("Loaded " + found->label());
-    state_ = std::move(found->state);
+    const std::string label = found->label();
+    start_from(std::move(*found));
+    note("Loaded " + label);
     return true;
   }
+  using enum FixedOption::Kind;
+  check_fixed_options(found->state, users_.module(), "model", {value, content});
+  check_fixed_options(found->state, users_.data(), "data", {value, content});
   if (!found->state.contains(kBatchesKey)) {
     throw InputError(
         fmt::format("{}: holds no training state to resume from. Pass it as weights_path.", path));

@@ -2,6 +2,7 @@
 
 #include <fulmen/core/state.h>
 #include <fulmen/plugins/step/plugin_connector.h>
+#include <fulmen/trainer/checkpoint/checkpoint_search.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 #include <fulmen/trainer/checkpoint/user_state.h>
 #include <fulmen/trainer/progress.h>
@@ -26,6 +27,8 @@ class CheckpointLoader {
         frozen_(frozen),
         group_(group) {}
 
+  /// For an evaluation: a checkpoint that has been read already, in place of `ckpt_path`.
+  void start_from(FoundCheckpoint checkpoint);
   /// Gives the data module its state ahead of the others.
   void restore_data(const std::optional<std::filesystem::path>& own_run);
   /// Reads the file, and calls `on_load_checkpoint`. The module is not yet cast or moved, so that

@@ -139,6 +139,15 @@ void EvaluationLoop::sanity_check(const Readers& readers, int64_t batches) {
   hooks_.call(kSanityCheckEnd);
 }
 
+Batch EvaluationLoop::predict_batch(const Batch& batch, int64_t index) {
+  hooks_.call(kPredictBatchStart, batch, index);
+  Batch prediction;
+  runner_.forward("predict_step",
+                  [&] { prediction = runner_.module().predict_step(batch, index); });
+  hooks_.call(kPredictBatchEnd, prediction, batch, index);
+  return prediction;
+}
+
 std::vector<Batch> EvaluationLoop::predict(const Readers& readers, bool keeps) {
   std::vector<Batch> predictions;
   if (readers.empty()) return predictions;
@@ -151,11 +160,7 @@ std::vector<Batch> EvaluationLoop::predict(const Readers& readers, bool keeps) {
   reader.seek(0, 0, std::nullopt);
   while (const std::optional<BatchItem> item = runner_.next_batch(reader)) {
     if (!item->has_samples) continue;
-    hooks_.call(kPredictBatchStart, item->batch, item->index);
-    Batch prediction;
-    runner_.forward("predict_step",
-                    [&] { prediction = runner_.module().predict_step(item->batch, item->index); });
-    hooks_.call(kPredictBatchEnd, prediction, item->batch, item->index);
+    const Batch prediction = predict_batch(item->batch, item->index);
     if (keeps) predictions.push_back(on_cpu(prediction));
   }
   hooks_.call(kPredictEpochEnd);

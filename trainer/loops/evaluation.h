@@ -58,6 +58,8 @@ class EvaluationLoop {
   }
   /// With `keeps`, it returns all ranks' predictions.
   std::vector<Batch> predict(const Readers& readers, bool keeps);
+  /// One batch of that, with its hooks. The result is where the module has left it.
+  Batch predict_batch(const Batch& batch, int64_t index);
 
   bool is_sanity_check() const { return is_sanity_check_; }
   /// False once the module has turned out to have no `validation_step`.

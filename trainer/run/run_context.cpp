@@ -4,6 +4,7 @@
 #include <fulmen/backend/device/transfer.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/tensor_encoding.h>
+#include <fulmen/trainer/checkpoint/checkpoint.h>
 #include <fulmen/trainer/manual_module.h>
 #include <fulmen/trainer/run/fit.h>
 #include <fulmen/trainer/weights.h>
@@ -194,6 +195,21 @@ bool RunContext::forward_training_data() {
   const Assignment no_logs(run_.log.takes_logs, false);
   run_.runner.forward_epoch(*reader, run_.progress.epoch);
   return true;
+}
+
+State RunContext::snapshot() {
+  State state;
+  run_.as_training([&] {
+    state = up_to_date().collector.for_evaluation();
+    const PrecisionPlugin& plugin = *run_.trainer.precision;
+    state.set_part("precision", run_.users.state_of(plugin));
+    state.set_text(std::string("precision.") + kPluginKey, plugin.state_key());
+  });
+  for (const auto& [name, value] : run_.settings) state.set_text("settings." + name, value);
+  for (const auto& [name, tensor] : state.tensors())
+    state.set_tensor(name, tensor.detach().to(tensor.options().device(at::kCPU),
+                                              /*non_blocking=*/false, /*copy=*/true));
+  return state;
 }
 
 Batch RunContext::predict(const Batch& batch) {

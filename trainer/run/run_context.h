@@ -59,6 +59,7 @@ class RunContext final : public Context {
   const std::filesystem::path& run_dir() override;
   const std::optional<std::filesystem::path>& ckpt_path() const override;
   void save_checkpoint(const std::filesystem::path& path, bool weights_only) override;
+  State snapshot() override;
   Batch predict(const Batch& batch) override;
 
   /// Null ends the fit. Hooks may still ask about it in `teardown`.
