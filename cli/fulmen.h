@@ -5,6 +5,7 @@
 #include <fulmen/callbacks/early_stopping.h>
 #include <fulmen/callbacks/model_checkpoint.h>
 #include <fulmen/cli/app.h>
+#include <fulmen/cli/predictor.h>
 #include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
 #include <fulmen/models/exported/exported_network.h>

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/formats/safetensors.h>
+#include <fulmen/core/tensor_encoding.h>
 #include <fulmen/data/fingerprint.h>
 #include <fulmen/data/tensor_file.h>
 

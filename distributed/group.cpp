@@ -4,7 +4,6 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <fulmen/core/console.h>
-#include <fulmen/core/formats/safetensors.h>
 #include <fulmen/core/profiler.h>
 #include <fulmen/core/signals.h>
 #include <fulmen/core/tensor_encoding.h>

@@ -16,9 +16,9 @@ constexpr size_t kSampleBytes = 128;
 constexpr size_t kWeightSampleBytes = 32;
 
 // Empty where the values cannot be read in place; the version counter then stands alone.
-std::string_view bytes_of(const at::Tensor& tensor) {
+std::string_view memory_of(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cpu()) return {};
-  if (tensor.is_sparse()) return bytes_of(tensor._values());
+  if (tensor.is_sparse()) return memory_of(tensor._values());
   if (tensor.layout() != at::kStrided || !tensor.is_non_overlapping_and_dense()) return {};
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
@@ -61,7 +61,7 @@ ScaledGradientGuard::ScaledGradientGuard(const std::vector<NamedParameter>& para
       ++use->watchers;
       on_gpu_.push_back(weight);
     }
-    const size_t start = first_nonzero(bytes_of(gradient));
+    const size_t start = first_nonzero(memory_of(gradient));
     marks_[index] = {
         depth == Depth::full ? mark_of(gradient, 0, std::string_view::npos)
                              : mark_of(gradient, start, kSampleBytes),
@@ -113,7 +113,7 @@ void ScaledGradientGuard::forget_reads() const {
 ScaledGradientGuard::Mark ScaledGradientGuard::mark_of(const at::Tensor& tensor, size_t offset,
                                                        size_t length) {
   if (!tensor.defined()) return {};
-  const std::string_view bytes = bytes_of(tensor);
+  const std::string_view bytes = memory_of(tensor);
   const std::string_view sample = bytes.substr(std::min(offset, bytes.size()), length);
   return {tensor.unsafeGetTensorImpl(), tensor._version(), offset, length,
           std::hash<std::string_view>()(sample)};

@@ -148,9 +148,8 @@ void Exported::prepare_generation(Context& context, Stage stage) {
   } else if (stage == Stage::predict && answers != nullptr) {
     note(network_->message(
         "it has no graphs that generate, so the predictions are its own graph's results. Export "
-        "the "
-        "language model itself again, with nothing around it. If that warns, write a folder with "
-        "'fulmen export', and generate in Python."));
+        "the language model itself again, with nothing around it. If that warns, write a folder "
+        "with 'fulmen export', and generate in Python."));
   }
 }
 
