@@ -98,14 +98,16 @@ add_library(test_objects OBJECT
   optim/rounding_test.cpp
   plugins/diagnosis_test.cpp
   precision/custom_function_test.cpp
-  precision/overflow_cure_test.cpp)
+  precision/overflow_cure_test.cpp
+  cli/experiment_test.cpp
+  trainer/guest_test.cpp)
 if(FULMEN_TABLES)
   target_sources(test_objects PRIVATE
     data/tables/column_types_test.cpp data/tables/predictions_test.cpp data/tables/table_data_test.cpp
     data/tables/table_files_test.cpp data/tables/answer_data_test.cpp)
 endif()
 if(FULMEN_TABLES AND FULMEN_IMAGES)
-  target_sources(test_objects PRIVATE cli/trained_with_test.cpp data/held_out_test.cpp)
+  target_sources(test_objects PRIVATE cli/trained_with_test.cpp data/held_out_test.cpp cli/predictor_test.cpp)
 endif()
 if(FULMEN_IMAGES)
   target_sources(test_objects PRIVATE data/images/image_folder_test.cpp)
@@ -153,6 +155,16 @@ target_compile_options(core_tests PRIVATE -O0)
 target_link_libraries(core_tests PRIVATE fulmen_trainer GTest::gmock GTest::gtest_main rapidcheck ${FULMEN_FMT})
 set_target_properties(core_tests PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)
 
+# Those with several threads, for ThreadSanitizer.
+if(FULMEN_TABLES AND FULMEN_IMAGES)
+  add_executable(thread_tests EXCLUDE_FROM_ALL
+    cli/experiment_test.cpp cli/predictor_test.cpp support/files.cpp trainer/guest_test.cpp)
+  target_include_directories(thread_tests PRIVATE .)
+  target_compile_definitions(thread_tests PRIVATE $<TARGET_PROPERTY:test_objects,COMPILE_DEFINITIONS>)
+  target_link_libraries(thread_tests PRIVATE fulmen::fulmen GTest::gmock GTest::gtest_main PNG::PNG)
+  set_target_properties(thread_tests PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)
+endif()
+
 if(NOT FULMEN_CUDA)
   add_subdirectory(simulated_gpu)
 endif()
@@ -187,6 +199,9 @@ endforeach()
 
 add_test(NAME OptionReference.IsUpToDate COMMAND Python3::Interpreter
   ${CMAKE_CURRENT_SOURCE_DIR}/option_reference.py $<TARGET_FILE:fulmen_program>)
+
+add_test(NAME ApiReference.IsUpToDate COMMAND Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/api_reference.py)
 
 # Misuse that must not compile. The file as it stands must, or the failures would prove nothing.
 add_library(misuse OBJECT plugins/misuse.cpp)
@@ -235,6 +250,26 @@ expect_output(Example.OwnPlugin "step 100/100[^\n]*scale (1024|2048|4096|8192) "
   own_plugin ${fit} ${PROJECT_SOURCE_DIR}/examples/own_plugin.yaml)
 expect_output(Example.OwnCallback "SkipSpikes: [1-9][0-9]* steps skipped"
   own_callback ${fit} ${PROJECT_SOURCE_DIR}/examples/own_callback.yaml)
+
+expect_output(Example.ServeWhileTraining "The served model's error is now 0\\.0"
+  serve_while_training ${PROJECT_SOURCE_DIR}/examples/serve_while_training.yaml)
+
+# One plugin's code, as two shared libraries that hide their symbols.
+add_library(plugin_code OBJECT host/plugin.cpp)
+target_link_libraries(plugin_code PUBLIC fulmen::fulmen)
+target_compile_options(plugin_code PRIVATE -O0)
+set_target_properties(plugin_code PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+foreach(name first_plugin second_plugin)
+  add_library(${name} MODULE)
+  target_link_libraries(${name} PRIVATE plugin_code)
+endforeach()
+add_executable(plugin_host host/host.cpp)
+target_compile_features(plugin_host PRIVATE cxx_std_20)
+target_link_libraries(plugin_host PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+string(REPEAT "no logger keeps them.*" 4 each_warns)
+expect_output(Plugins.ShareOneFulmen "${each_warns}The plugins agree" plugin_host
+  $<TARGET_FILE:first_plugin> $<TARGET_FILE:second_plugin> ${CMAKE_CURRENT_BINARY_DIR}/plugin_runs)
 
 # Each page's C++, cut out of it as it stands, is a program for manual.py to run.
 add_custom_target(manual_programs)

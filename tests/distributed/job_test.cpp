@@ -150,6 +150,18 @@ TEST_F(LaunchedJob, RunsAloneInABatchScriptWithoutSrun) {
           .wait()));
 }
 
+TEST_F(LaunchedJob, CanDeclineTheOneThatSlurmDescribes) {
+  const std::string job = "export SLURM_NTASKS=4 SLURM_PROCID=0 MASTER_PORT=" + free_port();
+  for (const char* option : {"--trainer.devices=auto", "--trainer.devices=2"}) {
+    const auto words =
+        arguments({"--trainer.strategy.timeout=0:00:20", "--trainer.join_job=false", option});
+    EXPECT_TRUE(succeeded(Process(words, job).wait())) << option;
+  }
+  const auto as_in_lightning =
+      arguments({"--trainer.strategy.timeout=0:00:05", "--trainer.plugins=[LightningEnvironment]"});
+  EXPECT_TRUE(succeeded(Process(as_in_lightning, job).wait()));
+}
+
 TEST_F(LaunchedJob, ListensOnlyOnLoopback) {
   const Process& job = start_endless();
   std::set<std::string> sockets;
