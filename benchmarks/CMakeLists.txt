@@ -1,4 +1,4 @@
-add_executable(fulmen_bench device_update.cpp main.cpp plain_mlp.cpp update.cpp)
+add_executable(fulmen_bench device_update.cpp main.cpp plain_mlp.cpp prediction.cpp update.cpp)
 target_link_libraries(fulmen_bench PRIVATE fulmen::fulmen ${FULMEN_FMT} ${FULMEN_CUDA_LIBRARIES})
 set_target_properties(fulmen_bench PROPERTIES UNITY_BUILD ${FULMEN_UNITY_BUILD})
 fulmen_has_kernels(fulmen_bench off)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <filesystem>
 #include <string>
 
 // The C++ side of each measurement. Each prints one line of JSON, for run.py.
@@ -22,5 +23,8 @@ void time_device_update(const std::string& accelerator, const std::string& kerne
 /// The Mlp case as a loop in plain LibTorch.
 void time_plain_mlp(const std::string& data, const std::string& weights, int64_t warm_up,
                     int64_t steps);
+
+/// One row through a Predictor, beside the bare forward pass. It writes into `folder`.
+void time_prediction(const std::filesystem::path& folder);
 
 }  // namespace fulmen::bench

@@ -92,6 +92,8 @@ int main(int argc, char** argv) {
     time_plain_mlp(words[1], words[2], std::stol(words[3]), std::stol(words[4]));
   } else if (words.size() == 3 && words[0] == "pictures") {
     time_pictures(words[1], std::stol(words[2]));
+  } else if (words.size() == 2 && words[0] == "prediction") {
+    time_prediction(words[1]);
   } else if (words.size() == 1 && words[0] == "product") {
     time_product();
   } else if (words.size() == 2 && words[0] == "load") {

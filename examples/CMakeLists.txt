@@ -1,4 +1,4 @@
-foreach(name amp_loop cartpole gan own_callback own_module own_plugin plain_loop)
+foreach(name amp_loop cartpole gan own_callback own_module own_plugin plain_loop serve_while_training)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE fulmen::fulmen)
   target_compile_options(${name} PRIVATE -O0) # Only their compile time matters.
