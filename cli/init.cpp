@@ -79,19 +79,22 @@ std::string init_project(const fs::path& folder) {
   std::string options = package ? " " + shell_word("-Dfulmen_DIR=" + package->string()) : "";
   if (tools.compiler)
     options += " " + shell_word("-DCMAKE_CXX_COMPILER=" + tools.compiler->string());
-  return fmt::format(R"(Wrote a module, a callback, data and a config. To build and train them:
+  return fmt::format(
+      R"(Wrote a module, a callback, data and a config. To build and train them:
 
   cd {0}
   {1} -B build -DCMAKE_BUILD_TYPE=Release{2}
   {1} --build build
   build/train fit --config config.yaml
+
+With no compiler, "fulmen fit --config table.yaml" there trains on a table.
 {3})",
-                     shell_word(fs::absolute(folder).lexically_normal().string()),
-                     shell_word(tools.cmake.value_or("cmake").string()), options,
-                     tools.cmake && tools.compiler
-                         ? ""
-                         : "\nThat takes CMake 3.25, make and a C++20 compiler. If you lack them: "
-                           "conda install cmake make cxx-compiler\n");
+      shell_word(fs::absolute(folder).lexically_normal().string()),
+      shell_word(tools.cmake.value_or("cmake").string()), options,
+      tools.cmake && tools.compiler
+          ? ""
+          : "Building takes CMake 3.25, make and a C++20 compiler. If you lack them: "
+            "conda install cmake make cxx-compiler\n");
 }
 
 }  // namespace fulmen::detail

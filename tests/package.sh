@@ -1,21 +1,11 @@
 #!/usr/bin/env bash
-# The body of `./dev package`: makes the archive, and trains models with it, as a user would from
+# A part of `./dev package`: makes the archive, and trains models with it, as a user would from
 # outside the checkout. Usage: package.sh BUILD_DIR TOOLCHAIN_DIR PLAIN_BUILD_DIR
 set -euo pipefail
 build=$1 toolchain=$2 plain=$3
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-outside=$(mktemp -d)
-trap 'rm -rf "$outside"' EXIT
-cd "$outside"
-
-# Runs a command, and shows its output only if it fails or lacks the pattern.
-expect() {
-  if "${@:2}" >"$outside/log" 2>&1 && grep -qE "$1" "$outside/log"; then return; fi
-  cat "$outside/log" >&2
-  echo "package.sh: expected '$1' from: ${*:2}" >&2
-  exit 1
-}
-learns='step 960/960.*val_loss (0\.000|[0-9.]+e-)'
+# shellcheck source=tests/support/expect.sh
+source "$root/tests/support/expect.sh"
 
 expect generated cpack --config "$build/CPackConfig.cmake" -B "$build"
 archive=$(sed -n 's/.*package: \(.*\) generated.*/\1/p' log)
@@ -41,18 +31,20 @@ SECONDS=0
 expect 'Linking' cmake --build "it's new/build"
 echo "  A change to the module rebuilt in $SECONDS s."
 
-echo "The build folder: the same, as after ./dev run init."
-"$build/fulmen" init built | sed -n 's/^  //p' >commands
-expect "$learns" bash -e commands
+echo "The build folder: init's project finds it, as after ./dev run init."
+"$build/fulmen" init built | sed -n 's/^  //p' | head -n 2 >commands
+expect written bash -e commands
 
-echo "cmake --install: fulmen::amp alone, in a loop of one's own; and a plugin."
+echo "cmake --install: fulmen::amp alone, in a loop of one's own; and a plugin with every header."
 expect Installing cmake --install "$build" --prefix installed
 mkdir loop
 cp "$root"/examples/{amp_loop,own_plugin}.cpp loop
+(cd installed/include && find fulmen -name '*.h' ! -path 'fulmen/detail/*') |
+  sed 's/.*/#include <&>/' >>loop/own_plugin.cpp
 cat >loop/CMakeLists.txt <<'END'
 cmake_minimum_required(VERSION 3.25)
 project(loop LANGUAGES CXX)
-find_package(fulmen 0.1 REQUIRED)
+find_package(fulmen 0.2 REQUIRED)
 add_executable(loop amp_loop.cpp)
 target_link_libraries(loop PRIVATE fulmen::amp)
 add_executable(own_plugin own_plugin.cpp)
@@ -61,11 +53,16 @@ END
 expect written cmake -S loop -B loop/build -DCMAKE_PREFIX_PATH="$outside/installed" \
   -DCMAKE_CXX_COMPILER="$toolchain/bin/c++"
 expect Linking cmake --build loop/build
+if readelf -d installed/lib*/libfulmen_amp.so | grep NEEDED |
+  grep -vE 'lib(torch_cpu|torch_cuda|c10|c10_cuda|cudart|fmt|g?omp|stdc\+\+|gcc_s|pthread|dl|rt|m|c)\.so|ld-linux'; then
+  echo "package.sh: fulmen::amp needs more than LibTorch and fmt." >&2
+  exit 1
+fi
 expect 'loss 0\.00' loop/build/loop
 expect 'step 100/100' loop/build/own_plugin fit --config "$root/examples/own_plugin.yaml" \
   --trainer.default_root_dir runs
 
-echo "FetchContent, from a git URL."
+echo "FetchContent, from a git URL, in a project that exports a library of its own."
 mkdir source
 git -C "$root" ls-files -z --cached --others --exclude-standard |
   tar -C "$root" --null --ignore-failed-read -T - -cf - | tar -C source -xf -
@@ -76,6 +73,13 @@ unpacked/bin/fulmen init fetched >/dev/null
 sed -i "s|^find_package.*|include(FetchContent)\\
 FetchContent_Declare(fulmen GIT_REPOSITORY file://$outside/source GIT_TAG main)\\
 FetchContent_MakeAvailable(fulmen)|" fetched/CMakeLists.txt
+cat >>fetched/CMakeLists.txt <<'END'
+add_library(host STATIC main.cpp)
+target_link_libraries(host PUBLIC fulmen::amp)
+install(TARGETS host EXPORT host)
+install(EXPORT host DESTINATION lib/cmake/host)
+export(EXPORT host FILE host.cmake)
+END
 cd fetched
 expect written cmake -B build -G Ninja -DCMAKE_PREFIX_PATH="$toolchain" \
   -DCMAKE_CXX_COMPILER="$toolchain/bin/c++"
@@ -83,9 +87,11 @@ if grep -q -e fulmen_tests -e fulmen_bench build/build.ninja; then
   echo "package.sh: FetchContent builds fulmen's tests." >&2
   exit 1
 fi
-# The rest would be the library, built once more.
-expect Building cmake --build build --target CMakeFiles/train.dir/main.cpp.o
-expect 'libfulmen_cli\.a' ninja -C build -t commands train
+# To build it would be to build the library once more.
+expect 'libfulmen\.so' ninja -C build -t commands train
+expect written cmake -S "$outside/source" -B amp -G Ninja -DFULMEN_TRAINER=OFF \
+  -DCMAKE_PREFIX_PATH="$toolchain" -DCMAKE_CXX_COMPILER="$toolchain/bin/c++" \
+  -DCMAKE_DISABLE_FIND_PACKAGE_{ICU,ZLIB,yaml-cpp,nlohmann_json}=ON
 
 echo "A build that lacks the optional parts says how to get them."
 refused() { ! "$@"; }
