@@ -1,4 +1,4 @@
-# Tunes SmolLM2-135M with LoRA on a file of chats; docs/instruction-tuning.md has the steps.
+# Tunes SmolLM2-135M with LoRA on a file of chats; docs/language-models.md has the steps.
 # For chats of yours, pass --data.path, and --data.val or --data.val null.
 seed_everything: 1
 trainer:

@@ -1,7 +1,7 @@
 """Kills a run that saves often with SIGKILL at random moments, and resumes it each time.
 
 Fails if a checkpoint is ever unreadable, if a log is torn, if a temporary file stays, or if the
-final state differs from an unbroken run's. It reads checkpoints as docs/checkpoints.md says to.
+final state differs from an unbroken run's. It reads checkpoints as docs/formats.md says to.
 """
 
 import argparse

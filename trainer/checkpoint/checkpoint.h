@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-// The checkpoint file, as docs/checkpoints.md describes it.
+// The checkpoint file, as docs/formats.md describes it.
 namespace fulmen::detail {
 
 constexpr const char* kFormatVersionKey = "fulmen_format_version";
