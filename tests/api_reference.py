@@ -40,6 +40,7 @@ GROUPS = {
 # These lean on clang-format, which puts each declaration's end at the indentation of its start.
 HIDDEN = [
     r"^#(?:.*\\\n)*.*\n",
+    r"^namespace detail \{\n\n(?:.*\n)*?\}  // namespace detail\n",
     r"^namespace (?!fulmen \{)[\w:]+ \{\n(?:.*\n)*?\}(?:  // namespace [\w:]+)?\n",
     r"^(?:namespace fulmen \{|\}  // namespace fulmen)\n",
     r"^(?:///.*\n)*(?:class|struct) detail::.*\{\n(?:.*\n)*?\};\n",

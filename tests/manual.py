@@ -52,6 +52,7 @@ def furnish(folder: Path) -> None:
     for name in ("data.safetensors", "init.safetensors"):
         shutil.copy(CASE / name, folder)
     shutil.copy(CASE / "data.safetensors", folder / "train.safetensors")
+    shutil.copy(ROOT / "cli/starter/beams.csv", folder)
     rows = load_file(CASE / "data.safetensors")
     save_file(rows | {"x": -rows["x"]}, folder / "val.safetensors")
     config = (CASE / "config.yaml").read_text()
@@ -85,7 +86,7 @@ def run_block(folder: Path, program: Path, language: str, code: str) -> None:
 
 
 def check_links(page: Path) -> None:
-    prose = re.sub("`[^`]*`", "", BLOCK.sub("", page.read_text()))
+    prose = re.sub("(?s)~~~.*?~~~|`[^`]*`", "", BLOCK.sub("", page.read_text()))
     for target in re.findall(r"\]\((?!https:)([^)]+)\)", prose):
         name, _, anchor = target.partition("#")
         file = page.parent / name if name else page

@@ -1,6 +1,7 @@
 // fulmen inside a host whose other threads use LibTorch too.
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/CPUAllocator.h>
+#include <fulmen/plugins/precision_plugin.h>
 
 #include <csignal>
 #include <future>

@@ -54,7 +54,7 @@ Json steps_with(const fs::path& csv, const std::string& column) {
   return fs::exists(csv) ? Json(column_of(rows_with(csv, column), "step")) : Json::array();
 }
 
-// Where fulmen departs from Lightning on purpose; docs/lightning.md gives the reasons.
+// Where fulmen departs from Lightning on purpose; docs/lightning.md lists those places.
 Json with_departures(Json expected) {
   const Json trainer = expected["trainer"];
   if (trainer.contains("min_steps") || trainer.contains("min_epochs")) {
