@@ -26,6 +26,8 @@ add_gpu_tests(Ranks
   EXCEPT *Sparse* *.BucketsLeaveWhile*)
 add_gpu_tests(Classes ONE_GPU SUITES *OnDevice* CompareLayers.* LanguageModels.*
   EXCEPT CardRules* Case/* *Waits*)
+# The others seed the GPU's generator from another thread.
+add_gpu_tests(Predictor ONE_GPU SUITES Predicting.* Snapshot.* EXCEPT *.Samples* *.ServesWhile*)
 add_gpu_tests(Waits ONE_GPU SUITES WaitsOnDevice.* *.NeverWaitsInAStepOnDevice/*)
 add_gpu_tests(WaitsOnRanks SUITES WaitsOnRanksOnDevice.*)
 add_gpu_tests(Rules SUITES CardRulesOnDevice.* Simulator.*)

@@ -48,6 +48,7 @@ TEST_F(Loaded, ValidatesWhatItHasTrainedAndNotItsFirstWeights) {
 TEST_F(Loaded, StartsASessionWithTheConfigsPrecisionAndLeavesTheHostsNumbers) {
   const fs::path config = root.write("run.yaml", R"(model: WithDropout
 trainer: {precision: 16-mixed, max_steps: 2, enable_checkpointing: false, logger: false}
+amp: {init_scale: 16}
 optimizer: SGD
 )");
   at::manual_seed(11);
@@ -57,7 +58,7 @@ optimizer: SGD
   const at::Tensor first = experiment.module<WithDropout>().flat_weights();
   FitSession session = experiment.start_fit();
   EXPECT_EQ(session.context().optimizer_name(0), "SGD");
-  EXPECT_GT(session.context().loss_scale(), 1);
+  EXPECT_EQ(session.context().loss_scale(), 16);
   while (session.train(regression_rows(0, 8))) {
   }
   session.finish();

@@ -45,7 +45,7 @@ TEST_F(Predicting, RowsGiveWhatTheCommandGivesInEveryPrecision) {
                                          {{"weight", -999}, {"colour", std::nullopt}}};
   for (const std::string& precision : precisions()) {
     SCOPED_TRACE(precision);
-    fs::remove_all(root / "version_0");
+    fs::remove_all(root.path());
     ASSERT_TRUE(
         succeeded(fit_on(pets_csv(), {"--trainer.precision", precision, "--data.na_values=[-999]",
                                       "--trainer.callbacks=[EMAWeightAveraging]"})));
@@ -235,8 +235,8 @@ TEST(Snapshot, SaysWhatItNeedsToBuildTheModule) {
   EXPECT_THAT(error_of([&] { Predictor{snapshot}; }), HasSubstr(R"(App().add<Served>("Served"))"));
 }
 
-TEST(Snapshot, CheckpointsOfEveryFormatOpen) {
-  for (const std::string name : {"format_1", "format_1_table", "format_2", "format_3"}) {
+TEST(Snapshot, ReleasedCheckpointsOpen) {
+  for (const std::string name : {"format_1", "format_1_table", "format_1_callbacks", "format_3"}) {
     const fs::path path = source_path("tests/checkpoints/" + name + ".safetensors");
     const State weights = read_safetensors(path).part("model");
     const at::Tensor x = at::ones({1, weights.tensor("layers.0.weight").size(1)});
