@@ -59,7 +59,7 @@
 // NOLINTBEGIN(bugprone-macro-parentheses): the macros' arguments are names and parameter lists.
 namespace fulmen {
 
-/// Has a `std::function` for each hook above, with that hook's name and parameters.
+/// Has a `std::function` for each `on_` hook, `setup` and `teardown`, with its name and parameters.
 struct LambdaCallbackOptions {
 #define FULMEN_FUNCTION(name, parameters, arguments) std::function<void parameters> name;
   FULMEN_LAMBDA_HOOKS(FULMEN_FUNCTION)

@@ -43,7 +43,7 @@ HIDDEN = [
     r"^namespace detail \{\n\n(?:.*\n)*?\}  // namespace detail\n",
     r"^namespace (?!fulmen \{)[\w:]+ \{\n(?:.*\n)*?\}(?:  // namespace [\w:]+)?\n",
     r"^(?:namespace fulmen \{|\}  // namespace fulmen)\n",
-    r"^(?:///.*\n)*(?:class|struct) detail::.*\{\n(?:.*\n)*?\};\n",
+    r"^(?:///.*\n|template <>\n)*(?:class|struct) detail::.*\{\n(?:.*\n)*?\};\n",
     r"^ private:\n(?:.*\n)*?(?=\};| public:| protected:)",
     r"^(?:class|struct|enum class) \w+(?: : \w+)?;\n",
     r"^ *// NOLINT.*\n",
@@ -60,18 +60,17 @@ BASES = {
 }
 MEMBER = re.compile(r"((?:^  //.*\n)*)^  (?=[\w~\[]).*\n(?:^(?:   |  \}).*\n)*", re.MULTILINE)
 NEEDLESS = re.compile(
-    r"/// Internal\.|\boverride\b| = delete;|^  (?:virtual )?~|void describe\(|&& other\)|friend |detail::\w+&",
+    r"\boverride\b| = delete;|^  (?:virtual )?~|void describe\(|&& other\)|friend |detail::\w+&",
     re.MULTILINE,
 )
 BODY = re.compile(r"\)((?: const| &)*)(?:\s+: .*?)? \{.*\}\n", re.DOTALL)
 
 
 def member(match: re.Match[str]) -> str:
-    if NEEDLESS.search(match[0]):
-        return ""
-    code = match[0].removeprefix(match[1])
-    is_function = not re.match(r"  (?:struct|class|enum) ", code)
-    return match[1] + (BODY.sub(r")\1;\n", code) if is_function else code)
+    comment, code = match[1], match[0].removeprefix(match[1])
+    if not re.match(r"  (?:struct|class|enum) ", code):
+        code = BODY.sub(r")\1;\n", code)
+    return "" if "/// Internal." in comment or NEEDLESS.search(code) else comment + code
 
 
 def declarations(header: Path) -> str:

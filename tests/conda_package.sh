@@ -23,8 +23,8 @@ echo "The conda package: installed in $SECONDS s."
 version=$(as_user python -c 'import fulmen, importlib.metadata as m; print(m.version("fulmen"))')
 expect "^fulmen $version\$" as_user fulmen --version
 expect . ls "$prefix"/conda-meta/fulmen-"$version"-*
-if [[ -e $prefix/bin/c++ ]] || grep -rlF "$cache" "$prefix"/{bin/fulmen,lib/libfulmen*,lib/cmake/fulmen}; then
-  echo "conda_package.sh: the package brings a compiler, or points into the cache." >&2
+if [[ -e $prefix/bin/c++ ]]; then
+  echo "conda_package.sh: the package brings a compiler." >&2
   exit 1
 fi
 

@@ -33,8 +33,8 @@ struct TrainerOptions {
   std::string update_kernels = "auto";
   /// Has cuDNN time its algorithms, and keep the fastest.
   std::optional<bool> benchmark;
-  // On several ranks, only these values are supported.
   bool sync_batchnorm = false;
+  /// On several ranks, it must be true.
   bool use_distributed_sampler = true;
 
   std::optional<int64_t> max_epochs;
