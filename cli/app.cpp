@@ -5,6 +5,7 @@
 #include <fulmen/cli/command_config.h>
 #include <fulmen/cli/commands.h>
 #include <fulmen/cli/own_runs.h>
+#include <fulmen/cli/untrained.h>
 #include <fulmen/cli/yaml/overrides.h>
 #include <fulmen/core/assignment.h>
 #include <fulmen/core/console.h>
@@ -23,10 +24,13 @@ Experiment App::load(const std::filesystem::path& config, const Overrides& overr
   options.emplace(options.begin(), "config", config.string());
   const detail::Arguments arguments = detail::arguments_for("fit", options);
   const auto run_dirs = detail::own_runs(arguments);
-  const detail::Node tree = detail::completed_from_checkpoint(arguments.config, run_dirs);
+  detail::Node tree = detail::completed_from_checkpoint(arguments.config, run_dirs);
   try {
+    detail::UntrainedOptions untrained;
+    if (tree.find("allow_untrained") != nullptr)
+      detail::take_options(tree, detail::schema_of(untrained));
     return {detail::config_of(tree, catalog_, arguments, run_dirs),
-            detail::facts_of(arguments, catalog_)};
+            detail::facts_of(arguments, catalog_), untrained.allow_untrained};
   } catch (const OptionError& error) {
     detail::locate(error, tree);
   }

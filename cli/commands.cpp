@@ -120,8 +120,8 @@ int run_command(const Arguments& arguments, const Catalog& catalog) {
       find_learning_rate(config, *range);
       return 0;
     }
-    Experiment experiment(config, facts_of(arguments, catalog));
-    if (arguments.command != "fit" && !untrained.allow_untrained)
+    Experiment experiment(config, facts_of(arguments, catalog), untrained.allow_untrained);
+    if (arguments.command == "predict" && !untrained.allow_untrained)
       refuse_random_weights(arguments.command, config, experiment.module());
     run_experiment(arguments.command, experiment, prediction);
     return 0;

@@ -19,20 +19,21 @@ struct Config;
 class Experiment {
  public:
   /// Internal.
-  Experiment(detail::Config config, std::shared_ptr<const detail::ConfigFacts> facts);
+  Experiment(detail::Config config, std::shared_ptr<const detail::ConfigFacts> facts,
+             bool allows_untrained);
   Experiment(Experiment&& other) noexcept;
   Experiment& operator=(Experiment&& other) noexcept;
   ~Experiment();
 
-  // As the Trainer's functions of these names. After a fit, the module has the weights to go on
-  // with, so the config's `ckpt_path` and `weights_path` are not loaded again.
+  // As the commands of these names. They load the config's `ckpt_path` or `weights_path`, until a
+  // fit has given the module the weights to go on with.
   Metrics fit();
-  /// The Experiment must outlive the session.
-  FitSession start_fit() &;
+  FitSession start_fit();
   Metrics validate();
   Metrics test();
 
-  /// Throws if the config names no model, or one that is no `T`.
+  /// Before those calls, it has its initial weights. Throws if the config names no model, or one
+  /// that is no `T`.
   template <class T = Module>
   T& module() & {
     return as<T>(any_module(), "model");
@@ -58,10 +59,12 @@ class Experiment {
     if (auto* typed = dynamic_cast<T*>(&object)) return *typed;
     detail::refuse_class(section, typeid(T), typeid(object));
   }
+  void check_weights(const std::string& command) const;
   Module& any_module() const;
   DataModule& any_data() const;
 
-  std::unique_ptr<Parts> parts_;
+  // Shared with a FitSession, which may outlive this.
+  std::shared_ptr<Parts> parts_;
 };
 
 }  // namespace fulmen

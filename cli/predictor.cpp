@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fulmen/cli/command_config.h>
 #include <fulmen/cli/predictor.h>
 #include <fulmen/cli/replica_pool.h>
 #include <fulmen/data/built_in_data.h>
@@ -45,19 +46,18 @@ struct Predictor::Impl {
     return std::move(predict(std::span(&sample, 1)).at(0));
   }
 
-  App app;
-  Overrides overrides;
-  detail::SavedModel::MakeModule make;
+  detail::SavedModel::Request request;
   std::mutex mutex;
   std::shared_ptr<detail::ReplicaPool> current;
 };
 
-Predictor::Predictor(const Source& source, App app, Overrides overrides)
-    : Predictor(source, nullptr, std::move(app), std::move(overrides)) {}
+Predictor::Predictor(const Source& source, const App& app, const Overrides& overrides)
+    : Predictor(source, nullptr, app, overrides) {}
 
-Predictor::Predictor(const Source& source, std::function<std::unique_ptr<Module>()> make, App app,
-                     Overrides overrides)
-    : impl_(new Impl{std::move(app), std::move(overrides), std::move(make)}) {
+Predictor::Predictor(const Source& source, std::function<std::unique_ptr<Module>()> make,
+                     const App& app, const Overrides& overrides)
+    : impl_(
+          new Impl{{app.catalog_, detail::arguments_for("predict", overrides), std::move(make)}}) {
   update(source);
 }
 
@@ -67,8 +67,9 @@ Predictor::~Predictor() = default;
 
 void Predictor::update(const Source& source) {
   static const App kBuiltIn;
+  const std::shared_ptr<detail::ReplicaPool> earlier = impl_->pool();
   auto pool = std::make_shared<detail::ReplicaPool>(detail::SavedModel::open(
-      source, impl_->app.catalog_, kBuiltIn.catalog_, impl_->overrides, impl_->make));
+      source, impl_->request, kBuiltIn.catalog_, earlier ? &earlier->lineage() : nullptr));
   const std::scoped_lock lock(impl_->mutex);
   impl_->current.swap(pool);
 }

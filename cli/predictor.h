@@ -18,6 +18,8 @@ struct Prediction {
   std::string text;
   /// The sample's row of each tensor that `predict_step` has returned.
   Batch outputs;
+  /// The columns whose category no training row had. The model has got zeros for them.
+  std::vector<std::string> unseen;
 };
 
 /// A trained model with its preprocessing, for samples in memory.
@@ -30,14 +32,16 @@ struct Prediction {
 /// harm.
 class Predictor {
  public:
-  /// A checkpoint's file, "last", "best", or a `snapshot()` of a fit that is under way.
+  /// A checkpoint's file, "last", "best", or a `snapshot()` of a fit that is under way. The words
+  /// look under `trainer.default_root_dir`: by default the working directory, and in `update` the
+  /// root of the present weights' run.
   using Source = std::variant<std::filesystem::path, State>;
 
   /// Builds what the checkpoint's config names. `app` has your own classes.
-  explicit Predictor(const Source& source, App app = {}, Overrides overrides = {});
+  explicit Predictor(const Source& source, const App& app = {}, const Overrides& overrides = {});
   /// For a module that no config names. `make` may be called on any thread, and more than once.
-  Predictor(const Source& source, std::function<std::unique_ptr<Module>()> make, App app = {},
-            Overrides overrides = {});
+  Predictor(const Source& source, std::function<std::unique_ptr<Module>()> make,
+            const App& app = {}, const Overrides& overrides = {});
   Predictor(Predictor&& other) noexcept;
   Predictor& operator=(Predictor&& other) noexcept;
   ~Predictor();

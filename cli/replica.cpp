@@ -1,7 +1,10 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/InferenceMode.h>
 #include <fulmen/cli/replica.h>
+#include <fulmen/core/console.h>
 #include <fulmen/core/random.h>
+#include <fulmen/core/text.h>
+#include <fulmen/data/built_in_data.h>
 
 namespace fulmen::detail {
 
@@ -38,6 +41,19 @@ void Replica::share(const std::vector<at::Tensor>& parameters) const {
   }
 }
 
+void Replica::add_unseen(const Batch& batch, std::span<Prediction> own) {
+  const auto& data = dynamic_cast<const BuiltInData&>(*data_);
+  for (int64_t sample = 0; Prediction& prediction : own) {
+    prediction.unseen = data.unseen_in(batch, sample++);
+    for (const std::string& column : prediction.unseen) {
+      // Once, or it would flood a server's log.
+      if (!told_unseen_.insert(column).second) continue;
+      warn(printable("no training row has this row's value of '" + column +
+                     "', so the model gets zeros for it. Prediction::unseen marks such rows."));
+    }
+  }
+}
+
 void Replica::add_target(const std::string& output, const at::Tensor& values,
                          std::span<Prediction> own) {
   if (info_.is_regression && values.size(1) == 1) {
@@ -60,10 +76,11 @@ void Replica::add_target(const std::string& output, const at::Tensor& values,
 }
 
 void Replica::add_predictions(const Batch& batch, std::vector<Prediction>& predictions) {
-  const Batch results = predict(batch);
   const int64_t samples = batch.size();
   predictions.resize(predictions.size() + samples);
   const std::span<Prediction> own = std::span(predictions).last(samples);
+  add_unseen(batch, own);
+  const Batch results = predict(batch);
   if (samples == 1) own.front().text = data_->render(results).value_or("");
   const std::string main = main_output(results);
   for (const auto& [name, tensor] : results) {

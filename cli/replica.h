@@ -4,6 +4,8 @@
 #include <fulmen/data/tables/model_output.h>
 #include <fulmen/trainer/run/prediction_session.h>
 
+#include <set>
+
 namespace fulmen::detail {
 
 /// A saved model, built and ready for one thread at a time.
@@ -25,6 +27,7 @@ class Replica {
   void add_predictions(const Batch& batch, std::vector<Prediction>& predictions);
 
  private:
+  void add_unseen(const Batch& batch, std::span<Prediction> own);
   void add_target(const std::string& output, const at::Tensor& values, std::span<Prediction> own);
 
   std::unique_ptr<Module> module_;
@@ -32,6 +35,7 @@ class Replica {
   std::unique_ptr<PredictionSession> session_;
   DataInfo info_;
   ClassReader classes_{{}};
+  std::set<std::string> told_unseen_;
 };
 
 }  // namespace fulmen::detail

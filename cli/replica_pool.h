@@ -13,6 +13,8 @@ class ReplicaPool {
   /// Builds the first.
   explicit ReplicaPool(SavedModel saved);
 
+  const Node& lineage() const { return saved_.lineage; }
+
   auto with_replica(const auto& use) {
     std::unique_ptr<Replica> replica = take();
     const auto afterwards = c10::make_scope_exit([&] { give_back(std::move(replica)); });

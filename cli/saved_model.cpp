@@ -1,9 +1,10 @@
 #include <fmt/format.h>
-#include <fulmen/cli/command_config.h>
 #include <fulmen/cli/output_paths.h>
 #include <fulmen/cli/own_runs.h>
 #include <fulmen/cli/saved_model.h>
 #include <fulmen/cli/yaml/overrides.h>
+#include <fulmen/core/console.h>
+#include <fulmen/core/formats/torch_file.h>
 #include <fulmen/core/text.h>
 #include <fulmen/trainer/checkpoint/frozen_weights.h>
 
@@ -12,24 +13,53 @@
 namespace fulmen::detail {
 namespace {
 
-FoundCheckpoint checkpoint_in_file(const std::filesystem::path& path, Arguments arguments) {
-  arguments.config.set("ckpt_path", Node::string(path.string(), Location::command_line()));
-  std::error_code unreadable;
-  if (std::filesystem::is_directory(path, unreadable) && !is_search_word(path)) {
-    throw InputError(fmt::format(
-        "{}: is a folder. Name a checkpoint in it; or name \"last\" or \"best\", and override "
-        "trainer.default_root_dir.",
-        path.string()));
-  }
-  auto found = find_checkpoint(Codec<std::filesystem::path>::read(Node::string(path.string())),
-                               own_runs(arguments), Contents::for_evaluation);
+namespace fs = std::filesystem;
+
+constexpr const char* kRootOption = "trainer.default_root_dir";
+
+FoundCheckpoint searched(const fs::path& word, Arguments arguments, const Node* earlier) {
+  Node config = earlier != nullptr ? *earlier : Node::map();
+  merge_config(config, arguments.config);
+  config.set("ckpt_path", Node::string(word.string()));
+  arguments.config = config;
+  auto found = find_checkpoint(word, own_runs(arguments), Contents::for_evaluation);
   if (!found) {
     throw InputError(fmt::format(
-        "there is no checkpoint under {}. Name a file, or override trainer.default_root_dir.",
-        root_of(arguments.config).string()));
+        R"("{}" finds no checkpoint in the version_N folders of {}. Name a file, or override {}.)",
+        word.string(), root_of(config).string(), kRootOption));
   }
   refuse_fallback(*found);
+  note("Loaded " + found->label());
   return std::move(*found);
+}
+
+FoundCheckpoint named(const fs::path& given) {
+  const fs::path path = Codec<fs::path>::read(Node::string(given, Location::command_line()));
+  if (std::error_code unreadable; fs::is_directory(path, unreadable)) {
+    throw InputError(
+        fmt::format("{}: is a folder. Name a file, such as a run's checkpoints/last.safetensors.",
+                    path.string()));
+  }
+  if (is_torch_file(path) || !is_checkpoint(SafetensorsFile(path))) {
+    throw InputError(fmt::format(
+        "{}: holds weights alone, from which no model can be built. Name a run's checkpoint; "
+        "ModelCheckpoint's save_weights_only writes small ones.",
+        path.string()));
+  }
+  return find_checkpoint(path, {}, Contents::for_evaluation).value();
+}
+
+Node lineage_of(const FoundCheckpoint& checkpoint, Node tree) {
+  std::erase_if(tree.children,
+                [](const Node& entry) { return entry.key != "model" && entry.key != "data"; });
+  const fs::path run = checkpoint.path.parent_path().parent_path();
+  if (const std::string saved = std::string("settings.") + kRootOption;
+      run.filename().string().starts_with("version_")) {
+    set_option(tree, kRootOption, Node::string(run.parent_path()));
+  } else if (checkpoint.state.contains(saved)) {
+    set_option(tree, kRootOption, Node::string(checkpoint.state.text(saved)));
+  }
+  return tree;
 }
 
 void keep_only(Node& map, const std::set<std::string>& keys) {
@@ -100,14 +130,17 @@ void keep_to_itself(TrainerOptions& options) {
 
 }  // namespace
 
-SavedModel SavedModel::open(const Predictor::Source& source, const Catalog& catalog,
-                            const Catalog& built_in, const Overrides& overrides, MakeModule make) {
-  const Arguments arguments = arguments_for("predict", overrides);
-  const auto* path = std::get_if<std::filesystem::path>(&source);
-  FoundCheckpoint checkpoint = path != nullptr
-                                   ? checkpoint_in_file(*path, arguments)
-                                   : FoundCheckpoint{"the snapshot", std::get<State>(source)};
+SavedModel SavedModel::open(const Predictor::Source& source, const Request& request,
+                            const Catalog& built_in, const Node* earlier) {
+  const auto& [catalog, arguments, own_make] = request;
+  MakeModule make = own_make;
+  const auto* path = std::get_if<fs::path>(&source);
+  FoundCheckpoint checkpoint = path == nullptr
+                                   ? FoundCheckpoint{"the snapshot", std::get<State>(source)}
+                               : is_search_word(*path) ? searched(*path, arguments, earlier)
+                                                       : named(*path);
   Node tree = config_for_prediction(checkpoint, path != nullptr);
+  Node lineage = lineage_of(checkpoint, tree);
   const auto saved_has = [saved = tree](const std::string& word) { return has_value(saved, word); };
   merge_config(tree, arguments.config);
   // A config among the overrides has a section for training too.
@@ -133,9 +166,13 @@ SavedModel SavedModel::open(const Predictor::Source& source, const Catalog& cata
   RunOptions run = config.run_options();
   run.ckpt_path = checkpoint.path;
   run.config_facts = std::make_shared<ConfigFacts>(ConfigFacts{saved_has, catalog.metrics});
-  // Otherwise the model would be reported as changed.
-  if (!config.model) checkpoint.state.erase("settings.model.class_path");
-  return {std::move(checkpoint), std::move(config), std::move(run), std::move(make)};
+  // What the program overrides is meant, and is not to be reported for each module that is built.
+  checkpoint.state.erase("settings.model.class_path");
+  std::erase_if(run.settings, [](const auto& entry) {
+    return entry.first.starts_with("model.") || entry.first.ends_with(".tokenizer");
+  });
+  return {std::move(checkpoint), std::move(config), std::move(run), std::move(make),
+          std::move(lineage)};
 }
 
 }  // namespace fulmen::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fulmen/cli/arguments.h>
 #include <fulmen/cli/config.h>
 #include <fulmen/cli/predictor.h>
 
@@ -10,14 +11,24 @@ namespace fulmen::detail {
 struct SavedModel {
   using MakeModule = std::function<std::unique_ptr<Module>()>;
 
-  /// `make` may be empty. Throws InputError.
-  static SavedModel open(const Predictor::Source& source, const Catalog& catalog,
-                         const Catalog& built_in, const Overrides& overrides, MakeModule make);
+  /// What a Predictor was given. `make` may be empty.
+  struct Request {
+    Catalog catalog;
+    Arguments overrides;
+    MakeModule make;
+  };
+
+  /// "last" and "best" look for runs like the `earlier` one's, which may be null. Throws
+  /// InputError.
+  static SavedModel open(const Predictor::Source& source, const Request& request,
+                         const Catalog& built_in, const Node* earlier);
 
   FoundCheckpoint checkpoint;
   Config config;
   RunOptions run;
   MakeModule make_module;
+  /// Its run's model, data and root, as a config.
+  Node lineage;
 };
 
 }  // namespace fulmen::detail

@@ -31,6 +31,10 @@ class BuiltInData : public DataModule, public HasFixedOptions {
   virtual bool encode_pictures(std::span<const Picture> /*pictures*/, TakeBatch /*take*/) {
     return false;
   }
+  /// As `Prediction::unseen`, for a sample of such a batch.
+  virtual std::vector<std::string> unseen_in(const Batch& /*batch*/, int64_t /*sample*/) const {
+    return {};
+  }
 
  private:
   virtual std::optional<DataLoader> loader_of(Split split) = 0;

@@ -3,9 +3,18 @@
 #include <fulmen/core/error.h>
 #include <fulmen/data/samples.h>
 
-namespace fulmen::detail {
+#include <array>
+#include <charconv>
 
-at::Tensor pixels_of(const at::Tensor& picture) {
+namespace fulmen {
+
+Cell::Cell(float number) {
+  std::array<char, 32> digits{};
+  const char* end = std::to_chars(digits.begin(), digits.end(), number).ptr;
+  std::from_chars(digits.data(), end, value.emplace<double>());
+}
+
+at::Tensor detail::pixels_of(const at::Tensor& picture) {
   if (!picture.defined() || picture.scalar_type() != at::kByte)
     throw InputError("its pixels are not uint8. Give them from 0 to 255, as they are in a file");
   const auto are_channels = [](int64_t size) { return size == 1 || size == 3 || size == 4; };
@@ -20,4 +29,4 @@ at::Tensor pixels_of(const at::Tensor& picture) {
   return pixels.slice(2, 0, 3).cpu();
 }
 
-}  // namespace fulmen::detail
+}  // namespace fulmen

@@ -144,7 +144,10 @@ void JobGroup::await_ranks(c10d::Store& store) {
     while (missing < job_.size && store.check({pulse_key(missing)})) ++missing;
     if (missing == job_.size) return;
     throw_if_failed();
-    const std::string advice = job_.launcher == "SLURM" ? " Start fulmen with srun." : "";
+    const std::string advice =
+        job_.launcher == "SLURM"
+            ? " Start fulmen with srun, or set trainer.join_job to false to train alone."
+            : "";
     if (waited == kQuietJoin) {
       note(fmt::format("Waiting for rank {} of {} to start.{}", missing, job_.size, advice));
     }

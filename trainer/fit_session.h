@@ -6,6 +6,7 @@
 
 namespace fulmen {
 
+class Experiment;
 class Trainer;
 
 /// A fit whose loop belongs to your program. `Trainer::start_fit` makes one.
@@ -40,11 +41,14 @@ class FitSession {
   Metrics finish();
 
  private:
+  friend class Experiment;
   friend class Trainer;
   class Impl;
   explicit FitSession(std::unique_ptr<Impl> impl);
   Impl& open_session() const;
 
+  /// Keeps the module and the data of an Experiment alive.
+  std::shared_ptr<void> owner_;
   std::unique_ptr<Impl> impl_;
 };
 

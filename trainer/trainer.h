@@ -62,6 +62,8 @@ class Trainer {
   std::optional<std::filesystem::path> run_dir() const;
 
  private:
+  friend class Experiment;
+
   // Shared with a FitSession, which may outlive this.
   std::shared_ptr<detail::TrainerParts> parts_;
 };

@@ -79,7 +79,7 @@ std::unique_ptr<detail::Decoder> decoder_of(const Picture& picture) {
   if (const auto* pixels = std::get_if<at::Tensor>(&picture.value))
     return std::make_unique<DecodedPicture>(detail::pixels_of(*pixels));
   try {
-    return detail::Decoder::open(std::get<std::string_view>(picture.value));
+    return detail::Decoder::open(std::get<std::string>(picture.value));
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}. Give a whole file's bytes, and not its name", error.what()));
   }

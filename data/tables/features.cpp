@@ -157,11 +157,17 @@ void refuse_empty_column(const Table& table, std::span<const int64_t> rows,
       table.path.string(), quoted_cell(name)));
 }
 
-// Some programs save True and False as 1 and 0.
-int32_t index_or_truth(const ValueIndex& index_of, const std::string& value) {
-  const int32_t index = index_of(value);
-  const std::optional<double> bit = parse_number(value);
-  return index < 0 && (bit == 0 || bit == 1) ? index_of(bit == 1 ? "true" : "false") : index;
+// Some programs save True and False, or yes and no, as 1 and 0; and some write a decimal comma.
+int32_t index_in_any_form(const ValueIndex& index_of, std::string value) {
+  int32_t index = index_of(value);
+  const std::optional<double> number = parse_number(value);
+  if (index >= 0 || !number) return index;
+  if (number == 0 || number == 1) {
+    index = index_of(number == 1 ? "true" : "false");
+    return index >= 0 ? index : index_of(number == 1 ? "yes" : "no");
+  }
+  std::ranges::replace(value, '.', ',');
+  return index_of(value);
 }
 
 }  // namespace
@@ -253,6 +259,17 @@ std::vector<int64_t> Features::ranks() const {
   return ranks;
 }
 
+std::vector<std::string> Features::unseen_in(const float* x) const {
+  std::vector<std::string> columns;
+  for (const Feature& feature : features_) {
+    const std::span own(x, width_of(feature));
+    if (!feature.categories.empty() && std::ranges::count(own, 1.0F) == 0)
+      columns.push_back(feature.name);
+    x += own.size();
+  }
+  return columns;
+}
+
 std::string Features::summary() const {
   std::vector<std::string> parts;
   for (const Feature& feature : features_) {
@@ -317,7 +334,7 @@ FeatureEncoder::FeatureEncoder(const Features& features, const Table& table,
     const ValueIndex index_of(categories);
     Category& category = categories_.emplace_back(column);
     const auto add = [&](const std::string& value) {
-      int32_t index = index_or_truth(index_of, value);
+      int32_t index = index_in_any_form(index_of, value);
       if (is_missing_marker(value) && !index_of.has_exactly(value) &&
           (index < 0 || features.is_from_first_release()))
         index = index_of("");
@@ -355,6 +372,8 @@ void FeatureEncoder::report_unseen(const Category& category, const Table& table,
                      ", nor any of its other values. Spell them as in training, or set "
                      "data.allow_unseen to true if they are all new.");
   }
+  // A Prediction tells of it.
+  if (table.is_in_memory) return;
   note(fmt::format("{}. In {} such row(s), all of its inputs are 0.", finding, unseen.size()));
 }
 

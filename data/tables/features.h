@@ -44,6 +44,8 @@ class Features : public Stateful {
   int64_t width() const;
   /// The rank of each number of "x", were the columns in the order of their names.
   std::vector<int64_t> ranks() const;
+  /// The columns for which one sample's "x" has no category that training had.
+  std::vector<std::string> unseen_in(const float* x) const;
   /// One line for the user, which names the columns that were left out.
   std::string summary() const;
   /// True for a checkpoint of the first release, which took "None" for missing in every file.

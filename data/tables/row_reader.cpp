@@ -32,8 +32,7 @@ void set_cell(CellBlock& block, int64_t row, size_t column, const Cell& cell) {
 
 Table table_of_rows(std::span<const Row> rows, const TableFormatOptions& format,
                     const TableRequest& request) {
-  TableBuilder builder("the input", format, request);
-  builder.has_header_line = false;
+  TableBuilder builder(format, request);
   std::vector<std::string> header;
   for (const auto& [name, cell] : rows.front()) header.push_back(name);
   const std::vector<std::optional<size_t>> columns = builder.set_header(header);

@@ -47,6 +47,7 @@ class Table : public CellStore {
   bool add_column(Column column);
 
   std::filesystem::path path;
+  bool is_in_memory = false;
   std::vector<Column> columns;
   /// The names of the file's columns, read or not.
   std::vector<std::string> header;

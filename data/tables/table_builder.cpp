@@ -58,6 +58,11 @@ TableBuilder::TableBuilder(const std::filesystem::path& path, const TableFormatO
   table_.path = path;
 }
 
+TableBuilder::TableBuilder(const TableFormatOptions& format, const TableRequest& request)
+    : TableBuilder("the input", format, request) {
+  table_.is_in_memory = true;
+}
+
 // "Species" serves for "species", unless the file has that too.
 std::vector<std::string> TableBuilder::respelled(std::vector<std::string> names) const {
   const std::unordered_set<std::string> given(names.begin(), names.end());
@@ -89,14 +94,14 @@ std::vector<std::string> TableBuilder::respelled(std::vector<std::string> names)
       const std::string guess = advice_for(names, did_you_mean(wanted.name, names));
       const std::string present = fmt::format("{}", fmt::join(listed, " | "));
       const std::string advice =
-          has_header_line ? fmt::format(
-                                "Its header has: {:.1000}. If that is not the header, add "
-                                "one, or set data.skip_rows or data.delimiter.",
-                                present)
-                          : fmt::format(
-                                "It has: {:.1000}. Add the column, with std::nullopt if "
-                                "its value is missing.",
-                                present);
+          !table_.is_in_memory ? fmt::format(
+                                     "Its header has: {:.1000}. If that is not the header, add "
+                                     "one, or set data.skip_rows or data.delimiter.",
+                                     present)
+                               : fmt::format(
+                                     "It has: {:.1000}. Add the column, with std::nullopt if "
+                                     "its value is missing.",
+                                     present);
       throw OptionError(wanted.option, printable(fmt::format(
                                            "needs the column '{}', which {} lacks. {}", wanted.name,
                                            table_.path.string(), guess.empty() ? advice : guess)));
@@ -109,9 +114,9 @@ std::vector<std::optional<size_t>> TableBuilder::set_header(
     const std::vector<std::string>& header,
     const std::unordered_map<std::string, ColumnKind>& declared) {
   const std::vector<std::string> names = respelled(header);
-  const std::filesystem::path path = table_.path;
-  table_ = {};
-  table_.path = path;
+  const Table earlier = std::exchange(table_, {});
+  table_.path = earlier.path;
+  table_.is_in_memory = earlier.is_in_memory;
   table_.header = names;
   std::unordered_map<std::string, ColumnKind> kinds;
   for (const TableRequest::Wanted& wanted : request_.columns)
@@ -164,7 +169,8 @@ void TableBuilder::check_encoding(CellBlock& block, int64_t lines_before) const 
       int64_t row = 0;
       while (block.cell(row, column) != static_cast<double>(bad - texts.begin())) ++row;
       refuse(column, {block.example(row, {}).line + lines_before, *bad},
-             fmt::format(", which is not UTF-8 text. {}", kEncodingAdvice));
+             fmt::format(", which is not UTF-8 text. {}",
+                         table_.is_in_memory ? "Convert it." : kEncodingAdvice));
     };
     check(block.columns_[column].words.texts());
     check(block.columns_[column].texts);

@@ -10,6 +10,8 @@ class TableBuilder {
  public:
   TableBuilder(const std::filesystem::path& path, const TableFormatOptions& format,
                const TableRequest& request);
+  /// For rows in memory.
+  TableBuilder(const TableFormatOptions& format, const TableRequest& request);
 
   const Table& table() const { return table_; }
   const TableFormatOptions& format() const { return format_; }
@@ -33,7 +35,6 @@ class TableBuilder {
 
   /// Semicolons between cells suggest that a point may group digits.
   bool has_semicolons = false;
-  bool has_header_line = true;
 
  private:
   /// The request's advice for a file with these columns, or else `usual`.

@@ -39,6 +39,9 @@ class TableData : public detail::TableModule {
 
   DataInfo data_info() override;
   bool encode_rows(std::span<const Row> rows, detail::TakeBatch take) override;
+  std::vector<std::string> unseen_in(const Batch& batch, int64_t sample) const override {
+    return features_.unseen_in(batch["x"].const_data_ptr<float>() + sample * features_.width());
+  }
 
  private:
   detail::TableRequest request(detail::Split split) const override;

@@ -67,6 +67,25 @@ optimizer: SGD
   EXPECT_TRUE(at::rand({4}).equal(at::rand({4}, at::detail::createCPUGenerator(11))));
 }
 
+TEST_F(Loaded, RefusesToScoreRandomWeightsOrToDropTheConfigsOptimizer) {
+  mlp().fit();
+  Overrides options = {{"data.test", mlp_config().parent_path() / "data.safetensors"},
+                       {"weights_path", "null"}};
+  Experiment experiment = mlp(options);
+  EXPECT_THAT(error_of([&] { experiment.test(); }), HasSubstr("would use random weights"));
+  EXPECT_THAT(error_of([&] { experiment.trainer().fit(experiment.module(), experiment.data()); }),
+              HasSubstr("Pass experiment.run_options()"));
+  load_weights(experiment.module(), read_weights(last_of(root)), "last");
+  options.emplace_back("allow_untrained", "true");
+  EXPECT_NE(experiment.test().at("test_loss"), mlp(options).test().at("test_loss"));
+}
+
+TEST_F(Loaded, ASessionMayOutliveItsExperiment) {
+  FitSession session = mlp().start_fit();
+  EXPECT_TRUE(session.train({{"x", at::ones({2, 49})}, {"y", at::ones({2}, at::kLong)}}));
+  EXPECT_GT(session.finish().at("train_loss"), 0);
+}
+
 TEST_F(Loaded, SaysWhereAMistakeIs) {
   const fs::path slip = root.write("slip.yaml", "trainer:\n  precison: 16\n");
   EXPECT_THAT(error_of<InputError>([&] { App().load(slip); }),

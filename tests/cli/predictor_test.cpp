@@ -103,6 +103,34 @@ TEST_F(Predicting, BadInputIsRefusedAndDoesNoHarm) {
   EXPECT_EQ(model.predict_row(good).probabilities, before);
 }
 
+TEST_F(Predicting, ACategoryIsKnownInAnyFormOrElseMarked) {
+  std::string table = "size;tame;y\n";
+  for (int row = 0; row < 40; ++row)
+    table += std::string(row % 2 == 0 ? "0,1;" : "1,5;") + (row % 3 == 0 ? "yes;" : "no;") +
+             std::to_string(row) + ",5\n";
+  ASSERT_TRUE(succeeded(fit_on(table, {"--data.target=y", "--data.categorical=[size]"})));
+  const Predictor model(last_of(root));
+  const Prediction typed = model.predict_row({{"size", 0.1F}, {"tame", true}});
+  EXPECT_EQ(typed.value, model.predict_row({{"size", "0,1"}, {"tame", "yes"}}).value);
+  EXPECT_THAT(typed.unseen, IsEmpty());
+  const auto ask = [&] {
+    EXPECT_THAT(model.predict_row({{"size", 7}, {"tame", "no"}}).unseen, ElementsAre("size"));
+  };
+  EXPECT_THAT(stderr_of(ask), HasSubstr("value of 'size'"));
+  EXPECT_EQ(stderr_of(ask), "");
+}
+
+TEST_F(Predicting, LastStaysWithTheRunsOfItsOwnKind) {
+  ASSERT_TRUE(succeeded(fit_on(pets_csv())));
+  Predictor model(last_of(root));
+  ASSERT_TRUE(succeeded(fit_on(pets_csv(), {"--trainer.max_epochs=5"})));
+  ASSERT_TRUE(succeeded(fit_on(pets_csv(), {"--data.target=weight"})));
+  EXPECT_THAT(stderr_of([&] { model.update("last"); }), HasSubstr(last_of(root, 1).string()));
+  const fulmen::Row row = {{"weight", 12.5}, {"colour", "red"}};
+  EXPECT_EQ(model.predict_row(row).probabilities,
+            Predictor(last_of(root, 1)).predict_row(row).probabilities);
+}
+
 TEST_F(Predicting, ThreadsGetTheSameAnswersThoughTheFileIsOverwritten) {
   ASSERT_TRUE(succeeded(fit_on(pets_csv(), {"--trainer.precision=O2"})));
   const Predictor model(last_of(root));
@@ -134,8 +162,8 @@ data: {class_path: ImageFolderData, init_args: {train: train, size: 8}}
   const Predictor model(last_of(root));
   const std::string file = read_text(inputs / "train/day/0.png");
   const at::Tensor pixels = detail::Decoder::open(file)->decode({0, 0, 16, 12});
-  for (const Picture& picture :
-       {Picture(file), Picture(pixels), Picture(pixels.permute({2, 0, 1}))})
+  for (const Picture& picture : {Picture(read_text(inputs / "train/day/0.png")), Picture(pixels),
+                                 Picture(pixels.permute({2, 0, 1}))})
     EXPECT_EQ(model.predict_picture(picture).probabilities.at("day"), std::stof(wanted[2]));
   EXPECT_THAT(error_of([&] { model.predict_picture("0.png"); }), HasSubstr("and not its name"));
   EXPECT_THAT(error_of([&] { model.predict_pictures({file, file.substr(0, 300)}); }),

@@ -133,7 +133,9 @@ FitSession::FitSession(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 FitSession::FitSession(FitSession&&) noexcept = default;
 
 FitSession& FitSession::operator=(FitSession&& other) noexcept {
-  const FitSession earlier(std::exchange(impl_, std::move(other.impl_)));
+  FitSession earlier(std::move(other));
+  std::swap(owner_, earlier.owner_);
+  std::swap(impl_, earlier.impl_);
   return *this;
 }
 

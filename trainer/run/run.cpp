@@ -43,6 +43,11 @@ Run::Run(TrainerParts& parts, Module& users_module, DataModule& data_module, Sta
       data(data_module),
       stage(which),
       run_options(std::move(given)) {
+  if (trainer.is_an_experiments && !run_options.config_facts) {
+    throw Error(
+        "this call would go without the config's optimizer, schedule, checkpoint and seed. Pass "
+        "experiment.run_options() to the Trainer, or call the Experiment's own function.");
+  }
   if (!run_options.generator) forked_.emplace();
   trainer.output.begin(stage, run_options.config, settings);
   clean_up_.emplace_back([this] { model.masters().frozen().release(); });

@@ -23,6 +23,8 @@ struct TrainerParts {
   /// Where the last fit ended, which later evaluations are logged at.
   Progress last_fit;
   std::optional<std::filesystem::path> last_fit_folder;
+  /// Much of its config is then in the RunOptions, so a call cannot do without them.
+  bool is_an_experiments = false;
 };
 
 /// Throws InputError if an option is out of range. See Trainer's constructor.
