@@ -9,13 +9,13 @@ namespace fulmen::detail {
 namespace {
 
 // Gives `take` the delimiters of a text, as matches, and what is between them.
-using Cutter = std::function<void(std::string_view text, const Pattern::Take& take)>;
+using Cutter = std::function<void(std::string_view text, const Regex::Take& take)>;
 
-Cutter cutter_of(Pattern pattern) { return std::bind_front(&Pattern::cut, std::move(pattern)); }
+Cutter cutter_of(Regex pattern) { return std::bind_front(&Regex::cut, std::move(pattern)); }
 
 template <class Predicate>
 Cutter at_characters(Predicate is_delimiter) {
-  return [is_delimiter](std::string_view text, const Pattern::Take& take) {
+  return [is_delimiter](std::string_view text, const Regex::Take& take) {
     size_t done = 0;
     for (std::string_view rest = text; !rest.empty();) {
       const size_t place = text.size() - rest.size();
@@ -85,8 +85,7 @@ PieceEncoder with_byte_level(const Json& step, PieceEncoder encoder) {
     next({spelling, piece.is_first}, ids);
   };
   if (is_set(step, "use_regex")) {
-    const Pattern words(
-        R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)");
+    const Regex words(R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)");
     encoder = with_split(cutter_of(words), "Isolated", std::move(encoder));
   }
   if (!is_set(step, "add_prefix_space")) return encoder;

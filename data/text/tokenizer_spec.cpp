@@ -116,10 +116,10 @@ StageSteps steps_of(const std::string& stage, const Json& value) {
   return steps;
 }
 
-Pattern pattern_of(const Json& step) {
+Regex pattern_of(const Json& step) {
   const Json& pattern = step.at("pattern");
   const bool is_literal = pattern.contains("String");
-  return Pattern(pattern.at(is_literal ? "String" : "Regex").get<std::string>(), is_literal);
+  return Regex(pattern.at(is_literal ? "String" : "Regex").get<std::string>(), is_literal);
 }
 
 bool is_set(const Json& object, const char* key) {

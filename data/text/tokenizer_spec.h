@@ -1,8 +1,8 @@
 #pragma once
 
 #include <fulmen/core/formats/json_file.h>
-#include <fulmen/data/text/pattern.h>
 #include <fulmen/data/text/pipeline.h>
+#include <fulmen/data/text/regex.h>
 #include <fulmen/data/text/vocabulary.h>
 
 namespace fulmen::detail {
@@ -39,7 +39,7 @@ void with_tokenizer_path(const std::filesystem::path& path, const std::function<
 /// step that fulmen lacks.
 StageSteps steps_of(const std::string& stage, const Json& value);
 /// That of a Split or a Replace.
-Pattern pattern_of(const Json& step);
+Regex pattern_of(const Json& step);
 
 /// Whether the key is there with a value other than null, false, 0, "" or an empty list.
 bool is_set(const Json& object, const char* key);

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 #include <fulmen/core/error.h>
 #include <fulmen/core/formats/encoding.h>
-#include <fulmen/data/text/pattern.h>
+#include <fulmen/data/text/regex.h>
 #include <fulmen/data/text/tokenizer_spec.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -106,7 +106,7 @@ class PcreTranslation {
 
 }  // namespace
 
-Pattern::Pattern(std::string_view expression, bool is_literal) {
+Regex::Regex(std::string_view expression, bool is_literal) {
   const std::string text =
       is_literal ? std::string(expression) : PcreTranslation(expression).result;
   const uint32_t options = PCRE2_UTF | (is_literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE);
@@ -124,7 +124,7 @@ Pattern::Pattern(std::string_view expression, bool is_literal) {
   if (!match_) throw std::bad_alloc();
 }
 
-void Pattern::cut_utf8(std::string_view text, const Take& take) const {
+void Regex::cut_utf8(std::string_view text, const Take& take) const {
   size_t done = 0;
   for (uint32_t options = PCRE2_NO_UTF_CHECK;; options |= PCRE2_NOTEMPTY_ATSTART) {
     const auto search = [&](auto* function, uint32_t more) {
@@ -147,7 +147,7 @@ void Pattern::cut_utf8(std::string_view text, const Take& take) const {
   if (done < text.size()) take(text.substr(done), false);
 }
 
-void Pattern::cut(std::string_view text, const Take& take) const {
+void Regex::cut(std::string_view text, const Take& take) const {
   while (!text.empty()) {
     const size_t valid = valid_length(text);
     if (valid > 0) {
@@ -159,7 +159,7 @@ void Pattern::cut(std::string_view text, const Take& take) const {
   }
 }
 
-std::string Pattern::replace(std::string_view text, std::string_view replacement) const {
+std::string Regex::replace(std::string_view text, std::string_view replacement) const {
   std::string result;
   cut(text,
       [&](std::string_view piece, bool is_match) { result += is_match ? replacement : piece; });

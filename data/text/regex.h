@@ -10,13 +10,13 @@ struct pcre2_real_match_data_8;
 namespace fulmen::detail {
 
 /// A regular expression of a tokenizer's file. Copies are for the same thread.
-class Pattern {
+class Regex {
  public:
   using Take = std::function<void(std::string_view piece, bool is_match)>;
 
   /// In Oniguruma's syntax, which `tokenizers` uses. Throws TokenizerProblem for one that PCRE2
   /// would read differently.
-  explicit Pattern(std::string_view expression, bool is_literal = false);
+  explicit Regex(std::string_view expression, bool is_literal = false);
 
   /// Gives `take` the matches and what is between them. A byte that is not UTF-8 is a piece by
   /// itself, and no match.
