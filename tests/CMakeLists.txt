@@ -116,8 +116,8 @@ if(FULMEN_IMAGES)
 endif()
 target_include_directories(test_objects PUBLIC . $<TARGET_PROPERTY:fulmen_cli,INTERFACE_INCLUDE_DIRECTORIES>)
 target_compile_definitions(test_objects PRIVATE FULMEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-# A wheel's LibTorch has no oneDNN beside it, so the fast products are off there.
-if(NOT EXISTS "${FULMEN_TORCH_ROOT}/version.py")
+# A wheel, or conda-forge's LibTorch 2.10, has no oneDNN beside it, so the fast products are off.
+if(EXISTS "${FULMEN_TORCH_ROOT}/lib/libdnnl.so.3")
   target_compile_definitions(test_objects PRIVATE FULMEN_EXPECT_ONEDNN)
 endif()
 # The time goes to compiling the tests, not to running their own code.

@@ -32,19 +32,21 @@ struct LinearCrossEntropy : testing::Test {
 
   Tensors operands;
   at::Tensor target;
+  // LibTorch's own product rounds a sum over the whole vocabulary more coarsely than oneDNN's.
+  double slack = detail::has_fast_gemm() ? 1 : 10;
 };
 
 TEST_F(LinearCrossEntropy, AgreesWithALayerAndItsLoss) {
-  expect_as_in_libtorch(ours(), {operands[0], operands[1]}, 4e-6, 1, plain());
+  expect_as_in_libtorch(ours(), {operands[0], operands[1]}, 4e-6 * slack, 1, plain());
   const LinearCrossEntropyOptions smoothed{.reduction = at::Reduction::Sum, .label_smoothing = 0.1};
-  expect_as_in_libtorch(ours(smoothed), operands, 4e-6, 1, plain(smoothed));
+  expect_as_in_libtorch(ours(smoothed), operands, 4e-6 * slack, 1, plain(smoothed));
   target = target.clamp_min(0).narrow(1, 0, 20);
   operands[0] = operands[0].narrow(1, 0, 20);
   for (const LinearCrossEntropyOptions& options :
        {LinearCrossEntropyOptions{.reduction = at::Reduction::None},
         {.ignore_index = target[0][0].item<int64_t>()}})
-    expect_as_in_libtorch(ours(options), operands, 2e-5, 1, plain(options));
-  expect_as_in_libtorch(ours(smoothed), operands, 2e-5, /*order=*/2, plain(smoothed));
+    expect_as_in_libtorch(ours(options), operands, 2e-5 * slack, 1, plain(options));
+  expect_as_in_libtorch(ours(smoothed), operands, 2e-5 * slack, /*order=*/2, plain(smoothed));
 }
 
 TEST_F(LinearCrossEntropy, NeverHoldsAllLogits) {
@@ -89,7 +91,7 @@ TEST_F(LinearCrossEntropy, SharesItsWeightWithAnEmbeddingWhoseGradientStaysDense
   const at::Tensor tokens = at::randint(20, {3, 101}, at::kLong);
   const auto embedded = [&](const at::Tensor& weight) { return at::embedding(weight, tokens, 7); };
   const auto tied = [&](const Tensors& in) { return ours()({embedded(in[0]), in[0]}); };
-  expect_as_in_libtorch(tied, {operands[1]}, 4e-6);
+  expect_as_in_libtorch(tied, {operands[1]}, 4e-6 * slack);
   in_a_step([&] {
     const at::Tensor weight = operands[1].requires_grad_();
     const at::Tensor rows = embedded(weight);
