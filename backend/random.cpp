@@ -13,6 +13,7 @@ namespace {
 
 // Null or undefined where the thread has none.
 thread_local at::Generator* thread_generator = nullptr;
+thread_local std::function<void()> draw_action;
 
 at::Generator* own_generator() {
   return thread_generator != nullptr && thread_generator->defined() ? thread_generator : nullptr;
@@ -92,11 +93,12 @@ const bool kSeedsFollowThreads = [] {
 
 void draw_from_own(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
-  if (own_generator() != nullptr && keys.highestBackendKey() == c10::BackendComponent::CPUBit) {
-    const c10::FunctionSchema& schema = op.schema();
-    c10::IValue& given = torch::jit::peek(*stack, schema.argumentIndexWithName("generator").value(),
-                                          schema.arguments().size());
-    if (given.isNone() || given.toGenerator() == at::detail::getDefaultCPUGenerator())
+  const c10::FunctionSchema& schema = op.schema();
+  c10::IValue& given = torch::jit::peek(*stack, schema.argumentIndexWithName("generator").value(),
+                                        schema.arguments().size());
+  if (given.isNone() || given.toGenerator() == at::detail::getDefaultCPUGenerator()) {
+    if (draw_action) draw_action();
+    if (own_generator() != nullptr && keys.highestBackendKey() == c10::BackendComponent::CPUBit)
       given = *own_generator();
   }
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
@@ -183,6 +185,11 @@ ForkedGenerator::~ForkedGenerator() {
   const std::scoped_lock lock(source_.mutex());
   const at::Tensor now = source_.get_state();
   if (bytes_of(now) == bytes_of(start_)) source_.set_state(own_.get_state());
+}
+
+void before_each_draw(std::function<void()> action) {
+  install_draws();
+  draw_action = std::move(action);
 }
 
 uint64_t global_seed() {

@@ -5,6 +5,7 @@
 #include <fulmen/core/state.h>
 
 #include <cstdint>
+#include <functional>
 
 namespace fulmen {
 
@@ -45,6 +46,9 @@ class ForkedGenerator {
   at::Tensor start_;
   at::Generator own_;
 };
+
+/// Has this thread call `action` ahead of each draw that names no generator.
+void before_each_draw(std::function<void()> action);
 
 uint64_t global_seed();
 /// The state of the CPU's generator, and of the device's.

@@ -1,7 +1,4 @@
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/record_function.h>
 #include <fulmen/core/random.h>
 #include <fulmen/data/prefetcher.h>
 
@@ -17,27 +14,6 @@ void use_one_core_on_this_thread() {
   // LibTorch sets a thread's count on first use; get that over with, or it would undo ours.
   at::get_num_threads();
   omp_set_num_threads(1);
-}
-
-bool draws_globally(const at::RecordFunction& call) {
-  const std::optional<c10::OperatorName> name = call.operator_name();
-  const auto op = name ? c10::Dispatcher::singleton().findOp(*name) : std::nullopt;
-  if (!op || !op->hasTag(at::Tag::nondeterministic_seeded)) return false;
-  return std::ranges::none_of(call.inputs(), [](const c10::IValue& input) {
-    return input.isGenerator() && input.toGenerator() != at::detail::getDefaultCPUGenerator();
-  });
-}
-
-void before_each_draw_on_this_thread(std::function<void()> action) {
-  // LibTorch's observers are plain functions.
-  thread_local std::function<void()> own_action;
-  own_action = std::move(action);
-  const auto observe = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-    if (draws_globally(call)) own_action();
-    return nullptr;
-  };
-  at::addThreadLocalCallback(
-      at::RecordFunctionCallback(observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
 }  // namespace
@@ -76,7 +52,7 @@ void Prefetcher::wait_for_turn(int64_t index) {
   changed_.wait(lock, [&] { return stopping_ || is_turn_of(index); });
 }
 
-// A data set that draws may also seed the generator, which no observer sees. So the first batch,
+// A data set that draws may also seed the generator, which no kernel sees. So the first batch,
 // which shows whether it draws, is loaded alone.
 bool Prefetcher::may_start_next() const {
   if (draws_ || !has_loaded_) return is_turn_of(next_to_start_);
@@ -88,7 +64,7 @@ void Prefetcher::work() {
   use_one_core_on_this_thread();
   const OwnGenerator of_the_run(generator_);
   int64_t index = 0;
-  before_each_draw_on_this_thread([&] { wait_for_turn(index); });
+  before_each_draw([&] { wait_for_turn(index); });
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] { return stopping_ || may_start_next(); });
