@@ -69,6 +69,8 @@ function(fulmen_add_library)
   list(TRANSFORM arg_USES PREPEND fulmen_)
   target_include_directories(fulmen_${name} SYSTEM PRIVATE ${FULMEN_JSON_INCLUDES})
   target_include_directories(fulmen_${name} PUBLIC "${include_dir}")
+  # The layout of LibTorch's RecordFunction depends on it, and LibTorch is built with it.
+  target_compile_definitions(fulmen_${name} PRIVATE $<$<NOT:$<CONFIG:Release>>:NDEBUG>)
   target_link_libraries(fulmen_${name}
     PUBLIC ${arg_USES} fulmen::torch
     PRIVATE ${FULMEN_FMT} ${arg_PRIVATE})
