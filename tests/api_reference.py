@@ -17,9 +17,9 @@ This page lists every public name, by header. All are in the namespace `fulmen`.
 `fulmen/detail`, and what is marked "Internal".
 
 Most programs need only `<fulmen/fulmen.h>`. A class that a config can name has a struct of options,
-which the [option reference](options.md) explains. Where no constructor is shown, it takes that struct:
-`StepLR(StepLROptions)`, `Accuracy(ClassMetricOptions)`, or `AdamW(parameters, AdamWOptions)`.
-Functions that only override another are left out.
+which the [option reference](options.md) explains. Where no constructor is shown, it takes that
+struct: `StepLR(StepLROptions)`, `Accuracy(ClassMetricOptions)`, or
+`AdamW(parameters, AdamWOptions)`. Functions that only override another are left out.
 
 <!-- tests/api_reference.py writes this page from the headers. -->
 """
