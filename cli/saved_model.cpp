@@ -157,9 +157,8 @@ SavedModel SavedModel::open(const Predictor::Source& source, const Request& requ
   if (!make && !config.model) {
     throw InputError(fmt::format(
         "{}: has no config that names its model, as after a Trainer that was built in C++. Give "
-        "the "
-        R"(Predictor a function that builds the module, or overrides such as {{{{"config", "run.yaml"}}}}.)",
-        checkpoint.path.string()));
+        "the Predictor a function that builds the module, or overrides such as {}.",
+        checkpoint.path.string(), R"({{"config", "run.yaml"}})"));
   }
   if (!make) make = [model = config.model.value()] { return model.build(); };
   keep_to_itself(config.trainer);

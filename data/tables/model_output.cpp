@@ -35,7 +35,7 @@ std::string ClassReader::name_of(int64_t label) const {
 
 // A predict_step may have applied the softmax or the sigmoid itself.
 at::Tensor ClassReader::probabilities_of(const std::string& output, const at::Tensor& values) {
-  const at::Tensor scores = values.to(at::kFloat);
+  at::Tensor scores = values.to(at::kFloat);
   const bool is_named_so = output.starts_with("prob");
   if (scores.size(1) == 1) {
     const at::Tensor positive = is_named_so ? scores : scores.sigmoid();
