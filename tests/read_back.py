@@ -42,6 +42,8 @@ def check_schema() -> None:
         printed = output_of(BUILD / "fulmen", "fit", "--config", path, "--print_config")
         validator.validate(yaml.safe_load(printed))
     for path in ROOT.glob("examples/*.yaml"):
+        if "run(argc, argv)" not in path.with_suffix(".cpp").read_text():
+            continue  # It has none of the commands.
         own = json.loads(output_of(BUILD / "examples" / path.stem, "schema"))
         jsonschema.validate(yaml.safe_load(path.read_text()), own)
 
